@@ -1,0 +1,406 @@
+// The Python module. It also gives the C++ its ways of calling back into Python.
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/DynamicTypes.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
+#include <torch/csrc/utils/pybind.h>
+#include <torch/csrc/utils/tensor_memoryformats.h>
+
+#include "autocast/cache.h"
+#include "autocast/region.h"
+#include "core/call_site.h"
+#include "fallback/mode.h"
+#include "transforms/front.h"
+#include "transforms/functional.h"
+#include "transforms/host.h"
+#include "transforms/inner_autograd.h"
+#include "transforms/layers.h"
+
+namespace py = pybind11;
+
+namespace torchext {
+namespace {
+
+// Python objects that C++ keeps are never released: it may outlive the interpreter.
+py::handle keep(py::object object) { return object.release(); }
+
+// ---- Boxed values
+
+py::object to_python(const IValue& value, const c10::Argument& argument) {
+  if (value.isInt()) {
+    const auto optional = argument.real_type()->cast<c10::OptionalType>();
+    switch ((optional ? optional->getElementType() : argument.real_type())->kind()) {
+      case c10::TypeKind::ScalarTypeType:
+        return py::cast(value.toScalarType());
+      case c10::TypeKind::LayoutType:
+        return py::reinterpret_borrow<py::object>(
+            reinterpret_cast<PyObject*>(torch::getTHPLayout(value.toLayout())));
+      case c10::TypeKind::MemoryFormatType:
+        return py::cast(value.toMemoryFormat());
+      default:
+        break;
+    }
+  }
+  return torch::jit::toPyObject(value);
+}
+
+// `results` is as the operator would return them: None, one value, or a sequence.
+Stack from_python(const OperatorHandle& op, const py::object& results) {
+  const auto& returns = op.schema().returns();
+  Stack stack;
+  for (size_t i = 0; i < returns.size(); ++i) {
+    const py::object result = returns.size() == 1 ? results : py::object(results[py::int_(i)]);
+    stack.push_back(torch::jit::toIValue(result, returns[i].real_type()));
+  }
+  return stack;
+}
+
+py::tuple arguments_to_python(const OperatorHandle& op, Values arguments) {
+  py::tuple converted(arguments.size());
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    converted[i] = to_python(arguments[i], op.schema().arguments()[i]);
+  }
+  return converted;
+}
+
+// `function(*arguments)`
+Decomposition to_decomposition(py::object function) {
+  if (function.is_none()) {
+    return {};
+  }
+  return [function = keep(std::move(function))](const OperatorHandle& op, Stack& stack) {
+    py::gil_scoped_acquire gil;
+    Stack results = from_python(op, function(*arguments_to_python(op, arguments_of(op, stack))));
+    torch::jit::drop(stack, op.schema().arguments().size());
+    std::ranges::move(results, std::back_inserter(stack));
+  };
+}
+
+// `function(batch_size, randomness, in_dims, arguments)` gives the results and which of them are
+// shared, or None to ask for the loop.
+Rule to_rule(py::object function) {
+  if (function.is_none()) {
+    return {};
+  }
+  return [function = keep(std::move(function))](Call& call) {
+    {
+      py::gil_scoped_acquire gil;
+      const auto dim_of = [](const Operand& x) { return x.batched ? py::object(py::int_(0)) : py::none(); };
+      py::tuple in_dims(call.arity()), arguments(call.arity());
+      for (size_t i = 0; i < call.arity(); ++i) {
+        if (is_list_of_tensors(call[i])) {
+          py::list dims, values;
+          for (const Operand& operand : call.operands(i)) {
+            dims.append(dim_of(operand));
+            values.append(operand.value);
+          }
+          in_dims[i] = dims;
+          arguments[i] = values;
+        } else {
+          in_dims[i] = dim_of(call.operand(i));
+          arguments[i] = to_python(call.is_tensor(i) ? IValue(call.operand(i).value) : call[i],
+                                   call.op.schema().arguments()[i]);
+        }
+      }
+      const py::object answer = function(call.batch_size, call.randomness, in_dims, arguments);
+      if (!answer.is_none()) {
+        call.returns_all(from_python(call.op, answer[py::int_(0)]));
+        for (const py::handle shared : answer[py::int_(1)]) {
+          call.share_result(shared.cast<size_t>());
+        }
+        return;
+      }
+    }
+    call.loop();
+  };
+}
+
+// ---- Callbacks
+
+void connect_core(py::object find, py::object warn) {
+  find_call_site = [find = keep(std::move(find))] {
+    py::gil_scoped_acquire gil;
+    const auto [file, line] = find().cast<std::pair<std::string, int>>();
+    return CallSite{file, line};
+  };
+  warn_at = [warn = keep(std::move(warn))](const std::string& message, const CallSite& site) {
+    py::gil_scoped_acquire gil;
+    warn(message, py::make_tuple(site.file, site.line));
+  };
+}
+
+// Python holds frames and levels through these, as pybind11 cannot hold an `intrusive_ptr`'s
+// target by its own count.
+struct PyLevel {
+  LevelPtr level;
+};
+struct PyFrame {
+  FramePtr frame;
+};
+
+void connect_transforms(py::object callbacks) {
+  const py::handle python = keep(std::move(callbacks));
+  host().find_recipes = [python](const OperatorHandle& op) {
+    py::gil_scoped_acquire gil;
+    const py::object found = python.attr("find_recipes")(name_of(op));
+    return Recipes{to_rule(found.attr("rule")), to_rule(found.attr("default_rule")),
+                   to_decomposition(found.attr("decomposition")),
+                   found.attr("faulty").cast<Faulty>(),
+                   to_decomposition(found.attr("differentiable_form"))};
+  };
+  host().run_loop = [python](const OperatorHandle& op, const std::function<void()>& loop) {
+    py::gil_scoped_acquire gil;
+    const py::object started = python.attr("begin_loop")(name_of(op));
+    {
+      py::gil_scoped_release no_gil;
+      loop();
+    }
+    python.attr("end_loop")(started);
+  };
+  host().abandon_run = [python](const std::string& reason) {
+    py::gil_scoped_acquire gil;
+    python.attr("abandon_run")(reason);
+  };
+  host().subscript_is_store = [python]() -> std::optional<bool> {
+    // torch keeps the GIL while it applies an index, and drops it for `item()` and `__index__`.
+    return PyGILState_Check() ? python.attr("subscript_is_store")().cast<std::optional<bool>>()
+                              : std::nullopt;
+  };
+  host().tangent_from_backward = [python](const OperatorHandle& op, Stack& stack) {
+    py::gil_scoped_acquire gil;
+    Stack results = from_python(op, python.attr("tangent_from_backward")(
+                                        name_of(op), arguments_to_python(op, arguments_of(op, stack))));
+    torch::jit::drop(stack, op.schema().arguments().size());
+    std::ranges::move(results, std::back_inserter(stack));
+  };
+  host().without_gil = [](const std::function<void()>& body) {
+    std::optional<py::gil_scoped_release> no_gil;
+    if (PyGILState_Check()) {
+      no_gil.emplace();
+    }
+    body();
+  };
+  host().push_adapted_hooks = [python](FramePtr frame) {
+    py::gil_scoped_acquire gil;
+    python.attr("push_adapted_hooks")(PyFrame{std::move(frame)});
+  };
+}
+
+// ---- Transforms
+
+py::object call(py::handle function, py::handle args, py::handle kwargs) {
+  PyObject* result = PyObject_Call(function.ptr(), args.ptr(), kwargs ? kwargs.ptr() : nullptr);
+  if (!result) {
+    throw py::error_already_set();
+  }
+  return py::reinterpret_steal<py::object>(result);
+}
+
+Tensor settled(Tensor tensor) {
+  drop_ended_levels(tensor, current_frame());
+  return tensor;
+}
+
+Operand peel(const Level& level, const Tensor& tensor) {
+  const Wrapper* wrapper = Wrapper::of(tensor, level);
+  Operand operand = wrapper ? Operand{wrapper->inner(), wrapper->batched()} : Operand{tensor};
+  // A tensor of a transform that ended inside this one may hide one of ours.
+  if (const Wrapper* other = Wrapper::of(tensor); other && !wrapper &&
+                                                  !other->level()->running() && !other->batched()) {
+    return peel(level, other->inner());
+  }
+  return operand;
+}
+
+template <class Function>
+auto raising(Function function) {
+  return torch::wrap_pybind_function(function);
+}
+
+void bind_levels(py::module_& m) {
+  py::enum_<Transform>(m, "Transform", py::module_local())
+      .value("vmap", Transform::kVmap)
+      .value("grad", Transform::kGrad)
+      .value("jvp", Transform::kJvp)
+      .value("functionalize", Transform::kFunctionalize);
+  py::enum_<Randomness>(m, "Randomness", py::module_local())
+      .value("error", Randomness::kError)
+      .value("same", Randomness::kSame)
+      .value("different", Randomness::kDifferent);
+  py::enum_<Faulty>(m, "Faulty", py::module_local())
+      .value("none", Faulty::kNone)
+      .value("forward", Faulty::kForward)
+      .value("all", Faulty::kAll);
+  py::class_<Seeds, std::shared_ptr<Seeds>>(m, "Seeds", py::module_local()).def(py::init());
+
+  py::class_<PyLevel>(m, "Level", py::module_local())
+      .def_property_readonly("id", [](PyLevel& self) { return self.level->id; })
+      .def_property_readonly("kind", [](PyLevel& self) { return self.level->name(); })
+      .def_property_readonly("running", [](PyLevel& self) { return self.level->running(); })
+      .def_property_readonly("batch_size", [](PyLevel& self) { return self.level->batch_size; })
+      .def_property_readonly("randomness", [](PyLevel& self) { return self.level->randomness; })
+      .def_property_readonly("outside_write", [](PyLevel& self) { return self.level->outside_write; })
+      .def("take_split",
+           [](PyLevel& self) -> py::object {
+             const auto split = std::exchange(self.level->split, std::nullopt);
+             return split ? py::object(py::make_tuple(split->keys)) : py::none();
+           })
+      .def("wrap_input", raising([](PyLevel& self, const Tensor& tensor, std::optional<int64_t> dim) {
+             const Tensor value = dim.value_or(0) ? tensor.movedim(*dim, 0) : settled(tensor);
+             Tensor wrapped = wrap_outsider(self.level, value, dim.has_value());
+             if (!self.level->differentiates()) {
+               connect_input(wrapped, value);
+             } else if (self.level->kind == Transform::kGrad) {
+               wrapped.set_requires_grad(true);
+             }
+             return wrapped;
+           }))
+      .def("wrap", raising([](PyLevel& self, const Tensor& value, bool batched) {
+             return wrap_fresh(self.level, value, batched);
+           }))
+      .def("peel", raising([](PyLevel& self, const Tensor& tensor) {
+             const Operand operand = peel(*self.level, tensor);
+             return std::pair(operand.value, operand.batched);
+           }))
+      .def("has_changed", raising([](PyLevel& self, const Tensor& wrapped, const Tensor& input) {
+             return has_changed(*Wrapper::of(wrapped), input);
+           }))
+      .def("write_back", raising([](PyLevel& self, const Tensor& wrapped, const Tensor& input) {
+             write_back(*Wrapper::of(wrapped), input);
+           }))
+      .def("run", raising([](PyLevel& self, py::object function, py::tuple args, py::dict kwargs) {
+             py::object result;
+             // Only the first run of a level is the mapped function's, which can be repeated.
+             const auto done = c10::make_scope_exit([&] { self.level->splittable = false; });
+             run_in_level(self.level, [&] { result = call(function, args, kwargs); });
+             return result;
+           }));
+
+  m.def("vmap_level", [](SymInt size, Randomness randomness, std::shared_ptr<Seeds> seeds) {
+    auto level = c10::make_intrusive<Level>(Transform::kVmap);
+    level->batch_size = std::move(size);
+    level->randomness = randomness;
+    level->seeds = std::move(seeds);
+    level->splittable = true;
+    return PyLevel{std::move(level)};
+  });
+  m.def("grad_level", [] { return PyLevel{c10::make_intrusive<Level>(Transform::kGrad)}; });
+  m.def("jvp_level", [] { return PyLevel{c10::make_intrusive<Level>(Transform::kJvp)}; });
+  m.def("functionalize_level", [](bool keep_views) {
+    auto level = c10::make_intrusive<Level>(Transform::kFunctionalize);
+    level->keep_views = keep_views;
+    return PyLevel{std::move(level)};
+  });
+
+  const auto to_python_frame = [](Frame* frame) {
+    return frame ? std::optional(PyFrame{FramePtr::reclaim_copy(frame)}) : std::nullopt;
+  };
+  py::class_<PyFrame>(m, "Frame", py::module_local())
+      .def_property_readonly("level", [](PyFrame& self) { return PyLevel{self.frame->level}; })
+      .def_property_readonly("parent", [=](PyFrame& self) { return to_python_frame(self.frame->parent.get()); })
+      .def_property_readonly("grad_mode", [](PyFrame& self) { return self.frame->grad_mode; })
+      .def_property_readonly("fw_grad_mode", [](PyFrame& self) { return self.frame->fw_grad_mode; });
+  m.def("current_frame", [=] { return to_python_frame(current_frame()); });
+  m.def("run_in_frame", raising([](const PyFrame* frame, py::object function, py::tuple args) {
+          py::object result;
+          run_in_frame(frame ? frame->frame : FramePtr(), [&] { result = call(function, args, {}); });
+          return result;
+        }));
+  m.def("run_without_autograd", raising([](py::object function) {
+          py::object result;
+          run_without_autograd([&] { result = function(); });
+          return result;
+        }));
+}
+
+void bind_wrappers(py::module_& m) {
+  m.attr("NO_MEMORY") = kNoMemory;
+  m.attr("MAX_DEPTH") = kMaxDepth;
+  m.def("level_of", [](const Tensor& tensor) {
+    const Wrapper* wrapper = Wrapper::of(tensor);
+    return wrapper ? std::optional(PyLevel{wrapper->level()}) : std::nullopt;
+  });
+  m.def("innermost", raising([](const Tensor& tensor) { return innermost(tensor); }));
+  m.def("settled", raising([](const Tensor& tensor) { return settled(tensor); }));
+  m.def("tangent_of", raising([](const Tensor& tensor) { return tensor._fw_grad(/*level=*/0); }));
+  m.def("derivatives_of", raising([](const std::vector<Tensor>& tensors) {
+          bool reverse = false, forward = false;
+          for (const Tensor& tensor : tensors) {
+            reverse = reverse || may_need_gradient(tensor);
+            forward = forward || any_layer(tensor, has_tangent);
+          }
+          return std::pair(reverse, forward);
+        }));
+  py::class_<Layers>(m, "Layers", py::module_local())
+      .def(py::init<const Tensor&>())
+      .def("around", raising([](Layers& self, const Tensor& data) { return self.around(data); }));
+  m.def("forget_operator", raising([](const std::string& name) { Operator::forget(find_operator(name)); }));
+  m.def("names_with_rules", names_with_rules);
+}
+
+// ---- Autocast and the autograd fallback
+
+void bind_autocast(py::module_& m) {
+  using namespace autocast;
+  py::enum_<Cast>(m, "Cast", py::module_local())
+      .value("lower_precision", Cast::kLowerPrecision)
+      .value("float32", Cast::kFloat32)
+      .value("float32_dtype_argument", Cast::kFloat32DtypeArgument)
+      .value("float32_overload", Cast::kFloat32Overload)
+      .value("promote", Cast::kPromote)
+      .value("banned", Cast::kBanned)
+      .value("unchanged", Cast::kUnchanged);
+  py::class_<Policy, std::shared_ptr<Policy>>(m, "Policy", py::module_local())
+      .def(py::init())
+      .def("set", [](Policy& self, const std::string& op, Cast cast, std::string detail) {
+        self.set(op, {cast, std::move(detail)});
+      });
+  const auto slot_of = [](Region& region, const std::string& device) -> auto& {
+    return region.policies.at(std::ranges::find(kDevices, at::Device(device).type()) - kDevices.begin());
+  };
+  py::class_<Region>(m, "Region", py::module_local())
+      .def_readwrite("keeps_cache", &Region::keeps_cache)
+      .def_readwrite("detects_overflow", &Region::detects_overflow)
+      .def("has_policy", [=](Region& self, const std::string& device) { return bool(slot_of(self, device)); })
+      .def("set_policy", [=](Region& self, const std::string& device, std::shared_ptr<Policy> policy) {
+        slot_of(self, device) = std::move(policy);
+      });
+  m.def("copy_region", [] { return current_region() ? *current_region() : Region(); });
+  m.def("exchange_region", exchange_region);
+  m.def("clear_cache", [] {
+    cache().clear();
+    cache().reset_counts();
+  });
+  m.def("cache_info", [] {
+    const CastCache::Info info = cache().info();
+    return std::tuple(info.hits, info.misses, info.bytes);
+  });
+}
+
+void bind_fallback(py::module_& m) {
+  py::enum_<fallback::Mode>(m, "FallbackMode", py::module_local())
+      .value("nothing", fallback::Mode::kNothing)
+      .value("warn", fallback::Mode::kWarn)
+      .value("error", fallback::Mode::kError);
+  m.def("fallback_mode", fallback::current_mode);
+  m.def("set_fallback_mode", fallback::set_mode);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, m) {
+  m.def("connect_core", connect_core);
+  m.def("connect_transforms", connect_transforms);
+  m.def("install_transforms", raising([] {
+          fallback::install_for_levels();
+          install_transforms();
+        }));
+  m.def("install_autocast", raising([] { autocast::install(); }));
+  m.def("install_fallback", raising([] { fallback::install(); }));
+  bind_levels(m);
+  bind_wrappers(m);
+  bind_autocast(m);
+  bind_fallback(m);
+}
+
+}  // namespace torchext

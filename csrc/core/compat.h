@@ -1,0 +1,33 @@
+// Every difference between the supported versions of torch.
+#pragma once
+
+#include <ATen/ThreadLocalPythonObjects.h>
+
+#include "core/prelude.h"
+
+namespace torchext {
+
+// Autograd nodes moved from `shared_ptr` to `intrusive_ptr` in 2.13.
+using NodePtr = decltype(torch::autograd::Edge::function);
+
+template <class T, class... Args>
+auto make_node(Args&&... args) {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, T>) {
+    return c10::make_intrusive<T>(std::forward<Args>(args)...);
+  } else {
+    // `deleteNode`, found by its argument, frees long chains without recursion.
+    return std::shared_ptr<T>(new T(std::forward<Args>(args)...), [](T* n) { deleteNode(n); });
+  }
+}
+
+// Older versions can only overwrite an entry.
+template <class Objects = at::impl::ThreadLocalPythonObjects>
+void erase_thread_object(const std::string& key) {
+  if constexpr (requires { Objects::erase(key); }) {
+    Objects::erase(key);
+  } else {
+    Objects::set(key, nullptr);
+  }
+}
+
+}  // namespace torchext

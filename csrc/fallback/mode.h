@@ -1,0 +1,20 @@
+// The autograd fallback: what happens to an operator that has no autograd kernel.
+#pragma once
+
+#include "core/prelude.h"
+
+namespace torchext::fallback {
+
+enum class Mode { kNothing, kWarn, kError };
+
+// Empty where none is set, and torch's own fallback applies.
+std::optional<Mode> current_mode();
+void set_mode(std::optional<Mode> mode);
+
+// Claims the key and registers the kernel. Throws if the key is taken.
+void install();
+
+// Registers the same kernel where a transform's level looks for an autograd kernel.
+void install_for_levels();
+
+}  // namespace torchext::fallback

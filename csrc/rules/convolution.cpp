@@ -1,0 +1,108 @@
+// A shared filter sees the batch as more images. A filter per example makes each example a group.
+#include <ATen/ops/convolution_backward.h>
+
+#include "rules/support.h"
+
+namespace torchext::rules {
+namespace {
+
+void convolution(Call& call) {
+  const Operand input = call.operand(0), weight = call.operand(1), bias = call.operand(2);
+  check_rank(call, 1, 3, 5);
+  check_rank(call, 0, weight.rank(), weight.rank());
+  const SymInt groups = call[8].toSymInt();
+  if (!weight.batched) {
+    // B,N,C -> (B*N),C
+    call[0] = input.batched ? merge_into(input.value, 0) : input.value;
+    call[2] = bias.batched ? IValue() : call[2];
+    call.run();
+    Tensor& output = call.result();
+    output = input.batched ? split_out(output, 0, call.batch_size) : output;
+    if (bias.batched) {
+      TORCH_CHECK(bias.rank() == 1 && bias.shape()[0] == output.sym_size(1 + input.batched),
+                  "convolution: a bias of shape ", bias.shape(), " does not fit the weight");
+      output = output.add(pad_rank_right(bias.value.unsqueeze(1), input.rank()));
+    }
+    return;
+  }
+  // With one input and one group, the examples are simply more output channels.
+  if (input.batched || groups != 1 || call[6].toBool()) {
+    // B,N,C -> N,(B*C)
+    call[0] = merge_into(call.batched(input), 1);
+    call[8] = groups * call.batch_size;
+  }
+  call[1] = merge_into(weight.value, 0);
+  if (bias.defined()) {
+    call[2] = merge_into(call.batched(bias), 0).contiguous();
+  }
+  call.run();
+  call.result() = split_out(call.result(), 1, call.batch_size);
+}
+
+struct Geometry {
+  explicit Geometry(Call& call)
+      : stride(call.shape(4)),
+        padding(call.shape(5)),
+        dilation(call.shape(6)),
+        output_padding(call.shape(8)),
+        transposed(call[7].toBool()),
+        groups(call[9].toSymInt()) {}
+
+  std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad, const Tensor& input,
+                                              const Tensor& weight, const SymInt& copies,
+                                              bool of_input, bool of_weight) const {
+    return at::convolution_backward_symint(grad, input, weight, std::nullopt, stride, padding,
+                                           dilation, transposed, output_padding, groups * copies,
+                                           {of_input, of_weight, false});
+  }
+
+  Shape stride, padding, dilation, output_padding;
+  bool transposed;
+  SymInt groups;
+};
+
+// For an argument of which only the shape matters.
+Tensor placeholder(const Tensor& like, SymIntArrayRef shape, const SymInt& copies) {
+  Shape sizes(shape);
+  sizes[0] *= copies;
+  return like.new_zeros({1}).expand_symint(sizes);
+}
+
+void convolution_backward(Call& call) {
+  const Operand input = call.operand(1), weight = call.operand(2);
+  const Tensor grad = call.batched(0);
+  const Geometry geometry(call);
+  const SymInt& size = call.batch_size;
+  const auto wanted = call[10].toBoolList();
+  const bool grouped_input = wanted[0] && weight.batched;
+  Tensor grad_input, grad_weight, grad_bias;
+  if (wanted[0] && !weight.batched) {
+    const Tensor images = placeholder(grad, input.shape(), size);
+    grad_input = split_out(
+        std::get<0>(geometry.backward(merge_into(grad, 0), images, weight.value, 1, true, false)), 0,
+        size);
+  }
+  if (grouped_input || wanted[1]) {
+    const Tensor filters =
+        weight.batched ? merge_into(weight.value, 0) : placeholder(grad, weight.shape(), size);
+    const auto [of_input, of_weight, _] =
+        geometry.backward(merge_into(grad, 1), merge_into(call.batched(input), 1), filters, size,
+                          grouped_input, wanted[1]);
+    grad_input = grouped_input ? split_out(of_input, 1, size) : grad_input;
+    grad_weight = wanted[1] ? split_out(of_weight, 0, size) : grad_weight;
+  }
+  if (wanted[2]) {
+    at::DimVector dims = dims_between(2, grad.dim());
+    dims[0] = 1;
+    grad_bias = grad.sum(dims);
+  }
+  call.returns(grad_input, grad_weight, grad_bias);
+}
+
+const RegisterRules registered({
+    {{"convolution", "_convolution"}, convolution},
+    {{"convolution_backward"}, convolution_backward},
+});
+
+}  // namespace
+}  // namespace torchext::rules

@@ -1,0 +1,107 @@
+// Matrix products. A shared factor stays whole, so that its gradient is one product too.
+#include "rules/support.h"
+
+namespace torchext::rules {
+namespace {
+
+// ...,N,K x ...,K,M, where `...` is empty or one dimension.
+Tensor product(const Call& call, const Operand& a, const Operand& b) {
+  if (!a.batched && !b.batched) {
+    return a.rank() == 2 ? a.value.mm(b.value) : a.value.bmm(b.value);
+  }
+  const int64_t rank = a.rank();
+  TORCH_CHECK(a.shape().back() == b.shape()[rank - 2] && (rank == 2 || a.shape()[0] == b.shape()[0]),
+              call.op.operator_name().name, ": shapes ", a.shape(), " and ", b.shape(),
+              " cannot be multiplied");
+  if (a.shape().back() == 1 && a.value.scalar_type() == b.value.scalar_type()) {
+    // An outer product, as in the per-example gradient of a linear layer. Its layout follows the
+    // operands', so fix it: a product of matrices is contiguous.
+    return a.value.contiguous().mul(b.value.contiguous()).contiguous();
+  }
+  if (a.batched && b.batched) {
+    return rank == 2 ? a.value.bmm(b.value)
+                     : split_out(merge_into(a.value, 0).bmm(merge_into(b.value, 0)), 0,
+                                 call.batch_size);
+  }
+  if (a.batched) {
+    // B,N,K x K,M -> (B*N),K x K,M
+    const Tensor rows = product(call, {merge_into(a.value, rank - 2)}, b);
+    return split_out(rows, rank - 2, call.batch_size);
+  }
+  if (b.shape().back() == 1) {
+    return product(call, {b.value.mT(), true}, {a.value.mT()}).mT();
+  }
+  if (rank == 2 && !may_need_gradient(a.value)) {
+    return call.batched(a).bmm(b.value);
+  }
+  // N,K x B,K,M -> N,K x K,(B*M)
+  return split_out(product(call, a, {merge_into(b.value, rank - 1)}), rank - 1, call.batch_size);
+}
+
+Operand as_column(const Operand& vector) { return {vector.value.unsqueeze(-1), vector.batched}; }
+Operand as_row(const Operand& vector) { return {vector.value.unsqueeze(-2), vector.batched}; }
+
+// The product of arguments `first` and `first + 1`, which have the given ranks.
+Tensor product_of(const Call& call, size_t first, int64_t left, int64_t right) {
+  check_rank(call, first, left, left);
+  check_rank(call, first + 1, right, right);
+  Operand a = call.operand(first), b = call.operand(first + 1);
+  Tensor result = product(call, left == 1 ? as_row(a) : a, right == 1 ? as_column(b) : b);
+  result = right == 1 ? result.squeeze(-1) : result;
+  return left == 1 ? result.squeeze(-1) : result;
+}
+
+Rule multiply(int64_t left, int64_t right) {
+  return [=](Call& call) { call.returns(product_of(call, 0, left, right)); };
+}
+
+// beta * self + alpha * product
+void add_to_product(Call& call, Tensor result, bool batched, int64_t rank) {
+  const Operand self = call.operand(0);
+  const at::Scalar beta = call[3].toScalar(), alpha = call[4].toScalar();
+  TORCH_CHECK(self.value.scalar_type() == result.scalar_type(), call.op.operator_name().name,
+              ": cannot add ", self.value.scalar_type(), " to a product of ", result.scalar_type());
+  result = call.batched({alpha.equal(1) ? result : result.mul(alpha), batched});
+  const Tensor addend = aligned(self, rank).expand_as(result);
+  // With beta = 0, even a NaN in `self` is ignored.
+  call.returns(beta.equal(0) ? result.add(addend.masked_fill(addend.new_ones({}, at::kBool), 0))
+                             : result.add(addend, beta));
+}
+
+Rule multiply_add(int64_t left, int64_t right) {
+  return [=](Call& call) {
+    const int64_t rank = std::min(left, right);
+    check_rank(call, 0, 0, rank);
+    const bool batched = call.operand(1).batched || call.operand(2).batched;
+    add_to_product(call, product_of(call, 1, left, right), batched, rank);
+  };
+}
+
+// The layer of every network, so it keeps its fused kernel where it can.
+void addmm(Call& call) {
+  const Operand self = call.operand(0), a = call.operand(1), b = call.operand(2);
+  if (a.rank() == 2 && b.rank() == 2 && self.rank() <= 2) {
+    const at::Scalar beta = call[3].toScalar(), alpha = call[4].toScalar();
+    if (a.batched && !b.batched && !self.batched && self.rank() <= 1) {
+      const Tensor rows = self.value.addmm(merge_into(a.value, 0), b.value, beta, alpha);
+      return call.returns(split_out(rows, 0, call.batch_size));
+    }
+    if (b.batched && (a.batched || !may_need_gradient(a.value))) {
+      return call.returns(aligned(self, 2).baddbmm(call.batched(a), b.value, beta, alpha));
+    }
+  }
+  multiply_add(2, 2)(call);
+}
+
+const RegisterRules registered({
+    {{"dot"}, multiply(1, 1)},
+    {{"mv"}, multiply(2, 1)},
+    {{"mm"}, multiply(2, 2)},
+    {{"bmm"}, multiply(3, 3)},
+    {{"addmv"}, multiply_add(2, 1)},
+    {{"addmm"}, addmm},
+    {{"baddbmm"}, multiply_add(3, 3)},
+});
+
+}  // namespace
+}  // namespace torchext::rules

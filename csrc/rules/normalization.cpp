@@ -1,0 +1,118 @@
+#include <ATen/ops/native_layer_norm.h>
+#include <ATen/ops/native_layer_norm_backward.h>
+
+#include "rules/support.h"
+
+namespace torchext::rules {
+namespace {
+
+// Batch and group normalization treat channels apart, so examples become channels:
+// B,N,C,... -> N,(B*C),... for images, and B,C -> (B*C) for weights and statistics.
+void as_channels(Call& call) {
+  check_rank(call, 0, 2, call.operand(0).rank());
+  std::vector<std::pair<Tensor, Tensor>> updated;
+  const int training = call.find("training");
+  for (size_t i = 0; i < call.arity(); ++i) {
+    const std::string& name = call.name_of_argument(i);
+    if (call.is_tensor(i)) {
+      const Tensor value = call.batched(i);
+      call[i] = merge_into(value, value.dim() > 2).contiguous();
+      if (name.starts_with("running") && training >= 0 && call[training].toBool() &&
+          !value.is_contiguous()) {
+        updated.emplace_back(value, call[i].toTensor());
+      }
+    } else if (name == "C" || name == "group") {
+      call[i] = call[i].toSymInt() * call.batch_size;
+    }
+  }
+  call.run();
+  for (const auto& [statistics, copy] : updated) {
+    statistics.variable_data().copy_(copy.view_as(statistics));
+  }
+  edit_tensors(call.results(),
+               [&](Tensor& result) { result = split_out(result, result.dim() > 1, call.batch_size); });
+}
+
+void check_normalized_shape(const Operand& operand, SymIntArrayRef shape, bool whole) {
+  const int64_t extra = operand.defined() ? operand.rank() - static_cast<int64_t>(shape.size()) : 0;
+  TORCH_CHECK(!operand.defined() ||
+                  (extra >= 0 && !(whole && extra) && operand.shape().slice(extra) == shape),
+              "layer_norm: shape ", operand.shape(), " does not fit normalized_shape ", shape);
+}
+
+// The kernel computes in the parameters' dtype when that is wider than the input's.
+at::ScalarType widest(const Tensor& input, const Operand& weight, const Operand& bias) {
+  const Operand& parameter = weight.defined() ? weight : bias;
+  return parameter.defined() ? at::promoteTypes(input.scalar_type(), parameter.value.scalar_type())
+                             : input.scalar_type();
+}
+
+void layer_norm(Call& call) {
+  const Operand input = call.operand(0), weight = call.operand(2), bias = call.operand(3);
+  const Shape shape = call.shape(1);
+  check_normalized_shape(input, shape, /*whole=*/false);
+  if (!weight.batched && !bias.batched) {
+    return call.run();
+  }
+  check_normalized_shape(weight, shape, /*whole=*/true);
+  check_normalized_shape(bias, shape, /*whole=*/true);
+  auto [output, mean, rstd] = at::native_layer_norm_symint(
+      input.value.to(widest(input.value, weight, bias)), shape, {}, {}, call[4].toDouble());
+  const int64_t rank = input.rank();
+  output = weight.defined() ? output.mul(aligned(weight, rank)) : output;
+  output = bias.defined() ? output.add(aligned(bias, rank)) : output;
+  call.returns(output.to(input.value.scalar_type()), mean, rstd);
+  if (!input.batched) {
+    call.share_result(1);
+    call.share_result(2);
+  }
+}
+
+void layer_norm_backward(Call& call) {
+  const Operand input = call.operand(1), weight = call.operand(5), bias = call.operand(6);
+  const Shape shape = call.shape(2);
+  const auto wanted = call[7].toBoolList();
+  const int64_t rank = input.rank();
+  const at::ScalarType dtype = widest(input.value, weight, bias);
+  const Tensor grad = call.batched(0).to(dtype), x = call.batched(input).to(dtype);
+  const Tensor mean = call.batched(3).contiguous(), rstd = call.batched(4).contiguous();
+  const auto sum_rows = [&](const Tensor& terms) {
+    const auto rows = dims_between(1, 1 + rank - shape.size());
+    return rows.empty() ? terms.clone() : terms.sum(rows);
+  };
+  Tensor grad_input, grad_weight, grad_bias;
+  if (wanted[0]) {
+    const Tensor scaled = weight.batched ? grad.mul(aligned(weight, rank)) : grad;
+    grad_input = std::get<0>(at::native_layer_norm_backward_symint(
+                                 scaled, x, shape, mean, rstd,
+                                 weight.batched ? Tensor() : weight.value, {}, {true, false, false}))
+                     .to(input.value.scalar_type());
+  }
+  if (wanted[1] && weight.defined()) {
+    Tensor centred = x.sub(mean), scale = rstd;
+    if (may_need_gradient(x)) {
+      // The saved statistics have no history, so they take that of recomputed ones.
+      const auto dims = dims_between(x.dim() - shape.size(), x.dim());
+      centred = x.sub(x.mean(dims, true));
+      const Tensor variance = centred.square().mean(dims, true);
+      scale = rstd.pow(-2).add(variance.sub(variance.detach())).rsqrt();
+    }
+    grad_weight = sum_rows(centred.mul(scale).mul(grad)).to(weight.value.scalar_type());
+  }
+  if (wanted[2] && bias.defined()) {
+    grad_bias = sum_rows(grad).to(bias.value.scalar_type());
+  }
+  call.returns(grad_input, grad_weight, grad_bias);
+}
+
+const RegisterRules registered({
+    {{"native_batch_norm", "native_batch_norm_backward", "_native_batch_norm_legit",
+      "_native_batch_norm_legit.no_stats", "_native_batch_norm_legit_no_training",
+      "_native_batch_norm_legit_functional", "native_group_norm", "native_group_norm_backward"},
+     as_channels},
+    {{"native_layer_norm"}, layer_norm},
+    {{"native_layer_norm_backward"}, layer_norm_backward},
+});
+
+}  // namespace
+}  // namespace torchext::rules

@@ -1,0 +1,184 @@
+#include <ATen/ExpandUtils.h>
+#include <ATen/native/TypeProperties.h>
+
+#include "rules/support.h"
+
+namespace torchext::rules {
+namespace {
+
+struct Placed : Operand {
+  size_t position;
+};
+using Operands = c10::SmallVector<Placed, 4>;
+
+Operands tensors_of(const Call& call) {
+  Operands found;
+  for (size_t i = 0; i < call.arity(); ++i) {
+    if (call.is_tensor(i)) {
+      found.push_back({call.operand(i), i});
+    }
+  }
+  return found;
+}
+
+bool promotes(const Call& call, const Placed& operand) {
+  const std::string& name = call.name_of_argument(operand.position);
+  return !operand.value.unsafeGetTensorImpl()->is_wrapped_number() && name != "mask" &&
+         name != "condition";
+}
+
+// The dtype that one example is computed in, if the batch dimension would change it: a tensor of
+// rank 0 counts for less in type promotion than the vector that it becomes.
+std::optional<at::ScalarType> changed_dtype(const Call& call, const Operands& operands) {
+  at::native::ResultTypeState logical, physical;
+  const auto add = [](at::ScalarType& to, at::ScalarType dtype) {
+    to = to == at::ScalarType::Undefined ? dtype : at::promoteTypes(to, dtype);
+  };
+  for (const Placed& x : operands) {
+    if (promotes(call, x)) {
+      add(x.rank() ? logical.dimResult : logical.zeroResult, x.value.scalar_type());
+      add(x.value.dim() ? physical.dimResult : physical.zeroResult, x.value.scalar_type());
+    }
+  }
+  const at::ScalarType dtype = at::native::result_type(logical);
+  return dtype == at::native::result_type(physical) ? std::nullopt : std::optional(dtype);
+}
+
+void run_aligned(Call& call, Operands& operands, int64_t rank) {
+  for (Placed& x : operands) {
+    call[x.position] = x.batched ? pad_rank(std::move(x.value), rank) : std::move(x.value);
+  }
+  call.run();
+}
+
+void run_in_dtype(Call& call, Operands& operands, int64_t rank, at::ScalarType dtype) {
+  const std::string& name = call.op.operator_name().name;
+  // These scale half-precision tensors by the scalar as it was given.
+  const bool scales = at::isReducedFloatingType(dtype) && operands.back().rank() == 0 &&
+                      (name.starts_with("aten::mul") || name.starts_with("aten::div"));
+  if (scales) {
+    run_aligned(call, operands, rank);
+    call.result() = call.result().to(dtype);
+    return;
+  }
+  if (at::isIntegralType(dtype, /*includeBool=*/true) && !call.in_place()) {
+    // An operator that turns integers into floats does so before it narrows any.
+    Stack trial(&call[0], &call[0] + call.arity());
+    for (const Placed& x : operands) {
+      trial[x.position] = aligned(x, rank);
+    }
+    call.op.callBoxed(&trial);
+    if (trial[0].toTensor().is_floating_point()) {
+      return call.returns_all(std::move(trial));
+    }
+  }
+  for (Placed& x : operands) {
+    if (x.rank() == 0 && promotes(call, x) && !(call.in_place() && x.position == 0)) {
+      x.value = x.value.to(dtype);
+    }
+  }
+  run_aligned(call, operands, rank);
+}
+
+// A scalar on the CPU may join tensors on any device; a vector of them may not.
+void gather_on_one_device(const Call& call, Operands& operands) {
+  const auto away = std::ranges::find_if(operands, [](auto& x) { return !x.value.is_cpu(); });
+  for (Placed& x : operands) {
+    if (away != operands.end() && x.batched && x.rank() == 0 && x.value.is_cpu() &&
+        !(call.in_place() && x.position == 0)) {
+      x.value = x.value.to(away->value.device());
+    }
+  }
+}
+
+// For kernels that do not broadcast.
+void same_shapes(Call& call) {
+  broadcast_operands(call);
+  call.run();
+}
+
+// `copy_` converts whatever it is given, so there is no promotion to get right.
+void copy(Call& call) {
+  const Operand self = call.operand(0), source = call.operand(1);
+  TORCH_CHECK(source.rank() <= self.rank(), "copy_: a tensor of shape ", source.shape(),
+              " does not broadcast to ", self.shape());
+  call[0] = call.batched(self);
+  call[1] = aligned(source, self.rank());
+  call.run();
+}
+
+void fill_with_tensor(Call& call) {
+  check_rank(call, 1, 0, 0);
+  const Operand self = call.operand(0);
+  Tensor target = call.in_place() ? self.value : call.batched(self).clone();
+  call.returns(target.copy_(aligned(call.operand(1), self.rank())));
+}
+
+void masked_fill_with_tensor(Call& call) {
+  check_rank(call, 2, 0, 0);
+  const Operand self = call.operand(0), mask = call.operand(1), value = call.operand(2);
+  const int64_t rank = std::max(self.rank(), mask.rank());
+  TORCH_CHECK(!call.in_place() || rank == self.rank(), "masked_fill_: a mask of shape ",
+              mask.shape(), " does not broadcast to ", self.shape());
+  const Tensor filled =
+      aligned(value, rank).to(self.value.options()).where(aligned(mask, rank), aligned(self, rank));
+  call.returns(call.in_place() ? self.value.copy_(filled) : filled);
+}
+
+const RegisterRules registered({
+    {{"__irshift__.Scalar", "__irshift__.Tensor", "__ilshift__.Scalar", "__ilshift__.Tensor",
+      "__lshift__.Scalar", "__lshift__.Tensor", "__rshift__.Scalar", "__rshift__.Tensor",
+      "_add_relu.Scalar", "_add_relu.Tensor", "_prelu_kernel", "complex", "polar",
+      "floor_divide", "floor_divide.Scalar", "floor_divide_.Scalar", "floor_divide_.Tensor",
+      "hardswish", "hardswish_", "rsub.Tensor", "elu_backward", "hardshrink_backward",
+      "hardsigmoid_backward", "hardswish_backward", "hardtanh_backward", "leaky_relu_backward",
+      "mish_backward", "softplus_backward", "softshrink_backward", "_masked_scale"},
+     pointwise},
+    {{"_prelu_kernel_backward", "_dirichlet_grad", "_standard_gamma_grad",
+      "rrelu_with_noise_backward", "native_dropout_backward"},
+     same_shapes},
+    {{"fill.Scalar", "fill_.Scalar", "zero", "zero_"}, unchanged},
+    {{"fill.Tensor", "fill_.Tensor"}, fill_with_tensor},
+    {{"copy", "copy_"}, copy},
+    {{"masked_fill.Tensor", "masked_fill_.Tensor"}, masked_fill_with_tensor},
+});
+
+}  // namespace
+
+void pointwise(Call& call) {
+  Operands operands = tensors_of(call);
+  if (operands.size() == 1) {
+    return run_aligned(call, operands, 0);
+  }
+  int64_t rank = 0;
+  bool has_scalar_examples = false;
+  for (const Placed& x : operands) {
+    rank = std::max(rank, x.rank());
+    has_scalar_examples |= x.batched && x.rank() == 0;
+  }
+  TORCH_CHECK(!call.in_place() || operands[0].rank() == rank, call.op.operator_name().name,
+              ": an output of shape ", operands[0].shape(), " cannot hold a result with ", rank,
+              " dimensions");
+  if (has_scalar_examples) {
+    gather_on_one_device(call, operands);
+    if (const auto dtype = changed_dtype(call, operands)) {
+      return run_in_dtype(call, operands, rank, *dtype);
+    }
+  }
+  run_aligned(call, operands, rank);
+}
+
+void broadcast_operands(Call& call) {
+  const Operands operands = tensors_of(call);
+  at::SymDimVector shape;
+  for (const Placed& x : operands) {
+    shape = at::infer_size_symdimvector(shape, x.shape());
+  }
+  for (const Placed& x : operands) {
+    const bool ready = x.batched && x.shape() == SymIntArrayRef(shape);
+    call[x.position] =
+        ready ? x.value : aligned(x, shape.size()).expand_symint(call.batch_of(shape));
+  }
+}
+
+}  // namespace torchext::rules

@@ -1,0 +1,219 @@
+#include "transforms/back.h"
+
+#include "transforms/fresh.h"
+#include "transforms/functional.h"
+#include "transforms/loop.h"
+#include "transforms/random.h"
+#include "transforms/split.h"
+
+namespace torchext {
+namespace {
+
+// One operator's way through the back of one level.
+class Back {
+ public:
+  Back(const OperatorHandle& op, const Operator& facts, Stack& stack, Frame& frame)
+      : op_(op), facts_(facts), stack_(stack), frame_(frame), level_(*frame.level) {}
+
+  void run() {
+    bool per_example = false;
+    if (level_.is_vmap()) {
+      per_example = any_tensor(arguments(), [&](const Tensor& t) { return batched_here(t); });
+      if (facts_.random && (drawing_ = draws(op_, arguments()))) {
+        prepare_to_draw(op_, arguments(), level_);
+        per_example |= level_.randomness == Randomness::kDifferent;
+      }
+    }
+    if (facts_.reshapes_in_place && reshape_in_place()) {
+      return;
+    }
+    if (facts_.training < 0 || arguments()[facts_.training].toBool()) {
+      for (const int i : facts_.written) {
+        for_each_tensor(arguments()[i], [&](const Tensor& t) { prepare_write(t, i, per_example); });
+      }
+    }
+    for (const int i : facts_.returned) {
+      returned_.push_back(i < 0 ? IValue() : arguments()[i]);
+    }
+    if (facts_.is_view() && arguments()[facts_.viewed].isTensor()) {
+      viewed_ = arguments()[facts_.viewed].toTensor();
+    }
+    per_example ? batch() : pass_down();
+  }
+
+ private:
+  Values arguments() { return last(stack_, facts_.arity); }
+  Values results() { return last(stack_, facts_.result_count); }
+  Wrapper* ours(const Tensor& tensor) const { return Wrapper::of(tensor, level_); }
+  bool batched_here(const Tensor& tensor) const { return ours(tensor) && is_batched(tensor); }
+
+  void prepare_write(const Tensor& target, int position, bool per_example) {
+    Wrapper* wrapper = ours(target);
+    writes_outside_ |= !wrapper;
+    if (wrapper && !facts_.aten) {
+      // A custom operator may have no kernel that counts its writes.
+      wrapper->bump_version();
+    }
+    if (!level_.is_vmap()) {
+      return;
+    }
+    const bool fresh = wrapper && wrapper->fresh;
+    if (per_example && !batched_here(target)) {
+      TORCH_CHECK(fresh, "vmap: ", name_of(op_), " would write per-example values into `",
+                  op_.schema().arguments()[position].name(),
+                  "`, a tensor from outside the mapped function that all examples share. Create "
+                  "it inside the function, pass it as a mapped argument (for BatchNorm "
+                  "statistics: stack the buffers), or use the out-of-place operator.");
+      gain_batch_dimension(*wrapper, frame_);
+    }
+    check_stand_ins(level_, target);
+    if (!fresh && level_.outside_write.empty() && !target.is_meta()) {
+      level_.outside_write = name_of(op_);
+    }
+  }
+
+  // `t_()` and the like must not reshape the value, which the caller may hold. They point the
+  // wrapper at a view of it.
+  bool reshape_in_place() {
+    const auto& [name, overload] = op_.operator_name();
+    const Tensor self = arguments()[0].toTensor();
+    const auto twin =
+        c10::Dispatcher::singleton().findSchema({name.substr(0, name.size() - 1), overload});
+    if (!ours(self) || level_.kind == Transform::kFunctionalize) {
+      return false;
+    }
+    if (!twin || !Operator::of(*twin).is_view()) {
+      // `resize_` and `set_`: views made so far no longer follow from this tensor's new shape.
+      Wrapper& wrapper = *ours(self);
+      if (!wrapper.batched() && wrapper.lineage) {
+        wrapper.fresh = wrapper.lineage.use_count() == 1 && !wrapper.lineage->parent;
+        wrapper.lineage.reset();
+      }
+      return false;
+    }
+    back(*twin, Operator::of(*twin), stack_, frame_);
+    const Wrapper& view = *ours(stack_.back().toTensor());
+    ours(self)->rebind(view.value(), view.batched());
+    ours(self)->lineage = view.lineage;
+    stack_.back() = self;
+    return true;
+  }
+
+  void pass_down() {
+    c10::intrusive_ptr<Lineage> parent;
+    Stack recipe;
+    if (Wrapper* source = ours(viewed_); source && facts_.viewed == 0) {
+      if ((parent = lineage_of(*source))) {
+        recipe.assign(arguments().begin() + 1, arguments().end());
+      }
+    }
+    // The pass cannot write to a tensor that it does not hold, so such a write stays a write.
+    const bool functional = level_.kind == Transform::kFunctionalize && !writes_outside_;
+    bool any_ours = false;
+    edit_tensors(arguments(), [&](Tensor& tensor) {
+      if (const Wrapper* wrapper = ours(tensor)) {
+        any_ours = true;
+        tensor = functional ? Tensor(wrapper->value()) : wrapper->inner();
+      }
+    });
+    {
+      Descend below(frame_);
+      functional && any_ours ? run_functional(op_, stack_, level_) : op_.callBoxed(&stack_);
+    }
+    size_t index = 0;
+    wrap_results([&](size_t, Tensor& result) {
+      // A view of an outside tensor is one too. Nested tensors cannot be wrapped.
+      if ((viewed_.defined() && !ours(viewed_)) || result.is_nested()) {
+        return;
+      }
+      result = wrap_result(std::move(result), /*batched=*/false);
+      if (parent) {
+        ours(result)->lineage = view_lineage(parent, op_, recipe, index++);
+      }
+    });
+  }
+
+  void batch() {
+    Call call(op_, facts_, stack_, frame_);
+    {
+      Descend below(frame_);
+      apply_rule(call);
+    }
+    wrap_results([&](size_t i, Tensor& result) {
+      result = wrap_result(std::move(result), !call.is_shared(i));
+    });
+  }
+
+  void apply_rule(Call& call) {
+    const bool keeps_memory = facts_.is_view() || facts_.reshapes_in_place;
+    if (level_.batch_size == 0 && !keeps_memory && facts_.aten) {
+      return Loop(call).run_on_nothing();
+    }
+    const auto is_sparse = [](const Tensor& t) { return t.layout() != at::kStrided; };
+    if (any_tensor(arguments(), is_sparse)) {
+      return call.loop();
+    }
+    // Autocast has had its say on the logical operator. It must not recast the physical ones.
+    std::optional<c10::impl::ExcludeDispatchKeyGuard> no_autocast;
+    if (facts_.aten && (facts_.rule || facts_.decomposition)) {
+      no_autocast.emplace(kTorchAutocast);
+    }
+    if (drawing_ && level_.randomness == Randomness::kSame && facts_.aten) {
+      draw_same(call, facts_);
+    } else if (facts_.rule) {
+      facts_.rule(call);
+    } else if (facts_.decomposition) {
+      call.decompose(facts_.decomposition);
+    } else {
+      call.loop();
+    }
+  }
+
+  Tensor wrap_result(Tensor value, bool batched) const {
+    Tensor wrapped = wrap_fresh(frame_.level, std::move(value), batched);
+    if (viewed_.defined()) {
+      ours(wrapped)->fresh = ours(viewed_) && ours(viewed_)->fresh;
+    }
+    return wrapped;
+  }
+
+  template <class Wrap>
+  void wrap_results(Wrap&& wrap_one) {
+    const Values values = results();
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (facts_.returned[i] >= 0) {
+        values[i] = std::move(returned_[i]);
+      } else {
+        edit_tensors(values[i], [&](Tensor& result) { wrap_one(i, result); });
+      }
+    }
+  }
+
+  static constexpr DispatchKeySet kTorchAutocast{
+      {DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA, DispatchKey::AutocastXPU,
+       DispatchKey::AutocastMPS}};
+
+  const OperatorHandle& op_;
+  const Operator& facts_;
+  Stack& stack_;
+  Frame& frame_;
+  Level& level_;
+  c10::SmallVector<IValue, 3> returned_;
+  Tensor viewed_;
+  bool drawing_ = false;
+  bool writes_outside_ = false;
+};
+
+}  // namespace
+
+void back(const OperatorHandle& op, const Operator& facts, Stack& stack, Frame& frame) {
+  if (facts.moves_tangent && frame.level->differentiates()) {
+    // The tangent was this level's. To the levels below, the result is just a view.
+    static const OperatorHandle alias = find_operator("alias");
+    torch::jit::drop(stack, facts.arity - 1);
+    return back(alias, Operator::of(alias), stack, frame);
+  }
+  Back(op, facts, stack, frame).run();
+}
+
+}  // namespace torchext

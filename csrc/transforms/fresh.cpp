@@ -1,0 +1,102 @@
+#include "transforms/fresh.h"
+
+#include <numeric>
+
+#include "transforms/back.h"
+#include "transforms/operator.h"
+
+namespace torchext {
+namespace {
+
+std::mutex family_mutex;
+
+// One copy per example, each laid out as `value` is.
+Tensor replicate(const Tensor& value, const SymInt& count) {
+  const auto strides = value.sym_strides();
+  at::DimVector order(value.dim() + 1), inverse(value.dim() + 1);
+  std::iota(order.begin(), order.end(), 0);
+  if (!value.is_contiguous()) {
+    std::stable_sort(order.begin() + 1, order.end(),
+                     [&](int64_t a, int64_t b) { return strides[a - 1] > strides[b - 1]; });
+  }
+  const Tensor expanded = with_batch_dimension(value, count);
+  if (std::is_sorted(order.begin(), order.end())) {
+    return expanded.clone(at::MemoryFormat::Contiguous);
+  }
+  for (size_t i = 0; i < order.size(); ++i) {
+    inverse[order[i]] = i;
+  }
+  return expanded.permute(order).clone(at::MemoryFormat::Contiguous).permute(inverse);
+}
+
+Tensor replay(const Lineage& view, const Tensor& parent, Frame& frame) {
+  c10::AutoGradMode mode(view.grad_mode);
+  Stack stack{wrap(frame.level, parent, /*batched=*/true)};
+  stack.insert(stack.end(), view.arguments.begin(), view.arguments.end());
+  back(*view.op, Operator::of(*view.op), stack, frame);
+  const IValue& result = stack[0].isList() ? stack[0].toListRef()[view.index] : stack[0];
+  return Wrapper::of(result.toTensor())->value();
+}
+
+void spread(Lineage& lineage, Tensor batched_value, Frame& frame) {
+  lineage.batched_value = std::move(batched_value);
+  lineage.value.reset();
+  for (Lineage* child : std::vector(lineage.children)) {
+    spread(*child, replay(*child, lineage.batched_value, frame), frame);
+  }
+}
+
+}  // namespace
+
+Lineage::~Lineage() {
+  if (parent) {
+    std::lock_guard lock(family_mutex);
+    // Views tend to die young, so search from the end.
+    auto& siblings = parent->children;
+    siblings.erase(std::next(std::find(siblings.rbegin(), siblings.rend(), this)).base());
+  }
+}
+
+c10::intrusive_ptr<Lineage> lineage_of(Wrapper& wrapper) {
+  if (!wrapper.batched() && !wrapper.lineage && wrapper.fresh && wrapper.level()->is_vmap()) {
+    auto root = c10::make_intrusive<Lineage>();
+    root->value = wrapper.value();
+    wrapper.lineage = std::move(root);
+  }
+  return wrapper.lineage;
+}
+
+c10::intrusive_ptr<Lineage> view_lineage(c10::intrusive_ptr<Lineage> parent,
+                                         const OperatorHandle& op, Stack arguments, size_t index) {
+  auto view = c10::make_intrusive<Lineage>();
+  view->op = op;
+  view->arguments = std::move(arguments);
+  view->index = index;
+  view->grad_mode = c10::GradMode::is_enabled();
+  std::lock_guard lock(family_mutex);
+  parent->children.push_back(view.get());
+  view->parent = std::move(parent);
+  return view;
+}
+
+c10::intrusive_ptr<Lineage> detached_lineage(c10::intrusive_ptr<Lineage> parent) {
+  static const OperatorHandle detach = find_operator("detach");
+  return view_lineage(std::move(parent), detach, {}, 0);
+}
+
+void gain_batch_dimension(Wrapper& wrapper, Frame& frame) {
+  auto root = lineage_of(wrapper);
+  while (root->parent) {
+    root = root->parent;
+  }
+  Tensor copies;
+  {
+    // The write may be under `no_grad`, but the history so far must survive it.
+    c10::AutoGradMode recording(true);
+    Descend below(frame);
+    copies = replicate(root->value, frame.level->batch_size);
+  }
+  spread(*root, std::move(copies), frame);
+}
+
+}  // namespace torchext

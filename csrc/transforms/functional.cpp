@@ -1,0 +1,63 @@
+#include "transforms/functional.h"
+
+#include <ATen/FunctionalTensorWrapper.h>
+
+namespace torchext {
+
+namespace pass = at::functionalization::impl;
+
+Tensor make_functional(const Tensor& tensor) {
+  return pass::isFunctionalTensor(tensor) ? tensor : pass::to_functional_tensor(tensor);
+}
+
+Tensor functional_contents(const Wrapper& wrapper) {
+  auto* functional = pass::unsafeGetFunctionalWrapper(wrapper.value());
+  if (!functional->is_up_to_date()) {
+    // Catching up replays views and writes, which are work for the levels below.
+    const Frame* frame = current_frame() ? current_frame()->find(*wrapper.level()) : nullptr;
+    std::optional<Descend> below;
+    if (frame) {
+      below.emplace(*frame);
+    }
+    pass::FunctionalizationReapplyViewsGuard views(wrapper.level()->keep_views);
+    functional->sync_();
+  }
+  return functional->value();
+}
+
+void run_functional(const OperatorHandle& op, Stack& stack, const Level& level) {
+  pass::FunctionalizationReapplyViewsGuard views(level.keep_views);
+  // Straight to the pass: autograd belongs to the operators that it emits.
+  op.redispatchBoxed(DispatchKeySet(DispatchKey::Functionalize), &stack);
+}
+
+bool has_changed(const Wrapper& wrapper, const Tensor& input) {
+  auto* functional = pass::unsafeGetFunctionalWrapper(wrapper.value());
+  return functional->has_data_mutation() || functional->was_storage_changed() ||
+         functional->has_metadata_mutation() || functional->sym_sizes() != input.sym_sizes();
+}
+
+void write_back(const Wrapper& wrapper, const Tensor& input) {
+  auto* functional = pass::unsafeGetFunctionalWrapper(wrapper.value());
+  const Tensor contents = functional_contents(wrapper);
+  // The data as it lies in the input's own shape, before any `t_()` or the like.
+  const Tensor& data = static_cast<at::functionalization::FunctionalStorageImpl*>(
+                           functional->storage().unsafeGetStorageImpl())
+                           ->base();
+  if (data.sym_sizes() != input.sym_sizes() || functional->was_storage_changed()) {
+    input.resize__symint(contents.sym_sizes()).copy_(contents);
+    return;
+  }
+  if (functional->has_data_mutation()) {
+    // A step under `no_grad` may update a leaf, and stays such a step.
+    c10::AutoGradMode mode(c10::GradMode::is_enabled() && !(input.requires_grad() && input.is_leaf()));
+    input.copy_(data);
+  }
+  if (functional->has_metadata_mutation()) {
+    pass::FunctionalizationReapplyViewsGuard real_views(true);
+    const Tensor view = pass::apply_view_meta_sequence(input, functional->view_metas());
+    input.as_strided__symint(view.sym_sizes(), view.sym_strides(), view.sym_storage_offset());
+  }
+}
+
+}  // namespace torchext

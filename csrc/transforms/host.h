@@ -1,0 +1,31 @@
+// What the transforms need from Python. The bindings fill this in.
+#pragma once
+
+#include "transforms/level.h"
+#include "transforms/operator.h"
+
+namespace torchext {
+
+struct Host {
+  std::function<Recipes(const OperatorHandle&)> find_recipes;
+  // Warns or raises, as `loop_fallback` says, and then calls `loop`.
+  std::function<void(const OperatorHandle&, const std::function<void()>& loop)> run_loop;
+  // Always throws: an error, or the signal that only `vmap` catches.
+  std::function<void(const std::string& reason)> abandon_run;
+  // Whether torch is evaluating `tensor[index]` for Python code, and whether to assign to it.
+  std::function<std::optional<bool>()> subscript_is_store;
+  // Computes an operator with no forward-mode formula, with tangents taken from its backward.
+  Decomposition tangent_from_backward;
+  // Runs a backward pass, which must not hold the GIL.
+  std::function<void(const std::function<void()>&)> without_gil;
+  // Pushes saved-tensor hooks that run the current ones on plain tensors, inside `frame`.
+  std::function<void(FramePtr frame)> push_adapted_hooks;
+};
+
+// Leaked, so that no Python object is released after the interpreter has gone.
+inline Host& host() {
+  static auto* instance = new Host();
+  return *instance;
+}
+
+}  // namespace torchext

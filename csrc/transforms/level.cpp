@@ -1,0 +1,186 @@
+#include "transforms/level.h"
+
+#include <c10/core/InferenceMode.h>
+
+#include <list>
+
+#include "core/carried.h"
+#include "core/keys.h"
+#include "transforms/inner_autograd.h"
+#include "transforms/wrapper.h"
+
+namespace torchext {
+namespace {
+
+const Carried<FramePtr> carried_frame("torchext.frame");
+
+std::atomic<int64_t> next_level_id{1};
+
+}  // namespace
+
+Level::Level(Transform kind) : kind(kind), id(next_level_id++) {}
+
+const char* Level::name() const {
+  constexpr const char* names[] = {"vmap", "grad", "jvp", "functionalize"};
+  return names[static_cast<int>(kind)];
+}
+
+Frame::Frame(LevelPtr level)
+    : level(std::move(level)),
+      parent(FramePtr::reclaim_copy(current_frame())),
+      depth(parent ? parent->depth + 1 : 1) {
+  TORCH_CHECK(depth <= kMaxDepth, this->level->name(), ": transforms nest at most ", kMaxDepth,
+              " deep. Check for a transformed function that calls itself without end.");
+}
+
+Frame* Frame::find(const Level& wanted) {
+  Frame* frame = this;
+  while (frame && frame->level.get() != &wanted) {
+    frame = frame->parent.get();
+  }
+  return frame;
+}
+
+ThreadState& thread_state() {
+  thread_local ThreadState state;
+  return state;
+}
+
+Frame* current_frame() {
+  const ThreadState& thread = thread_state();
+  if (thread.known) {
+    return thread.frame;
+  }
+  const FramePtr* carried = carried_frame.get();
+  return carried ? carried->get() : nullptr;
+}
+
+FrameScope::FrameScope(FramePtr frame)
+    : frame_(std::move(frame)),
+      saved_(thread_state()),
+      carried_(carried_frame.exchange(frame_)),
+      included_(c10::impl::tls_is_dispatch_key_included(keys::kFront)) {
+  thread_state() = {.frame = frame_.get(), .known = true};
+  // Also with no frame: a live wrapper relies on the thread to bring it to the front.
+  c10::impl::tls_set_dispatch_key_included(keys::kFront, true);
+}
+
+FrameScope::~FrameScope() {
+  c10::impl::tls_set_dispatch_key_included(keys::kFront, included_);
+  carried_frame.set(std::move(carried_));
+  thread_state() = saved_;
+}
+
+Descend::Descend()
+    : thread_(thread_state()),
+      autograd_(c10::AutogradState::get_tls_state()),
+      keys_(c10::impl::raw_local_dispatch_key_set),
+      saved_(thread_),
+      saved_keys_(keys_),
+      grad_mode_(autograd_.get_grad_mode()),
+      fw_grad_mode_(autograd_.get_fw_grad_mode()) {
+  move_to(nullptr);
+}
+
+Descend::Descend(const Frame& frame) : Descend() {
+  if (frame.parent) {
+    move_to(frame.parent.get());
+  }
+  autograd_.set_grad_mode(grad_mode_ && frame.grad_mode);
+  autograd_.set_fw_grad_mode(fw_grad_mode_ && frame.fw_grad_mode);
+}
+
+void Descend::move_to(Frame* frame) {
+  thread_.frame = frame;
+  thread_.known = true;
+  thread_.pending = nullptr;
+  thread_.offered = nullptr;
+  const DispatchKeySet front(keys::kFront);
+  keys_.set_included(frame ? keys_.included() | front : keys_.included() - front);
+}
+
+Descend::~Descend() {
+  thread_ = saved_;
+  keys_ = saved_keys_;
+  autograd_.set_grad_mode(grad_mode_);
+  autograd_.set_fw_grad_mode(fw_grad_mode_);
+}
+
+Running::Running(LevelPtr level) : level_(std::move(level)) {
+  std::lock_guard lock(level_->mutex);
+  if (level_->runs++ == 0) {
+    Wrapper::wake_all(*level_);
+  }
+}
+
+Running::~Running() {
+  // Freed after the lock, since freeing a tensor can wait for the GIL.
+  std::vector<Tensor> released;
+  Debts unpaid;
+  std::lock_guard lock(level_->mutex);
+  if (--level_->runs == 0) {
+    released = Wrapper::retire_all(*level_);
+    unpaid = std::exchange(level_->debts, {});
+  }
+}
+
+void check_not_mixed() {
+  TORCH_CHECK(
+      !c10::impl::tls_local_dispatch_key_set().included_.has(
+          DispatchKey::FuncTorchDynamicLayerFrontMode),
+      "torchext's transforms cannot be nested with those of torch.func (or torch.vmap). Use "
+      "torchext for every transform in the nest.");
+}
+
+namespace {
+
+void run_and_settle(const FramePtr& frame, c10::function_ref<void()> body) {
+  Level& level = *frame->level;
+  Running running(frame->level);
+  const bool settles = !level.differentiates() && level.runs == 1;
+  try {
+    FrameScope scope(frame);
+    body();
+  } catch (...) {
+    if (settles) {
+      cancel_debts(level);
+    }
+    throw;
+  }
+  if (settles) {
+    level.split ? cancel_debts(level) : settle_debts(frame->level);
+  }
+}
+
+}  // namespace
+
+void run_in_level(const LevelPtr& level, c10::function_ref<void()> body) {
+  check_not_mixed();
+  const auto frame = c10::make_intrusive<Frame>(level);
+  if (!level->differentiates()) {
+    return run_and_settle(frame, body);
+  }
+  // Whatever switched autograd off outside applies to the levels below, and not to this one.
+  const auto caller = c10::impl::tls_local_dispatch_key_set();
+  const bool below_autograd = caller.excluded_.has(DispatchKey::AutogradFunctionality);
+  frame->grad_mode = c10::GradMode::is_enabled() && !below_autograd;
+  frame->fw_grad_mode = c10::AutogradState::get_tls_state().get_fw_grad_mode() && !below_autograd;
+
+  c10::InferenceMode autograd_on(false);
+  c10::impl::tls_set_dispatch_key_excluded(DispatchKey::ADInplaceOrView, false);
+  if (level->kind == Transform::kJvp) {
+    c10::GradMode::set_enabled(frame->grad_mode);
+  }
+  run_and_settle(frame, body);
+}
+
+void run_in_frame(const FramePtr& frame, c10::function_ref<void()> body) {
+  std::list<Running> running;
+  for (const Frame* at = frame.get(); at; at = at->parent.get()) {
+    running.emplace_front(at->level);
+  }
+  FrameScope scope(frame);
+  body();
+}
+
+}  // namespace torchext

@@ -1,0 +1,178 @@
+// A level is one call of a transform. A frame is a level's place on a thread's stack.
+#pragma once
+
+#include <ATen/core/Generator.h>
+
+#include <mutex>
+
+#include "core/compat.h"
+
+namespace torchext {
+
+class Wrapper;
+
+enum class Transform { kVmap, kGrad, kJvp, kFunctionalize };
+enum class Randomness { kError, kSame, kDifferent };
+
+inline constexpr int kMaxDepth = 64;
+
+// Where each generator stood when a mapped function first drew from it. Under
+// `randomness="same"` the chunks and reruns of one call share this, and start from there.
+struct Seeds {
+  std::vector<std::pair<at::Generator, Tensor>> states;
+};
+
+// A request to abandon a run of `vmap` and repeat it on groups of examples.
+struct Split {
+  // Examples with equal keys stay together. Undefined: every example runs alone.
+  Tensor keys;
+};
+
+// A copy that was handed out where a loop would give a view. That is exact until either is written.
+struct StandIn {
+  c10::weak_intrusive_ptr<c10::StorageImpl> source, copy;
+  Tensor keys;
+};
+
+// What a level that does not differentiate owes to ordinary autograd when it ends.
+struct Debts {
+  struct Hooked {
+    torch::autograd::Edge inner;
+    torch::autograd::Edge outer;
+    bool batched;
+  };
+  // Outside leaves whose `.grad` is per example for now, each with the `.grad` it had before.
+  std::vector<std::pair<Tensor, Tensor>> leaves;
+  // Mapped leaves, each with the gradient that a `backward()` inside the level sent it.
+  std::vector<std::pair<Tensor, Tensor>> inputs;
+  // Wrappers with hooks, which a `backward()` after the level must run too.
+  std::vector<Hooked> hooks;
+};
+
+struct Level : c10::intrusive_ptr_target {
+  explicit Level(Transform kind);
+
+  bool is_vmap() const { return kind == Transform::kVmap; }
+  // Such a level has a graph of its own. The others extend their caller's.
+  bool differentiates() const { return kind == Transform::kGrad || kind == Transform::kJvp; }
+  bool running() const { return runs > 0; }
+  const char* name() const;
+
+  const Transform kind;
+  const int64_t id;
+  // A level runs again when a backward pass needs it.
+  std::atomic<int> runs{0};
+
+  // Guards `wrappers` and `debts`, which autograd's threads reach too.
+  std::recursive_mutex mutex;
+  Wrapper* wrappers = nullptr;
+  Debts debts;
+
+  // vmap
+  SymInt batch_size = 0;
+  Randomness randomness = Randomness::kError;
+  std::shared_ptr<Seeds> seeds;
+  std::vector<at::Generator> rewound;
+  bool splittable = false;
+  std::optional<Split> split;
+  std::vector<StandIn> stand_ins;
+  // The first operator that changed a tensor made outside this run, which a rerun would repeat.
+  std::string outside_write;
+
+  // functionalize
+  bool keep_views = true;
+};
+
+using LevelPtr = c10::intrusive_ptr<Level>;
+
+struct Frame : c10::intrusive_ptr_target {
+  // Above the thread's current frame.
+  explicit Frame(LevelPtr level);
+
+  // This frame or the one below it that runs `wanted`; null if none does.
+  Frame* find(const Level& wanted);
+
+  const LevelPtr level;
+  const c10::intrusive_ptr<Frame> parent;
+  const int depth;
+  // Whether the levels below may record. A differentiating level keeps its caller's modes.
+  bool grad_mode = true;
+  bool fw_grad_mode = true;
+};
+
+using FramePtr = c10::intrusive_ptr<Frame>;
+
+struct Pending;
+
+struct ThreadState {
+  // Until it is `known`, as on autograd's worker threads, the frame is the carried one.
+  Frame* frame = nullptr;
+  bool known = false;
+  // The operator on its way from the front to the back.
+  Pending* pending = nullptr;
+  // The arguments that autocast has already been offered.
+  const Stack* offered = nullptr;
+  bool hooks_adapted = false;
+  bool index_deferred = false;
+};
+
+ThreadState& thread_state();
+
+// The innermost transform of this thread; null outside all of them.
+Frame* current_frame();
+
+// Makes `frame` current, for Python code and for any backward pass that it starts.
+class FrameScope {
+ public:
+  explicit FrameScope(FramePtr frame);
+  FrameScope(const FrameScope&) = delete;
+  ~FrameScope();
+
+ private:
+  FramePtr frame_;
+  ThreadState saved_;
+  std::optional<FramePtr> carried_;
+  bool included_;
+};
+
+// Hands one operator to the levels below `frame`. Much cheaper than a `FrameScope`.
+class Descend {
+ public:
+  explicit Descend(const Frame& frame);
+  // Below every level.
+  Descend();
+  Descend(const Descend&) = delete;
+  ~Descend();
+
+ private:
+  void move_to(Frame* frame);
+
+  ThreadState& thread_;
+  c10::AutogradState& autograd_;
+  c10::impl::PODLocalDispatchKeySet& keys_;
+  const ThreadState saved_;
+  const c10::impl::PODLocalDispatchKeySet saved_keys_;
+  const bool grad_mode_, fw_grad_mode_;
+};
+
+// Adds a wrapper-visible run to `level` for the life of the scope.
+class Running {
+ public:
+  explicit Running(LevelPtr level);
+  Running(const Running&) = delete;
+  ~Running();
+
+ private:
+  LevelPtr level_;
+};
+
+// Calls `body` inside `level`, on top of the thread's current stack.
+void run_in_level(const LevelPtr& level, c10::function_ref<void()> body);
+
+// Calls `body` on the stack that `frame` was the top of, even if its levels have ended since.
+void run_in_frame(const FramePtr& frame, c10::function_ref<void()> body);
+
+// Refuses to go on inside a transform of `torch.func`.
+void check_not_mixed();
+
+}  // namespace torchext

@@ -1,0 +1,25 @@
+// Reading a per-example value. If the examples agree the function carries on, vectorized. If not,
+// its run is abandoned, and `vmap` repeats it on groups of examples that do agree.
+#pragma once
+
+#include "transforms/wrapper.h"
+
+namespace torchext {
+
+// Abandons the run. Examples with equal rows of `keys` stay together; with no keys, none do.
+[[noreturn]] void split_batch(Level& level, Tensor keys, const std::string& reason);
+
+// `keys` is physical, and the caller is below `level`.
+void require_agreement(Level& level, const Tensor& keys, const char* reason);
+
+// For a batched wrapper, from anywhere.
+void require_same_values(const Wrapper& wrapper);
+
+// `copy` was returned in place of a view of `source`. `keys` groups the examples for which a real
+// view would do.
+void note_stand_in(Level& level, const Tensor& copy, const Tensor& source, Tensor keys);
+
+// Splits the batch if a write to `target` would tell a stand-in from the view it stands for.
+void check_stand_ins(Level& level, const Tensor& target);
+
+}  // namespace torchext

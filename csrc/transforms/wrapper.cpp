@@ -1,0 +1,297 @@
+#include "transforms/wrapper.h"
+
+#include <c10/core/Contiguity.h>
+
+#include "core/arguments.h"
+#include "core/keys.h"
+#include "transforms/fresh.h"
+#include "transforms/functional.h"
+#include "transforms/inner_autograd.h"
+#include "transforms/split.h"
+
+namespace torchext {
+namespace {
+
+// What `is_conj()`, `is_sparse()` and the like read, and the backend that picks autocast's key.
+constexpr DispatchKeySet kMirrored =
+    DispatchKeySet({DispatchKey::Dense, DispatchKey::Sparse, DispatchKey::SparseCsr,
+                    DispatchKey::Quantized, DispatchKey::MkldnnCPU, DispatchKey::Conjugate,
+                    DispatchKey::Negative, DispatchKey::ZeroTensor}) |
+    DispatchKeySet(DispatchKeySet::RAW, c10::full_backend_mask) | c10::autocast_dispatch_keyset;
+
+constexpr DispatchKeySet kOwn(
+    {DispatchKey::Python, DispatchKey::AutogradFunctionality, DispatchKey::ADInplaceOrView});
+
+bool is_plain_constant(const Tensor& tensor) {
+  return typeid(*tensor.unsafeGetTensorImpl()) == typeid(c10::TensorImpl) &&
+         !tensor.key_set().has(DispatchKey::Python) && !tensor.is_inference() &&
+         !tensor.requires_grad() && !has_tangent(tensor);
+}
+
+}  // namespace
+
+bool is_printing() {
+  // `torch._tensor_str._str` switches off grad mode and both of torch.func's modes.
+  constexpr DispatchKeySet signal(
+      {DispatchKey::FuncTorchDynamicLayerFrontMode, DispatchKey::FuncTorchDynamicLayerBackMode});
+  return c10::impl::tls_local_dispatch_key_set().excluded_.has_all(signal) &&
+         !c10::GradMode::is_enabled();
+}
+
+Wrapper::Wrapper(LevelPtr level, Tensor value, bool batched)
+    : TensorImpl(value.key_set() & kMirrored, value.dtype(), value.device()),
+      level_(std::move(level)),
+      value_(std::move(value)),
+      batched_(batched) {
+  if (!version_counter_.enabled()) {
+    // Never an inference tensor: a derivative can be taken in inference mode.
+    version_counter_ = c10::VariableVersion(0);
+  }
+  set_custom_sizes_strides(SizesStridesPolicy::CustomSizes);
+  std::lock_guard lock(level_->mutex);
+  mirror_value();
+  link_ = &level_->wrappers;
+  if ((next_ = std::exchange(*link_, this))) {
+    next_->link_ = &next_;
+  }
+}
+
+Wrapper::~Wrapper() { unlink(); }
+
+void Wrapper::release_resources() {
+  unlink();
+  value_.reset();
+  lineage.reset();
+  TensorImpl::release_resources();
+}
+
+void Wrapper::unlink() {
+  if (!level_) {
+    return;
+  }
+  std::lock_guard lock(level_->mutex);
+  if (link_) {
+    if (autograd_meta() && level_->running()) {
+      note_hooks(*this);
+    }
+    if ((*link_ = next_)) {
+      next_->link_ = link_;
+    }
+    link_ = nullptr;
+  }
+}
+
+void Wrapper::mirror_value() {
+  key_set_ = (value_.key_set() & kMirrored) | kOwn;
+  if (!level_->running()) {
+    key_set_ = key_set_.add(keys::kFront);
+  }
+  data_type_ = value_.dtype();
+  device_opt_ = value_.device();
+}
+
+void Wrapper::rebind(Tensor value, bool batched) {
+  value_ = std::move(value);
+  batched_ = batched;
+  storage_ = {};
+  mirror_value();
+}
+
+void Wrapper::follow_lineage() {
+  if (lineage->batched_value.defined()) {
+    rebind(std::exchange(lineage, {})->batched_value, /*batched=*/true);
+  }
+}
+
+Tensor Wrapper::inner() const {
+  return level_->kind == Transform::kFunctionalize ? functional_contents(*this) : value();
+}
+
+void Wrapper::wake_all(Level& level) {
+  for (Wrapper* wrapper = level.wrappers; wrapper; wrapper = wrapper->next_) {
+    wrapper->key_set_ = wrapper->key_set_.remove(keys::kFront);
+  }
+}
+
+std::vector<Tensor> Wrapper::retire_all(Level& level) {
+  std::vector<Tensor> released;
+  for (Wrapper *wrapper = level.wrappers, *next; wrapper; wrapper = next) {
+    next = wrapper->next_;
+    const auto* meta = static_cast<torch::autograd::AutogradMeta*>(wrapper->autograd_meta());
+    const bool tracked =
+        meta && (meta->requires_grad() || meta->fw_grad_ || level.kind == Transform::kJvp);
+    if (!wrapper->batched() && !tracked && is_plain_constant(wrapper->value_)) {
+      released.push_back(wrapper->value_);
+      wrapper->dissolve();
+    } else {
+      wrapper->key_set_ = wrapper->key_set_.add(keys::kFront);
+    }
+  }
+  return released;
+}
+
+// A constant that outlives its level, such as a table that a module caches, becomes a plain tensor.
+void Wrapper::dissolve() {
+  unlink();
+  set_custom_sizes_strides(SizesStridesPolicy::Default);
+  copy_tensor_metadata(value_.unsafeGetTensorImpl(), this, version_counter(), true);
+  key_set_ = value_.key_set();
+  refresh_numel();
+  value_.reset();
+  lineage.reset();
+  level_.reset();
+}
+
+// Raw memory is lent lazily, to whoever asks whether there is any.
+bool Wrapper::expose_memory() {
+  const bool several = batched() && level_->batch_size != 1 && !is_printing();
+  if (several && being_read) {
+    require_same_values(*this);
+  }
+  const Tensor below = inner();
+  if ((several && !being_read) || !below.has_storage()) {
+    if (several || any_layer(below, is_batched)) {
+      release_storage_and_set_meta_custom_data_ptr_error_msg_(c10::str(
+          "vmap: ", kNoMemory, ". Use torch operators on it, or return it from the function."));
+    }
+    return false;
+  }
+  storage_ = innermost(below).storage();
+  storage_offset_ = below.sym_storage_offset().maybe_as_int().value_or(0);
+  return true;
+}
+
+bool Wrapper::has_storage() const {
+  return level_ ? const_cast<Wrapper*>(this)->expose_memory() : TensorImpl::has_storage();
+}
+
+const c10::Storage& Wrapper::storage() const {
+  if (!level_) {
+    return TensorImpl::storage();
+  }
+  // Whoever holds the storage can write to it, so examples that merely agree cannot share one.
+  if (batched() && level_->batch_size != 1) {
+    split_batch(*level_, Tensor(), "its memory was read directly, as by numpy()");
+  }
+  const_cast<Wrapper*>(this)->storage_ = inner().storage();
+  return storage_;
+}
+
+c10::intrusive_ptr<c10::TensorImpl> Wrapper::shallow_copy_and_detach(
+    const c10::VariableVersion& version, bool mutable_metadata) const {
+  if (!level_) {
+    return TensorImpl::shallow_copy_and_detach(version, mutable_metadata);
+  }
+  auto copy = c10::make_intrusive<Wrapper>(level_, value(), batched());
+  copy->version_counter_ = version;
+  copy->fresh = fresh;
+  copy->lineage = lineage_of(const_cast<Wrapper&>(*this));
+  return copy;
+}
+
+c10::intrusive_ptr<c10::TensorImpl> Wrapper::shallow_copy_and_detach(c10::VariableVersion&& version,
+                                                                     bool mutable_metadata) const {
+  auto copy = shallow_copy_and_detach(version, mutable_metadata);
+  // Autograd's own copies keep the history of the levels below. Only `Tensor.data` asks for this
+  // form, and it cuts the history at every level.
+  if (level_ && !mutable_metadata && level_->kind != Transform::kFunctionalize) {
+    auto& data = static_cast<Wrapper&>(*copy);
+    data.value_ = data.value_.variable_data();
+    if (data.lineage) {
+      data.lineage = detached_lineage(std::move(data.lineage));
+    }
+  }
+  return copy;
+}
+
+// `self.data = other`. The front has checked that both belong to one level.
+void Wrapper::shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& impl) {
+  if (!level_) {
+    return TensorImpl::shallow_copy_from(impl);
+  }
+  auto& other = static_cast<Wrapper&>(*impl);
+  rebind(other.value(), other.batched());
+  fresh = other.fresh;
+  lineage = lineage_of(other);
+}
+
+int64_t Wrapper::hidden() const { return batched_ && !is_printing(); }
+
+at::IntArrayRef Wrapper::sizes_custom() const { return value_.sizes().slice(hidden()); }
+at::IntArrayRef Wrapper::strides_custom() const { return value().strides().slice(hidden()); }
+int64_t Wrapper::dim_custom() const { return value_.dim() - hidden(); }
+int64_t Wrapper::numel_custom() const { return c10::multiply_integers(sizes_custom()); }
+int64_t Wrapper::storage_offset_custom() const { return value().storage_offset(); }
+SymIntArrayRef Wrapper::sym_sizes_custom() const { return value_.sym_sizes().slice(hidden()); }
+SymInt Wrapper::sym_storage_offset_custom() const { return value().sym_storage_offset(); }
+
+SymIntArrayRef Wrapper::sym_strides_custom() const {
+  const auto strides = value().sym_strides();
+  return strides.slice(hidden());
+}
+
+SymInt Wrapper::sym_numel_custom() const {
+  SymInt count = 1;
+  for (const SymInt& size : sym_sizes_custom()) {
+    count *= size;
+  }
+  return count;
+}
+
+c10::SymBool Wrapper::sym_is_contiguous_custom(at::MemoryFormat format) const {
+  if (!batched()) {
+    return value_.sym_is_contiguous(format);
+  }
+  const auto sizes = sym_sizes_custom(), strides = sym_strides_custom();
+  switch (format) {
+    case at::MemoryFormat::ChannelsLast:
+      return c10::_compute_channels_last_contiguous_2d(sizes, strides);
+    case at::MemoryFormat::ChannelsLast3d:
+      return c10::_compute_channels_last_contiguous_3d(sizes, strides);
+    default:
+      return c10::_compute_contiguous(sizes, strides, sym_numel_custom());
+  }
+}
+
+c10::SymBool Wrapper::sym_is_non_overlapping_and_dense_custom() const {
+  return c10::_compute_non_overlapping_and_dense(sym_sizes_custom(), sym_strides_custom());
+}
+
+bool Wrapper::is_strides_like_custom(at::MemoryFormat format) const {
+  const auto sizes = sym_sizes_custom(), strides = sym_strides_custom();
+  return (format == at::MemoryFormat::ChannelsLast &&
+          c10::is_channels_last_strides_2d(sizes, strides)) ||
+         (format == at::MemoryFormat::ChannelsLast3d &&
+          c10::is_channels_last_strides_3d(sizes, strides));
+}
+
+Tensor wrap(const LevelPtr& level, Tensor value, bool batched) {
+  return at::detail::make_tensor<Wrapper>(level, std::move(value), batched);
+}
+
+Tensor wrap_outsider(const LevelPtr& level, const Tensor& value, bool batched) {
+  const bool functional = level->kind == Transform::kFunctionalize;
+  Tensor wrapped = wrap(level, functional ? make_functional(value) : value, batched);
+  if (const auto& version = value.unsafeGetTensorImpl()->version_counter(); version.enabled()) {
+    wrapped.unsafeGetTensorImpl()->set_version_counter(version);
+  }
+  return wrapped;
+}
+
+Tensor wrap_fresh(const LevelPtr& level, Tensor value, bool batched) {
+  if (level->kind == Transform::kFunctionalize) {
+    value = make_functional(value);
+  }
+  Tensor wrapped = wrap(level, std::move(value), batched);
+  static_cast<Wrapper*>(wrapped.unsafeGetTensorImpl())->fresh = true;
+  return wrapped;
+}
+
+Tensor innermost(Tensor tensor) {
+  while (const Wrapper* wrapper = Wrapper::of(tensor)) {
+    tensor = wrapper->inner();
+  }
+  return tensor;
+}
+
+}  // namespace torchext

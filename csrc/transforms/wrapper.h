@@ -1,0 +1,133 @@
+#pragma once
+
+#include "transforms/level.h"
+
+namespace torchext {
+
+struct Lineage;
+
+// In the message of the error that torch raises when something asks for a batched wrapper's memory.
+inline constexpr const char* kNoMemory = "a per-example tensor has no memory of its own";
+
+// A tensor as one level sees it. It reports the per-example (logical) shape, and holds the physical
+// value: a plain tensor or a wrapper of a lower level. A batch dimension is always the first.
+//
+// Its keys are its value's plus `Python`, which makes torch's formulas treat it as a subclass. It
+// carries the front key only while its level is not running, since `Tensor.new_tensor` fails on a
+// tensor with a key that torch does not know.
+class Wrapper final : public c10::TensorImpl {
+ public:
+  Wrapper(LevelPtr level, Tensor value, bool batched);
+  ~Wrapper() override;
+
+  // Null unless `tensor` is a wrapper.
+  static Wrapper* of(const Tensor& tensor) {
+    c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+    const bool marked = (impl->key_set() & c10::python_ks) == DispatchKeySet(DispatchKey::Python);
+    return marked && typeid(*impl) == typeid(Wrapper) ? static_cast<Wrapper*>(impl) : nullptr;
+  }
+
+  // Null unless `tensor` is a wrapper of `level`.
+  static Wrapper* of(const Tensor& tensor, const Level& level) {
+    Wrapper* wrapper = of(tensor);
+    return wrapper && wrapper->level_.get() == &level ? wrapper : nullptr;
+  }
+
+  const LevelPtr& level() const { return level_; }
+  const Tensor& value() const { return catch_up().value_; }
+  bool batched() const { return catch_up().batched_; }
+
+  // The value as the levels below know it, which under `functionalize` is one layer further in.
+  Tensor inner() const;
+
+  void rebind(Tensor value, bool batched);
+
+  // Made inside the transformed function, or a view of such a tensor.
+  bool fresh = false;
+  // Set while this wrapper is fresh, has no batch dimension yet, and shares memory with another.
+  c10::intrusive_ptr<Lineage> lineage;
+  // `tolist()` or `numpy()` is about to ask for the memory.
+  bool being_read = false;
+
+  // As a level starts and ends. `retire_all` turns constants back into plain tensors, and returns
+  // references that are to be dropped outside the level's lock.
+  static void wake_all(Level& level);
+  static std::vector<Tensor> retire_all(Level& level);
+  Wrapper* next() const { return next_; }
+
+  bool has_storage() const override;
+  const c10::Storage& storage() const override;
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version,
+                                                         bool mutable_metadata) const override;
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
+                                                         bool mutable_metadata) const override;
+  void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& impl) override;
+  void release_resources() override;
+
+ private:
+  const Wrapper& catch_up() const {
+    if (C10_UNLIKELY(lineage)) {
+      const_cast<Wrapper*>(this)->follow_lineage();
+    }
+    return *this;
+  }
+  void follow_lineage();
+  void mirror_value();
+  void dissolve();
+  void unlink();
+  bool expose_memory();
+  // How many leading dimensions of the value are not part of the logical shape.
+  int64_t hidden() const;
+
+  at::IntArrayRef sizes_custom() const override;
+  at::IntArrayRef strides_custom() const override;
+  int64_t dim_custom() const override;
+  int64_t numel_custom() const override;
+  int64_t storage_offset_custom() const override;
+  SymIntArrayRef sym_sizes_custom() const override;
+  SymIntArrayRef sym_strides_custom() const override;
+  SymInt sym_numel_custom() const override;
+  SymInt sym_storage_offset_custom() const override;
+  c10::SymBool sym_is_contiguous_custom(at::MemoryFormat format) const override;
+  c10::SymBool sym_is_non_overlapping_and_dense_custom() const override;
+  bool is_strides_like_custom(at::MemoryFormat format) const override;
+  c10::Layout layout_impl() const override { return value_.layout(); }
+  const char* tensorimpl_type_name() const override { return "torchext::Wrapper"; }
+
+  // Null once dissolved.
+  LevelPtr level_;
+  Tensor value_;
+  bool batched_;
+  // The level's list of its wrappers.
+  Wrapper* next_ = nullptr;
+  Wrapper** link_ = nullptr;
+};
+
+Tensor wrap(const LevelPtr& level, Tensor value, bool batched);
+
+// Wraps a tensor from outside the level, so that autograd notices writes made through either.
+Tensor wrap_outsider(const LevelPtr& level, const Tensor& value, bool batched = false);
+
+// Wraps a result of the level's own.
+Tensor wrap_fresh(const LevelPtr& level, Tensor value, bool batched);
+
+// The plain tensor under every wrapper.
+Tensor innermost(Tensor tensor);
+
+// Whether `test` holds for `tensor` or for any value under it.
+template <class Test>
+bool any_layer(const Tensor& tensor, Test&& test) {
+  const Wrapper* wrapper = Wrapper::of(tensor);
+  return test(tensor) || (wrapper && any_layer(wrapper->inner(), test));
+}
+
+inline bool is_batched(const Tensor& tensor) {
+  const Wrapper* wrapper = Wrapper::of(tensor);
+  return wrapper && wrapper->batched();
+}
+
+// Whether torch is formatting a tensor. A wrapper then shows its whole physical value, so that
+// printing lists every example and reads no single one.
+bool is_printing();
+
+}  // namespace torchext

@@ -1,0 +1,71 @@
+"""Prints how much of PyTorch batches, or has right derivatives, under torchext and torch.func."""
+
+import argparse
+import functools
+import multiprocessing
+import os
+from collections import Counter
+
+import torch
+
+import torchext
+from sweeps import batching, derivatives, samples
+from sweeps.batching import Verdict
+
+CONTENDERS = {"torchext": torchext, "torch.func": torch.func}
+TITLES = {
+    "vmap": "Operators, vmap",
+    "vmap(grad)": "Operators, vmap(grad)",
+    "backward": "Operators, vmap then backward",
+    "modules": "Modules, per-sample and ensemble gradients",
+    "derivatives": "Operators, first and second derivatives",
+}
+
+
+@functools.cache
+def entries(sweep):
+    return batching.modules() if sweep == "modules" else samples.operators()
+
+
+def check(contender, sweep, limit, name):
+    torch.set_num_threads(1)
+    fx, info = CONTENDERS[contender], entries(sweep)[name]
+    if sweep == "modules":
+        return batching.check_module(fx, info, limit)
+    if sweep == "derivatives":
+        return derivatives.check_operator(fx, info, limit)
+    return batching.check_operator(fx, sweep, info, limit)
+
+
+def summary(results):
+    counts = Counter(verdict for verdict, _ in results.values())
+    total, good = len(results) - counts[Verdict.UNTESTED], counts[Verdict.VECTORIZED]
+    rest = ", ".join(f"{counts[v]} {v.name.lower()}" for v in Verdict if v > Verdict.VECTORIZED)
+    return f"{good} of {total} ({good / max(total, 1):.1%}); {rest}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sweeps", nargs="+", choices=TITLES)
+    parser.add_argument("--only", nargs="+", help="entries to run, by name")
+    parser.add_argument("--limit", type=int, help="samples for each entry (default: all)")
+    parser.add_argument("--no-peer", action="store_true", help="leave out torch.func")
+    options = parser.parse_args()
+    table, failed = [], False
+    for sweep in options.sweeps:
+        names = [name for name in entries(sweep) if not options.only or name in options.only]
+        for contender in ["torchext"] if options.no_peer else CONTENDERS:
+            job = functools.partial(check, contender, sweep, options.limit)
+            with multiprocessing.get_context("fork").Pool(os.cpu_count()) as pool:
+                results = dict(zip(names, pool.map(job, names, chunksize=4)))
+            table.append(f"{TITLES[sweep]:<44}{contender:<12}{summary(results)}")
+            for name, (verdict, detail) in results.items():
+                if contender == "torchext" and verdict > Verdict.VECTORIZED:
+                    print(f"{sweep}: {name} {verdict.name.lower()}: {detail}", flush=True)
+                    failed |= verdict == Verdict.WRONG
+    print("", *table, sep="\n")
+    raise SystemExit(failed)
+
+
+if __name__ == "__main__":
+    main()

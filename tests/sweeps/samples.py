@@ -1,0 +1,125 @@
+"""PyTorch's operator samples, as functions of a flat list of tensors."""
+
+import itertools
+import random
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+from torch.utils import _pytree as pytree
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    from torch.testing._internal.common_methods_invocations import op_db
+
+# What a loop does not define.
+RANDOM = """
+    bernoulli cauchy exponential geometric log_normal multinomial normal uniform rand_like randint
+    randint_like randn randn_like pca_lowrank svd_lowrank nn.functional.rrelu
+    nn.functional.dropout nn.functional.dropout2d nn.functional.dropout3d
+    nn.functional.alpha_dropout nn.functional.feature_alpha_dropout
+"""
+UNINITIALIZED = "empty empty_like empty_permuted empty_strided new_empty new_empty_strided resize_ resize_as_"
+STORAGE_LAYOUT = """
+    as_strided as_strided_copy as_strided_scatter to_sparse sparse.mm sparse.sampled_addmm
+"""
+LEFT_OUT = set(f"{RANDOM} {UNINITIALIZED} {STORAGE_LAYOUT}".split())
+
+
+def name_of(info):
+    return f"{info.name}.{info.variant_test_name}" if info.variant_test_name else info.name
+
+
+def operators():
+    return {
+        name_of(info): info
+        for info in op_db
+        if info.name not in LEFT_OUT and info.supported_dtypes("cpu")
+    }
+
+
+def best_dtype(info):
+    supported = info.supported_dtypes("cpu")
+    preferred = [torch.float64, torch.float32, torch.complex128, torch.int64, torch.bool]
+    return next(dtype for dtype in [*preferred, *supported] if dtype in supported)
+
+
+@dataclass
+class Sample:
+    """A call with its tensors taken out. `draws` holds several values for them."""
+
+    op: Any
+    leaves: list
+    spec: Any
+    draws: list
+
+    def __call__(self, *tensors):
+        given = iter(tensors)
+        leaves = [next(given) if is_tensor(leaf) else leaf for leaf in self.leaves]
+        args, kwargs = pytree.tree_unflatten(leaves, self.spec)
+        return self.op(*args, **kwargs)
+
+    def __repr__(self):
+        shown = [list(x.shape) if is_tensor(x) else x for x in self.leaves]
+        return repr(pytree.tree_unflatten(shown, self.spec))[:200]
+
+
+def is_tensor(value):
+    return isinstance(value, torch.Tensor)
+
+
+def _flatten(sample):
+    parts = ((sample.input, *sample.args), sample.kwargs)
+    return pytree.tree_flatten(parts, is_leaf=lambda x: isinstance(x, torch.Size))
+
+
+def _draw(info, dtype, seed, requires_grad):
+    torch.manual_seed(seed)
+    random.seed(seed)
+    numpy.random.seed(seed)
+    return list(info.sample_inputs_func(info, "cpu", dtype, requires_grad))
+
+
+def samples_of(info, dtype, draws=3, limit=None, smooth=False):
+    """`smooth` asks for the samples and the wrapper that torch checks gradients with."""
+    rounds = [_draw(info, dtype, seed, smooth) for seed in range(draws)]
+    chosen = list(zip(*rounds))
+    if limit is not None and len(chosen) > limit:
+        chosen = random.Random(0).sample(chosen, limit)
+    op = info.op
+    if smooth:
+
+        def op(*args, **kwargs):
+            return info.gradcheck_wrapper(info.op, *args, **kwargs)
+
+    for versions in chosen:
+        if versions[0].kwargs.get("dropout_p") or versions[0].kwargs.get("sparse"):
+            continue
+        leaves, spec = _flatten(versions[0])
+        tensors = [[x for x in _flatten(version)[0] if is_tensor(x)] for version in versions]
+        if not tensors[0] or any(x.layout != torch.strided for x in tensors[0]):
+            continue
+        # A few generators draw their shapes too. Those examples fall back on the first.
+        shapes = [x.shape for x in tensors[0]]
+        tensors = [each if [x.shape for x in each] == shapes else tensors[0] for each in tensors]
+        sample = Sample(op, leaves, spec, [[x.detach() for x in each] for each in tensors])
+        sample.differentiable = [i for i, x in enumerate(tensors[0]) if x.requires_grad]
+        sample.process = versions[0].output_process_fn_grad
+        yield sample
+
+
+def floating_outputs(result):
+    leaves = pytree.tree_leaves(result)
+    real = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in leaves if is_tensor(x))
+    return [x for x in real if x.is_floating_point()]
+
+
+def scalar_of(result):
+    """A sum of the outputs with uneven weights, so that no misplaced element goes unnoticed."""
+    terms = []
+    for offset, x in zip(itertools.count(1), floating_outputs(result)):
+        weights = torch.arange(x.numel(), dtype=torch.float64).add(offset).cos().view(x.shape)
+        terms.append((x * weights).sum())
+    return sum(terms[1:], terms[0])

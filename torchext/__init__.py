@@ -1,0 +1,42 @@
+"""Function transforms, autocast and an autograd fallback on PyTorch's dispatcher."""
+
+from torch.func import functional_call, stack_module_state
+
+from torchext import amp, debug
+from torchext.amp.region import autocast
+from torchext.autograd_fallback import (
+    autograd_fallback_mode,
+    get_autograd_fallback_mode,
+    set_autograd_fallback_mode,
+)
+from torchext.debug.explain import explain
+from torchext.rules.registry import register_vmap
+from torchext.transforms.forward import jvp
+from torchext.transforms.functionalize import functionalize
+from torchext.transforms.jacobians import hessian, jacfwd, jacrev
+from torchext.transforms.loops import loop_fallback
+from torchext.transforms.reverse import grad, grad_and_value, vjp
+from torchext.transforms.vmap import vmap
+
+__all__ = [
+    "amp",
+    "autocast",
+    "autograd_fallback_mode",
+    "debug",
+    "explain",
+    "functional_call",
+    "functionalize",
+    "get_autograd_fallback_mode",
+    "grad",
+    "grad_and_value",
+    "hessian",
+    "jacfwd",
+    "jacrev",
+    "jvp",
+    "loop_fallback",
+    "register_vmap",
+    "set_autograd_fallback_mode",
+    "stack_module_state",
+    "vjp",
+    "vmap",
+]

@@ -1,0 +1,34 @@
+"""Shared by the context managers: restoring a thread's state, and checking a named choice."""
+
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import ContextDecorator
+from typing import Any, Self
+
+_thread = threading.local()
+
+
+class Scope(ContextDecorator):
+    """A context manager and decorator that one may re-enter, and share between threads."""
+
+    def _apply(self) -> Callable[[], object]:
+        """Changes this thread's state, and returns the function that changes it back."""
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        _thread.__dict__.setdefault("undo", {}).setdefault(id(self), []).append(self._apply())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        waiting = _thread.undo[id(self)]
+        undo = waiting.pop()
+        if not waiting:
+            del _thread.undo[id(self)]
+        undo()
+
+
+def check_choice(caller: str, argument: str, value: Any, choices: Iterable[str]) -> None:
+    choices = list(choices)
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(f'"{choice}"' for choice in choices)
+        raise ValueError(f"{caller}: {argument} must be one of {listed}, not {value!r}")

@@ -1,0 +1,118 @@
+"""`Policy`: the default tables, plus the user's changes."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch._ops import OpOverload
+
+from torchext import _operators
+from torchext._native import C
+from torchext._scopes import check_choice
+from torchext.amp import tables
+
+Cast = Literal[
+    "lower_precision",
+    "float32",
+    "float32_dtype_argument",
+    "float32_overload",
+    "promote",
+    "banned",
+    "unchanged",
+]
+
+_CASTS = C.Cast.__members__
+
+
+@dataclass(frozen=True, repr=False)
+class Policy:
+    """Which operators an autocast region casts, and how. `Policy()` is the default.
+
+    It is an immutable value: `move` returns a new one.
+    """
+
+    # (device type, overload, cast), sorted.
+    _moves: tuple[tuple[str, str, str], ...] = field(default=(), kw_only=True)
+
+    def move(self, op: Any, to: Cast, *, device_type: str | None = None) -> "Policy":
+        """Returns a policy that casts `op` as `to` says, on one device type or on all.
+
+        `op` is an operator, aten or custom, or its name. Without an overload it stands for all of
+        those that write to no argument and can be cast that way.
+        """
+        check_choice("Policy.move", "to", to, _CASTS)
+        if device_type is not None:
+            check_choice("Policy.move", "device_type", device_type, tables.DEFAULTS)
+        overloads = _operators.overloads_of("Policy.move", op)
+        obstacles = {overload.name(): _obstacle(overload, to) for overload in overloads}
+        names = [name for name, obstacle in obstacles.items() if obstacle is None]
+        if not names:
+            name, obstacle = next(iter(obstacles.items()))
+            raise ValueError(f'Policy.move: cannot move {name} to "{to}", because {obstacle}')
+        moves = {(device, name): cast for device, name, cast in self._moves}
+        for device in [device_type] if device_type else tables.DEFAULTS:
+            moves.update({(device, name): to for name in names})
+        return Policy(_moves=tuple(sorted((*key, cast) for key, cast in moves.items())))
+
+    def table(self, device_type: str) -> dict[str, str]:
+        """Every overload that is cast on that device type, and how."""
+        check_choice("Policy.table", "device_type", device_type, tables.DEFAULTS)
+        moved = {name: cast for device, name, cast in self._moves if device == device_type}
+        return tables.DEFAULTS[device_type] | moved
+
+    def __repr__(self) -> str:
+        devices: dict[tuple[str, str], list[str]] = {}
+        for device, name, cast in self._moves:
+            devices.setdefault((name, cast), []).append(device)
+        text = "Policy()"
+        for (name, cast), where in sorted(devices.items()):
+            # The bare name would stand for every overload.
+            several = "." not in name and len(_operators.overloads_of("Policy", name)) > 1
+            start = f'.move("{name}{".default" * several}", "{cast}"'
+            if len(where) == len(tables.DEFAULTS):
+                text += f"{start})"
+            else:
+                text += "".join(f'{start}, device_type="{device}")' for device in where)
+        return text
+
+
+def _obstacle(op: OpOverload, cast: str) -> str | None:
+    if op._schema.is_mutable:
+        return "it writes to an argument, and a cast would send the write to a copy"
+    optional_dtype = any(
+        a.name == "dtype" and str(a.type).startswith("Optional") for a in op._schema.arguments
+    )
+    if cast == "float32_dtype_argument" and not optional_dtype:
+        return "it has no optional dtype argument"
+    if cast == "float32_overload" and _overload_with_dtype(op) is None:
+        return "it has no overload that adds a dtype argument"
+    return None
+
+
+def _overload_with_dtype(op: OpOverload) -> str | None:
+    def signature(overload: OpOverload) -> list[tuple[str, str]]:
+        # `p` is optional in some overloads of `norm` only.
+        return [(a.name, str(a.type).replace("Optional[number]", "number")) for a in overload._schema.arguments]
+
+    for other in _operators.overloads_of("Policy", op.overloadpacket):
+        *same, (last, _) = signature(other) or [("", "")]
+        if same == signature(op) and last == "dtype":
+            return other._schema.overload_name
+    return None
+
+
+@functools.lru_cache(maxsize=64)
+def compiled(policy: Policy, device_type: str) -> Any:
+    """The form that the kernel reads."""
+    native = C.Policy()
+    for name, cast in policy.table(device_type).items():
+        detail = ""
+        if cast == "banned":
+            detail = tables.BAN_REASONS.get(name, "is banned by this region's policy.")
+        elif cast == "float32_overload":
+            try:
+                detail = _overload_with_dtype(_operators.by_name(name)) or ""
+            except AttributeError:
+                continue  # Not in this torch.
+        native.set(name, _CASTS[cast], detail)
+    return native

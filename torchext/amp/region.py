@@ -1,0 +1,140 @@
+"""Autocast regions. They set torch's own switches, which libraries read, and our kernels obey."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from torchext._native import C, require
+from torchext._scopes import Scope, check_choice
+from torchext.amp import tables
+from torchext.amp.policy import Policy, compiled
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_DTYPES = (torch.bfloat16, torch.float16)
+_DEFAULT_POLICY = Policy()
+
+# For each device type: whether it casts, and to what.
+Switches = dict[str, tuple[bool, torch.dtype]]
+
+
+def read_switches(devices: Any = tables.DEFAULTS) -> Switches:
+    return {d: (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices}
+
+
+def set_switches(switches: Switches) -> None:
+    for device, (enabled, dtype) in switches.items():
+        torch.set_autocast_enabled(device, enabled)
+        torch.set_autocast_dtype(device, dtype)
+
+
+def _enter(region: Any, switches: Switches, cache_enabled: bool) -> Callable[[], None]:
+    """Puts a state in force, and returns the function that brings back the one before."""
+    outer_switches, outer_cache = read_switches(switches), torch.is_autocast_cache_enabled()
+    outer_region = C.exchange_region(region)
+    set_switches(switches)
+    torch.set_autocast_cache_enabled(cache_enabled)
+    # torch's cache serves operators that have a kernel of torch's and no entry of ours.
+    torch.autocast_increment_nesting()
+
+    def leave() -> None:
+        if torch.autocast_decrement_nesting() == 0:
+            torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(outer_cache)
+        set_switches(outer_switches)
+        C.exchange_region(outer_region)
+
+    return leave
+
+
+class autocast(Scope):
+    """Runs operators in the precision that suits each, as if their inputs were cast explicitly.
+
+    A context manager and a decorator. It applies to this thread and to one device type.
+
+    Args:
+        device_type: `"cpu"`, `"cuda"` or `"xpu"`.
+        dtype: `torch.bfloat16` or `torch.float16`. By default that of the enclosing region, or
+            else bfloat16 on the CPU and float16 on the others.
+        enabled: False switches casting off inside an enclosing region.
+        cache_enabled: Whether casts of weights are reused. By default as in the enclosing region,
+            or else True. It never changes a result.
+        policy: A `torchext.amp.Policy`. By default that of the enclosing region.
+    """
+
+    def __init__(
+        self,
+        device_type: str,
+        dtype: torch.dtype | None = None,
+        enabled: bool = True,
+        cache_enabled: bool | None = None,
+        *,
+        policy: Policy | None = None,
+    ) -> None:
+        check_choice("autocast", "device_type", device_type, tables.DEFAULTS)
+        if not isinstance(enabled, bool):
+            raise TypeError(f"autocast: enabled must be True or False, not {enabled!r}")
+        if not (cache_enabled is None or isinstance(cache_enabled, bool)):
+            raise TypeError(
+                f"autocast: cache_enabled must be True, False or None, not {cache_enabled!r}"
+            )
+        if not (dtype is None or dtype in _DTYPES or (isinstance(dtype, torch.dtype) and not enabled)):
+            raise ValueError(
+                f"autocast: dtype must be torch.bfloat16 or torch.float16, not {dtype!r}. For "
+                "full precision, pass enabled=False."
+            )
+        if not (policy is None or isinstance(policy, Policy)):
+            raise TypeError(f"autocast: policy must be a torchext.amp.Policy, not {policy!r}")
+        self._device = device_type
+        self._dtype = dtype if dtype in _DTYPES else None
+        self._enabled = enabled
+        self._cache_enabled = cache_enabled
+        self._policy = policy
+
+    def _apply(self) -> Callable[[], object]:
+        require("autocast")
+        device, cache = self._device, self._cache_enabled
+        region = C.copy_region()
+        if self._policy or not region.has_policy(device):
+            region.set_policy(device, compiled(self._policy or _DEFAULT_POLICY, device))
+        region.keeps_cache |= self._enabled
+        switches = {device: (self._enabled, self._dtype or torch.get_autocast_dtype(device))}
+        return _enter(region, switches, torch.is_autocast_cache_enabled() if cache is None else cache)
+
+
+class detect_overflow(Scope):
+    """Raises at the first operator that turns finite inputs into a low-precision inf or NaN.
+
+    The error names the operator and the line, and suggests a policy. Every result is read, so this
+    is for debugging. Use it around or inside a region, as a context manager or a decorator.
+    """
+
+    def _apply(self) -> Callable[[], object]:
+        require("autocast")
+        region = C.copy_region()
+        region.detects_overflow = True
+        outer = C.exchange_region(region)
+        return lambda: C.exchange_region(outer)
+
+
+def bind(func: Callable[P, T]) -> Callable[P, T]:
+    """Returns `func`, tied to the autocast state in force now, policy included.
+
+    A checkpoint recomputes during backward, after the region has ended, and restores only torch's
+    switches. `checkpoint(bind(block), x)` recomputes exactly as the forward pass ran.
+    """
+    require("autocast")
+    region, switches, cache = C.copy_region(), read_switches(), torch.is_autocast_cache_enabled()
+
+    @functools.wraps(func, updated=())
+    def bound(*args: P.args, **kwargs: P.kwargs) -> T:
+        leave = _enter(region, switches, cache)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            leave()
+
+    return bound

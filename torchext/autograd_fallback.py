@@ -1,0 +1,98 @@
+"""What happens when a derivative is taken through an operator that has none."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+
+from torchext import _operators
+from torchext._native import C, require
+from torchext._scopes import Scope, check_choice
+
+__all__ = [
+    "autograd_fallback_mode",
+    "get_autograd_fallback_mode",
+    "mark_non_differentiable",
+    "set_autograd_fallback_mode",
+]
+
+Mode = Literal["nothing", "warn", "error"]
+
+_MODES = C.FallbackMode.__members__
+_libraries: list[torch.library.Library] = []
+
+
+def get_autograd_fallback_mode() -> Mode | None:
+    """This thread's mode, or None where none is set and torch's own fallback applies."""
+    mode = C.fallback_mode()
+    return None if mode is None else mode.name
+
+
+def set_autograd_fallback_mode(mode: Mode | None) -> None:
+    """Sets this thread's mode until it is set again. None hands back to torch's own fallback."""
+    if mode is not None:
+        check_choice("set_autograd_fallback_mode", "mode", mode, _MODES)
+        require("fallback")
+    C.set_fallback_mode(None if mode is None else _MODES[mode])
+
+
+class autograd_fallback_mode(Scope):
+    """Decides what a backward pass does at an operator with no autograd kernel.
+
+    `"warn"` warns and `"error"` raises, both naming the operator and the line of its forward call.
+    `"nothing"` lets the call pass. The mode in force at the forward call decides. It belongs to
+    the thread. Works as a context manager and as a decorator.
+    """
+
+    def __init__(self, mode: Mode) -> None:
+        check_choice("autograd_fallback_mode", "mode", mode, _MODES)
+        self.mode = mode
+
+    def _apply(self) -> Callable[[], object]:
+        previous = get_autograd_fallback_mode()
+        set_autograd_fallback_mode(self.mode)
+        return lambda: set_autograd_fallback_mode(previous)
+
+
+def mark_non_differentiable(op: Any, *, lib: torch.library.Library | None = None) -> None:
+    """Declares that `op` has no derivative on purpose: its results never require grad.
+
+    This registers an autograd kernel, which lasts as long as `lib`, or else as the process.
+    """
+    for overload in _operators.overloads_of("mark_non_differentiable", op):
+        if torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "Autograd"):
+            if getattr(op, "_backward_fn", True) is not None:
+                raise ValueError(
+                    f"mark_non_differentiable: {overload.name()} already has an autograd kernel"
+                )
+            # `custom_op` installs a kernel that only raises.
+            op.register_autograd(_no_gradients, setup_context=_mark_results)
+            continue
+        if lib is None:
+            _libraries.append(torch.library.Library(overload.namespace, "FRAGMENT"))
+        owner = _libraries[-1] if lib is None else lib
+        owner.impl(overload, _below_autograd(overload), "Autograd", with_keyset=True)
+
+
+def _tensors_in(results: Any) -> list[torch.Tensor]:
+    return [x for x in torch.utils._pytree.tree_leaves(results) if isinstance(x, torch.Tensor)]
+
+
+def _mark_results(ctx: Any, inputs: Any, output: Any, **_: Any) -> None:
+    ctx.mark_non_differentiable(*_tensors_in(output))
+
+
+def _no_gradients(ctx: Any, *grads: Any) -> tuple[None, ...]:
+    return (None,) * len(ctx.needs_input_grad)
+
+
+def _below_autograd(op: torch._ops.OpOverload) -> Callable[..., Any]:
+    def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            results = op.redispatch(keys & torch._C._after_autograd_keyset, *args, **kwargs)
+        # A kernel may hand back one of its inputs.
+        return torch.utils._pytree.tree_map_only(
+            torch.Tensor, lambda x: x.detach() if x.requires_grad else x, results
+        )
+
+    return kernel

@@ -1,0 +1,93 @@
+"""Names a build by everything that decides whether its binary may be loaded."""
+
+import hashlib
+import os
+import re
+import shlex
+import sys
+import sysconfig
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_OWN_INCLUDE = re.compile(rb'^#include "(.+)"', re.MULTILINE)
+
+
+def digest(*parts: str | bytes) -> str:
+    hasher = hashlib.sha256()
+    for part in parts:
+        hasher.update(part.encode() if isinstance(part, str) else part)
+        hasher.update(b"\0")
+    return hasher.hexdigest()[:16]
+
+
+def source_root() -> Path:
+    """csrc/ lies inside an installed package, and beside it in a checkout."""
+    installed = _PACKAGE / "csrc"
+    return installed if installed.is_dir() else _PACKAGE.parent / "csrc"
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("TORCHEXT_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "torchext"
+
+
+def extra_flags() -> list[str]:
+    """Flags that the user adds to both compiling and linking, such as sanitizers."""
+    return shlex.split(os.environ.get("TORCHEXT_CXXFLAGS", ""))
+
+
+def compile_flags() -> list[str]:
+    abi = int(torch.compiled_with_cxx11_abi())
+    base = ["-std=c++20", "-O2", "-fPIC", "-DNDEBUG", f"-D_GLIBCXX_USE_CXX11_ABI={abi}"]
+    return [*base, "-fvisibility=hidden", "-Wall", "-Wno-attributes", *extra_flags()]
+
+
+def toolchain() -> str:
+    """A folder name for the running torch, Python and flags."""
+    facts = (
+        torch.__version__,
+        torch.version.git_version,
+        torch.version.debug,
+        torch.version.cuda,
+        torch.version.hip,
+        getattr(torch.version, "xpu", None),
+        sysconfig.get_config_var("SOABI"),
+        sys.platform,
+        compile_flags(),
+    )
+    return f"torch-{torch.__version__}-{sys.implementation.cache_tag}-{digest(repr(facts))}"
+
+
+@dataclass(frozen=True)
+class Sources:
+    """A tree of C++ files, read once."""
+
+    root: Path
+
+    @cached_property
+    def texts(self) -> dict[str, bytes]:
+        paths = sorted(path for path in self.root.rglob("*") if path.suffix in (".h", ".cpp"))
+        return {path.relative_to(self.root).as_posix(): path.read_bytes() for path in paths}
+
+    def digest_of_all(self) -> str:
+        return digest(*(part for item in self.texts.items() for part in item))
+
+    def digest_of(self, *names: str) -> str:
+        """Covers the named files and every header of ours that they include."""
+        reached: set[str] = set()
+        waiting = list(names)
+        while waiting:
+            name = waiting.pop()
+            if name in self.texts and name not in reached:
+                reached.add(name)
+                waiting += [found.decode() for found in _OWN_INCLUDE.findall(self.texts[name])]
+        return digest(*(part for name in sorted(reached) for part in (name, self.texts[name])))
+
+
+def binary_path(sources: Sources) -> Path:
+    return cache_root() / toolchain() / f"_C-{sources.digest_of_all()}.so"

@@ -1,0 +1,183 @@
+"""Attention. The fused kernels take a batch of sequences, so the examples join it."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import DispatchKey, Tensor
+
+from torchext._native import C
+from torchext.rules.registry import decomposition, differentiable_form, rule
+from torchext.rules.support import Call, Shared, aten, composite_kernel, fold, pad_rank, unfold
+from torchext.transforms.reverse import vjp
+
+_choose_kernel = composite_kernel(
+    aten.scaled_dot_product_attention.default, DispatchKey.CompositeImplicitAutograd
+)
+
+
+def _additive(mask: Tensor | None, like: Tensor, allowed: bool = True) -> Tensor | None:
+    """A mask to add to the scores. In a boolean one, `allowed` marks what may be attended to."""
+    if mask is None or mask.dtype != torch.bool:
+        return mask
+    return torch.zeros_like(mask, dtype=like.dtype).masked_fill(mask != allowed, -torch.inf)
+
+
+@differentiable_form("scaled_dot_product_attention", replaces="forward")
+def unfused(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+) -> Tensor:
+    return aten._scaled_dot_product_attention_math(
+        query, key, value, _additive(mask, query), dropout, causal, scale=scale, enable_gqa=grouped
+    )[0]
+
+
+@decomposition("scaled_dot_product_attention")
+def attention(*arguments: Any) -> Tensor:
+    mask, dropout = arguments[3:5]
+    # A fused kernel's dropout depends on how the batch is folded, and torch's choice of kernel
+    # cannot see that a level further out wants the mask's gradient.
+    if dropout or (mask is not None and C.derivatives_of([mask])[0]):
+        return unfused(*arguments)
+    return _choose_kernel(*arguments)
+
+
+_PER_SEQUENCE = {"query", "key", "value", "out", "logsumexp", "grad_out", "grad_out_"}
+_MASKS = {"attn_mask", "attn_bias"}
+
+
+@rule("""
+    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
+    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
+    _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
+""")
+def fused(call: Call, *arguments: Any) -> Any:
+    names = [argument.name for argument in call.op._schema.arguments]
+    given = dict(zip(names, arguments))
+    others = [i for i, name in enumerate(names) if name not in _PER_SEQUENCE | _MASKS]
+    if given["dropout_p"] or given.get("return_debug_mask") or any(map(call.is_batched, others)):
+        return NotImplemented
+    call.check_rank(names.index("query"), 4, 4)
+    sequences = call.batched(names.index("query")).shape[1]
+    args = list(arguments)
+    for i, name in enumerate(names):
+        if name in _PER_SEQUENCE:
+            folded = fold(call.batched(i))
+            dense = folded.stride(-1) == 1 and (name != "logsumexp" or call.is_batched(i))
+            args[i] = folded if dense else folded.contiguous()
+        elif name in _MASKS and args[i] is not None:
+            args[i] = _folded_mask(pad_rank(call.batched(i), 4), sequences)
+    results = call.run(args)
+    # After the output and its log-sum-exp come only lengths and generator states.
+    count = len(results) if call.op._opname.endswith("backward") else 2
+    return [
+        Shared(x) if i >= count or x is None or x.dim() < 3 else unfold(x, call.size)
+        for i, x in enumerate(results)
+    ]
+
+
+def _folded_mask(mask: Tensor, sequences: int) -> Tensor:
+    mask = mask.expand(-1, sequences, -1, -1, -1)
+    if mask.is_cpu:
+        return fold(mask)
+    # The CUDA kernels want each row to start on a multiple of 16 elements.
+    width = mask.shape[-1]
+    return fold(F.pad(mask, (0, -width % 16)))[..., :width]
+
+
+def _backward_form(name: str) -> None:
+    names = [argument.name for argument in getattr(aten, name).default._schema.arguments]
+    count = len(getattr(aten, name).default._schema.returns)
+
+    @differentiable_form(name, replaces="all")
+    def backward(*arguments: Any) -> Any:
+        given = dict(zip(names, arguments))
+        if given["dropout_p"]:
+            raise NotImplementedError(
+                "Fused attention with dropout has no second derivative. Run the forward pass under "
+                "torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
+            )
+        inputs = [given["query"], given["key"], given["value"]]
+        mask = given.get("attn_mask", given.get("attn_bias"))
+        grouped = inputs[0].shape[1] != inputs[1].shape[1]
+
+        def forward(query: Tensor, key: Tensor, value: Tensor, mask: Any = mask) -> Tensor:
+            causal = given["is_causal"]
+            if causal and mask is not None:
+                size = query.shape[-2], key.shape[-2]
+                future = torch.ones(size, dtype=torch.bool, device=query.device).triu(1)
+                mask, causal = mask.masked_fill(future, -torch.inf), False
+            return unfused(query, key, value, mask, 0.0, causal, given["scale"], grouped)
+
+        if count == 4 and mask is not None:
+            inputs.append(mask)
+        return (*vjp(forward, *inputs)[1](arguments[0]), None)[:count]
+
+
+for _kernel in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"):
+    _backward_form(f"_scaled_dot_product_{_kernel}_backward")
+
+
+# torch's modules take these fast paths when they see nothing that requires grad.
+
+
+@decomposition("_native_multi_head_attention")
+@differentiable_form("_native_multi_head_attention", replaces="all")
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None,
+    need_weights: bool,
+    average_weights: bool,
+    mask_type: int | None,
+) -> tuple[Tensor, Tensor | None]:
+    q, k, v = (
+        F.linear(x, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
+        for x, weight, bias in zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3))
+    )
+    scores = q @ k.mT / (width // heads) ** 0.5
+    if mask is not None:
+        # Type 1 marks the padding of each sequence. As in the kernel, any nonzero entry hides.
+        hidden = mask[:, None, None] if mask_type == 1 else mask
+        scores = scores.masked_fill(hidden.bool(), -torch.inf)
+    weights = scores.softmax(-1)
+    output = F.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
+    if not need_weights:
+        return output, None
+    return output, weights.mean(1) if average_weights else weights
+
+
+@decomposition("_transformer_encoder_layer_fwd")
+@differentiable_form("_transformer_encoder_layer_fwd", replaces="all")
+def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    projections, (gelu, norm_first, eps), norms = rest[:4], rest[4:7], rest[7:11]
+    feed_forward, (mask, mask_type) = rest[11:15], rest[15:]
+
+    def attend(x: Tensor) -> Tensor:
+        return multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
+
+    def feed(x: Tensor) -> Tensor:
+        hidden = F.linear(x, *feed_forward[:2])
+        return F.linear(F.gelu(hidden) if gelu else hidden.relu(), *feed_forward[2:])
+
+    for block, (weight, bias) in ((attend, norms[:2]), (feed, norms[2:])):
+        if norm_first:
+            x = x + block(F.layer_norm(x, (width,), weight, bias, eps))
+        else:
+            x = F.layer_norm(x + block(x), (width,), weight, bias, eps)
+    return x

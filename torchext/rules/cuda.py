@@ -1,0 +1,121 @@
+"""Operators that only CUDA reaches, by way of the portable ones that they stand for."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchext.rules.recurrent import gru_cell, lstm_cell
+from torchext.rules.registry import decomposition
+from torchext.rules.support import aten
+
+
+@decomposition("cudnn_convolution")
+def convolution(x: Tensor, weight: Tensor, padding: Any, stride: Any, dilation: Any, groups: int, *_: Any) -> Tensor:
+    return torch.convolution(x, weight, None, stride, padding, dilation, False, [0] * len(stride), groups)
+
+
+@decomposition("cudnn_convolution_transpose")
+def convolution_transpose(
+    x: Tensor, weight: Tensor, padding: Any, extra: Any, stride: Any, dilation: Any, groups: int, *_: Any
+) -> Tensor:
+    return torch.convolution(x, weight, None, stride, padding, dilation, True, extra, groups)
+
+
+@decomposition("cudnn_batch_norm")
+def batch_norm(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    return *torch.native_batch_norm(x, *arguments), _reserve(x)
+
+
+@decomposition("cudnn_batch_norm_backward")
+def batch_norm_backward(x: Tensor, grad: Tensor, *arguments: Any) -> Any:
+    *statistics, eps, _ = arguments
+    return aten.native_batch_norm_backward(grad, x, *statistics, True, eps, [True] * 3)
+
+
+@decomposition("_batch_norm_with_update")
+def batch_norm_with_update(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    return batch_norm(x, *arguments[:4], True, *arguments[4:])
+
+
+@decomposition("_batch_norm_no_update")
+def batch_norm_no_update(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    return batch_norm(x, *arguments[:4], False, *arguments[4:])
+
+
+@decomposition("batch_norm_backward")
+def consolidated_backward(*arguments: Any) -> Any:
+    return aten.native_batch_norm_backward(*arguments[:-1])
+
+
+def _reserve(like: Tensor) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=like.device)
+
+
+@decomposition("cudnn_affine_grid_generator")
+def affine_grid(theta: Tensor, *size: int) -> Tensor:
+    return torch.affine_grid_generator(theta, size, True)
+
+
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
+
+
+# A fused cell's last result is a workspace for its backward, laid out here as the kernels do.
+
+
+@decomposition("_thnn_fused_lstm_cell")
+def fused_lstm_cell(x: Tensor, h: Tensor, memory: Tensor, x_bias: Any, h_bias: Any) -> Any:
+    x, h = _biased(x, x_bias), _biased(h, h_bias)
+    admit, keep, new, show = (x + h).chunk(4, -1)
+    workspace = torch.cat([admit.sigmoid(), keep.sigmoid(), new.tanh(), show.sigmoid()], -1)
+    return *lstm_cell(x, h, (memory, memory)), workspace
+
+
+@decomposition("_thnn_fused_lstm_cell_backward_impl")
+def fused_lstm_cell_backward(
+    grad_h: Any, grad_memory: Any, old: Tensor, memory: Tensor, workspace: Tensor, has_bias: bool
+) -> Any:
+    admit, keep, new, show = workspace.chunk(4, -1)
+    grad_h = torch.zeros_like(memory) if grad_h is None else grad_h
+    squashed = memory.tanh()
+    total = _biased(grad_h * show * (1 - squashed**2), grad_memory)
+    parts = [
+        aten.sigmoid_backward(total * new, admit),
+        aten.sigmoid_backward(total * old, keep),
+        aten.tanh_backward(total * admit, new),
+        aten.sigmoid_backward(grad_h * squashed, show),
+    ]
+    gates = torch.cat(parts, -1)
+    return gates, total * keep, gates.sum(0) if has_bias else None
+
+
+@decomposition("_thnn_fused_gru_cell")
+def fused_gru_cell(x: Tensor, h: Tensor, old: Tensor, x_bias: Any, h_bias: Any) -> Any:
+    x, h = _biased(x, x_bias), _biased(h, h_bias)
+    reset, update, _ = (x + h).sigmoid().chunk(3, -1)
+    h_new = h.chunk(3, -1)[2]
+    new = (x.chunk(3, -1)[2] + reset * h_new).tanh()
+    return gru_cell(x, h, (old,))[0], torch.cat([reset, update, new, old, h_new], -1)
+
+
+@decomposition("_thnn_fused_gru_cell_backward")
+def fused_gru_cell_backward(grad: Tensor, workspace: Tensor, has_bias: bool) -> Any:
+    reset, update, new, old, h_new = workspace.chunk(5, -1)
+    of_new = aten.tanh_backward(grad * (1 - update), new)
+    of_reset = aten.sigmoid_backward(of_new * h_new, reset)
+    of_update = aten.sigmoid_backward(grad * (old - new), update)
+    x = torch.cat([of_reset, of_update, of_new], -1)
+    h = torch.cat([of_reset, of_update, of_new * reset], -1)
+    return x, h, grad * update, *((x.sum(0), h.sum(0)) if has_bias else (None, None))
+
+
+@decomposition("_fused_rms_norm_backward")
+def rms_norm_backward(grad: Tensor, x: Tensor, shape: Any, rstd: Tensor, weight: Any, wanted: Any) -> Any:
+    dims = list(range(-len(shape), 0))
+    normalized = x * rstd
+    scaled = grad if weight is None else grad * weight
+    grad_x = (scaled - normalized * (scaled * normalized).mean(dims, keepdim=True)) * rstd
+    if weight is None or not wanted[1]:
+        return grad_x.to(x.dtype), None
+    return grad_x.to(x.dtype), (grad * normalized).sum_to_size(weight.shape).to(weight.dtype)

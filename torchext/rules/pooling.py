@@ -1,0 +1,18 @@
+"""Fractional max pooling, whose random samples have a batch dimension even if the image has none."""
+
+from typing import Any
+
+from torchext.rules.registry import rule
+from torchext.rules.support import Call, fold, map_results, unfold
+
+
+@rule("fractional_max_pool2d fractional_max_pool3d")
+def fractional_max_pool(call: Call, _: Any, kernel_size: Any, output_size: Any, __: Any) -> Any:
+    spatial = 2 if call.op._opname.endswith("2d") else 3
+    call.check_rank(0, spatial + 1, spatial + 2)
+    images, samples = call.batched(0), call.batched(3)
+    if call.rank(0) == spatial + 1:
+        return call.run((images, kernel_size, output_size, samples[:, 0].contiguous()))
+    samples = fold(samples[:, : images.shape[1]]).contiguous()
+    results = call.run((fold(images), kernel_size, output_size, samples))
+    return map_results(lambda result: unfold(result, call.size), results)

@@ -1,0 +1,111 @@
+"""Finds what Python has for an operator. The C++ asks once for each operator that it meets."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import DispatchKey
+from torch._ops import OpOverload
+
+from torchext import _operators
+from torchext._native import C
+from torchext.rules import (  # noqa: F401 (importing a family registers it)
+    attention,
+    cuda,
+    derivatives,
+    embedding,
+    linalg,
+    losses,
+    pooling,
+    random,
+    recurrent,
+    searching,
+    selection,
+    variants,
+)
+from torchext.rules import registry as tables
+from torchext.rules.registry import Function, VmapInfo, move_to_front
+from torchext.rules.support import Call, Shared, composite_kernel
+from torchext.transforms import trees
+
+# The results and the positions of the shared ones, or None to ask for the loop.
+Answer = tuple[Any, list[int]] | None
+
+
+class Recipes(NamedTuple):
+    rule: Function | None = None
+    default_rule: Function | None = None
+    decomposition: Function | None = None
+    faulty: Any = C.Faulty.none
+    differentiable_form: Function | None = None
+
+
+def find_recipes(name: str) -> Recipes:
+    try:
+        op = _operators.by_name(name)
+    except AttributeError:
+        return Recipes()
+    replaces, form = tables.differentiable_forms.get(name, ("none", None))
+    recipes = Recipes(faulty=C.Faulty.__members__[replaces], differentiable_form=form)
+    if name in tables.user_rules:
+        return recipes._replace(rule=_user_rule(op, lambda: tables.user_rules[name]))
+    if name in tables.rules:
+        recipes = recipes._replace(rule=_own_rule(op, tables.rules[name]))
+    if name in tables.decompositions:
+        return recipes._replace(decomposition=tables.decompositions[name])
+    if op.namespace == "aten":
+        return recipes._replace(decomposition=variants.derive(op))
+    if op.namespace == "prims" and op.has_kernel_for_dispatch_key(DispatchKey.CompositeExplicitAutograd):
+        kernel = composite_kernel(op, DispatchKey.CompositeExplicitAutograd)
+        return recipes._replace(decomposition=kernel)
+    if op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
+        return recipes
+    return recipes._replace(default_rule=_user_rule(op, lambda: _custom_op_rule(name)))
+
+
+def _custom_op_rule(name: str) -> Function | None:
+    # Looked up at each call, since torch does not tell us when one is registered.
+    definition = torch._library.custom_ops.OPDEFS.get(name)
+    return getattr(definition, "_vmap_fn", None)
+
+
+def _own_rule(op: OpOverload, rule: Function) -> Function:
+    single = len(op._schema.returns) == 1
+
+    def run(size: int, randomness: Any, dims: tuple[Any, ...], args: tuple[Any, ...]) -> Answer:
+        answer = rule(Call(op, size, dims, args), *args)
+        if answer is NotImplemented:
+            return None
+        results = [answer] if single else answer or []
+        values = [x.value if isinstance(x, Shared) else x for x in results]
+        shared = [i for i, x in enumerate(results) if isinstance(x, Shared)]
+        return values[0] if single else values, shared
+
+    return run
+
+
+def _user_rule(op: OpOverload, find: Callable[[], Function | None]) -> Function:
+    count = len(op._schema.returns)
+    who = f"vmap: the batching rule of {op.name()}"
+
+    def run(size: int, randomness: Any, dims: tuple[Any, ...], values: tuple[Any, ...]) -> Answer:
+        rule = find()
+        if rule is None:
+            return None
+        args, kwargs = _operators.split_keywords(op, values)
+        if any(trees.flatten(dims[len(args) :])[0].count(0) for _ in kwargs):
+            return None  # The contract has no `in_dims` for keyword-only arguments.
+        answer = rule(VmapInfo(size, randomness.name), dims[: len(args)], *args, **kwargs)
+        if count == 0:
+            return None, []
+        leaves, batched, structure = move_to_front(who, answer, size)
+        leaves = [
+            x.expand(size, *x.shape).clone() if isinstance(x, torch.Tensor) and not has_batch else x
+            for x, has_batch in zip(leaves, batched)
+        ]
+        results = trees.unflatten(structure, leaves)
+        if count > 1 and (not isinstance(results, tuple | list) or len(results) != count):
+            raise ValueError(f"{who} must return {count} outputs")
+        return results, []
+
+    return run

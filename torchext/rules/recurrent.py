@@ -1,0 +1,110 @@
+"""Recurrent layers, step by step. The fused kernels take one set of weights, and have no tangent."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchext.rules.registry import decomposition, differentiable_form
+
+State = tuple[Tensor, ...]
+# From the gates' share of the input, their share of the hidden state, and the old state.
+Cell = Callable[[Tensor, Tensor, State], State]
+
+
+def lstm_cell(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    gates = from_input + from_hidden
+    admit, keep, _, show = gates.sigmoid().chunk(4, -1)
+    memory = keep * state[1] + admit * gates.chunk(4, -1)[2].tanh()
+    return show * memory.tanh(), memory
+
+
+def gru_cell(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    size = state[0].shape[-1]
+    x_gates, x_new = from_input.split([2 * size, size], -1)
+    h_gates, h_new = from_hidden.split([2 * size, size], -1)
+    reset, update = (x_gates + h_gates).sigmoid().chunk(2, -1)
+    new = (x_new + reset * h_new).tanh()
+    return (new + update * (state[0] - new),)
+
+
+_CELLS: dict[str, Cell] = {
+    "lstm": lstm_cell,
+    "gru": gru_cell,
+    "rnn_tanh": lambda from_input, from_hidden, state: ((from_input + from_hidden).tanh(),),
+    "rnn_relu": lambda from_input, from_hidden, state: ((from_input + from_hidden).relu(),),
+}
+
+
+def _direction(
+    cell: Cell, x: Tensor, lengths: list[int], state: State, weights: Sequence[Any], reverse: bool
+) -> tuple[Tensor, State]:
+    """One layer in one direction, over packed rows: step t has the first `lengths[t]` sequences."""
+    w_input, w_hidden, b_input, b_hidden, projection = weights
+    steps = F.linear(x, w_input, b_input).split(lengths)
+    outputs = []
+    for step in reversed(steps) if reverse else steps:
+        count = step.shape[0]
+        whole = count == state[0].shape[0]
+        active = state if whole else tuple(part[:count] for part in state)
+        new = cell(step, F.linear(active[0], w_hidden, b_hidden), active)
+        if projection is not None:
+            new = (F.linear(new[0], projection), *new[1:])
+        outputs.append(new[0])
+        state = new if whole else tuple(torch.cat([a, b[count:]]) for a, b in zip(new, state))
+    return torch.cat(outputs[::-1] if reverse else outputs), state
+
+
+def _layers(cell: Cell, x: Tensor, lengths: list[int], hidden: Any, *options: Any) -> State:
+    params, has_biases, layers, dropout, training, bidirectional = options
+    initial = tuple(hidden) if isinstance(hidden, list) else (hidden,)
+    directions = 1 + bidirectional
+    per_cell = len(params) // (layers * directions)
+    finals = []
+    for layer in range(layers):
+        outputs = []
+        for reverse in range(directions):
+            i = layer * directions + reverse
+            own = params[i * per_cell : (i + 1) * per_cell]
+            biases = own[2:4] if has_biases else (None, None)
+            weights = (*own[:2], *biases, own[-1] if per_cell % 2 else None)
+            state = tuple(part[i] for part in initial)
+            output, state = _direction(cell, x, lengths, state, weights, bool(reverse))
+            outputs.append(output)
+            finals.append(state)
+        x = torch.cat(outputs, -1) if bidirectional else outputs[0]
+        if layer < layers - 1:
+            x = F.dropout(x, dropout, training)
+    return x, *(torch.stack(parts) for parts in zip(*finals))
+
+
+def _register(name: str, cell: Cell) -> None:
+    @decomposition(f"{name}.input")
+    @differentiable_form(f"{name}.input", replaces="forward")
+    def padded(x: Tensor, hidden: Any, *options: Any) -> State:
+        batch_first = options[-1]
+        x = x.transpose(0, 1) if batch_first else x
+        steps, sequences = x.shape[:2]
+        output, *finals = _layers(cell, x.flatten(0, 1), [sequences] * steps, hidden, *options[:-1])
+        output = output.unflatten(0, (steps, sequences))
+        return output.transpose(0, 1) if batch_first else output, *finals
+
+    @decomposition(f"{name}.data")
+    @differentiable_form(f"{name}.data", replaces="forward")
+    def packed(x: Tensor, lengths: Tensor, hidden: Any, *options: Any) -> State:
+        return _layers(cell, x, lengths.tolist(), hidden, *options)
+
+
+for _name, _cell in _CELLS.items():
+    _register(_name, _cell)
+
+
+@decomposition("_pack_padded_sequence")
+def pack_padded(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    x = x.transpose(0, 1) if batch_first else x
+    steps, sequences = x.shape[:2]
+    positions = torch.arange(steps * sequences).view(steps, sequences)
+    rows, sizes = torch._pack_padded_sequence(positions, torch.tensor(lengths.tolist()), False)
+    return x.flatten(0, 1)[rows], sizes

@@ -1,0 +1,97 @@
+"""Rules written in Python: the user's, through `register_vmap`, and our own."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torchext import _operators
+from torchext._native import C
+from torchext.transforms import trees
+
+Function = Callable[..., Any]
+
+# By the dispatcher's name for an overload, such as "aten::add.Tensor".
+user_rules: dict[str, Function] = {}
+rules: dict[str, Function] = {}
+decompositions: dict[str, Function] = {}
+differentiable_forms: dict[str, tuple[str, Function]] = {}
+
+
+class VmapInfo(NamedTuple):
+    batch_size: int
+    randomness: str
+
+
+def register_vmap(op: Any, rule: Function | None = None, /) -> Any:
+    """Gives `op` a batching rule. Without `rule`, returns a decorator that does.
+
+    The contract is that of `torch.library.register_vmap`. `rule(info, in_dims, *args, **kwargs)`
+    gets the operator's arguments with their batch dimensions, which `in_dims` gives (None for an
+    argument that has none), and returns `(outputs, out_dims)`. `info` has `batch_size` and
+    `randomness`. The rule replaces any that the operator had.
+    """
+    overloads = _operators.overloads_of("register_vmap", op)
+    # A name with no overload means the default one, as it does to torch.library.
+    chosen = [each for each in overloads if each._overloadname == "default"] or overloads
+    if len(chosen) != 1:
+        names = ", ".join(each.name() for each in overloads)
+        raise ValueError(f"register_vmap: op has several overloads. Name one of: {names}")
+
+    def register(rule: Function) -> Function:
+        if not callable(rule):
+            raise TypeError(f"register_vmap: rule must be callable, not {rule!r}")
+        user_rules[chosen[0].name()] = rule
+        C.forget_operator(chosen[0].name())
+        return rule
+
+    return register if rule is None else register(rule)
+
+
+def move_to_front(who: str, answer: Any, size: int) -> tuple[list[Any], list[bool], trees.Structure]:
+    """Flattens a rule's `(outputs, out_dims)`, moves each batch dimension first, and says which."""
+    if not isinstance(answer, tuple) or len(answer) != 2:
+        raise TypeError(f"{who} must return a pair (outputs, out_dims)")
+    outputs, out_dims = answer
+    try:
+        leaves, dims, structure = trees.flatten_beside(outputs, out_dims)
+    except trees.Mismatch as error:
+        raise ValueError(f"{who} returned an out_dims{error.path} that {error}") from None
+    # A None may cover a whole subtree.
+    dims = [dim for leaf, dim in zip(leaves, dims) for _ in trees.flatten(leaf)[0]]
+    leaves, structure = trees.flatten(outputs)
+    for i, (leaf, dim) in enumerate(zip(leaves, dims)):
+        if dim is not None and isinstance(leaf, Tensor):
+            if not -leaf.dim() <= dim < leaf.dim() or leaf.shape[dim] != size:
+                raise ValueError(
+                    f"{who} returned an output of shape {list(leaf.shape)} with out_dims={dim}, "
+                    f"but the batch size is {size}"
+                )
+            leaves[i] = leaf.movedim(dim, 0) if dim else leaf
+    return leaves, [dim is not None for dim in dims], structure
+
+
+def _into(table: dict[str, Any], names: str, entry: Callable[[Function], Any]) -> Function:
+    def register(function: Function) -> Function:
+        table.update({f"aten::{name}": entry(function) for name in names.split()})
+        return function
+
+    return register
+
+
+def rule(names: str) -> Function:
+    """Registers `function(call, *arguments)` for the named aten operators. See `support.Call`."""
+    return _into(rules, names, lambda function: function)
+
+
+def decomposition(names: str) -> Function:
+    """Registers `function(*arguments)`, which computes one example from other operators."""
+    return _into(decompositions, names, lambda function: function)
+
+
+def differentiable_form(names: str, replaces: str) -> Function:
+    """Registers `function(*arguments)` for use where torch's derivatives are missing or wrong.
+
+    `replaces` is `"forward"` if only tangents are at fault, and `"all"` if the backward is too.
+    """
+    return _into(differentiable_forms, names, lambda function: (replaces, function))

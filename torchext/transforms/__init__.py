@@ -1,0 +1,1 @@
+"""The function transforms. Their public names are in `torchext`."""

@@ -1,0 +1,155 @@
+"""One run of a mapped function, on the whole batch or on a part of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchext import _call_site
+from torchext._native import C
+from torchext.transforms import loops, trees
+
+RANDOMNESS = C.Randomness.__members__
+
+
+class Abandon(BaseException):
+    """Ends a run whose examples disagree. Not an `Exception`, so that user code lets it pass."""
+
+    event: loops.Event | None = None
+
+
+@dataclass(slots=True)
+class Outputs:
+    """The flattened result of a run. Tensors with a `dim` have the examples first."""
+
+    leaves: list[Any]
+    dims: list[int | None]
+    structure: trees.Structure
+
+    def placed(self) -> Any:
+        """As the caller asked for them."""
+        leaves = self.leaves
+        for i, dim in enumerate(self.dims):
+            if dim and isinstance(leaf := leaves[i], Tensor):
+                if not -leaf.dim() <= dim < leaf.dim():
+                    raise ValueError(
+                        f"vmap: out_dims is {dim} for {trees.paths(self.structure, 'output')[i]}, "
+                        f"which has shape {list(leaf.shape[1:])} in each example. Use an int from "
+                        f"{-leaf.dim()} to {leaf.dim() - 1}."
+                    )
+                leaves[i] = leaf.movedim(0, dim)
+        return leaves[0] if self.structure is None else trees.unflatten(self.structure, leaves)
+
+
+@dataclass(slots=True)
+class Disagreement:
+    """Why a run was abandoned."""
+
+    # One row for each example; None if each must run alone.
+    keys: Tensor | None
+    event: loops.Event | None
+
+
+@dataclass(slots=True)
+class Batch:
+    """A call of a mapped function, with its positional arguments flattened."""
+
+    func: Callable[..., Any]
+    leaves: list[Any]
+    dims: list[int | None]
+    structure: trees.Structure
+    kwargs: dict[str, Any]
+    size: int
+    out_dims: Any
+    randomness: str
+
+    def run(self, leaves: list[Any], size: int, seeds: Any) -> Outputs | Disagreement:
+        """Runs the function once, vectorized over `size` examples."""
+        level = C.vmap_level(size, RANDOMNESS[self.randomness], seeds)
+        wrap = level.wrap_input
+        inputs = [leaf if dim is None else wrap(leaf, dim) for leaf, dim in zip(leaves, self.dims)]
+        try:
+            result = level.run(self.func, trees.unflatten(self.structure, inputs), self.kwargs)
+        except (Abandon, Exception) as error:
+            if (split := level.take_split()) is not None:
+                return _abandoned(level, split[0], getattr(error, "event", None))
+            # The memory may be that of an enclosing vmap, whose turn comes when ours has one example.
+            if not isinstance(error, RuntimeError) or C.NO_MEMORY not in str(error) or size == 1:
+                raise
+            event = loops.Event("split", "a tensor's memory is read directly", _site_of(error))
+            loops.announce(event)
+            return _abandoned(level, None, event)
+        if (split := level.take_split()) is not None:
+            # A bare `except:` caught the signal, so the result is of no use.
+            return _abandoned(level, split[0], None)
+        outputs = self._flatten(result)
+        for i, dim in enumerate(outputs.dims):
+            leaf = outputs.leaves[i]
+            if dim is None:
+                outputs.leaves[i] = _shared(level, leaf, outputs, i)
+            elif isinstance(leaf, Tensor):
+                value, batched = level.peel(leaf)
+                # A copy, as `stack` makes: writing to one row must not change the others.
+                outputs.leaves[i] = value if batched else _repeated(value, size)
+        return outputs
+
+    def run_alone(self, leaves: list[Any]) -> Outputs:
+        """Runs the function on one example as it is, with no level."""
+        outputs = self._flatten(self.func(*trees.unflatten(self.structure, leaves), **self.kwargs))
+        for i, dim in enumerate(outputs.dims):
+            if dim is not None and isinstance(leaf := outputs.leaves[i], Tensor):
+                outputs.leaves[i] = leaf.unsqueeze(0)
+        return outputs
+
+    def _flatten(self, result: Any) -> Outputs:
+        dims = self.out_dims
+        if type(result) is Tensor and type(dims) is int:
+            return Outputs([result], [dims], None)
+        if isinstance(result, Tensor) and isinstance(dims, tuple) and len(dims) == 1:
+            dims = dims[0]
+        try:
+            return Outputs(*trees.flatten_beside(result, dims))
+        except trees.Mismatch as error:
+            raise ValueError(
+                f"vmap: out_dims{error.path} {error}. It must mirror what the function returns, "
+                "with an int or None for each tensor or container."
+            ) from None
+
+
+def _repeated(value: Tensor, size: int) -> Tensor:
+    if value.layout is not torch.strided:
+        return torch.stack([value] * size)
+    return value.expand(size, *value.shape).clone(memory_format=torch.contiguous_format)
+
+
+def _shared(level: Any, tree: Any, outputs: Outputs, position: int) -> Any:
+    def peel(tensor: Tensor) -> Tensor:
+        value, batched = level.peel(tensor)
+        if batched:
+            raise ValueError(
+                f"vmap: out_dims is None for {trees.paths(outputs.structure, 'output')[position]}, "
+                "but it depends on the mapped inputs. Give it a dimension in out_dims."
+            )
+        return value
+
+    return trees.map_tensors(peel, tree)
+
+
+def _abandoned(level: Any, keys: Tensor | None, event: loops.Event | None) -> Disagreement:
+    if level.outside_write:
+        where = "at {}:{} {}".format(*event.site, event.cause) if event else "the examples disagree"
+        raise RuntimeError(
+            f"vmap: {where}, so the function must run again on parts of the batch. But "
+            f"{level.outside_write} has already changed an input or a tensor from outside the "
+            "function, and would do so twice. Write to a clone(), or write after that line."
+        ) from None
+    return Disagreement(keys, event)
+
+
+def _site_of(error: BaseException) -> _call_site.CallSite:
+    traceback = error.__traceback__
+    while traceback and traceback.tb_next:
+        traceback = traceback.tb_next
+    return _call_site.find(traceback.tb_frame if traceback else None)

@@ -1,0 +1,50 @@
+"""What the C++ calls in Python. The bindings look these names up in this module."""
+
+import dis
+import sys
+
+from torchext import _call_site
+from torchext._native import C
+from torchext.rules.recipes import find_recipes
+from torchext.transforms import function_hook, loops
+from torchext.transforms.batch import Abandon
+from torchext.transforms.loops import conclude as end_loop
+from torchext.transforms.saved_tensors import push_adapted_hooks
+from torchext.transforms.tangents import tangent_from_backward
+
+__all__ = [
+    "abandon_run",
+    "begin_loop",
+    "end_loop",
+    "find_recipes",
+    "push_adapted_hooks",
+    "subscript_is_store",
+    "tangent_from_backward",
+]
+
+
+def connect() -> None:
+    C.connect_transforms(sys.modules[__name__])
+    function_hook.install()
+
+
+def begin_loop(operator: str) -> loops.Event:
+    event = loops.Event("loop", operator, _call_site.find())
+    loops.announce(event)
+    return event
+
+
+def abandon_run(reason: str) -> None:
+    signal = Abandon()
+    signal.event = loops.Event("split", reason, _call_site.find())
+    loops.announce(signal.event)
+    raise signal
+
+
+def subscript_is_store() -> bool | None:
+    """Whether the caller is running `a[i] = b` or `a[i]`; None if it is running anything else."""
+    frame = sys._getframe().f_back
+    if frame is None:
+        return None
+    instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return {"STORE_SUBSCR": True, "BINARY_SUBSCR": False}.get(instruction)

@@ -1,0 +1,112 @@
+"""Forward mode: a level whose wrappers are dual tensors."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from torchext._native import C
+from torchext.transforms import trees
+from torchext.transforms.base import (
+    Differentiated,
+    flatten_matching,
+    flatten_outputs,
+    split_aux,
+    start,
+)
+
+_lock = threading.Lock()
+_users = 0
+_opened = False
+
+
+@contextlib.contextmanager
+def _dual_level() -> Iterator[None]:
+    """torch has one dual level for the whole process, so all our levels and threads share it."""
+    global _users, _opened
+    with _lock:
+        if forward_ad._current_level < 0:
+            forward_ad.enter_dual_level()
+            _opened = True
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if _opened and not _users:
+                _opened = False
+                forward_ad.exit_dual_level()
+
+
+def push_forward(
+    name: str,
+    func: Callable[..., Any],
+    inputs: Differentiated,
+    tangents: Sequence[Tensor],
+    kwargs: dict[str, Any],
+    has_aux: bool,
+    strict: bool = False,
+) -> tuple[Any, Any, Any]:
+    """Returns the output, its tangent, and `aux`."""
+    start()
+    level = C.jvp_level()
+
+    def run() -> tuple[Any, ...]:
+        duals = [torch._make_dual(x, dx, 0) for x, dx in zip(inputs.leaves, tangents)]
+        output, aux = split_aux(name, func(*inputs.replaced(duals), **kwargs), has_aux)
+        outputs, structure = flatten_outputs(name, output)
+        # A tensor from outside may have a tangent, but not one of ours.
+        found = [None if peel(y) is y else C.tangent_of(y) for y in outputs]
+        return outputs, found, structure, aux
+
+    def peel(tensor: Tensor) -> Tensor:
+        return level.peel(tensor)[0]
+
+    with _dual_level():
+        outputs, found, structure, aux = level.run(run, (), {})
+        values = [peel(output) for output in outputs]
+        for i, tangent in enumerate(found):
+            if tangent is None and strict:
+                raise RuntimeError(
+                    f"{name}: {trees.paths(structure, 'output')[i]} does not depend on the "
+                    "primals, and strict=True. With strict=False its tangent is zero."
+                )
+            # torch's lazy zeros cannot be written to.
+            lazy = tangent is None or tangent._is_zerotensor()
+            found[i] = torch.zeros_like(values[i]) if lazy else peel(tangent)
+    return (
+        trees.unflatten(structure, values),
+        trees.unflatten(structure, found),
+        trees.map_tensors(peel, aux),
+    )
+
+
+def jvp(
+    func: Callable[..., Any],
+    primals: Any,
+    tangents: Any,
+    *,
+    strict: bool = False,
+    has_aux: bool = False,
+) -> tuple[Any, ...]:
+    """Returns `func(*primals)` and its Jacobian-vector product with `tangents`.
+
+    Args:
+        primals: A tuple with the arguments of `func`.
+        tangents: A tuple of the same structure and shapes.
+        strict: Raise if an output does not depend on the primals.
+        has_aux: `func` returns `(output, aux)`, and `aux` is returned third.
+    """
+    if not isinstance(primals, tuple) or not primals:
+        raise TypeError(
+            "jvp: primals must be a non-empty tuple of func's arguments: jvp(func, (x,), (v,))"
+        )
+    inputs = Differentiated("jvp", func, primals, tuple(range(len(primals))))
+    given = flatten_matching("jvp", "tangents", tangents, inputs.leaves, inputs.structure, "primals")
+    output, tangent, aux = push_forward("jvp", func, inputs, given, {}, has_aux, strict)
+    return (output, tangent, aux) if has_aux else (output, tangent)

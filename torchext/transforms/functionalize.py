@@ -1,0 +1,69 @@
+"""`functionalize`: a level over PyTorch's Functionalize pass."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from torchext._native import C
+from torchext._scopes import check_choice
+from torchext.transforms import trees
+from torchext.transforms.base import Transformed, start
+
+Removal = Literal["mutations", "mutations_and_views"]
+
+
+def functionalize(func: Callable[..., Any], *, remove: Removal = "mutations") -> Callable[..., Any]:
+    """Returns a function that computes the same with no in-place operators, or with no views too.
+
+    Whatever `func` does to its arguments is repeated on the caller's tensors at the end. Writes to
+    tensors that it reaches in other ways stay as they are.
+    """
+    return Functionalized(func, remove)
+
+
+class Functionalized(Transformed):
+    def __init__(self, func: Callable[..., Any], remove: Removal) -> None:
+        super().__init__("functionalize", func)
+        check_choice("functionalize", "remove", remove, ("mutations", "mutations_and_views"))
+        self._keep_views = remove == "mutations"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        start()
+        level = C.functionalize_level(self._keep_views)
+        inputs: dict[int, tuple[Tensor, Tensor]] = {}
+
+        def wrap(tensor: Tensor) -> Tensor:
+            if id(tensor) not in inputs:
+                inputs[id(tensor)] = tensor, level.wrap_input(tensor, None)
+            return inputs[id(tensor)][1]
+
+        result = level.run(self._func, *trees.map_tensors(wrap, (args, kwargs)))
+        # Outputs first: one that is a view of an input is read from that input's old data.
+        output = trees.map_tensors(lambda tensor: level.peel(tensor)[0], result)
+        changed = [pair for pair in inputs.values() if level.has_changed(pair[1], pair[0])]
+        for tensor, _ in changed:
+            if any(other is not tensor and _overlap(tensor, other) for other, _ in inputs.values()):
+                raise RuntimeError(
+                    "functionalize: the function writes to an argument that shares memory with "
+                    "another argument, which would not see the write. Pass their common base and "
+                    "take the views inside the function, or pass a clone()."
+                )
+        for tensor, wrapped in changed:
+            level.write_back(wrapped, tensor)
+        return output
+
+
+def _overlap(one: Tensor, other: Tensor) -> bool:
+    one, other = C.innermost(one), C.innermost(other)
+    if not torch._C._is_alias_of(one, other) or not one.numel() or not other.numel():
+        return False
+
+    def span(tensor: Tensor) -> tuple[int, int]:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+        begin = int(tensor.storage_offset())
+        return begin * tensor.itemsize, (begin + last + 1) * tensor.itemsize
+
+    (begin, end), (other_begin, other_end) = span(one), span(other)
+    return begin < other_end and other_begin < end

@@ -1,0 +1,102 @@
+"""What happens when `vmap` cannot stay vectorized: an operator loops, or the batch splits."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import torch
+
+from torchext import _call_site
+from torchext._scopes import Scope, check_choice
+
+Mode = Literal["warn", "allow", "error"]
+
+_KEY = "torchext.loops"
+
+
+@dataclass(frozen=True)
+class Event:
+    """One operator that looped, or one split of the batch."""
+
+    kind: Literal["loop", "split"]
+    cause: str
+    site: _call_site.CallSite
+    started: float = field(default_factory=time.perf_counter)
+
+    def advice(self) -> str:
+        if self.kind == "loop":
+            return "Give it a rule with torchext.register_vmap"
+        return "Compute it for all examples at once, for instance with torch.where"
+
+
+Observer = Callable[[Event, float], None]
+
+
+@dataclass(frozen=True)
+class Settings:
+    mode: Mode = "warn"
+    # The operators and lines that have had their warning.
+    warned: set[object] = field(default_factory=set)
+    observers: tuple[Observer, ...] = ()
+
+
+_DEFAULT = Settings()
+
+
+def settings() -> Settings:
+    # In torch's thread state, which follows a backward pass onto its worker threads.
+    return torch._C._get_obj_in_tls(_KEY) if torch._C._is_key_in_tls(_KEY) else _DEFAULT
+
+
+def change_settings(**changes: object) -> Callable[[], None]:
+    """Returns the function that changes them back."""
+    previous = settings()
+    torch._C._stash_obj_in_tls(_KEY, replace(previous, **changes))  # type: ignore[arg-type]
+
+    def restore() -> None:
+        if previous is _DEFAULT and hasattr(torch._C, "_remove_obj_from_tls"):
+            torch._C._remove_obj_from_tls(_KEY)
+        else:
+            torch._C._stash_obj_in_tls(_KEY, previous)
+
+    return restore
+
+
+class loop_fallback(Scope):
+    """Decides what `vmap` does when it has to handle examples separately.
+
+    That is when an operator has no batching rule, or when the examples disagree on a value that
+    the function reads. `"warn"`, the default, warns once for each operator or line. `"allow"` is
+    silent, and `"error"` raises. Works as a context manager and as a decorator, for this thread.
+    """
+
+    def __init__(self, mode: Mode) -> None:
+        check_choice("loop_fallback", "mode", mode, ("warn", "allow", "error"))
+        self.mode = mode
+
+    def _apply(self) -> Callable[[], object]:
+        return change_settings(mode=self.mode, warned=set())
+
+
+def announce(event: Event) -> None:
+    """Warns or raises, as the mode says."""
+    now = settings()
+    subject = event.cause if event.kind == "loop" else event.site
+    if now.mode == "allow" or (now.mode == "warn" and subject in now.warned):
+        return
+    if event.kind == "loop":
+        problem = f"{event.cause} has no batching rule, so it must run once for each example"
+    else:
+        where = "{}:{}".format(*event.site)
+        problem = f"at {where} {event.cause}, so the function must run again on parts of the batch"
+    message = f'vmap: {problem}. {event.advice()}, or accept it with loop_fallback("allow").'
+    if now.mode == "error":
+        raise RuntimeError(message)
+    _call_site.warn_at(message, event.site)
+    now.warned.add(subject)
+
+
+def conclude(event: Event) -> None:
+    for observer in settings().observers:
+        observer(event, time.perf_counter() - event.started)

@@ -1,0 +1,185 @@
+"""Runs a batch in parts, for `chunk_size` or because its examples disagree, and joins the results."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchext._native import C
+from torchext.transforms import loops, trees
+from torchext.transforms.batch import Batch, Disagreement, Outputs
+
+# A vectorized run costs as much as a few plain ones, so a smaller group runs example by example.
+_SMALLEST_GROUP = 4
+# A `while` loop sheds a few examples at each step, and rerunning the rest every time would be
+# quadratic. So a group may stay most of its parent only this often.
+_LOPSIDED_SPLITS = 3
+
+Examples = Sequence[int]
+
+
+def run(batch: Batch, chunk_size: int | None) -> Any:
+    seeds = C.Seeds() if batch.randomness == "same" else None
+    if chunk_size is None or batch.size <= chunk_size:
+        first = batch.run(batch.leaves, batch.size, seeds)
+        if type(first) is Outputs:
+            return first.placed()
+        parts = _Parts(batch, seeds)
+        parts.settle(range(batch.size), first, _LOPSIDED_SPLITS)
+    else:
+        parts = _Parts(batch, seeds)
+        parts.run_chunks(chunk_size)
+    return parts.joined().placed()
+
+
+class _Parts:
+    def __init__(self, batch: Batch, seeds: Any) -> None:
+        self._batch = batch
+        self._seeds = seeds
+        self._done: list[tuple[Examples, Outputs]] = []
+
+    def run_chunks(self, chunk_size: int) -> None:
+        batch = self._batch
+        for start in range(0, batch.size, chunk_size):
+            examples = range(start, min(start + chunk_size, batch.size))
+            leaves = [
+                leaf if dim is None else leaf.narrow(dim, start, len(examples))
+                for leaf, dim in zip(batch.leaves, batch.dims)
+            ]
+            self.settle(examples, batch.run(leaves, len(examples), self._seeds), _LOPSIDED_SPLITS)
+
+    def settle(self, examples: Examples, outcome: Outputs | Disagreement, patience: int) -> None:
+        """Keeps a run's outputs, or runs its examples again in groups that agree."""
+        if isinstance(outcome, Outputs):
+            self._done.append((examples, outcome))
+            return
+        alone: list[int] = []
+        for group in _groups(examples, outcome.keys):
+            left = patience - (4 * len(group) > 3 * len(examples))
+            if len(group) < _SMALLEST_GROUP or left < 0:
+                alone += group
+            else:
+                self.settle(group, self._run_group(group), left)
+        self._run_alone(sorted(alone))
+        if outcome.event:
+            loops.conclude(outcome.event)
+
+    def _run_group(self, examples: Examples) -> Outputs | Disagreement:
+        batch = self._batch
+        index = torch.tensor(examples)
+        leaves, copies = list(batch.leaves), []
+        recording = torch.is_grad_enabled()
+        # Inference tensors would not count their writes.
+        with torch.inference_mode(False), torch.set_grad_enabled(recording):
+            for i, dim in enumerate(batch.dims):
+                if dim is not None:
+                    leaves[i] = leaves[i].index_select(dim, index.to(leaves[i].device))
+                    copies.append((i, dim, leaves[i]._version))
+        outcome = batch.run(leaves, len(examples), self._seeds)
+        for i, dim, version in copies:
+            if leaves[i]._version != version:
+                batch.leaves[i].index_copy_(dim, index.to(leaves[i].device), leaves[i])
+        return outcome
+
+    def _run_alone(self, examples: Examples) -> None:
+        batch = self._batch
+        if not examples:
+            return
+        pairs = list(zip(batch.leaves, batch.dims))
+        if batch.randomness == "same":
+            # Only a level rewinds the generators.
+            for example in examples:
+                leaves = [x if dim is None else x.narrow(dim, example, 1) for x, dim in pairs]
+                outcome = batch.run(leaves, 1, self._seeds)
+                if isinstance(outcome, Disagreement):
+                    raise RuntimeError(
+                        'vmap: this function cannot be batched even one example at a time under '
+                        'randomness="same". Draw the numbers outside it and pass them in.'
+                    )
+                self._done.append(([example], outcome))
+            return
+        before = _generator_states() if batch.randomness == "error" else None
+        for example in examples:
+            leaves = [x if dim is None else x.select(dim, example) for x, dim in pairs]
+            self._done.append(([example], batch.run_alone(leaves)))
+        if before is not None and before != _generator_states():
+            raise RuntimeError(
+                'vmap: the function draws random numbers, but randomness="error". Pass '
+                'randomness="different" for new numbers in each example, or randomness="same" '
+                "for the same in all."
+            )
+
+    def joined(self) -> Outputs:
+        (first_examples, first), *rest = self._done
+        for examples, outputs in rest:
+            if outputs.structure != first.structure:
+                raise ValueError(
+                    f"vmap: examples {first_examples[0]} and {examples[0]} return differently "
+                    f"built results: {', '.join(trees.paths(first.structure, 'output'))} against "
+                    f"{', '.join(trees.paths(outputs.structure, 'output'))}."
+                )
+        order = [example for examples, _ in self._done for example in examples]
+        places = None
+        if order != sorted(order):
+            places = torch.tensor(sorted(range(len(order)), key=order.__getitem__))
+        leaves = [self._join_leaf(i, places) for i in range(len(first.leaves))]
+        return Outputs(leaves, first.dims, first.structure)
+
+    def _join_leaf(self, position: int, places: Tensor | None) -> Any:
+        values = [outputs.leaves[position] for _, outputs in self._done]
+        first_examples, first = self._done[0]
+        stacked = first.dims[position] is not None and isinstance(values[0], Tensor)
+
+        def show(value: Any) -> str:
+            if stacked and isinstance(value, Tensor):
+                return f"has shape {list(value.shape[1:])}"
+            return f"is {value!r}"
+
+        shape = values[0].shape[1:] if stacked else None
+        for (examples, _), value in zip(self._done, values):
+            if isinstance(value, Tensor) and value.shape[1:] == shape:
+                continue
+            if stacked or not _same(value, values[0]):
+                fix = "Pad them to one shape." if stacked else "Return a tensor, with an out_dim."
+                raise ValueError(
+                    f"vmap: {trees.paths(first.structure, 'output')[position]} "
+                    f"{show(values[0])} for example {first_examples[0]}, but {show(value)} for "
+                    f"example {examples[0]}, so the results cannot be stacked. {fix}"
+                )
+        if not stacked:
+            return values[0]
+        whole = torch.cat(values)
+        return whole if places is None else whole.index_select(0, places.to(whole.device))
+
+
+def _groups(examples: Examples, keys: Tensor | None) -> list[list[int]]:
+    if keys is None:
+        return [[example] for example in examples]
+    groups: dict[Any, list[int]] = {}
+    for example, row in zip(examples, keys.reshape(len(examples), -1).tolist()):
+        groups.setdefault(tuple(row), []).append(example)
+    return list(groups.values())
+
+
+def _same(one: Any, other: Any) -> bool:
+    (ours, structure), (theirs, their_structure) = trees.flatten(one), trees.flatten(other)
+    return structure == their_structure and all(map(_same_leaf, ours, theirs))
+
+
+def _same_leaf(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
+    # Each run makes its own objects. Only plain values can be told to differ.
+    plain = isinstance(a, int | float | complex | str | bytes)
+    return type(a) is type(b) and (not plain or a == b or (a != a and b != b))
+
+
+def _generator_states() -> list[bytes]:
+    def read() -> list[bytes]:
+        states = [torch.get_rng_state()]
+        if torch.cuda.is_initialized():
+            states += torch.cuda.get_rng_state_all()
+        return [bytes(state.tolist()) for state in states]
+
+    return C.run_in_frame(None, read, ())

@@ -1,0 +1,149 @@
+"""Reverse mode: a level whose wrappers carry an ordinary autograd graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
+
+from torchext._native import C
+from torchext.transforms import trees
+from torchext.transforms.base import (
+    Argnums,
+    Differentiated,
+    Transformed,
+    check_argnums,
+    describe,
+    flatten_matching,
+    flatten_outputs,
+    split_aux,
+    start,
+)
+
+
+class Recording:
+    """A function's run in a new level, whose graph can be pulled back after the level has ended.
+
+    By then the saved wrappers act as their values, so a backward pass is work for the levels below
+    alone, and builds a graph only if one of those needs it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        func: Callable[..., Any],
+        inputs: Differentiated,
+        kwargs: dict[str, Any],
+        has_aux: bool,
+    ) -> None:
+        start()
+        self._level = level = C.grad_level()
+        self._inputs = tuple([level.wrap_input(leaf, None) for leaf in inputs.leaves])
+        result = level.run(func, inputs.replaced(self._inputs), kwargs)
+        self.output, aux = split_aux(name, result, has_aux)
+        self.aux = trees.map_tensors(self.peel, aux) if has_aux else None
+
+    def peel(self, tensor: Tensor) -> Tensor:
+        return self._level.peel(tensor)[0]
+
+    def depends(self, output: Tensor) -> bool:
+        """Whether `output` has any history at this level."""
+        return output.requires_grad and self.peel(output) is not output
+
+    def pull_back(
+        self,
+        outputs: Sequence[Tensor],
+        cotangents: Sequence[Tensor],
+        retain_graph: bool,
+        create_graph: bool | None = None,
+    ) -> list[Tensor]:
+        pairs = [pair for pair in zip(outputs, cotangents) if self.depends(pair[0])]
+        grads: Sequence[Tensor | None] = [None] * len(self._inputs)
+        if pairs and self._inputs:
+            roots, seeds = zip(*pairs)
+            if create_graph is None:
+                reverse, forward = C.derivatives_of([*map(self.peel, roots), *seeds])
+                # Without grad mode, torch picks backward kernels that have no tangent either.
+                create_graph = reverse or forward
+            grads = _engine_run_backward(
+                roots,
+                seeds,
+                retain_graph or create_graph,
+                create_graph,
+                self._inputs,
+                allow_unreachable=True,
+                accumulate_grad=False,
+            )
+        return [
+            torch.zeros_like(self.peel(leaf)) if grad is None else self.peel(grad)
+            for leaf, grad in zip(self._inputs, grads)
+        ]
+
+
+def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """Returns `(func(*primals), vjp_fn)`, and `aux` after them if `func` returns `(output, aux)`.
+
+    `vjp_fn(cotangents)` takes the structure of the output, and returns a tuple with the
+    vector-Jacobian product for each primal. It can be called many times.
+    """
+    if not primals:
+        raise TypeError("vjp: pass the arguments to differentiate after func: vjp(func, x)")
+    inputs = Differentiated("vjp", func, primals, tuple(range(len(primals))))
+    recording = Recording("vjp", func, inputs, {}, has_aux)
+    outputs, structure = flatten_outputs("vjp", recording.output)
+    values = [recording.peel(output) for output in outputs]
+
+    def vjp_fn(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
+        seeds = flatten_matching("vjp", "cotangents", cotangents, values, structure, "output")
+        return inputs.shaped(recording.pull_back(outputs, seeds, retain_graph, create_graph))
+
+    output = trees.unflatten(structure, values)
+    return (output, vjp_fn, recording.aux) if has_aux else (output, vjp_fn)
+
+
+def grad(
+    func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """Returns a function that gives the gradient of `func`, whose output is one real number.
+
+    Args:
+        argnums: The positional argument to differentiate, or a tuple of them. Each may be a tensor
+            or a container of tensors, and the gradient has the same structure.
+        has_aux: `func` returns `(output, aux)`, and the new function returns `(gradient, aux)`.
+    """
+    return Gradient("grad", func, argnums, has_aux)
+
+
+def grad_and_value(
+    func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """Like `grad`, but gives `(gradient, output)`, or `(gradient, (output, aux))`."""
+    return Gradient("grad_and_value", func, argnums, has_aux)
+
+
+class Gradient(Transformed):
+    def __init__(
+        self, name: str, func: Callable[..., Any], argnums: Argnums, has_aux: bool
+    ) -> None:
+        super().__init__(name, func)
+        check_argnums(name, argnums)
+        self._argnums = argnums
+        self._has_aux = has_aux
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = Differentiated(self._name, self._func, args, self._argnums)
+        recording = Recording(self._name, self._func, inputs, kwargs, self._has_aux)
+        output = recording.output
+        if not isinstance(output, Tensor) or output.dim() or not output.is_floating_point():
+            raise TypeError(
+                f"{self._name}: func must return one real number, as a floating-point tensor with "
+                f"no dimensions, but its output is {describe(output)}. Reduce it with .sum(), "
+                "return extras with has_aux=True, or use jacrev or vjp."
+            )
+        value = recording.peel(output)
+        seed = torch.ones((), dtype=value.dtype, device=value.device)
+        gradient = inputs.shaped(recording.pull_back([output], [seed], retain_graph=False))
+        if self._name == "grad":
+            return (gradient, recording.aux) if self._has_aux else gradient
+        return gradient, ((value, recording.aux) if self._has_aux else value)

@@ -1,0 +1,152 @@
+"""Nested containers of tensors.
+
+The containers are those of torch's pytree registry, plus dataclasses. Tuples, lists and dicts are
+walked here directly, since flattening is most of the cost of calling a transform on small tensors.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+# None for a leaf, or else (container type, what else rebuilds it, the children's structures).
+Structure = tuple[Any, Any, tuple[Any, ...]] | None
+
+
+class Mismatch(ValueError):
+    """A tree of options does not fit the tree that it describes, at `path`."""
+
+    path = ""
+
+
+def _open(tree: Any) -> tuple[Any, Any, Iterable[Any]] | None:
+    kind = type(tree)
+    if kind is tuple or kind is list:
+        return kind, None, tree
+    if kind is dict:
+        return kind, tuple(tree), tree.values()
+    if isinstance(tree, Tensor):
+        return None
+    registered = pytree._get_node_type(tree)
+    if registered in pytree.SUPPORTED_NODES:
+        children, context = pytree.SUPPORTED_NODES[registered].flatten_fn(tree)
+        return registered, context, children
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        fields = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
+        names = tuple(dict.fromkeys([*fields, *getattr(tree, "__dict__", ())]))
+        return dataclasses.dataclass, (kind, names), [getattr(tree, name) for name in names]
+    return None
+
+
+def _close(kind: Any, context: Any, children: list[Any]) -> Any:
+    if kind is tuple:
+        return tuple(children)
+    if kind is list:
+        return children
+    if kind is dict:
+        return dict(zip(context, children))
+    if kind is dataclasses.dataclass:
+        # Without `__init__`, which may check or derive fields as for one example.
+        instance = object.__new__(context[0])
+        for name, child in zip(context[1], children):
+            object.__setattr__(instance, name, child)
+        return instance
+    return pytree.SUPPORTED_NODES[kind].unflatten_fn(children, context)
+
+
+def _labels(kind: Any, context: Any, count: int) -> list[str]:
+    if kind is dataclasses.dataclass:
+        return [f".{name}" for name in context[1]]
+    if hasattr(context, "_fields"):
+        return [f".{name}" for name in context._fields]
+    keyed = isinstance(kind, type) and issubclass(kind, Mapping) and len(context) == count
+    return [f"[{key!r}]" for key in (context if keyed else range(count))]
+
+
+def _flatten(tree: Any, leaves: list[Any]) -> Structure:
+    node = None if type(tree) is Tensor else _open(tree)
+    if node is None:
+        leaves.append(tree)
+        return None
+    return node[0], node[1], tuple([_flatten(child, leaves) for child in node[2]])
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    leaves: list[Any] = []
+    return leaves, _flatten(tree, leaves)
+
+
+def _flatten_beside(tree: Any, dims: Any, leaves: list[Any], found: list[Any]) -> Structure:
+    if dims is None or type(dims) is int:
+        # What is not mapped stays whole, and so reaches the function as the caller's own object.
+        before = len(leaves)
+        structure = leaves.append(tree) if dims is None else _flatten(tree, leaves)
+        found += [dims] * (len(leaves) - before)
+        return structure
+    node, options = _open(tree), _open(dims)
+    if options is None:
+        raise Mismatch(f"is {dims!r}, but must be an int, None, or a container of those")
+    if node is None:
+        raise Mismatch(f"is a {type(dims).__name__}, but describes a single {type(tree).__name__}")
+    children, wanted = list(node[2]), list(options[2])
+    if isinstance(tree, Mapping) != isinstance(dims, Mapping):
+        raise Mismatch(f"is a {type(dims).__name__}, but describes a {type(tree).__name__}")
+    if isinstance(tree, Mapping):
+        if set(tree) != set(dims):
+            raise Mismatch(f"has the keys {list(dims)}, but describes the keys {list(tree)}")
+        wanted = [dims[key] for key in tree]
+    if len(wanted) != len(children):
+        raise Mismatch(f"has {len(wanted)} entries, but describes {len(children)}")
+    structures = []
+    for i, child in enumerate(children):
+        try:
+            structures.append(_flatten_beside(child, wanted[i], leaves, found))
+        except Mismatch as error:
+            error.path = _labels(node[0], node[1], len(children))[i] + error.path
+            raise
+    return node[0], node[1], tuple(structures)
+
+
+def flatten_beside(tree: Any, dims: Any) -> tuple[list[Any], list[int | None], Structure]:
+    """Flattens `tree`, with each leaf's entry of `dims`, where one entry may cover a subtree."""
+    leaves: list[Any] = []
+    found: list[int | None] = []
+    return leaves, found, _flatten_beside(tree, dims, leaves, found)
+
+
+def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind, context, children = structure
+    built = [next(leaves) if child is None else _build(child, leaves) for child in children]
+    return _close(kind, context, built)
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    return _build(structure, iter(leaves))
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    leaves, structure = flatten(tree)
+    return unflatten(structure, [function(x) if isinstance(x, Tensor) else x for x in leaves])
+
+
+def paths(structure: Structure, root: str) -> list[str]:
+    """How Python would reach each leaf from `root`."""
+    if structure is None:
+        return [root]
+    kind, context, children = structure
+    labels = _labels(kind, context, len(children))
+    return [path for label, child in zip(labels, children) for path in paths(child, root + label)]
+
+
+def flatten_like(tree: Any, structure: Structure) -> list[Any] | None:
+    """The leaves of `tree` in the order of `structure`, or None if it is built otherwise."""
+    leaves, own = flatten(tree)
+    if own == structure:
+        return leaves
+    # The keys of a dict may come in another order, and a list may stand for a tuple.
+    by_path, wanted = dict(zip(paths(own, ""), leaves)), paths(structure, "")
+    return [by_path[path] for path in wanted] if set(wanted) == set(by_path) else None

@@ -1,0 +1,123 @@
+"""`vmap`: checks the arguments, runs the function in a level, and stacks what it returns."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from torch import Tensor
+
+from torchext._scopes import check_choice
+from torchext.transforms import regroup, trees
+from torchext.transforms.base import (
+    Transformed,
+    argument_paths,
+    check_chunk_size,
+    describe,
+    start,
+)
+from torchext.transforms.batch import RANDOMNESS, Batch
+
+Randomness = Literal["error", "same", "different"]
+
+
+def vmap(
+    func: Callable[..., Any],
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    randomness: Randomness = "error",
+    *,
+    chunk_size: int | None = None,
+) -> Callable[..., Any]:
+    """Maps `func` over a dimension of its arguments, as a loop and a `stack` would.
+
+    Args:
+        func: Takes one example. It may read values, branch and write into tensors that it makes.
+        in_dims: The dimension to map in each positional argument: an int for all, or a tuple with
+            an int, None (not mapped) or a matching container for each. Keywords are not mapped.
+        out_dims: Where the mapped dimension goes in each output, in the same form.
+        randomness: Whether random operators raise, draw the `"same"` numbers for every example, or
+            draw `"different"` ones.
+        chunk_size: Map at most this many examples at a time, to bound memory.
+    """
+    return Mapped(func, in_dims, out_dims, randomness, chunk_size)
+
+
+class Mapped(Transformed):
+    def __init__(
+        self,
+        func: Callable[..., Any],
+        in_dims: Any,
+        out_dims: Any,
+        randomness: Randomness,
+        chunk_size: int | None,
+    ) -> None:
+        super().__init__("vmap", func)
+        check_choice("vmap", "randomness", randomness, RANDOMNESS)
+        check_chunk_size("vmap", chunk_size)
+        if type(in_dims) is not int and not isinstance(in_dims, tuple | list):
+            raise ValueError(
+                "vmap: in_dims must be an int, or a tuple with an entry for each positional "
+                f"argument, not {in_dims!r}"
+            )
+        self._in_dims = in_dims
+        self._out_dims = out_dims
+        self._randomness = randomness
+        self._chunk_size = chunk_size
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        start()
+        try:
+            leaves, dims, structure = trees.flatten_beside(args, self._in_dims)
+        except trees.Mismatch as error:
+            raise ValueError(
+                f"vmap: in_dims{error.path} {error}. It must mirror the positional arguments, "
+                "with an int or None for each tensor or container."
+            ) from None
+        size = self._batch_size(leaves, dims, structure)
+        batch = Batch(
+            self._func, leaves, dims, structure, kwargs, size, self._out_dims, self._randomness
+        )
+        return regroup.run(batch, self._chunk_size)
+
+    def _batch_size(self, leaves: list[Any], dims: list[Any], structure: trees.Structure) -> int:
+        size = None
+        for i, dim in enumerate(dims):
+            if dim is None:
+                continue
+            leaf = leaves[i]
+            shape = leaf.shape if isinstance(leaf, Tensor) else ()
+            if not -len(shape) <= dim < len(shape):
+                fix = f"Use an int from {-len(shape)} to {len(shape) - 1}, or" if shape else "Use"
+                raise ValueError(
+                    f"vmap: cannot map dimension {dim} of "
+                    f"{argument_paths(self._func, structure)[i]}, which is {describe(leaf)}. "
+                    f"{fix} None in in_dims to leave it unmapped."
+                )
+            if size is None:
+                size = shape[dim]
+            elif shape[dim] != size:
+                raise ValueError(self._size_mismatch(leaves, dims, structure))
+        if size is None:
+            raise ValueError(
+                "vmap: there is nothing to map. Pass at least one tensor by position, with an "
+                f"int for it in in_dims (which is {self._in_dims!r})."
+            )
+        return size
+
+    def _size_mismatch(self, leaves: list[Any], dims: list[Any], structure: trees.Structure) -> str:
+        by_size: dict[Any, list[str]] = {}
+        for path, leaf, dim in zip(argument_paths(self._func, structure), leaves, dims):
+            if dim is not None and isinstance(leaf, Tensor) and -leaf.dim() <= dim < leaf.dim():
+                entry = f"{path} (dimension {dim} of {list(leaf.shape)})"
+                by_size.setdefault(int(leaf.shape[dim]), []).append(entry)
+        lines = [
+            f"  {size} in {', '.join(entries[:3])}"
+            + (f" and {len(entries) - 3} more" if len(entries) > 3 else "")
+            for size, entries in by_size.items()
+        ]
+        return "\n".join(
+            [
+                "vmap: the mapped dimensions differ in size:",
+                *lines,
+                "Make them equal, or put None in in_dims for what all examples share.",
+            ]
+        )

@@ -63,17 +63,30 @@ py::tuple arguments_to_python(const OperatorHandle& op, Values arguments) {
   return converted;
 }
 
-// `function(*arguments)`
-Decomposition to_decomposition(py::object function) {
+void replace_arguments(const OperatorHandle& op, Stack& stack, const py::object& results) {
+  Stack converted = from_python(op, results);
+  torch::jit::drop(stack, op.schema().arguments().size());
+  std::ranges::move(converted, std::back_inserter(stack));
+}
+
+// `function(*arguments)` gives the results, or NotImplemented.
+Substitute to_substitute(py::object function) {
   if (function.is_none()) {
     return {};
   }
   return [function = keep(std::move(function))](const OperatorHandle& op, Stack& stack) {
     py::gil_scoped_acquire gil;
-    Stack results = from_python(op, function(*arguments_to_python(op, arguments_of(op, stack))));
-    torch::jit::drop(stack, op.schema().arguments().size());
-    std::ranges::move(results, std::back_inserter(stack));
+    const py::object results = function(*arguments_to_python(op, arguments_of(op, stack)));
+    if (results.ptr() != Py_NotImplemented) {
+      replace_arguments(op, stack, results);
+    }
+    return results.ptr() != Py_NotImplemented;
   };
+}
+
+Decomposition to_decomposition(py::object function) {
+  const Substitute substitute = to_substitute(std::move(function));
+  return substitute ? Decomposition(substitute) : Decomposition();
 }
 
 // `function(batch_size, randomness, in_dims, arguments)` gives the results and which of them are
@@ -146,7 +159,7 @@ void connect_transforms(py::object callbacks) {
     return Recipes{to_rule(found.attr("rule")), to_rule(found.attr("default_rule")),
                    to_decomposition(found.attr("decomposition")),
                    found.attr("faulty").cast<Faulty>(),
-                   to_decomposition(found.attr("differentiable_form"))};
+                   to_substitute(found.attr("differentiable_form"))};
   };
   host().run_loop = [python](const OperatorHandle& op, const std::function<void()>& loop) {
     py::gil_scoped_acquire gil;
@@ -168,10 +181,8 @@ void connect_transforms(py::object callbacks) {
   };
   host().tangent_from_backward = [python](const OperatorHandle& op, Stack& stack) {
     py::gil_scoped_acquire gil;
-    Stack results = from_python(op, python.attr("tangent_from_backward")(
-                                        name_of(op), arguments_to_python(op, arguments_of(op, stack))));
-    torch::jit::drop(stack, op.schema().arguments().size());
-    std::ranges::move(results, std::back_inserter(stack));
+    const py::tuple arguments = arguments_to_python(op, arguments_of(op, stack));
+    replace_arguments(op, stack, python.attr("tangent_from_backward")(name_of(op), arguments));
   };
   host().without_gil = [](const std::function<void()>& body) {
     std::optional<py::gil_scoped_release> no_gil;

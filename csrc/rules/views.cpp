@@ -106,6 +106,13 @@ void reinterpret(Call& call) {
   const bool same_width =
       call.arity() == 2 && c10::elementSize(call[1].toScalarType()) == self.value.itemsize();
   check_rank(call, 0, same_width ? 0 : 1, self.rank());
+  const bool batch_is_in_the_way =
+      !same_width && !self.value.is_contiguous() && strides_alone(self.value).back() == 1 &&
+      (self.value.sym_stride(-1) != 1 || self.value.sym_stride(0) % 2 != 0);
+  if (batch_is_in_the_way) {
+    call[0] = self.value.contiguous();
+    call.stands_in_for_view(call[0].toTensor(), self.value);
+  }
   call.run();
 }
 

@@ -207,12 +207,6 @@ class Back {
 }  // namespace
 
 void back(const OperatorHandle& op, const Operator& facts, Stack& stack, Frame& frame) {
-  if (facts.moves_tangent && frame.level->differentiates()) {
-    // The tangent was this level's. To the levels below, the result is just a view.
-    static const OperatorHandle alias = find_operator("alias");
-    torch::jit::drop(stack, facts.arity - 1);
-    return back(alias, Operator::of(alias), stack, frame);
-  }
   Back(op, facts, stack, frame).run();
 }
 

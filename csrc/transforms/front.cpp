@@ -73,8 +73,9 @@ class Front {
       : op_(op), facts_(facts), ks_(ks), stack_(stack), frame_(frame), level_(*frame.level) {}
 
   void run() {
-    if (facts_.faulty != Faulty::kNone && meets_faulty_derivative()) {
-      return facts_.differentiable_form(op_, stack_);
+    if (facts_.faulty != Faulty::kNone && meets_faulty_derivative() &&
+        facts_.differentiable_form(op_, stack_)) {
+      return;
     }
     find_derivatives();
     if (facts_.composite && expand_composite()) {
@@ -235,6 +236,22 @@ void back_kernel(const OperatorHandle& op, DispatchKeySet, Stack* stack) {
   back(op, facts, *stack, pending->frame);
 }
 
+// Some autograd kernels go on with a new call, where most redispatch. That call is the back's.
+bool resume_pending(const Pending& pending, const OperatorHandle& op, Stack& stack) {
+  if (pending.descended || (op != pending.op && !pending.facts.moves_tangent)) {
+    return false;
+  }
+  // `_make_dual` and `_fw_primal` call `alias`. That is all that the levels below a derivative
+  // should see, but any other level has no tangent of its own to remove.
+  if (pending.facts.moves_tangent && !pending.frame.level->differentiates()) {
+    stack.emplace_back(/*level=*/0);
+    back_kernel(pending.op, {}, &stack);
+  } else {
+    back_kernel(op, {}, &stack);
+  }
+  return true;
+}
+
 void front_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   ThreadState& thread = thread_state();
   Frame* frame = current_frame();
@@ -263,10 +280,9 @@ void front_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   }
   check_not_mixed();
 
-  // An autograd kernel written in C++ goes on by calling its own operator again.
-  if (thread.pending && thread.pending->op == op && !thread.pending->descended &&
-      !ks.has(DispatchKey::AutogradFunctionality)) {
-    return back_kernel(op, ks, stack);
+  if (thread.pending && !ks.has(DispatchKey::AutogradFunctionality) &&
+      resume_pending(*thread.pending, op, *stack)) {
+    return;
   }
   // Autocast sits below the front, but must see `linear` before it is taken apart. It comes back.
   if (const auto autocast = ks & c10::autocast_dispatch_keyset;

@@ -60,8 +60,8 @@ IValue Loop::gather(c10::ArrayRef<IValue> column) const {
     for (const IValue& item : column) {
       tensors.push_back(item.toTensor());
     }
-    if (tensors[0].layout() != at::kStrided) {
-      call_.separate("returns a sparse tensor");
+    if (tensors[0].layout() != at::kStrided || tensors[0].is_nested()) {
+      call_.separate("returns a sparse or nested tensor");
     }
     const auto same_shape = [&](const Tensor& t) { return t.sym_sizes() == tensors[0].sym_sizes(); };
     if (!std::ranges::all_of(tensors, same_shape)) {

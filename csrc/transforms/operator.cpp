@@ -31,7 +31,6 @@ std::optional<OperatorHandle> try_find(const std::string& name) {
 
 bool is_composite(const OperatorHandle& op) {
   return op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
-         !op.hasKernelForDispatchKey(DispatchKey::Autograd) &&
          !op.hasKernelForDispatchKey(DispatchKey::CPU) &&
          !op.hasKernelForDispatchKey(DispatchKey::CUDA);
 }

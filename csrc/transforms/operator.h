@@ -11,6 +11,9 @@ namespace torchext {
 // Computes an operator from other operators, at the level that it was called at.
 using Decomposition = std::function<void(const OperatorHandle&, Stack&)>;
 
+// The same, but it may return false and leave the call to the operator itself.
+using Substitute = std::function<bool(const OperatorHandle&, Stack&)>;
+
 // Handles a call at the front, and returns false to let it go on as usual. `frame` may be null.
 using Intercept = bool (*)(const OperatorHandle& op, Stack& stack, Frame* frame);
 
@@ -25,7 +28,7 @@ struct Recipes {
   Rule default_rule;
   Decomposition decomposition;
   Faulty faulty = Faulty::kNone;
-  Decomposition differentiable_form;
+  Substitute differentiable_form;
 };
 
 struct Operator {
@@ -39,7 +42,7 @@ struct Operator {
   size_t arity;
   size_t result_count;
   bool aten;
-  // Made of other operators, with no kernel or derivative of its own.
+  // Made of other operators, with no kernel of its own.
   bool composite;
   bool random;
   // Changes the shape of its first argument, and not its memory.
@@ -60,7 +63,7 @@ struct Operator {
   Rule rule;
   Decomposition decomposition;
   Faulty faulty;
-  Decomposition differentiable_form;
+  Substitute differentiable_form;
 };
 
 // An aten operator by its name, such as "add.Tensor".

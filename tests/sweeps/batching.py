@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import enum
 import warnings
 
@@ -42,6 +43,8 @@ def _close(got, want):
     single = any(getattr(x, "dtype", None) in (torch.float32, torch.complex64) for x in want)
     # The order of summation differs, and some samples are ill-conditioned.
     tolerance = 1e-3 if single else 1e-6
+    if any(samples.is_tensor(x) and x.itemsize == 1 for x in want[:1]):
+        tolerance = 0
     try:
         assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
     except (AssertionError, TypeError) as error:
@@ -134,7 +137,7 @@ def _contest(fx, mode, sample, dims):
     def then_backward(mapped):
         tensors = _tensors(sample, dims)
         variables = [tensors[i].requires_grad_() for i in chosen]
-        return _autograd(mapped(*tensors).sin().sum(), variables)
+        return _autograd(samples.scalar_of(mapped(*tensors)), variables)
 
     def of_tensors(*tensors):
         return loss([tensors[i] for i in chosen], *tensors)
@@ -149,6 +152,19 @@ def _contest(fx, mode, sample, dims):
     }[mode]
 
 
+def _writes_what_is_shared(sample, dims):
+    """Then each example would see the last one's write, as with running statistics."""
+    tensors = [x.clone() for x in sample.draws[0]]
+    if "batch_norm" in sample.name:
+        # A momentum of zero would hide the write.
+        sample = dataclasses.replace(sample, leaves=[0.5 if x is not False and not samples.is_tensor(x) and x == 0 else x for x in sample.leaves])
+    with contextlib.suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        sample(*tensors)
+    pairs = zip(tensors, sample.draws[0], dims)
+    return any(dim is None and (now._version or _close(now, before)) for now, before, dim in pairs)
+
+
 def check_operator(fx, mode, info, limit=None):
     """The verdict, and the sample that earned it."""
     worst = (Verdict.UNTESTED, "")
@@ -160,6 +176,8 @@ def check_operator(fx, mode, info, limit=None):
         if derivative and not sample.differentiable:
             continue
         for dims in _patterns(len(sample.draws[0])):
+            if None in dims and _writes_what_is_shared(sample, dims):
+                continue
             loop, rival = _contest(fx, mode, sample, dims)
             try:
                 with warnings.catch_warnings():

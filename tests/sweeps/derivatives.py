@@ -8,6 +8,14 @@ from sweeps import samples
 from sweeps.batching import Verdict
 
 
+NO_FINITE_DIFFERENCES = {
+    # They round to a precision far coarser than the step.
+    *("bfloat16", "half", "chalf", "float", "cfloat"),
+    # The samples repeat indices, for which torch leaves the result unspecified.
+    *(f"nn.functional.max_unpool{n}d" for n in (1, 2, 3)),
+}
+
+
 def _surface(sample):
     """A scalar function of two numbers, which move the inputs in two random directions."""
     tensors = sample.draws[0]
@@ -17,12 +25,18 @@ def _surface(sample):
         for i in sample.differentiable
     }
 
-    def surface(s, t):
+    def outputs_at(s, t):
         moved = [
             x + s * directions[i][0] + t * directions[i][1] if i in directions else x.clone()
             for i, x in enumerate(tensors)
         ]
-        outputs = samples.floating_outputs(sample.process(sample(*moved)))
+        return samples.floating_outputs(sample.process(sample(*moved)))
+
+    # Some outputs, such as a normalization's statistics, are declared to be constants.
+    live = [x.requires_grad for x in outputs_at(_number(0.0).requires_grad_(), _number(0.0))]
+
+    def surface(s, t):
+        outputs = [x for x, alive in zip(outputs_at(s, t), live) if alive]
         # Bent, so that a linear operator's backward is differentiated too.
         return samples.scalar_of([x + x.atan() for x in outputs])
 
@@ -73,13 +87,15 @@ def check_operator(fx, info, limit=None):
     worst = (Verdict.UNTESTED, "")
     if not info.supports_autograd or torch.float64 not in info.supported_backward_dtypes("cpu"):
         return worst
+    if samples.name_of(info) in NO_FINITE_DIFFERENCES:
+        return worst
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for sample in samples.samples_of(info, torch.float64, draws=1, limit=limit, smooth=True):
             if not sample.differentiable:
                 continue
-            surface = _surface(sample)
             try:
+                surface = _surface(sample)
                 coarse, fine = _differences(surface, 1e-4), _differences(surface, 3e-5)
             except Exception:
                 continue

@@ -1,5 +1,6 @@
 """PyTorch's operator samples, as functions of a flat list of tensors."""
 
+import contextlib
 import itertools
 import random
 import warnings
@@ -9,6 +10,7 @@ from typing import Any
 import numpy
 import torch
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
@@ -50,10 +52,13 @@ def best_dtype(info):
 class Sample:
     """A call with its tensors taken out. `draws` holds several values for them."""
 
+    name: str
     op: Any
     leaves: list
     spec: Any
     draws: list
+    differentiable: list
+    process: Any
 
     def __call__(self, *tensors):
         given = iter(tensors)
@@ -82,6 +87,20 @@ def _draw(info, dtype, seed, requires_grad):
     return list(info.sample_inputs_func(info, "cpu", dtype, requires_grad))
 
 
+class _DrawSpotter(TorchDispatchMode):
+    found = False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.found |= op._opname.startswith(("rand", "bernoulli", "native_dropout"))
+        return op(*args, **(kwargs or {}))
+
+
+def _draws_numbers(sample):
+    with _DrawSpotter() as spotter, contextlib.suppress(Exception):
+        sample(*(x.clone() for x in sample.draws[0]))
+    return spotter.found
+
+
 def samples_of(info, dtype, draws=3, limit=None, smooth=False):
     """`smooth` asks for the samples and the wrapper that torch checks gradients with."""
     rounds = [_draw(info, dtype, seed, smooth) for seed in range(draws)]
@@ -95,7 +114,7 @@ def samples_of(info, dtype, draws=3, limit=None, smooth=False):
             return info.gradcheck_wrapper(info.op, *args, **kwargs)
 
     for versions in chosen:
-        if versions[0].kwargs.get("dropout_p") or versions[0].kwargs.get("sparse"):
+        if versions[0].kwargs.get("sparse"):
             continue
         leaves, spec = _flatten(versions[0])
         tensors = [[x for x in _flatten(version)[0] if is_tensor(x)] for version in versions]
@@ -104,10 +123,12 @@ def samples_of(info, dtype, draws=3, limit=None, smooth=False):
         # A few generators draw their shapes too. Those examples fall back on the first.
         shapes = [x.shape for x in tensors[0]]
         tensors = [each if [x.shape for x in each] == shapes else tensors[0] for each in tensors]
-        sample = Sample(op, leaves, spec, [[x.detach() for x in each] for each in tensors])
-        sample.differentiable = [i for i, x in enumerate(tensors[0]) if x.requires_grad]
-        sample.process = versions[0].output_process_fn_grad
-        yield sample
+        values = [[x.detach() for x in each] for each in tensors]
+        differentiable = [i for i, x in enumerate(tensors[0]) if x.requires_grad]
+        process = versions[0].output_process_fn_grad
+        sample = Sample(info.name, op, leaves, spec, values, differentiable, process)
+        if not _draws_numbers(sample):
+            yield sample
 
 
 def floating_outputs(result):

@@ -129,6 +129,11 @@ for _kernel in ("flash_attention_for_cpu", "flash_attention", "efficient_attenti
 # torch's modules take these fast paths when they see nothing that requires grad.
 
 
+@decomposition("_nested_tensor_from_mask_left_aligned")
+def is_left_aligned(sequences: Tensor, present: Tensor) -> bool:
+    return not (present[:, 1:] & ~present[:, :-1]).any()
+
+
 @decomposition("_native_multi_head_attention")
 @differentiable_form("_native_multi_head_attention", replaces="all")
 def multi_head_attention(

@@ -8,12 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from torchext._native import C
 from torchext.rules.linalg import pdist, weight_norm
 from torchext.rules.registry import differentiable_form
 from torchext.rules.support import aten
 from torchext.transforms.reverse import vjp
+from torchext.transforms.tangents import tangent_from_backward
 
 
 def gradients(function: Callable[..., Tensor], inputs: Any, wanted: Any, grad: Tensor) -> Any:
@@ -114,11 +117,14 @@ def batch_norm_backward(grad: Tensor, x: Tensor, weight: Any, mean: Any, var: An
 
 @differentiable_form("native_group_norm", replaces="forward")
 def group_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> tuple[Tensor, ...]:
-    statistics = torch.native_group_norm(*_constants(x, weight, bias, *rest))[1:]
+    checked, mean, _ = torch.native_group_norm(*_constants(x, weight, bias, *rest))
     count, channels, area, groups, eps = rest
     grouped = _widened(x).reshape(count, groups, channels // groups * area)
     normalized = _standardize(grouped, [2], eps).reshape(count, channels, area)
-    return _affine(normalized, weight, bias, (-1, 1)).reshape(x.shape).to(x.dtype), *statistics
+    output = _affine(normalized, weight, bias, (-1, 1)).reshape(x.shape).to(checked.dtype)
+    # Unlike the other normalizations, this one lets its statistics be differentiated.
+    variance, average = torch.var_mean(grouped, 2, correction=0)
+    return output, average.to(mean.dtype), (variance + eps).rsqrt().to(mean.dtype)
 
 
 differentiable_form("_weight_norm_interface", replaces="all")(weight_norm)
@@ -136,6 +142,14 @@ def cdist(x1: Tensor, x2: Tensor, p: float, _: Any = None) -> Tensor:
 def cdist_backward(grad: Tensor, x1: Tensor, x2: Tensor, p: float, _: Tensor) -> Tensor:
     x1 = x1.expand(*grad.shape[:-2], *x1.shape[-2:])
     return vjp(lambda x: cdist(x, x2, p), x1)[1](grad)[0]
+
+
+@differentiable_form("linalg_vector_norm", replaces="forward")
+def vector_norm(x: Tensor, order: Any, dim: Any, keepdim: bool, dtype: Any) -> Any:
+    # The norm of nothing is a constant, and torch's formula divides by it.
+    if x.numel():
+        return NotImplemented
+    return torch.linalg.vector_norm(x.detach(), order, dim, keepdim, dtype=dtype)
 
 
 differentiable_form("_pdist_forward", replaces="all")(pdist)
@@ -200,3 +214,140 @@ def solve(a: Tensor, b: Tensor, left: bool, check_errors: bool) -> tuple[Tensor,
     lu, pivots, _ = torch.linalg.lu_factor_ex(a)
     x = torch.linalg.lu_solve(lu, pivots, b.unsqueeze(-1) if vectors else b, left=left)
     return x.squeeze(-1) if vectors else x, *others
+
+
+@differentiable_form("triangular_solve", replaces="forward")
+def triangular_solve(b: Tensor, a: Tensor, upper: bool, transpose: bool, unit: bool) -> Any:
+    matrix = a.mT if transpose else a
+    x = torch.linalg.solve_triangular(matrix, b, upper=upper != transpose, unitriangular=unit)
+    return x, a.expand(*x.shape[:-2], *a.shape[-2:]).clone()
+
+
+@differentiable_form("linalg_householder_product", replaces="all")
+def householder_product(a: Tensor, tau: Tensor) -> Any:
+    torch.linalg.householder_product(a.detach(), tau.detach())  # Checks the arguments.
+    if not tau.shape[-1]:
+        return NotImplemented
+    identity = torch.eye(*a.shape[-2:], dtype=a.dtype, device=a.device)
+    vectors, product = a.tril(-1) + identity, identity
+    for i in reversed(range(tau.shape[-1])):
+        v = vectors[..., i : i + 1]
+        product = product - tau[..., i, None, None] * v * (v.mH @ product)
+    return product
+
+
+@differentiable_form("_linalg_eigh", replaces="forward")
+def eigh(a: Tensor, triangle: str, with_vectors: bool) -> Any:
+    # torch's tangent divides by zero on the diagonal and then overwrites it, which gives NaN in
+    # a later backward. Its backward does not.
+    level = C.current_frame().level
+    if level.kind != "jvp" or level.peel(a)[0] is a or C.tangent_of(a) is None or a.is_complex():
+        return NotImplemented
+    return tangent_from_backward("aten::_linalg_eigh", (a, triangle, with_vectors))
+
+
+# ---- Products, whose tangents torch computes by dividing, with a patch for a single zero
+
+
+def _as(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return x if dtype is None else x.to(dtype)
+
+
+@differentiable_form("cumprod", replaces="forward")
+def cumprod(x: Tensor, dim: int, dtype: torch.dtype | None) -> Any:
+    if not x.dim() or x.size(dim) < 2:
+        return NotImplemented
+    x, size, reach = _as(x, dtype), x.size(dim), 1
+    while reach < size:
+        done, rest = x.split([reach, size - reach], dim)
+        x, reach = torch.cat([done, rest * x.narrow(dim, 0, size - reach)], dim), 2 * reach
+    return x
+
+
+@differentiable_form("prod.dim_int", replaces="forward")
+def prod_along(x: Tensor, dim: int, keepdim: bool, dtype: torch.dtype | None) -> Any:
+    if not x.dim() or x.size(dim) < 2:
+        return NotImplemented
+    x = _as(x, dtype)
+    while (size := x.size(dim)) > 1:
+        first, second, odd = x.split([size // 2, size // 2, size % 2], dim)
+        x = torch.cat([first * second, odd], dim)
+    return x if keepdim else x.squeeze(dim)
+
+
+differentiable_form("prod", replaces="forward")(lambda x, dtype: prod_along(x.flatten(), 0, False, dtype))
+
+
+@differentiable_form("scatter_reduce.two", replaces="forward")
+def scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, include_self: bool) -> Any:
+    """torch gives a product no tangent at all. This one is exact to the second order at zeros."""
+    if how != "prod":
+        return NotImplemented
+    source = source[tuple(slice(size) for size in index.shape)] if source.dim() == index.dim() else source
+
+    def total(own: Tensor, scattered: Tensor) -> Tensor:
+        return own.scatter_add(dim, index, scattered)
+
+    if not include_self:
+        x = x.masked_fill(total(torch.zeros_like(x), torch.ones_like(source)) != 0, 1)
+    factors = [torch.where(each == 0, 1, each) for each in (x, source)]
+    zeros = [torch.where(each == 0, each, 0) for each in (x, source)]
+    value = factors[0].detach().scatter_reduce(dim, index, factors[1].detach(), "prod")
+    growth = total(*((each / each.detach()).log() for each in factors)).exp()
+    count, single = total((x == 0).long(), (source == 0).long()), total(*zeros)
+    pair = (single * single - total(*(each * each for each in zeros))) / 2
+    of_zeros = torch.where(count == 1, single, torch.where(count == 2, pair, (count == 0).to(x.dtype)))
+    return value * growth * of_zeros
+
+
+# ---- Activations
+
+
+@differentiable_form("glu", replaces="forward")
+def glu(x: Tensor, dim: int) -> Any:
+    if not x.dim() or x.size(dim) % 2 or not x.size(dim):
+        return NotImplemented
+    value, gate = x.chunk(2, dim)
+    return value * gate.sigmoid()
+
+
+@differentiable_form("hardsigmoid_backward", replaces="all")
+def hardsigmoid_backward(grad: Tensor, x: Tensor) -> Tensor:
+    return torch.where((x > -3) & (x < 3), grad / 6, 0)
+
+
+@differentiable_form("_safe_softmax", replaces="forward")
+def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+    hidden = x.isneginf().all(dim, keepdim=True)
+    return x.masked_fill(hidden, 0).softmax(dim, dtype=dtype).masked_fill(hidden, 0)
+
+
+@differentiable_form("logaddexp", replaces="all")
+def logaddexp(a: Tensor, b: Tensor) -> Any:
+    if a.is_complex() or b.is_complex():
+        return NotImplemented
+    # torch's formula overflows where one term is -inf, as a masked one is.
+    value = torch.logaddexp(a.detach(), b.detach())
+    finite = value.isfinite()
+    shares = [torch.where(finite, each - value, 0).exp() for each in (a, b)]
+    change = (shares[0] + shares[1]).log()
+    return value + (change - change.detach())
+
+
+# ---- Losses
+
+
+@differentiable_form("torch_nn::_linear_cross_entropy_batch_chunked", replaces="all")
+def linear_cross_entropy(
+    x: Tensor, matrix: Tensor, target: Tensor, bias: Any, weight: Any, reduction: str, *rest: Any
+) -> tuple[Tensor, ...]:
+    """The operator computes its gradients ahead, for whatever requires grad at one level only."""
+    ignore_index, smoothing = rest[:2]
+    options = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": smoothing}
+    loss = F.cross_entropy(F.linear(x, matrix, bias), target, weight, **options)
+    return loss, *[x.new_empty(0)] * 3
+
+
+@differentiable_form("torch_nn::_linear_cross_entropy_batch_chunked_no_reduction", replaces="all")
+def linear_cross_entropies(*arguments: Any) -> Tensor:
+    return linear_cross_entropy(*arguments[:5], "none", arguments[5], 0.0)[0]

@@ -11,6 +11,7 @@ from torchext.rules.support import (
     Shared,
     aten,
     composite_kernel,
+    flatten_examples,
     fold,
     map_results,
     pad_rank,
@@ -40,7 +41,7 @@ def stacks(*cores: int) -> Function:
 
 
 rule("""
-    linalg_cholesky_ex cholesky cholesky_inverse linalg_inv_ex linalg_matrix_exp linalg_qr geqrf
+    linalg_cholesky_ex cholesky cholesky_inverse linalg_inv_ex linalg_qr geqrf
     linalg_lu linalg_lu_factor_ex linalg_ldl_factor_ex linalg_eig _linalg_eigvals _linalg_eigh
     _linalg_svd _linalg_det _linalg_slogdet
 """)(stacks(2))
@@ -49,6 +50,12 @@ rule("_cdist_forward _euclidean_dist")(stacks(2, 2))
 rule("linalg_householder_product lu_unpack")(stacks(2, 1))
 rule("linalg_lu_solve linalg_ldl_solve ormqr")(stacks(2, 1, 2))
 rule("linalg_pinv.atol_rtol_tensor")(stacks(2, 0, 0))
+
+
+@rule("linalg_matrix_exp")
+def matrix_exp(call: Call, self: Tensor) -> Tensor:
+    call.check_rank(0, 2)
+    return call.run((self.contiguous(),))  # The kernel views its input as one flat stack.
 
 
 def _is_vector_case(call: Call) -> bool:
@@ -72,11 +79,13 @@ def solve(call: Call, *_: Any) -> Any:
 @rule("linalg_lstsq")
 def lstsq(call: Call, a: Tensor, b: Tensor, rcond: Any, driver: Any) -> Any:
     call.check_rank(0, 2)
-    if a.shape[-2] > a.shape[-1] and driver in ("gelsd", "gelss"):
-        return NotImplemented  # Residuals are left out for the whole stack if any rank is low.
     a, b, vectors = call.batched(0), call.batched(1), _is_vector_case(call)
     b = pad_rank(b.unsqueeze(-1), a.dim() - 1) if vectors else b
     x, *rest = call.run((a, b, rcond, driver))
+    if a.shape[-2] > a.shape[-1] and driver in ("gelsd", "gelss") and rest[0].shape == (0,):
+        # One matrix of low rank costs the whole stack its residuals, but not the other examples.
+        if flatten_examples(rest[1] == a.shape[-1]).all(1).any():
+            return NotImplemented
     return x.squeeze(-1) if vectors else x, *map(_unless_omitted, rest)
 
 

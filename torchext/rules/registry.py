@@ -73,7 +73,8 @@ def move_to_front(who: str, answer: Any, size: int) -> tuple[list[Any], list[boo
 
 def _into(table: dict[str, Any], names: str, entry: Callable[[Function], Any]) -> Function:
     def register(function: Function) -> Function:
-        table.update({f"aten::{name}": entry(function) for name in names.split()})
+        for name in names.split():
+            table[name if "::" in name else f"aten::{name}"] = entry(function)
         return function
 
     return register
@@ -93,5 +94,6 @@ def differentiable_form(names: str, replaces: str) -> Function:
     """Registers `function(*arguments)` for use where torch's derivatives are missing or wrong.
 
     `replaces` is `"forward"` if only tangents are at fault, and `"all"` if the backward is too.
+    The function may return `NotImplemented` for arguments that torch handles well.
     """
     return _into(differentiable_forms, names, lambda function: (replaces, function))

@@ -18,7 +18,7 @@ def derive(op: OpOverload) -> Function | None:
     has = op.has_kernel_for_dispatch_key
     if has(DispatchKey.CompositeImplicitAutograd):
         # With a kernel of the backend's own, it is not taken apart before it gets here.
-        native = has(DispatchKey.CPU) or has(DispatchKey.CUDA) or has(DispatchKey.Autograd)
+        native = has(DispatchKey.CPU) or has(DispatchKey.CUDA)
         writes = op._schema.is_mutable
         if native and not writes and torch.Tag.pointwise not in op.tags:
             return composite_kernel(op, DispatchKey.CompositeImplicitAutograd)

@@ -1,0 +1,71 @@
+"""Times each workload beside its peer, and prints a table of ratios."""
+
+import argparse
+import os
+import warnings
+
+import torch
+from harness import measure, peak_bytes
+from workloads import WORKLOADS
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.3g} µs" if seconds < 1e-3 else f"{seconds * 1e3:.3g} ms"
+
+
+def draw(ratios: dict[str, tuple[float, float | None]], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 0.35 * len(ratios) + 1), layout="constrained")
+    axes = figure.subplots()
+    axes.barh(list(ratios), [ratio - 1 for ratio, _ in ratios.values()], left=1)
+    targets = {title: target for title, (_, target) in ratios.items() if target}
+    axes.plot(list(targets.values()), list(targets), "k|", markersize=14, label="target")
+    axes.set(xscale="log", xlabel="the peer's time over torchext's (right of 1 is faster)")
+    axes.invert_yaxis()
+    axes.legend()
+    figure.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="run only workloads with one of these in the title")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--seconds", type=float, default=4, help="time for each workload")
+    parser.add_argument("--scale", type=int, default=1, help="multiplies each batch")
+    parser.add_argument("--chart", metavar="FILE", help="also draw the ratios (needs matplotlib)")
+    options = parser.parse_args()
+    if options.device != "cpu":
+        torch.set_default_device(options.device)
+    warnings.filterwarnings("ignore", module="torch")  # The peer's notes on its own fallback.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+
+    print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads\n")
+    print("| Workload | torchext | Peer | Ratio | Target | Peak memory, over the peer's | Others |")
+    print("|---|---|---|---|---|---|---|")
+    ratios = {}
+    for title, build in WORKLOADS.items():
+        if options.words and not any(word in title for word in options.words):
+            continue
+        torch.manual_seed(0)
+        contest = build(options.scale)
+        times = measure(contest, options.seconds)
+        ours, peer = times.pop("torchext"), times.pop(contest.peer_name)
+        ratios[title] = peer / ours, contest.target
+        target = "" if contest.target is None else f"{contest.target:.3g}"
+        cells = [
+            title,
+            duration(ours),
+            f"{contest.peer_name} {duration(peer)}",
+            f"{peer / ours:.2f}",
+            target + (" (missed)" if peer / ours < (contest.target or 0) else ""),
+            f"{peak_bytes(contest.ours) / max(peak_bytes(contest.peer), 1):.2f}",
+            ", ".join(f"{name} {duration(seconds)}" for name, seconds in times.items()),
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+    if options.chart:
+        draw(ratios, options.chart)
+
+
+if __name__ == "__main__":
+    main()

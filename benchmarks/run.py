@@ -29,7 +29,9 @@ def draw(ratios: dict[str, tuple[float, float | None]], path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", help="run only workloads with one of these in the title")
+    parser.add_argument(
+        "words", nargs="*", help="run only workloads with one of these in the title"
+    )
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seconds", type=float, default=4, help="time for each workload")
     parser.add_argument("--scale", type=int, default=1, help="multiplies each batch")

@@ -138,7 +138,9 @@ def lstm(scale: int = 1) -> Contest:
 
 @workload("Per-sample gradients, embedding 1000x32, 64 x 16 tokens")
 def embedding(scale: int = 1) -> Contest:
-    return per_sample(Pooled(nn.Embedding(1000, 32), 32), torch.randint(1000, (64 * scale, 16)), None)
+    return per_sample(
+        Pooled(nn.Embedding(1000, 32), 32), torch.randint(1000, (64 * scale, 16)), None
+    )
 
 
 @workload("vmap(grad) of grid_sample, 64 images of 32x32")
@@ -174,7 +176,9 @@ def ensemble(scale: int = 1) -> Contest:
         return lambda: torch.autograd.grad(losses(params).sum(), list(params.values()))
 
     def loop() -> Any:
-        return [torch.autograd.grad(F.cross_entropy(m(x), y), list(m.parameters())) for m in members]
+        return [
+            torch.autograd.grad(F.cross_entropy(m(x), y), list(m.parameters())) for m in members
+        ]
 
     return both(prepare, 1.1, others={"loop": loop}, unchecked=("loop",))
 

@@ -22,7 +22,9 @@ namespace torchext {
 namespace {
 
 // Python objects that C++ keeps are never released: it may outlive the interpreter.
-py::handle keep(py::object object) { return object.release(); }
+py::handle keep(py::object object) {
+  return object.release();
+}
 
 // ---- Boxed values
 
@@ -98,7 +100,9 @@ Rule to_rule(py::object function) {
   return [function = keep(std::move(function))](Call& call) {
     {
       py::gil_scoped_acquire gil;
-      const auto dim_of = [](const Operand& x) { return x.batched ? py::object(py::int_(0)) : py::none(); };
+      const auto dim_of = [](const Operand& x) {
+        return x.batched ? py::object(py::int_(0)) : py::none();
+      };
       py::tuple in_dims(call.arity()), arguments(call.arity());
       for (size_t i = 0; i < call.arity(); ++i) {
         if (is_list_of_tensors(call[i])) {
@@ -216,8 +220,8 @@ Operand peel(const Level& level, const Tensor& tensor) {
   const Wrapper* wrapper = Wrapper::of(tensor, level);
   Operand operand = wrapper ? Operand{wrapper->inner(), wrapper->batched()} : Operand{tensor};
   // A tensor of a transform that ended inside this one may hide one of ours.
-  if (const Wrapper* other = Wrapper::of(tensor); other && !wrapper &&
-                                                  !other->level()->running() && !other->batched()) {
+  if (const Wrapper* other = Wrapper::of(tensor);
+      other && !wrapper && !other->level()->running() && !other->batched()) {
     return peel(level, other->inner());
   }
   return operand;
@@ -250,13 +254,15 @@ void bind_levels(py::module_& m) {
       .def_property_readonly("running", [](PyLevel& self) { return self.level->running(); })
       .def_property_readonly("batch_size", [](PyLevel& self) { return self.level->batch_size; })
       .def_property_readonly("randomness", [](PyLevel& self) { return self.level->randomness; })
-      .def_property_readonly("outside_write", [](PyLevel& self) { return self.level->outside_write; })
+      .def_property_readonly("outside_write",
+                             [](PyLevel& self) { return self.level->outside_write; })
       .def("take_split",
            [](PyLevel& self) -> py::object {
              const auto split = std::exchange(self.level->split, std::nullopt);
              return split ? py::object(py::make_tuple(split->keys)) : py::none();
            })
-      .def("wrap_input", raising([](PyLevel& self, const Tensor& tensor, std::optional<int64_t> dim) {
+      .def("wrap_input",
+           raising([](PyLevel& self, const Tensor& tensor, std::optional<int64_t> dim) {
              const Tensor value = dim.value_or(0) ? tensor.movedim(*dim, 0) : settled(tensor);
              Tensor wrapped = wrap_outsider(self.level, value, dim.has_value());
              if (!self.level->differentiates()) {
@@ -308,13 +314,16 @@ void bind_levels(py::module_& m) {
   };
   py::class_<PyFrame>(m, "Frame", py::module_local())
       .def_property_readonly("level", [](PyFrame& self) { return PyLevel{self.frame->level}; })
-      .def_property_readonly("parent", [=](PyFrame& self) { return to_python_frame(self.frame->parent.get()); })
+      .def_property_readonly(
+          "parent", [=](PyFrame& self) { return to_python_frame(self.frame->parent.get()); })
       .def_property_readonly("grad_mode", [](PyFrame& self) { return self.frame->grad_mode; })
-      .def_property_readonly("fw_grad_mode", [](PyFrame& self) { return self.frame->fw_grad_mode; });
+      .def_property_readonly("fw_grad_mode",
+                             [](PyFrame& self) { return self.frame->fw_grad_mode; });
   m.def("current_frame", [=] { return to_python_frame(current_frame()); });
   m.def("run_in_frame", raising([](const PyFrame* frame, py::object function, py::tuple args) {
           py::object result;
-          run_in_frame(frame ? frame->frame : FramePtr(), [&] { result = call(function, args, {}); });
+          run_in_frame(frame ? frame->frame : FramePtr(),
+                       [&] { result = call(function, args, {}); });
           return result;
         }));
   m.def("run_without_autograd", raising([](py::object function) {
@@ -345,7 +354,8 @@ void bind_wrappers(py::module_& m) {
   py::class_<Layers>(m, "Layers", py::module_local())
       .def(py::init<const Tensor&>())
       .def("around", raising([](Layers& self, const Tensor& data) { return self.around(data); }));
-  m.def("forget_operator", raising([](const std::string& name) { Operator::forget(find_operator(name)); }));
+  m.def("forget_operator",
+        raising([](const std::string& name) { Operator::forget(find_operator(name)); }));
   m.def("names_with_rules", names_with_rules);
 }
 
@@ -367,15 +377,18 @@ void bind_autocast(py::module_& m) {
         self.set(op, {cast, std::move(detail)});
       });
   const auto slot_of = [](Region& region, const std::string& device) -> auto& {
-    return region.policies.at(std::ranges::find(kDevices, at::Device(device).type()) - kDevices.begin());
+    return region.policies.at(std::ranges::find(kDevices, at::Device(device).type()) -
+                              kDevices.begin());
   };
   py::class_<Region>(m, "Region", py::module_local())
       .def_readwrite("keeps_cache", &Region::keeps_cache)
       .def_readwrite("detects_overflow", &Region::detects_overflow)
-      .def("has_policy", [=](Region& self, const std::string& device) { return bool(slot_of(self, device)); })
-      .def("set_policy", [=](Region& self, const std::string& device, std::shared_ptr<Policy> policy) {
-        slot_of(self, device) = std::move(policy);
-      });
+      .def("has_policy",
+           [=](Region& self, const std::string& device) { return bool(slot_of(self, device)); })
+      .def("set_policy",
+           [=](Region& self, const std::string& device, std::shared_ptr<Policy> policy) {
+             slot_of(self, device) = std::move(policy);
+           });
   m.def("copy_region", [] { return current_region() ? *current_region() : Region(); });
   m.def("exchange_region", exchange_region);
   m.def("clear_cache", [] {

@@ -41,7 +41,9 @@ def train(name: str, ensemble: Ensemble, autocast: Any, epochs: int) -> tuple[fl
     images, labels, test_images, test_labels = load_split()
     order = torch.Generator().manual_seed(0)
     batches = [
-        batch for _ in range(epochs) for batch in torch.randperm(len(images), generator=order).split(32)
+        batch
+        for _ in range(epochs)
+        for batch in torch.randperm(len(images), generator=order).split(32)
     ]
     optimizer = torch.optim.Adam(params)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=len(batches))

@@ -20,7 +20,9 @@ def overloads_of(caller: str, op: Any) -> list[OpOverload]:
         qualified = found if "::" in found else f"aten::{found}"
         try:
             namespace, _, base = qualified.partition("::")
-            found = by_name(qualified) if "." in base else getattr(getattr(torch.ops, namespace), base)
+            found = (
+                by_name(qualified) if "." in base else getattr(getattr(torch.ops, namespace), base)
+            )
         except AttributeError:
             raise ValueError(f"{caller}: there is no operator named {op!r}") from None
     if isinstance(found, OpOverload):
@@ -35,7 +37,9 @@ def overloads_of(caller: str, op: Any) -> list[OpOverload]:
     )
 
 
-def split_keywords(op: OpOverload, values: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def split_keywords(
+    op: OpOverload, values: tuple[Any, ...]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Parts a full list of arguments into positional and keyword-only ones."""
     schema = op._schema.arguments
     keywords = {each.name: value for each, value in zip(schema, values) if each.kwarg_only}

@@ -33,7 +33,9 @@ bool is_ordinary(const Tensor& tensor) {
          tensor.has_storage();
 }
 
-int64_t version_of(const Tensor& tensor) { return tensor.is_inference() ? -1 : tensor._version(); }
+int64_t version_of(const Tensor& tensor) {
+  return tensor.is_inference() ? -1 : tensor._version();
+}
 
 // A plain value that any later use can share, whatever its grad mode or transform.
 Tensor make_cast(const Tensor& source, at::ScalarType dtype) {
@@ -118,8 +120,11 @@ void CastCache::insert(const Tensor& source, View view, const Tensor& cast) {
   auto& entries =
       sources_.try_emplace(storage.unsafeGetStorageImpl(), Source{storage.getWeakStorageImpl(), {}})
           .first->second.entries;
-  Entry entry{std::move(view), version_of(source), cast.storage().getWeakStorageImpl(),
-              at::DimVector(cast.strides()), {}};
+  Entry entry{std::move(view),
+              version_of(source),
+              cast.storage().getWeakStorageImpl(),
+              at::DimVector(cast.strides()),
+              {}};
   const auto old = std::ranges::find(entries, entry.view, &Entry::view);
   if (old == entries.end()) {
     // Slices of a large tensor, such as the batches of a data set, must not pile up either.
@@ -163,7 +168,8 @@ void CastCache::invalidate(const Tensor& written) {
     return;
   }
   std::lock_guard lock(mutex_);
-  const auto found = sources_.find(written.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+  const auto found =
+      sources_.find(written.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
   if (found != sources_.end()) {
     forget(found->second);
     sources_.erase(found);

@@ -23,9 +23,12 @@ bool has_nonfinite(const Tensor& tensor) {
 }
 
 bool has_finite_inputs(Values arguments) {
-  const auto is_infinite = [](const IValue& v) { return v.isDouble() && !std::isfinite(v.toDouble()); };
+  const auto is_infinite = [](const IValue& v) {
+    return v.isDouble() && !std::isfinite(v.toDouble());
+  };
   return std::ranges::none_of(arguments, is_infinite) &&
-         !any_tensor(arguments, [](const Tensor& t) { return !is_readable(t) || has_nonfinite(t); });
+         !any_tensor(arguments,
+                     [](const Tensor& t) { return !is_readable(t) || has_nonfinite(t); });
 }
 
 bool leaves_memory_unset(const OperatorHandle& op) {

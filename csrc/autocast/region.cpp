@@ -13,7 +13,9 @@ std::atomic<int> overflow_detectors{0};
 
 }  // namespace
 
-const Region* current_region() { return carried_region.get(); }
+const Region* current_region() {
+  return carried_region.get();
+}
 
 std::optional<Region> exchange_region(std::optional<Region> region) {
   const Region next = region.value_or(Region());
@@ -29,6 +31,8 @@ std::optional<Region> exchange_region(std::optional<Region> region) {
   return saved;
 }
 
-bool anyone_detects_overflow() { return overflow_detectors.load(std::memory_order_relaxed) > 0; }
+bool anyone_detects_overflow() {
+  return overflow_detectors.load(std::memory_order_relaxed) > 0;
+}
 
 }  // namespace torchext::autocast

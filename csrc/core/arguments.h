@@ -84,8 +84,8 @@ void edit_tensors(Values values, Edit&& edit) {
 
 inline bool is_written(const c10::Argument& argument) {
   const c10::AliasInfo* alias = argument.alias_info();
-  return alias && (alias->isWrite() || (!alias->containedTypes().empty() &&
-                                        alias->containedTypes().front().isWrite()));
+  return alias && (alias->isWrite() ||
+                   (!alias->containedTypes().empty() && alias->containedTypes().front().isWrite()));
 }
 
 inline bool is_aten(const OperatorHandle& op) {

@@ -47,9 +47,8 @@ class OperatorTable {
   };
 
   OperatorTable()
-      : listening_(
-            c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<Listener>(*this))) {
-  }
+      : listening_(c10::Dispatcher::singleton().addRegistrationListener(
+            std::make_unique<Listener>(*this))) {}
 
   static OperatorTable& instance() {
     static auto* table = new OperatorTable();

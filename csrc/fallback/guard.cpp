@@ -56,7 +56,9 @@ struct MissingDerivative : torch::autograd::Node {
   const bool raises;
 };
 
-int64_t version_of(const Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
+int64_t version_of(const Tensor& tensor) {
+  return tensor.is_inference() ? 0 : tensor._version();
+}
 
 class Guard {
  public:

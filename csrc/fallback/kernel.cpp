@@ -30,9 +30,9 @@ void kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   const DispatchKeySet rest = ks & DispatchKeySet(DispatchKeySet::FULL_AFTER, keys::kFallback);
   const Mode* mode = carried_mode.get();
   // Transforms and torch's autocast kernels call the operator anew, and we see it then.
-  constexpr DispatchKeySet recall =
-      DispatchKeySet({keys::kFront, DispatchKey::FuncTorchDynamicLayerFrontMode,
-                      DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA, DispatchKey::AutocastXPU});
+  constexpr DispatchKeySet recall = DispatchKeySet(
+      {keys::kFront, DispatchKey::FuncTorchDynamicLayerFrontMode, DispatchKey::AutocastCPU,
+       DispatchKey::AutocastCUDA, DispatchKey::AutocastXPU});
   if (!mode || rest.has_any(recall) || has_autograd_kernel(op, ks)) {
     return op.redispatchBoxed(rest, stack);
   }
@@ -41,7 +41,8 @@ void kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   if (*mode == Mode::kNothing || guarded == stack) {
     return run();
   }
-  const auto restore = c10::make_scope_exit([outer = std::exchange(guarded, stack)] { guarded = outer; });
+  const auto restore =
+      c10::make_scope_exit([outer = std::exchange(guarded, stack)] { guarded = outer; });
   guard(op, *stack, *mode, ks.has_any(c10::autograd_dispatch_keyset), run);
 }
 

@@ -79,8 +79,8 @@ void convolution_backward(Call& call) {
   if (wanted[0] && !weight.batched) {
     const Tensor images = placeholder(grad, input.shape(), size);
     grad_input = split_out(
-        std::get<0>(geometry.backward(merge_into(grad, 0), images, weight.value, 1, true, false)), 0,
-        size);
+        std::get<0>(geometry.backward(merge_into(grad, 0), images, weight.value, 1, true, false)),
+        0, size);
   }
   if (grouped_input || wanted[1]) {
     const Tensor filters =

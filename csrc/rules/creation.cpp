@@ -51,7 +51,8 @@ void zeros_for_tangent(Call& call) {
     return call.returns(at::_new_zeros_with_same_feature_meta(self.value, other.value, count + 1));
   }
   const Tensor leading = self.batched ? self.value.movedim(0, -1) : self.value;
-  call.returns(at::_new_zeros_with_same_feature_meta(leading, other.value, count).movedim(count, 0));
+  call.returns(
+      at::_new_zeros_with_same_feature_meta(leading, other.value, count).movedim(count, 0));
 }
 
 // `cat`, or `stack` with one `extra` dimension.
@@ -85,7 +86,9 @@ void random_elementwise(Call& call) {
   call.run();
 }
 
-void random_fill(Call& call) { call.is_tensor(1) ? random_elementwise(call) : call.run(); }
+void random_fill(Call& call) {
+  call.is_tensor(1) ? random_elementwise(call) : call.run();
+}
 
 // Each row along the last dimension is one distribution.
 void random_rows(Call& call) {
@@ -110,10 +113,26 @@ const RegisterRules registered({
     {{"_new_zeros_with_same_feature_meta"}, zeros_for_tangent},
     {{"cat"}, [](Call& call) { join(call, 0); }},
     {{"stack"}, [](Call& call) { join(call, 1); }},
-    {{"bernoulli", "bernoulli.p", "bernoulli.Tensor", "binomial", "poisson", "_standard_gamma",
-      "normal.Tensor_Tensor", "normal.Tensor_float", "normal.float_Tensor", "normal_functional",
-      "cauchy", "exponential", "geometric", "log_normal", "uniform", "random", "random.from",
-      "random.to", "native_dropout", "_fused_dropout"},
+    {{"bernoulli",
+      "bernoulli.p",
+      "bernoulli.Tensor",
+      "binomial",
+      "poisson",
+      "_standard_gamma",
+      "normal.Tensor_Tensor",
+      "normal.Tensor_float",
+      "normal.float_Tensor",
+      "normal_functional",
+      "cauchy",
+      "exponential",
+      "geometric",
+      "log_normal",
+      "uniform",
+      "random",
+      "random.from",
+      "random.to",
+      "native_dropout",
+      "_fused_dropout"},
      random_elementwise},
     {{"bernoulli_.Tensor", "bernoulli_.float", "cauchy_", "exponential_", "geometric_",
       "log_normal_", "normal_", "uniform_", "random_", "random_.from", "random_.to"},

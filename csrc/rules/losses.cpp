@@ -42,15 +42,17 @@ struct Classified {
         weight(call.operand(first + 2)),
         ignored(call[first + 4].toSymInt()) {
     check_rank(call, first, 1, 4);
-    check_rank(call, first + 1, has_rows ? scores.dim() - 2 : 0, std::max<int64_t>(scores.dim() - 2, 1));
+    check_rank(call, first + 1, has_rows ? scores.dim() - 2 : 0,
+               std::max<int64_t>(scores.dim() - 2, 1));
     if (!has_rows) {
       scores = scores.unsqueeze(1);
       targets = targets.reshape_symint({call.batch_size, 1});
     }
     TORCH_CHECK(scores.sym_size(1) == targets.sym_size(1), "nll_loss: ", scores.sym_size(1),
                 " rows of scores do not match ", targets.sym_size(1), " targets");
-    TORCH_CHECK(!weight.defined() || (weight.rank() == 1 && weight.shape()[0] == scores.sym_size(2)),
-                "nll_loss: `weight` must have one element for each class");
+    TORCH_CHECK(
+        !weight.defined() || (weight.rank() == 1 && weight.shape()[0] == scores.sym_size(2)),
+        "nll_loss: `weight` must have one element for each class");
     call[first] = merge_into(scores, 0);
     call[first + 1] = merge_into(targets, 0);
     call[first + 2] = IValue();

@@ -10,18 +10,19 @@ Tensor product(const Call& call, const Operand& a, const Operand& b) {
     return a.rank() == 2 ? a.value.mm(b.value) : a.value.bmm(b.value);
   }
   const int64_t rank = a.rank();
-  TORCH_CHECK(a.shape().back() == b.shape()[rank - 2] && (rank == 2 || a.shape()[0] == b.shape()[0]),
-              call.op.operator_name().name, ": shapes ", a.shape(), " and ", b.shape(),
-              " cannot be multiplied");
+  TORCH_CHECK(
+      a.shape().back() == b.shape()[rank - 2] && (rank == 2 || a.shape()[0] == b.shape()[0]),
+      call.op.operator_name().name, ": shapes ", a.shape(), " and ", b.shape(),
+      " cannot be multiplied");
   if (a.shape().back() == 1 && a.value.scalar_type() == b.value.scalar_type()) {
     // An outer product, as in the per-example gradient of a linear layer. Its layout follows the
     // operands', so fix it: a product of matrices is contiguous.
     return a.value.contiguous().mul(b.value.contiguous()).contiguous();
   }
   if (a.batched && b.batched) {
-    return rank == 2 ? a.value.bmm(b.value)
-                     : split_out(merge_into(a.value, 0).bmm(merge_into(b.value, 0)), 0,
-                                 call.batch_size);
+    return rank == 2
+               ? a.value.bmm(b.value)
+               : split_out(merge_into(a.value, 0).bmm(merge_into(b.value, 0)), 0, call.batch_size);
   }
   if (a.batched) {
     // B,N,K x K,M -> (B*N),K x K,M
@@ -38,8 +39,12 @@ Tensor product(const Call& call, const Operand& a, const Operand& b) {
   return split_out(product(call, a, {merge_into(b.value, rank - 1)}), rank - 1, call.batch_size);
 }
 
-Operand as_column(const Operand& vector) { return {vector.value.unsqueeze(-1), vector.batched}; }
-Operand as_row(const Operand& vector) { return {vector.value.unsqueeze(-2), vector.batched}; }
+Operand as_column(const Operand& vector) {
+  return {vector.value.unsqueeze(-1), vector.batched};
+}
+Operand as_row(const Operand& vector) {
+  return {vector.value.unsqueeze(-2), vector.batched};
+}
 
 // The product of arguments `first` and `first + 1`, which have the given ranks.
 Tensor product_of(const Call& call, size_t first, int64_t left, int64_t right) {

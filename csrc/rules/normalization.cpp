@@ -29,8 +29,9 @@ void as_channels(Call& call) {
   for (const auto& [statistics, copy] : updated) {
     statistics.variable_data().copy_(copy.view_as(statistics));
   }
-  edit_tensors(call.results(),
-               [&](Tensor& result) { result = split_out(result, result.dim() > 1, call.batch_size); });
+  edit_tensors(call.results(), [&](Tensor& result) {
+    result = split_out(result, result.dim() > 1, call.batch_size);
+  });
 }
 
 void check_normalized_shape(const Operand& operand, SymIntArrayRef shape, bool whole) {
@@ -83,10 +84,11 @@ void layer_norm_backward(Call& call) {
   Tensor grad_input, grad_weight, grad_bias;
   if (wanted[0]) {
     const Tensor scaled = weight.batched ? grad.mul(aligned(weight, rank)) : grad;
-    grad_input = std::get<0>(at::native_layer_norm_backward_symint(
-                                 scaled, x, shape, mean, rstd,
-                                 weight.batched ? Tensor() : weight.value, {}, {true, false, false}))
-                     .to(input.value.scalar_type());
+    grad_input =
+        std::get<0>(at::native_layer_norm_backward_symint(scaled, x, shape, mean, rstd,
+                                                          weight.batched ? Tensor() : weight.value,
+                                                          {}, {true, false, false}))
+            .to(input.value.scalar_type());
   }
   if (wanted[1] && weight.defined()) {
     Tensor centred = x.sub(mean), scale = rstd;

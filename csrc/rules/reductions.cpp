@@ -46,7 +46,8 @@ Rule whole(const char* twin_name) {
     Stack stack{self};
     for (const c10::Argument& argument : c10::ArrayRef(arguments).slice(1)) {
       if (argument.name() == "dim") {
-        stack.push_back(many_dims ? IValue(at::IntArrayRef(dims_between(1, self.dim()))) : IValue(1));
+        stack.push_back(many_dims ? IValue(at::IntArrayRef(dims_between(1, self.dim())))
+                                  : IValue(1));
       } else if (argument.name() == "keepdim") {
         stack.emplace_back(false);
       } else {
@@ -84,10 +85,32 @@ const RegisterRules registered({
       "linalg__powsum", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype",
       "count_nonzero.dim_IntList", "hash_tensor"},
      along({.none_means_all = true})},
-    {{"prod.dim_int", "max.dim", "min.dim", "all.dim", "any.dim", "median.dim", "nanmedian.dim",
-      "mode", "kthvalue", "topk", "sort", "sort.stable", "cumsum", "cumsum_", "cumprod", "cumprod_",
-      "cummax", "cummin", "logcumsumexp", "_logcumsumexp", "flip", "_softmax", "_log_softmax",
-      "_safe_softmax", "_softmax_backward_data", "_log_softmax_backward_data"},
+    {{"prod.dim_int",
+      "max.dim",
+      "min.dim",
+      "all.dim",
+      "any.dim",
+      "median.dim",
+      "nanmedian.dim",
+      "mode",
+      "kthvalue",
+      "topk",
+      "sort",
+      "sort.stable",
+      "cumsum",
+      "cumsum_",
+      "cumprod",
+      "cumprod_",
+      "cummax",
+      "cummin",
+      "logcumsumexp",
+      "_logcumsumexp",
+      "flip",
+      "_softmax",
+      "_log_softmax",
+      "_safe_softmax",
+      "_softmax_backward_data",
+      "_log_softmax_backward_data"},
      along({})},
     {{"glu", "glu_backward", "glu_jvp", "glu_backward_jvp", "_fft_c2c", "_fft_c2r", "_fft_r2c",
       "rot90"},

@@ -67,7 +67,9 @@ inline void check_rank(const Call& call, size_t i, int64_t low, int64_t high) {
 }
 
 // For an operator that does not mind the batch dimension at all.
-inline void unchanged(Call& call) { call.run(); }
+inline void unchanged(Call& call) {
+  call.run();
+}
 
 // Runs torch's own kernel, for one that is written in terms of other operators.
 inline void expand_kernel(Call& call) {

@@ -22,10 +22,14 @@ Tensor only_element(const Call& call) {
   return self.value.reshape_symint({call.batch_size});
 }
 
-void item(Call& call) { call.returns(agreed(call, only_element(call))); }
+void item(Call& call) {
+  call.returns(agreed(call, only_element(call)));
+}
 
 // Examples need only agree on being zero or not.
-void is_nonzero(Call& call) { call.returns(agreed(call, only_element(call).ne(0)).toBool()); }
+void is_nonzero(Call& call) {
+  call.returns(agreed(call, only_element(call).ne(0)).toBool());
+}
 
 void all_in_each(Call& call, const Tensor& matches) {
   call.returns(agreed(call, flatten_examples(matches).all(1)).toBool());
@@ -68,7 +72,9 @@ void check_linalg_errors(Call& call) {
   call.run();
 }
 
-void is_same_size(Call& call) { call.returns(call.operand(0).shape() == call.operand(1).shape()); }
+void is_same_size(Call& call) {
+  call.returns(call.operand(0).shape() == call.operand(1).shape());
+}
 
 const RegisterRules registered({
     {{"_local_scalar_dense"}, item},

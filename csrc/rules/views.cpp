@@ -39,8 +39,8 @@ void view(Call& call) {
 }
 
 void reshape(Call& call) {
-  call.returns(call.batched(0).reshape_symint(call.batch_of(at::infer_size_dv(
-      call.shape(1), c10::multiply_integers(call.operand(0).shape())))));
+  call.returns(call.batched(0).reshape_symint(call.batch_of(
+      at::infer_size_dv(call.shape(1), c10::multiply_integers(call.operand(0).shape())))));
 }
 
 // `expand` and `repeat`, which may add leading dimensions. `first` is what happens to the batch.
@@ -147,7 +147,8 @@ void as_strided(Call& call) {
 void new_strided(Call& call) {
   const Shape sizes = call.shape(1);
   Shape strides = call.shape(2);
-  TORCH_CHECK(sizes.size() == strides.size(), "new_empty_strided: size and stride differ in length");
+  TORCH_CHECK(sizes.size() == strides.size(),
+              "new_empty_strided: size and stride differ in length");
   strides.insert(strides.begin(), extent(sizes, strides));
   call[1] = SymIntArrayRef(call.batch_of(sizes));
   call[2] = SymIntArrayRef(strides);

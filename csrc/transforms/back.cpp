@@ -118,7 +118,7 @@ class Back {
     });
     {
       Descend below(frame_);
-      functional && any_ours ? run_functional(op_, stack_, level_) : op_.callBoxed(&stack_);
+      functional&& any_ours ? run_functional(op_, stack_, level_) : op_.callBoxed(&stack_);
     }
     size_t index = 0;
     wrap_results([&](size_t, Tensor& result) {

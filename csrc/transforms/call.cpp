@@ -39,7 +39,9 @@ Call::Call(const OperatorHandle& op, const Operator& facts, Stack& stack, Frame&
       arity_(facts.arity),
       base_(stack.size() - arity_) {}
 
-bool Call::in_place() const { return !facts_.targets.empty() && facts_.targets[0] == 0; }
+bool Call::in_place() const {
+  return !facts_.targets.empty() && facts_.targets[0] == 0;
+}
 
 int Call::find(std::string_view name) const {
   return op.schema().argumentIndexWithName(name).value_or(-1);
@@ -49,7 +51,9 @@ bool Call::is_tensor(size_t i) const {
   return stack_[base_ + i].isTensor() && stack_[base_ + i].toTensor().defined();
 }
 
-Operand Call::operand(size_t i) const { return to_operand(stack_[base_ + i], *frame_.level); }
+Operand Call::operand(size_t i) const {
+  return to_operand(stack_[base_ + i], *frame_.level);
+}
 
 std::vector<Operand> Call::operands(size_t i) const {
   std::vector<Operand> found;
@@ -92,7 +96,9 @@ void Call::returns_all(Stack results) {
   std::move(results.begin(), results.end(), std::back_inserter(stack_));
 }
 
-void Call::loop() { Loop(*this).run(); }
+void Call::loop() {
+  Loop(*this).run();
+}
 
 void Call::decompose(const Decomposition& body) {
   // New wrappers have no history at this level, which has already recorded the whole operator.

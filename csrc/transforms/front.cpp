@@ -17,7 +17,9 @@ namespace {
 constexpr DispatchKeySet kAutogradKernel(keys::kLevelAutograd);
 constexpr DispatchKeySet kAliasKernel(DispatchKey::ADInplaceOrView);
 
-bool requires_grad(const Tensor& tensor) { return tensor.requires_grad(); }
+bool requires_grad(const Tensor& tensor) {
+  return tensor.requires_grad();
+}
 
 bool has_autograd_kernel(const OperatorHandle& op) {
   return op.hasKernelForDispatchKey(DispatchKey::Autograd) ||
@@ -215,13 +217,13 @@ void back_kernel(const OperatorHandle& op, DispatchKeySet, Stack* stack) {
   pending->descended = true;
 
   auto& autograd = c10::AutogradState::get_tls_state();
-  const auto restore = c10::make_scope_exit(
-      [&autograd, grad = autograd.get_grad_mode(), fw = autograd.get_fw_grad_mode(),
-       replay = autograd.get_view_replay_enabled()] {
-        autograd.set_grad_mode(grad);
-        autograd.set_fw_grad_mode(fw);
-        autograd.set_view_replay_enabled(replay);
-      });
+  const auto restore = c10::make_scope_exit([&autograd, grad = autograd.get_grad_mode(),
+                                             fw = autograd.get_fw_grad_mode(),
+                                             replay = autograd.get_view_replay_enabled()] {
+    autograd.set_grad_mode(grad);
+    autograd.set_fw_grad_mode(fw);
+    autograd.set_view_replay_enabled(replay);
+  });
   autograd.set_grad_mode(pending->grad_mode);
   autograd.set_fw_grad_mode(pending->fw_grad_mode);
   autograd.set_view_replay_enabled(pending->view_replay);
@@ -316,7 +318,8 @@ void drop_ended_levels(Tensor& tensor, Frame* frame) {
   }
 }
 
-void through_autograd(const OperatorHandle& op, Stack& stack, Frame& frame, DispatchKeySet kernels) {
+void through_autograd(const OperatorHandle& op, Stack& stack, Frame& frame,
+                      DispatchKeySet kernels) {
   auto& autograd = c10::AutogradState::get_tls_state();
   const Operator& facts = Operator::of(op);
   Pending pending{op,
@@ -333,7 +336,8 @@ void through_autograd(const OperatorHandle& op, Stack& stack, Frame& frame, Disp
     autograd.set_view_replay_enabled(pending.view_replay);
   });
   const bool custom = !facts.aten && op.hasKernelForDispatchKey(DispatchKey::Autograd);
-  const bool needed_below = custom && is_differentiated_below(last(stack, facts.arity), *frame.level);
+  const bool needed_below =
+      custom && is_differentiated_below(last(stack, facts.arity), *frame.level);
   // Strides mean little on a wrapper, so views are replayed and not rebuilt with `as_strided`.
   autograd.set_view_replay_enabled(true);
   autograd.set_fw_grad_mode(pending.fw_grad_mode && (frame.level->differentiates() || custom));
@@ -355,11 +359,12 @@ void run_without_autograd(c10::function_ref<void()> body) {
   if (!pending) {
     return body();
   }
-  const auto restore = c10::make_scope_exit([pending, grad = std::exchange(pending->grad_mode, false),
-                                             fw = std::exchange(pending->fw_grad_mode, false)] {
-    pending->grad_mode = grad;
-    pending->fw_grad_mode = fw;
-  });
+  const auto restore =
+      c10::make_scope_exit([pending, grad = std::exchange(pending->grad_mode, false),
+                            fw = std::exchange(pending->fw_grad_mode, false)] {
+        pending->grad_mode = grad;
+        pending->fw_grad_mode = fw;
+      });
   body();
 }
 

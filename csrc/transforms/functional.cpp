@@ -50,7 +50,8 @@ void write_back(const Wrapper& wrapper, const Tensor& input) {
   }
   if (functional->has_data_mutation()) {
     // A step under `no_grad` may update a leaf, and stays such a step.
-    c10::AutoGradMode mode(c10::GradMode::is_enabled() && !(input.requires_grad() && input.is_leaf()));
+    c10::AutoGradMode mode(c10::GradMode::is_enabled() &&
+                           !(input.requires_grad() && input.is_leaf()));
     input.copy_(data);
   }
   if (functional->has_metadata_mutation()) {

@@ -132,8 +132,8 @@ void connect_input(const Tensor& wrapped, const Tensor& value) {
     return;
   }
   const Wrapper& wrapper = *Wrapper::of(wrapped);
-  torch::autograd::set_history(
-      wrapped, make_node<InputBackward>(wrapper.level(), value, wrapper.batched()));
+  torch::autograd::set_history(wrapped,
+                               make_node<InputBackward>(wrapper.level(), value, wrapper.batched()));
   if (value.is_leaf() || (value.is_view() && value._base().is_leaf())) {
     wrapped.retain_grad();
   }

@@ -11,8 +11,9 @@ Layers::Layers(const Tensor& tensor) {
   c10::AutoFwGradMode see_tangents(true);
   for (Tensor at = tensor; const Wrapper* wrapper = Wrapper::of(at);) {
     const Tensor value = wrapper->inner();
-    layers_.push_back({value.requires_grad() ? autograd::gradient_edge(value) : torch::autograd::Edge(),
-                       value._fw_grad(/*level=*/0), wrapper->level(), wrapper->batched()});
+    layers_.push_back(
+        {value.requires_grad() ? autograd::gradient_edge(value) : torch::autograd::Edge(),
+         value._fw_grad(/*level=*/0), wrapper->level(), wrapper->batched()});
     at = value;
   }
 }

@@ -63,7 +63,9 @@ IValue Loop::gather(c10::ArrayRef<IValue> column) const {
     if (tensors[0].layout() != at::kStrided || tensors[0].is_nested()) {
       call_.separate("returns a sparse or nested tensor");
     }
-    const auto same_shape = [&](const Tensor& t) { return t.sym_sizes() == tensors[0].sym_sizes(); };
+    const auto same_shape = [&](const Tensor& t) {
+      return t.sym_sizes() == tensors[0].sym_sizes();
+    };
     if (!std::ranges::all_of(tensors, same_shape)) {
       for (const Tensor& tensor : tensors) {
         keys.push_back(shapes.try_emplace(tensor.sizes().vec(), shapes.size()).first->second);

@@ -41,9 +41,10 @@ bool is_pointwise(const OperatorHandle& op) {
   if (op.hasTag(at::Tag::pointwise)) {
     return true;
   }
-  const auto twin = name.ends_with('_') ? c10::Dispatcher::singleton().findSchema(
-                                              {name.substr(0, name.size() - 1), overload})
-                                        : std::nullopt;
+  const auto twin =
+      name.ends_with('_')
+          ? c10::Dispatcher::singleton().findSchema({name.substr(0, name.size() - 1), overload})
+          : std::nullopt;
   return twin && twin->hasTag(at::Tag::pointwise);
 }
 
@@ -113,7 +114,9 @@ const Operator& Operator::of(const OperatorHandle& op) {
   return OperatorTable<Operator>::lookup(op);
 }
 
-void Operator::forget(const OperatorHandle& op) { OperatorTable<Operator>::forget(op); }
+void Operator::forget(const OperatorHandle& op) {
+  OperatorTable<Operator>::forget(op);
+}
 
 OperatorHandle find_operator(std::string_view name) {
   const auto op = try_find(qualified(name));

@@ -100,8 +100,7 @@ bool resume_subscript(const OperatorHandle& op, const Operator& facts, Stack& st
   }
   // Otherwise the subscript has raised, and this is some later operator.
   const Tensor target = facts.targets.empty() ? Tensor() : last(stack, facts.arity)[0].toTensor();
-  if (waits_for_select ||
-      !innermost(target).is_alias_of(innermost(state.gathered.back().rows))) {
+  if (waits_for_select || !innermost(target).is_alias_of(innermost(state.gathered.back().rows))) {
     return false;
   }
   op.callBoxed(&stack);

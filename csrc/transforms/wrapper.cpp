@@ -19,8 +19,8 @@ constexpr DispatchKeySet kMirrored =
                     DispatchKey::Negative, DispatchKey::ZeroTensor}) |
     DispatchKeySet(DispatchKeySet::RAW, c10::full_backend_mask) | c10::autocast_dispatch_keyset;
 
-constexpr DispatchKeySet kOwn(
-    {DispatchKey::Python, DispatchKey::AutogradFunctionality, DispatchKey::ADInplaceOrView});
+constexpr DispatchKeySet kOwn({DispatchKey::Python, DispatchKey::AutogradFunctionality,
+                               DispatchKey::ADInplaceOrView});
 
 bool is_plain_constant(const Tensor& tensor) {
   return typeid(*tensor.unsafeGetTensorImpl()) == typeid(c10::TensorImpl) &&
@@ -56,7 +56,9 @@ Wrapper::Wrapper(LevelPtr level, Tensor value, bool batched)
   }
 }
 
-Wrapper::~Wrapper() { unlink(); }
+Wrapper::~Wrapper() {
+  unlink();
+}
 
 void Wrapper::release_resources() {
   unlink();
@@ -215,15 +217,31 @@ void Wrapper::shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& impl) {
   lineage = lineage_of(other);
 }
 
-int64_t Wrapper::hidden() const { return batched_ && !is_printing(); }
+int64_t Wrapper::hidden() const {
+  return batched_ && !is_printing();
+}
 
-at::IntArrayRef Wrapper::sizes_custom() const { return value_.sizes().slice(hidden()); }
-at::IntArrayRef Wrapper::strides_custom() const { return value().strides().slice(hidden()); }
-int64_t Wrapper::dim_custom() const { return value_.dim() - hidden(); }
-int64_t Wrapper::numel_custom() const { return c10::multiply_integers(sizes_custom()); }
-int64_t Wrapper::storage_offset_custom() const { return value().storage_offset(); }
-SymIntArrayRef Wrapper::sym_sizes_custom() const { return value_.sym_sizes().slice(hidden()); }
-SymInt Wrapper::sym_storage_offset_custom() const { return value().sym_storage_offset(); }
+at::IntArrayRef Wrapper::sizes_custom() const {
+  return value_.sizes().slice(hidden());
+}
+at::IntArrayRef Wrapper::strides_custom() const {
+  return value().strides().slice(hidden());
+}
+int64_t Wrapper::dim_custom() const {
+  return value_.dim() - hidden();
+}
+int64_t Wrapper::numel_custom() const {
+  return c10::multiply_integers(sizes_custom());
+}
+int64_t Wrapper::storage_offset_custom() const {
+  return value().storage_offset();
+}
+SymIntArrayRef Wrapper::sym_sizes_custom() const {
+  return value_.sym_sizes().slice(hidden());
+}
+SymInt Wrapper::sym_storage_offset_custom() const {
+  return value().sym_storage_offset();
+}
 
 SymIntArrayRef Wrapper::sym_strides_custom() const {
   const auto strides = value().sym_strides();

@@ -65,7 +65,9 @@ def judge(fx, run, want):
             try:
                 got = run()
             except Exception as error:
-                return (Verdict.UNTESTED, "") if want is None else (Verdict.RAISES, repr(error)[:300])
+                return (
+                    (Verdict.UNTESTED, "") if want is None else (Verdict.RAISES, repr(error)[:300])
+                )
     if want is None:
         return Verdict.WRONG, "accepts what the loop refuses"
     difference = _close(got, want)
@@ -98,7 +100,9 @@ def _example(tensors, dims, i):
 def _tensors(sample, dims):
     # New ones for each run, since some operators write to their arguments.
     columns = zip(zip(*sample.draws), dims)
-    return [column[0].clone() if dim is None else torch.stack(column, dim) for column, dim in columns]
+    return [
+        column[0].clone() if dim is None else torch.stack(column, dim) for column, dim in columns
+    ]
 
 
 def _loss(sample, chosen):
@@ -148,7 +152,10 @@ def _contest(fx, mode, sample, dims):
     return {
         "vmap": (loop, lambda: fx.vmap(sample, dims)(*_tensors(sample, dims))),
         "vmap(grad)": (loop_of_grads, grads),
-        "backward": (lambda: then_backward(looped), lambda: then_backward(fx.vmap(of_tensors, dims))),
+        "backward": (
+            lambda: then_backward(looped),
+            lambda: then_backward(fx.vmap(of_tensors, dims)),
+        ),
     }[mode]
 
 
@@ -157,7 +164,13 @@ def _writes_what_is_shared(sample, dims):
     tensors = [x.clone() for x in sample.draws[0]]
     if "batch_norm" in sample.name:
         # A momentum of zero would hide the write.
-        sample = dataclasses.replace(sample, leaves=[0.5 if x is not False and not samples.is_tensor(x) and x == 0 else x for x in sample.leaves])
+        sample = dataclasses.replace(
+            sample,
+            leaves=[
+                0.5 if x is not False and not samples.is_tensor(x) and x == 0 else x
+                for x in sample.leaves
+            ],
+        )
     with contextlib.suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         sample(*tensors)
@@ -170,7 +183,9 @@ def check_operator(fx, mode, info, limit=None):
     worst = (Verdict.UNTESTED, "")
     derivative = mode != "vmap"
     dtype = samples.best_dtype(info)
-    if derivative and not (info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")):
+    if derivative and not (
+        info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    ):
         return worst
     for sample in samples.samples_of(info, dtype, limit=limit, smooth=derivative):
         if derivative and not sample.differentiable:
@@ -280,5 +295,8 @@ def check_module(fx, info, limit=None):
                     continue
                 verdict, detail = judge(fx, rival, want)
                 if verdict > worst[0]:
-                    worst = verdict, f"{versions[0].desc or versions[0].constructor_input.args}: {detail}"
+                    worst = (
+                        verdict,
+                        f"{versions[0].desc or versions[0].constructor_input.args}: {detail}",
+                    )
     return worst

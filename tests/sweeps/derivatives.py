@@ -7,7 +7,6 @@ import torch
 from sweeps import samples
 from sweeps.batching import Verdict
 
-
 NO_FINITE_DIFFERENCES = {
     # They round to a precision far coarser than the step.
     *("bfloat16", "half", "chalf", "float", "cfloat"),
@@ -108,7 +107,10 @@ def check_operator(fx, info, limit=None):
                 try:
                     got = run().item()
                     right = _near(got, fine[order], (1e-4, 1e-2)[order])
-                    found = Verdict.VECTORIZED if right else Verdict.WRONG, f"{got} for {fine[order]}"
+                    found = (
+                        Verdict.VECTORIZED if right else Verdict.WRONG,
+                        f"{got} for {fine[order]}",
+                    )
                 except Exception as error:
                     found = Verdict.RAISES, repr(error)[:200]
                 if found[0] > worst[0]:

@@ -23,7 +23,9 @@ RANDOM = """
     nn.functional.dropout nn.functional.dropout2d nn.functional.dropout3d
     nn.functional.alpha_dropout nn.functional.feature_alpha_dropout
 """
-UNINITIALIZED = "empty empty_like empty_permuted empty_strided new_empty new_empty_strided resize_ resize_as_"
+UNINITIALIZED = (
+    "empty empty_like empty_permuted empty_strided new_empty new_empty_strided resize_ resize_as_"
+)
 STORAGE_LAYOUT = """
     as_strided as_strided_copy as_strided_scatter to_sparse sparse.mm sparse.sampled_addmm
 """
@@ -133,7 +135,11 @@ def samples_of(info, dtype, draws=3, limit=None, smooth=False):
 
 def floating_outputs(result):
     leaves = pytree.tree_leaves(result)
-    real = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in leaves if is_tensor(x))
+    real = (
+        torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+        for x in leaves
+        if is_tensor(x)
+    )
     return [x for x in real if x.is_floating_point()]
 
 

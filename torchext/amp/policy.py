@@ -92,7 +92,10 @@ def _obstacle(op: OpOverload, cast: str) -> str | None:
 def _overload_with_dtype(op: OpOverload) -> str | None:
     def signature(overload: OpOverload) -> list[tuple[str, str]]:
         # `p` is optional in some overloads of `norm` only.
-        return [(a.name, str(a.type).replace("Optional[number]", "number")) for a in overload._schema.arguments]
+        return [
+            (a.name, str(a.type).replace("Optional[number]", "number"))
+            for a in overload._schema.arguments
+        ]
 
     for other in _operators.overloads_of("Policy", op.overloadpacket):
         *same, (last, _) = signature(other) or [("", "")]

@@ -81,7 +81,9 @@ class autocast(Scope):
             raise TypeError(
                 f"autocast: cache_enabled must be True, False or None, not {cache_enabled!r}"
             )
-        if not (dtype is None or dtype in _DTYPES or (isinstance(dtype, torch.dtype) and not enabled)):
+        if not (
+            dtype is None or dtype in _DTYPES or (isinstance(dtype, torch.dtype) and not enabled)
+        ):
             raise ValueError(
                 f"autocast: dtype must be torch.bfloat16 or torch.float16, not {dtype!r}. For "
                 "full precision, pass enabled=False."
@@ -102,7 +104,9 @@ class autocast(Scope):
             region.set_policy(device, compiled(self._policy or _DEFAULT_POLICY, device))
         region.keeps_cache |= self._enabled
         switches = {device: (self._enabled, self._dtype or torch.get_autocast_dtype(device))}
-        return _enter(region, switches, torch.is_autocast_cache_enabled() if cache is None else cache)
+        return _enter(
+            region, switches, torch.is_autocast_cache_enabled() if cache is None else cache
+        )
 
 
 class detect_overflow(Scope):

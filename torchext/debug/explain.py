@@ -39,7 +39,9 @@ class Report:
             what = f"{finding.cause} looped {times}"
             if finding.kind == "split":
                 what = f"the batch split {times}, because {finding.cause}"
-            lines.append(f"  {finding.file}:{finding.line}: {what} ({finding.seconds * 1e3:.1f} ms)")
+            lines.append(
+                f"  {finding.file}:{finding.line}: {what} ({finding.seconds * 1e3:.1f} ms)"
+            )
             lines.append(f"    {finding.advice}.")
         return "\n".join(lines)
 

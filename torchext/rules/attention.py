@@ -122,7 +122,12 @@ def _backward_form(name: str) -> None:
         return (*vjp(forward, *inputs)[1](arguments[0]), None)[:count]
 
 
-for _kernel in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"):
+for _kernel in (
+    "flash_attention_for_cpu",
+    "flash_attention",
+    "efficient_attention",
+    "cudnn_attention",
+):
     _backward_form(f"_scaled_dot_product_{_kernel}_backward")
 
 
@@ -174,7 +179,9 @@ def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     feed_forward, (mask, mask_type) = rest[11:15], rest[15:]
 
     def attend(x: Tensor) -> Tensor:
-        return multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
+        return multi_head_attention(
+            x, x, x, width, heads, *projections, mask, False, False, mask_type
+        )[0]
 
     def feed(x: Tensor) -> Tensor:
         hidden = F.linear(x, *feed_forward[:2])

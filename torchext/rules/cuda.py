@@ -11,13 +11,24 @@ from torchext.rules.support import aten
 
 
 @decomposition("cudnn_convolution")
-def convolution(x: Tensor, weight: Tensor, padding: Any, stride: Any, dilation: Any, groups: int, *_: Any) -> Tensor:
-    return torch.convolution(x, weight, None, stride, padding, dilation, False, [0] * len(stride), groups)
+def convolution(
+    x: Tensor, weight: Tensor, padding: Any, stride: Any, dilation: Any, groups: int, *_: Any
+) -> Tensor:
+    return torch.convolution(
+        x, weight, None, stride, padding, dilation, False, [0] * len(stride), groups
+    )
 
 
 @decomposition("cudnn_convolution_transpose")
 def convolution_transpose(
-    x: Tensor, weight: Tensor, padding: Any, extra: Any, stride: Any, dilation: Any, groups: int, *_: Any
+    x: Tensor,
+    weight: Tensor,
+    padding: Any,
+    extra: Any,
+    stride: Any,
+    dilation: Any,
+    groups: int,
+    *_: Any,
 ) -> Tensor:
     return torch.convolution(x, weight, None, stride, padding, dilation, True, extra, groups)
 
@@ -111,7 +122,9 @@ def fused_gru_cell_backward(grad: Tensor, workspace: Tensor, has_bias: bool) -> 
 
 
 @decomposition("_fused_rms_norm_backward")
-def rms_norm_backward(grad: Tensor, x: Tensor, shape: Any, rstd: Tensor, weight: Any, wanted: Any) -> Any:
+def rms_norm_backward(
+    grad: Tensor, x: Tensor, shape: Any, rstd: Tensor, weight: Any, wanted: Any
+) -> Any:
     dims = list(range(-len(shape), 0))
     normalized = x * rstd
     scaled = grad if weight is None else grad * weight

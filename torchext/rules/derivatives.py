@@ -27,7 +27,9 @@ def gradients(function: Callable[..., Tensor], inputs: Any, wanted: Any, grad: T
         given = dict(zip(chosen, values))
         return function(*(given.get(i, x) for i, x in enumerate(inputs)))
 
-    found = dict(zip(chosen, vjp(of_chosen, *(inputs[i] for i in chosen))[1](grad))) if chosen else {}
+    found = (
+        dict(zip(chosen, vjp(of_chosen, *(inputs[i] for i in chosen))[1](grad))) if chosen else {}
+    )
     return tuple(found.get(i) for i in range(len(inputs)))
 
 
@@ -72,13 +74,24 @@ def _saved_eps(x: Tensor, dims: list[int], rstd: Tensor) -> Tensor:
 
 @differentiable_form("native_layer_norm_backward", replaces="all")
 def layer_norm_backward(
-    grad: Tensor, x: Tensor, shape: Any, mean: Tensor, rstd: Tensor, weight: Any, bias: Any, wanted: Any
+    grad: Tensor,
+    x: Tensor,
+    shape: Any,
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Any,
+    bias: Any,
+    wanted: Any,
 ) -> Any:
     eps = _saved_eps(x, list(range(-len(shape), 0)), rstd)
-    return gradients(lambda x, w, b: _layer_norm(x, shape, w, b, eps), (x, weight, bias), wanted, grad)
+    return gradients(
+        lambda x, w, b: _layer_norm(x, shape, w, b, eps), (x, weight, bias), wanted, grad
+    )
 
 
-def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, eps: Any) -> Tensor:
+def _batch_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, eps: Any
+) -> Tensor:
     shape = [-1] + [1] * (x.dim() - 2)
     if training:
         normalized = _standardize(_widened(x), [0, *range(2, x.dim())], eps)
@@ -108,7 +121,9 @@ _batch_norm_form(
 
 
 @differentiable_form("native_batch_norm_backward", replaces="all")
-def batch_norm_backward(grad: Tensor, x: Tensor, weight: Any, mean: Any, var: Any, *rest: Any) -> Any:
+def batch_norm_backward(
+    grad: Tensor, x: Tensor, weight: Any, mean: Any, var: Any, *rest: Any
+) -> Any:
     _, rstd, training, eps, wanted = rest
     zeros = (rstd if training else var).new_zeros(x.shape[1])
     inputs = x, zeros + 1 if weight is None else weight, zeros
@@ -275,15 +290,23 @@ def prod_along(x: Tensor, dim: int, keepdim: bool, dtype: torch.dtype | None) ->
     return x if keepdim else x.squeeze(dim)
 
 
-differentiable_form("prod", replaces="forward")(lambda x, dtype: prod_along(x.flatten(), 0, False, dtype))
+differentiable_form("prod", replaces="forward")(
+    lambda x, dtype: prod_along(x.flatten(), 0, False, dtype)
+)
 
 
 @differentiable_form("scatter_reduce.two", replaces="forward")
-def scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, include_self: bool) -> Any:
+def scatter_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, include_self: bool
+) -> Any:
     """torch gives a product no tangent at all. This one is exact to the second order at zeros."""
     if how != "prod":
         return NotImplemented
-    source = source[tuple(slice(size) for size in index.shape)] if source.dim() == index.dim() else source
+    source = (
+        source[tuple(slice(size) for size in index.shape)]
+        if source.dim() == index.dim()
+        else source
+    )
 
     def total(own: Tensor, scattered: Tensor) -> Tensor:
         return own.scatter_add(dim, index, scattered)
@@ -296,7 +319,9 @@ def scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, how: str,
     growth = total(*((each / each.detach()).log() for each in factors)).exp()
     count, single = total((x == 0).long(), (source == 0).long()), total(*zeros)
     pair = (single * single - total(*(each * each for each in zeros))) / 2
-    of_zeros = torch.where(count == 1, single, torch.where(count == 2, pair, (count == 0).to(x.dtype)))
+    of_zeros = torch.where(
+        count == 1, single, torch.where(count == 2, pair, (count == 0).to(x.dtype))
+    )
     return value * growth * of_zeros
 
 

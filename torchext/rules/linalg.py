@@ -107,13 +107,17 @@ def cdist_backward(call: Call, *_: Any) -> Any:
     grad, x1, x2, p, distances = call.all_batched()
     stack = distances.shape[:-2]
     x1, x2 = (pad_rank(x, distances.dim() - 1).expand(*stack, *x.shape[-2:]) for x in (x1, x2))
-    return call.run((grad.contiguous(), x1.contiguous(), x2.contiguous(), p, distances.contiguous()))
+    return call.run(
+        (grad.contiguous(), x1.contiguous(), x2.contiguous(), p, distances.contiguous())
+    )
 
 
 @rule("affine_grid_generator")
 def affine_grid(call: Call, theta: Tensor, size: list[int], align_corners: bool) -> Any:
     call.check_rank(0, 3, 3)
-    return unfold(call.run((fold(theta), [call.size * size[0], *size[1:]], align_corners)), call.size)
+    return unfold(
+        call.run((fold(theta), [call.size * size[0], *size[1:]], align_corners)), call.size
+    )
 
 
 for _name in ("block_diag", "dist", "conv_tbc", "_chunk_cat"):
@@ -151,7 +155,9 @@ def addbmm(self: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any) -> 
 
 
 @decomposition("_addmm_activation")
-def addmm_activation(self: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any, gelu: bool) -> Tensor:
+def addmm_activation(
+    self: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any, gelu: bool
+) -> Tensor:
     product = torch.addmm(self, a, b, beta=beta, alpha=alpha)
     if not gelu:
         return product.relu()
@@ -164,7 +170,10 @@ def trilinear(*arguments: Any) -> Tensor:
     rank = factors[0].dim() + len(added[0])
     operands: list[Any] = []
     for factor, missing in zip(factors, added):
-        operands += [factor, [d for d in range(rank) if d not in missing and d - rank not in missing]]
+        operands += [
+            factor,
+            [d for d in range(rank) if d not in missing and d - rank not in missing],
+        ]
     return torch.einsum(*operands, [d for d in range(rank) if d not in summed])
 
 

@@ -3,11 +3,10 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import DispatchKey, Tensor
+from torch import Tensor
 
 from torchext.rules.registry import decomposition, differentiable_form, rule
-from torchext.rules.support import Call, aten, composite_kernel, fold, pad_rank, unfold
+from torchext.rules.support import Call, aten, fold, unfold
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -31,7 +30,9 @@ def log_sigmoid_backward(call: Call, *_: Any) -> Any:
 
 @decomposition("multi_margin_loss")
 @differentiable_form("multi_margin_loss", replaces="all")
-def multi_margin(x: Tensor, target: Tensor, p: Any, margin: Any, weight: Any, reduction: int) -> Tensor:
+def multi_margin(
+    x: Tensor, target: Tensor, p: Any, margin: Any, weight: Any, reduction: int
+) -> Tensor:
     rows = x.reshape(1, -1) if x.dim() < 2 else x
     fits = x.dim() <= 2 and target.dim() <= 1 and target.numel() == len(rows)
     if not fits or p not in (1, 2) or (weight is not None and weight.numel() != rows.shape[1]):
@@ -83,7 +84,9 @@ def ctc_loss(
     )
     if targets.dim() == 1:
         # Concatenated targets, padded to the one length that is known without reading any.
-        positions = (wanted.cumsum(0) - wanted)[:, None] + torch.arange(len(targets), device=wanted.device)
+        positions = (wanted.cumsum(0) - wanted)[:, None] + torch.arange(
+            len(targets), device=wanted.device
+        )
         torch._assert_async(wanted.sum() <= len(targets), "ctc_loss: target_lengths exceed targets")
         targets = targets[positions.clamp(max=max(len(targets) - 1, 0)).to(targets.device)]
     scores = log_probs.unsqueeze(1) if single else log_probs

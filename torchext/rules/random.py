@@ -14,7 +14,11 @@ from torchext.rules.support import Call
 
 
 def _noise(draw: Any, like: Tensor, generator: Any = None, shape: Any = None) -> Tensor:
-    dtype = like.dtype if like.dtype in (torch.float64, torch.complex128, torch.complex64) else torch.float32
+    dtype = (
+        like.dtype
+        if like.dtype in (torch.float64, torch.complex128, torch.complex64)
+        else torch.float32
+    )
     size = like.shape if shape is None else shape
     return draw(size, dtype=dtype, device=like.device, generator=generator)
 
@@ -27,7 +31,9 @@ def bernoulli_like(self: Tensor, p: Tensor, generator: Any) -> Tensor:
 
 decomposition("bernoulli")(lambda p, generator: bernoulli_like(p, p, generator))
 decomposition("bernoulli.p")(
-    lambda self, p, generator: _noise(torch.rand, self).bernoulli_(p, generator=generator).to(self.dtype)
+    lambda self, p, generator: (
+        _noise(torch.rand, self).bernoulli_(p, generator=generator).to(self.dtype)
+    )
 )
 decomposition("bernoulli_.Tensor")(
     lambda self, p, generator: self.copy_(bernoulli_like(self, p, generator))
@@ -71,7 +77,9 @@ def multinomial(weights: Tensor, count: int, replacement: bool, generator: Any) 
 
 
 @decomposition("rrelu_with_noise")
-def rrelu(x: Tensor, noise: Tensor, lower: Any, upper: Any, training: bool, generator: Any) -> Tensor:
+def rrelu(
+    x: Tensor, noise: Tensor, lower: Any, upper: Any, training: bool, generator: Any
+) -> Tensor:
     if not training:
         return torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
     slopes = torch.where(x > 0, 1, lower + (upper - lower) * _noise(torch.rand, x, generator))
@@ -86,5 +94,7 @@ def rrelu_in_place(x: Tensor, *arguments: Any) -> Tensor:
 @rule("randperm randperm.generator")
 def randperm(call: Call, n: int, *options: Any) -> Tensor:
     *generator, dtype, _, device, _ = options
-    keys = torch.rand(call.size, n, dtype=torch.float64, device=device, generator=(*generator, None)[0])
+    keys = torch.rand(
+        call.size, n, dtype=torch.float64, device=device, generator=(*generator, None)[0]
+    )
     return keys.argsort().to(dtype or torch.long)

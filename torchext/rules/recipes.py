@@ -55,7 +55,9 @@ def find_recipes(name: str) -> Recipes:
         return recipes._replace(decomposition=tables.decompositions[name])
     if op.namespace == "aten":
         return recipes._replace(decomposition=variants.derive(op))
-    if op.namespace == "prims" and op.has_kernel_for_dispatch_key(DispatchKey.CompositeExplicitAutograd):
+    if op.namespace == "prims" and op.has_kernel_for_dispatch_key(
+        DispatchKey.CompositeExplicitAutograd
+    ):
         kernel = composite_kernel(op, DispatchKey.CompositeExplicitAutograd)
         return recipes._replace(decomposition=kernel)
     if op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):

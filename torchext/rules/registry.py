@@ -48,7 +48,9 @@ def register_vmap(op: Any, rule: Function | None = None, /) -> Any:
     return register if rule is None else register(rule)
 
 
-def move_to_front(who: str, answer: Any, size: int) -> tuple[list[Any], list[bool], trees.Structure]:
+def move_to_front(
+    who: str, answer: Any, size: int
+) -> tuple[list[Any], list[bool], trees.Structure]:
     """Flattens a rule's `(outputs, out_dims)`, moves each batch dimension first, and says which."""
     if not isinstance(answer, tuple) or len(answer) != 2:
         raise TypeError(f"{who} must return a pair (outputs, out_dims)")

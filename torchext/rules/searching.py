@@ -28,9 +28,13 @@ def _as_tensor(number: Any, like: Tensor) -> Tensor:
 
 
 @decomposition("searchsorted.Scalar")
-def searchsorted_scalar(sequence: Tensor, value: Any, int32: bool, right: bool, side: Any, sorter: Any) -> Any:
+def searchsorted_scalar(
+    sequence: Tensor, value: Any, int32: bool, right: bool, side: Any, sorter: Any
+) -> Any:
     value = _as_tensor(value, sequence)
-    return torch.searchsorted(sequence, value, out_int32=int32, right=right, side=side, sorter=sorter)
+    return torch.searchsorted(
+        sequence, value, out_int32=int32, right=right, side=side, sorter=sorter
+    )
 
 
 @decomposition("bucketize.Tensor bucketize.Scalar")
@@ -50,7 +54,11 @@ def isin(call: Call, elements: Tensor, tests: Tensor, assume_unique: bool, inver
     if table.shape[1] == 0:
         return torch.full_like(elements, invert, dtype=torch.bool)
     # NaN equals nothing, but would confuse the search.
-    table = torch.where(table != table, table.nan_to_num(torch.inf, torch.inf, -torch.inf), table).sort().values
+    table = (
+        torch.where(table != table, table.nan_to_num(torch.inf, torch.inf, -torch.inf), table)
+        .sort()
+        .values
+    )
     nearest = torch.searchsorted(table, rows.contiguous()).clamp(max=table.shape[1] - 1)
     found = table.gather(1, nearest) == rows
     if dtype.is_floating_point:
@@ -85,11 +93,16 @@ def median(self: Tensor) -> Tensor:
 
 @decomposition("nanmedian")
 def nanmedian(self: Tensor) -> Tensor:
-    return _evenly_among_ties(self, self.flatten().nanmedian(0).values) if self.numel() else _nan(self)
+    return (
+        _evenly_among_ties(self, self.flatten().nanmedian(0).values) if self.numel() else _nan(self)
+    )
 
 
 def _nan(empty: Tensor) -> Tensor:
-    return empty.sum().to(empty.dtype) + torch.empty(0, dtype=empty.dtype, device=empty.device).median()
+    return (
+        empty.sum().to(empty.dtype)
+        + torch.empty(0, dtype=empty.dtype, device=empty.device).median()
+    )
 
 
 @decomposition("bincount")
@@ -129,7 +142,9 @@ def repeat_interleave(repeats: Tensor, output_size: int | None) -> Tensor:
         raise RuntimeError("repeat_interleave: repeats must be a vector")
     size = int(repeats.sum()) if output_size is None else output_size
     fits = (repeats >= 0).all() & (repeats.sum() == size)
-    torch._assert_async(fits, "repeat_interleave: repeats must be 0 or more, and sum to output_size")
+    torch._assert_async(
+        fits, "repeat_interleave: repeats must be 0 or more, and sum to output_size"
+    )
     positions = torch.arange(size, device=repeats.device)
     return torch.searchsorted(repeats.cumsum(0), positions, right=True).to(repeats.dtype)
 
@@ -158,9 +173,13 @@ def _unique(self: Tensor, dim: int | None, sort: bool, inverse: bool, counts: bo
 
 
 decomposition("_unique")(lambda x, _, inverse: _unique(x, None, True, inverse, False)[:2])
-decomposition("_unique2")(lambda x, _, inverse, counts: _unique(x, None, True, inverse or counts, counts))
+decomposition("_unique2")(
+    lambda x, _, inverse, counts: _unique(x, None, True, inverse or counts, counts)
+)
 decomposition("unique_dim")(lambda x, dim, _, *flags: _unique(x, dim, True, *flags))
-decomposition("unique_consecutive")(lambda x, inverse, counts, dim: _unique(x, dim, False, inverse, counts))
+decomposition("unique_consecutive")(
+    lambda x, inverse, counts, dim: _unique(x, dim, False, inverse, counts)
+)
 decomposition("unique_dim_consecutive")(lambda x, dim, *flags: _unique(x, dim, False, *flags))
 
 

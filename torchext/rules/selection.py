@@ -66,7 +66,9 @@ def put(self: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor
     _check_positions("put", index)
     if index.numel() != source.numel():
         raise IndexError(f"put: {index.numel()} positions do not fit {source.numel()} values")
-    return self.flatten().index_put((index.flatten(),), source.flatten(), accumulate).view(self.shape)
+    return (
+        self.flatten().index_put((index.flatten(),), source.flatten(), accumulate).view(self.shape)
+    )
 
 
 @decomposition("as_strided_scatter")
@@ -79,10 +81,17 @@ def as_strided_scatter(self: Tensor, source: Tensor, size: Any, stride: Any, off
 
 
 @decomposition("linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor")
-def linspace(start: Any, end: Any, steps: int, dtype: Any, layout: Any, device: Any, _: Any) -> Tensor:
-    ends = [x.detach() if isinstance(x, Tensor) else torch.tensor(x, dtype=_exact(x)) for x in (start, end)]
+def linspace(
+    start: Any, end: Any, steps: int, dtype: Any, layout: Any, device: Any, _: Any
+) -> Tensor:
+    ends = [
+        x.detach() if isinstance(x, Tensor) else torch.tensor(x, dtype=_exact(x))
+        for x in (start, end)
+    ]
     if any(x.dim() for x in ends) or steps < 0:
-        raise RuntimeError("linspace: start and end must have no dimensions, and steps be 0 or more")
+        raise RuntimeError(
+            "linspace: start and end must have no dimensions, and steps be 0 or more"
+        )
     wide = torch.complex128 if any(x.is_complex() for x in ends) else torch.float64
     dtype = dtype or torch.result_type(torch.empty(1), 1j if wide.is_complex else 1.0)
     integral = not (dtype.is_floating_point or dtype.is_complex)

@@ -51,7 +51,9 @@ class Call:
         """Refuses what a single call would refuse, but the batch dimension would let pass."""
         if not low <= self.rank(i) <= high:
             name = self.op._schema.arguments[i].name
-            raise RuntimeError(f"{self.op._schema.name}: `{name}` cannot have {self.rank(i)} dimensions")
+            raise RuntimeError(
+                f"{self.op._schema.name}: `{name}` cannot have {self.rank(i)} dimensions"
+            )
 
     def run(self, args: Any) -> Any:
         return _operators.call(self.op, args)

@@ -49,7 +49,9 @@ def _twin(op: OpOverload, name: str) -> OpOverload | None:
     if not hasattr(aten, name):
         return None
     for other in _operators.overloads_of("vmap", getattr(aten, name)):
-        returns_argument = any(r.alias_info and r.alias_info.is_write for r in other._schema.returns)
+        returns_argument = any(
+            r.alias_info and r.alias_info.is_write for r in other._schema.returns
+        )
         if other._schema.returns and not returns_argument and _inputs(other) == _inputs(op):
             return other
     return None
@@ -61,7 +63,11 @@ def _out_variant(op: OpOverload, twin: OpOverload) -> Function:
 
     def run(*arguments: Any) -> Any:
         inputs, outs = list(arguments[:count]), trees.flatten(arguments[count:])[0]
-        if dtype is not None and inputs[dtype] is None and inputs[0].dtype.is_complex == outs[0].dtype.is_complex:
+        if (
+            dtype is not None
+            and inputs[dtype] is None
+            and inputs[0].dtype.is_complex == outs[0].dtype.is_complex
+        ):
             inputs[dtype] = outs[0].dtype  # A reduction accumulates in the dtype of its `out`.
         for out, result in zip(outs, trees.flatten(_operators.call(twin, inputs))[0]):
             _write(op, out if out.shape == result.shape else out.resize_(result.shape), result)

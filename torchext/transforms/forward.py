@@ -107,6 +107,8 @@ def jvp(
             "jvp: primals must be a non-empty tuple of func's arguments: jvp(func, (x,), (v,))"
         )
     inputs = Differentiated("jvp", func, primals, tuple(range(len(primals))))
-    given = flatten_matching("jvp", "tangents", tangents, inputs.leaves, inputs.structure, "primals")
+    given = flatten_matching(
+        "jvp", "tangents", tangents, inputs.leaves, inputs.structure, "primals"
+    )
     output, tangent, aux = push_forward("jvp", func, inputs, given, {}, has_aux, strict)
     return (output, tangent, aux) if has_aux else (output, tangent)

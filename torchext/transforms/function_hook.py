@@ -74,7 +74,9 @@ class _Peeled:
     def of(values: Sequence[Any], levels: Sequence[Any]) -> "_Peeled":
         peeled = _Peeled([list(values)], [])
         for level in levels:
-            pairs = [level.peel(x) if isinstance(x, Tensor) else (x, False) for x in peeled.values[-1]]
+            pairs = [
+                level.peel(x) if isinstance(x, Tensor) else (x, False) for x in peeled.values[-1]
+            ]
             peeled.values.append([value for value, _ in pairs])
             peeled.batched.append([batched for _, batched in pairs])
         return peeled
@@ -166,13 +168,17 @@ class _Application:
         values = self.inputs.values[depth]
         if depth == len(self.levels) or self._is_transparent(depth):
             return [x if isinstance(x, Tensor) else None for x in values]
-        return [None if x is below else x for x, below in zip(values, self.inputs.values[depth + 1])]
+        return [
+            None if x is below else x for x, below in zip(values, self.inputs.values[depth + 1])
+        ]
 
     def _has_tangents_at(self, depth: int) -> bool:
         return (
             self.modes[depth][1]
             and not self._is_transparent(depth)
-            and any(x is not None and C.tangent_of(x) is not None for x in self._variables_at(depth))
+            and any(
+                x is not None and C.tangent_of(x) is not None for x in self._variables_at(depth)
+            )
         )
 
     def _records_at(self, depth: int) -> bool:
@@ -195,18 +201,26 @@ class _Application:
                 # A custom backward may treat each example's gradient in its own way.
                 in_use = any(self.inputs.batched[depth]) or any(saved.batched[depth])
                 if in_use and not layers.batched[depth][0]:
-                    everywhere = self._at_depth(depth + 1, lambda level=level: torch.ones(  # type: ignore[misc]
-                        level.batch_size, dtype=torch.bool, device=output.device))
+                    everywhere = self._at_depth(
+                        depth + 1,
+                        lambda level=level: torch.ones(  # type: ignore[misc]
+                            level.batch_size, dtype=torch.bool, device=output.device
+                        ),
+                    )
                     return own(torch.where(level.wrap(everywhere, True), output, output))
             outsider = any(a[0] is b[0] for a, b in zip(layers.values, layers.values[1:]))
             return output.clone() if outsider or (has_tangents and output._is_view()) else output
 
         owned = [own(output) for output in outputs]
-        new = {id(old): now for old, now in zip(outputs, owned) if all(old is not x for x in self.args)}
+        new = {
+            id(old): now for old, now in zip(outputs, owned) if all(old is not x for x in self.args)
+        }
         context.to_save = [new.get(id(x), x) for x in context.to_save]
         context.saved_for_forward = [new.get(id(x), x) for x in context.saved_for_forward]
         context.non_differentiable = [
-            now for old, now in zip(outputs, owned) if any(old is x for x in context.non_differentiable)
+            now
+            for old, now in zip(outputs, owned)
+            if any(old is x for x in context.non_differentiable)
         ]
         return owned
 
@@ -221,7 +235,9 @@ class _Application:
         context.to_save = context.saved_for_forward = ()
         context.dirty_tensors = context.non_differentiable = ()
         mappings = [
-            _Mapping(level, *(peeled.batched[d] for peeled in (self.inputs, results, saved, for_forward)))
+            _Mapping(
+                level, *(peeled.batched[d] for peeled in (self.inputs, results, saved, for_forward))
+            )
             for d, level in enumerate(self.levels)
         ]
         # Outermost first: an inner level's jvp may use an output, with its outer tangents.

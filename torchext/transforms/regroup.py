@@ -94,7 +94,7 @@ class _Parts:
                 outcome = batch.run(leaves, 1, self._seeds)
                 if isinstance(outcome, Disagreement):
                     raise RuntimeError(
-                        'vmap: this function cannot be batched even one example at a time under '
+                        "vmap: this function cannot be batched even one example at a time under "
                         'randomness="same". Draw the numbers outside it and pass them in.'
                     )
                 self._done.append(([example], outcome))

@@ -174,9 +174,9 @@ void connect_transforms(py::object callbacks) {
     }
     python.attr("end_loop")(started);
   };
-  host().abandon_run = [python](const std::string& reason) {
+  host().abandon_run = [python] {
     py::gil_scoped_acquire gil;
-    python.attr("abandon_run")(reason);
+    python.attr("abandon_run")();
   };
   host().subscript_is_store = [python]() -> std::optional<bool> {
     // torch keeps the GIL while it applies an index, and drops it for `item()` and `__index__`.
@@ -259,7 +259,11 @@ void bind_levels(py::module_& m) {
       .def("take_split",
            [](PyLevel& self) -> py::object {
              const auto split = std::exchange(self.level->split, std::nullopt);
-             return split ? py::object(py::make_tuple(split->keys)) : py::none();
+             if (!split) {
+               return py::none();
+             }
+             return py::make_tuple(split->keys, split->reason,
+                                   py::make_tuple(split->site.file, split->site.line));
            })
       .def("wrap_input",
            raising([](PyLevel& self, const Tensor& tensor, std::optional<int64_t> dim) {

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -21,3 +23,21 @@ def no_loop():
 def may_loop():
     with torchext.loop_fallback("allow"):
         yield
+
+
+_namespaces = itertools.count()
+
+
+@pytest.fixture
+def define():
+    """Defines a custom operator with a CPU kernel, for the length of a test."""
+    namespace = f"torchext_test_{next(_namespaces)}"
+    with torch.library._scoped_library(namespace, "FRAGMENT") as library:
+
+        def define(schema, kernel, key="CPU"):
+            name = library.define(schema)
+            library.impl(name, kernel, key)
+            return getattr(getattr(torch.ops, namespace), name)
+
+        define.library = library
+        yield define

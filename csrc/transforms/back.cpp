@@ -79,7 +79,13 @@ class Back {
     const Tensor self = arguments()[0].toTensor();
     const auto twin =
         c10::Dispatcher::singleton().findSchema({name.substr(0, name.size() - 1), overload});
-    if (!ours(self) || level_.kind == Transform::kFunctionalize) {
+    if (!ours(self)) {
+      return false;
+    }
+    if (level_.kind == Transform::kFunctionalize) {
+      if (!ours(self)->fresh && name != "aten::set_") {
+        level_.reshapes.push_back({ours(self), op_, {arguments().begin() + 1, arguments().end()}});
+      }
       return false;
     }
     if (!twin || !Operator::of(*twin).is_view()) {

@@ -44,6 +44,17 @@ bool is_differentiated_below(Values values, const Level& level) {
   });
 }
 
+// Computes the operator another way if any level would use a formula that torch gets wrong.
+bool avoid_faulty_derivative(const OperatorHandle& op, const Operator& facts, Stack& stack) {
+  if (C10_LIKELY(facts.faulty == Faulty::kNone)) {
+    return false;
+  }
+  const Values arguments = last(stack, facts.arity);
+  const bool met = facts.faulty == Faulty::kAll ? is_differentiated(arguments)
+                                                : any_layer_of_any(arguments, has_tangent);
+  return met && facts.differentiable_form(op, stack);
+}
+
 // Runs saved-tensor hooks through an adapter for as long as it lives. See `saved_tensors.py`.
 class AdaptedHooks {
  public:
@@ -75,8 +86,7 @@ class Front {
       : op_(op), facts_(facts), ks_(ks), stack_(stack), frame_(frame), level_(*frame.level) {}
 
   void run() {
-    if (facts_.faulty != Faulty::kNone && meets_faulty_derivative() &&
-        facts_.differentiable_form(op_, stack_)) {
+    if (avoid_faulty_derivative(op_, facts_, stack_)) {
       return;
     }
     find_derivatives();
@@ -100,11 +110,6 @@ class Front {
  private:
   Values arguments() { return last(stack_, facts_.arity); }
   bool is_ours(const Tensor& tensor) const { return Wrapper::of(tensor, level_); }
-
-  bool meets_faulty_derivative() {
-    return facts_.faulty == Faulty::kAll ? is_differentiated(arguments())
-                                         : any_layer_of_any(arguments(), has_tangent);
-  }
 
   // A level that does not differentiate records for any tensor that requires grad, so that ordinary
   // autograd works inside it. It leaves tangents to the levels below.
@@ -277,10 +282,13 @@ void front_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
     }
   }
   if (!frame) {
+    // The backward pass of a level that has ended comes here, and may be differentiated too.
+    if (!is_printing() && avoid_faulty_derivative(op, facts, *stack)) {
+      return;
+    }
     Descend below_all;
     return op.callBoxed(stack);
   }
-  check_not_mixed();
 
   if (thread.pending && !ks.has(DispatchKey::AutogradFunctionality) &&
       resume_pending(*thread.pending, op, *stack)) {

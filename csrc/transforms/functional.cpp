@@ -2,6 +2,8 @@
 
 #include <ATen/FunctionalTensorWrapper.h>
 
+#include "core/keys.h"
+
 namespace torchext {
 
 namespace pass = at::functionalization::impl;
@@ -19,6 +21,7 @@ Tensor functional_contents(const Wrapper& wrapper) {
     if (frame) {
       below.emplace(*frame);
     }
+    c10::impl::IncludeDispatchKeyGuard front(keys::kFront);
     pass::FunctionalizationReapplyViewsGuard views(wrapper.level()->keep_views);
     functional->sync_();
   }
@@ -27,6 +30,8 @@ Tensor functional_contents(const Wrapper& wrapper) {
 
 void run_functional(const OperatorHandle& op, Stack& stack, const Level& level) {
   pass::FunctionalizationReapplyViewsGuard views(level.keep_views);
+  // The front also mends the derivatives of what the pass emits.
+  c10::impl::IncludeDispatchKeyGuard front(keys::kFront);
   // Straight to the pass: autograd belongs to the operators that it emits.
   op.redispatchBoxed(DispatchKeySet(DispatchKey::Functionalize), &stack);
 }
@@ -44,20 +49,23 @@ void write_back(const Wrapper& wrapper, const Tensor& input) {
   const Tensor& data = static_cast<at::functionalization::FunctionalStorageImpl*>(
                            functional->storage().unsafeGetStorageImpl())
                            ->base();
-  if (data.sym_sizes() != input.sym_sizes() || functional->was_storage_changed()) {
+  const bool same_memory =
+      data.sym_sizes() == input.sym_sizes() && !functional->was_storage_changed();
+  // A step under `no_grad` may update a leaf, and stays such a step.
+  c10::AutoGradMode mode(c10::GradMode::is_enabled() && !(input.requires_grad() && input.is_leaf()));
+  if (!same_memory) {
     input.resize__symint(contents.sym_sizes()).copy_(contents);
     return;
   }
   if (functional->has_data_mutation()) {
-    // A step under `no_grad` may update a leaf, and stays such a step.
-    c10::AutoGradMode mode(c10::GradMode::is_enabled() &&
-                           !(input.requires_grad() && input.is_leaf()));
     input.copy_(data);
   }
-  if (functional->has_metadata_mutation()) {
-    pass::FunctionalizationReapplyViewsGuard real_views(true);
-    const Tensor view = pass::apply_view_meta_sequence(input, functional->view_metas());
-    input.as_strided__symint(view.sym_sizes(), view.sym_strides(), view.sym_storage_offset());
+  for (const Reshape& reshape : wrapper.level()->reshapes) {
+    if (reshape.wrapper == &wrapper) {
+      Stack stack{input};
+      stack.insert(stack.end(), reshape.arguments.begin(), reshape.arguments.end());
+      reshape.op.callBoxed(&stack);
+    }
   }
 }
 

@@ -10,8 +10,8 @@ struct Host {
   std::function<Recipes(const OperatorHandle&)> find_recipes;
   // Warns or raises, as `loop_fallback` says, and then calls `loop`.
   std::function<void(const OperatorHandle&, const std::function<void()>& loop)> run_loop;
-  // Always throws: an error, or the signal that only `vmap` catches.
-  std::function<void(const std::string& reason)> abandon_run;
+  // Throws the signal that only `vmap` catches.
+  std::function<void()> abandon_run;
   // Whether torch is evaluating `tensor[index]` for Python code, and whether to assign to it.
   std::function<std::optional<bool>()> subscript_is_store;
   // Computes an operator with no forward-mode formula, with tangents taken from its backward.

@@ -145,6 +145,9 @@ void watch_accumulation(const OperatorHandle& op, Values arguments, Frame& frame
     return;
   }
   Tensor leaf = static_cast<torch::autograd::AccumulateGrad&>(*node).variable;
+  if (const Wrapper* owner = Wrapper::of(leaf); owner && !frame.find(*owner->level())) {
+    return;  // It belongs to a level above, which is handing us its work.
+  }
   std::vector<Level*> levels;
   for (Frame* at = &frame; at && !Wrapper::of(leaf, *at->level); at = at->parent.get()) {
     const auto known = [&](const auto& entry) { return entry.first.is_same(leaf); };

@@ -124,15 +124,14 @@ Running::~Running() {
   }
 }
 
-void check_not_mixed() {
-  TORCH_CHECK(
-      !c10::impl::tls_local_dispatch_key_set().included_.has(
-          DispatchKey::FuncTorchDynamicLayerFrontMode),
-      "torchext's transforms cannot be nested with those of torch.func (or torch.vmap). Use "
-      "torchext for every transform in the nest.");
-}
-
 namespace {
+
+// The other way round works, since torch.func unwraps its tensors before our key sees a call.
+void check_outside_functorch() {
+  TORCH_CHECK(!c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerFrontMode),
+              "torchext's transforms cannot be nested in those of torch.func (or torch.vmap). Use "
+              "torchext for every transform in the nest.");
+}
 
 void run_and_settle(const FramePtr& frame, c10::function_ref<void()> body) {
   Level& level = *frame->level;
@@ -155,7 +154,7 @@ void run_and_settle(const FramePtr& frame, c10::function_ref<void()> body) {
 }  // namespace
 
 void run_in_level(const LevelPtr& level, c10::function_ref<void()> body) {
-  check_not_mixed();
+  check_outside_functorch();
   const auto frame = c10::make_intrusive<Frame>(level);
   if (!level->differentiates()) {
     return run_and_settle(frame, body);

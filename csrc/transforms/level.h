@@ -5,6 +5,7 @@
 
 #include <mutex>
 
+#include "core/call_site.h"
 #include "core/compat.h"
 
 namespace torchext {
@@ -26,6 +27,15 @@ struct Seeds {
 struct Split {
   // Examples with equal keys stay together. Undefined: every example runs alone.
   Tensor keys;
+  std::string reason;
+  CallSite site;
+};
+
+// An in-place change of shape that `functionalize` is to repeat on the caller's tensor.
+struct Reshape {
+  const Wrapper* wrapper;
+  OperatorHandle op;
+  Stack arguments;
 };
 
 // A copy that was handed out where a loop would give a view. That is exact until either is written.
@@ -81,6 +91,7 @@ struct Level : c10::intrusive_ptr_target {
 
   // functionalize
   bool keep_views = true;
+  std::vector<Reshape> reshapes;
 };
 
 using LevelPtr = c10::intrusive_ptr<Level>;
@@ -171,8 +182,5 @@ void run_in_level(const LevelPtr& level, c10::function_ref<void()> body);
 
 // Calls `body` on the stack that `frame` was the top of, even if its levels have ended since.
 void run_in_frame(const FramePtr& frame, c10::function_ref<void()> body);
-
-// Refuses to go on inside a transform of `torch.func`.
-void check_not_mixed();
 
 }  // namespace torchext

@@ -17,9 +17,9 @@ void split_batch(Level& level, Tensor keys, const std::string& reason) {
               "or on a tensor that escaped). Compute the value with torch operators such as "
               "torch.where, or give the autograd.Function a vmap staticmethod.");
   if (!level.split) {
-    level.split = Split{std::move(keys)};
+    level.split = Split{std::move(keys), reason, find_call_site()};
   }
-  host().abandon_run(reason);
+  host().abandon_run();
   throw std::logic_error("abandon_run returned");
 }
 

@@ -28,6 +28,12 @@ bool is_plain_constant(const Tensor& tensor) {
          !tensor.requires_grad() && !has_tangent(tensor);
 }
 
+bool is_constant_wrapper(const Tensor& tensor) {
+  const Wrapper* wrapper = Wrapper::of(tensor);
+  return wrapper && wrapper->level()->running() && !wrapper->batched() && !tensor.requires_grad() &&
+         !has_tangent(tensor);
+}
+
 }  // namespace
 
 bool is_printing() {
@@ -48,6 +54,10 @@ Wrapper::Wrapper(LevelPtr level, Tensor value, bool batched)
     version_counter_ = c10::VariableVersion(0);
   }
   set_custom_sizes_strides(SizesStridesPolicy::CustomSizes);
+  link();
+}
+
+void Wrapper::link() {
   std::lock_guard lock(level_->mutex);
   mirror_value();
   link_ = &level_->wrappers;
@@ -122,9 +132,13 @@ std::vector<Tensor> Wrapper::retire_all(Level& level) {
     const auto* meta = static_cast<torch::autograd::AutogradMeta*>(wrapper->autograd_meta());
     const bool tracked =
         meta && (meta->requires_grad() || meta->fw_grad_ || level.kind == Transform::kJvp);
-    if (!wrapper->batched() && !tracked && is_plain_constant(wrapper->value_)) {
+    const bool constant = wrapper->fresh && !wrapper->batched() && !tracked;
+    if (constant && is_plain_constant(wrapper->value_)) {
       released.push_back(wrapper->value_);
       wrapper->dissolve();
+    } else if (constant && is_constant_wrapper(wrapper->value_)) {
+      released.push_back(wrapper->value_);
+      wrapper->sink();
     } else {
       wrapper->key_set_ = wrapper->key_set_.add(keys::kFront);
     }
@@ -142,6 +156,18 @@ void Wrapper::dissolve() {
   value_.reset();
   lineage.reset();
   level_.reset();
+}
+
+// Takes the place of the wrapper inside, so that it can dissolve when that one's level ends.
+void Wrapper::sink() {
+  const Tensor inside = value_;
+  Wrapper& other = *of(inside);
+  unlink();
+  level_ = other.level_;
+  value_ = other.value_;
+  fresh = other.fresh;
+  lineage = lineage_of(other);
+  link();
 }
 
 // Raw memory is lent lazily, to whoever asks whether there is any.

@@ -74,6 +74,8 @@ class Wrapper final : public c10::TensorImpl {
   void follow_lineage();
   void mirror_value();
   void dissolve();
+  void sink();
+  void link();
   void unlink();
   bool expose_memory();
   // How many leading dimensions of the value are not part of the logical shape.

@@ -194,7 +194,7 @@ def _small_det(a: Tensor) -> Tensor:
 
 @differentiable_form("_linalg_det", replaces="all")
 def det(a: Tensor) -> tuple[Tensor, ...]:
-    """Smooth at singular matrices and at repeated singular values, where torch's formulas are not."""
+    """Smooth at singular matrices and repeated singular values, unlike torch's formulas."""
     value, lu, pivots = aten._linalg_det(a.detach())
     large = a.shape[-1] - 3
     if large <= 0:
@@ -255,8 +255,9 @@ def householder_product(a: Tensor, tau: Tensor) -> Any:
 def eigh(a: Tensor, triangle: str, with_vectors: bool) -> Any:
     # torch's tangent divides by zero on the diagonal and then overwrites it, which gives NaN in
     # a later backward. Its backward does not.
-    level = C.current_frame().level
-    if level.kind != "jvp" or level.peel(a)[0] is a or C.tangent_of(a) is None or a.is_complex():
+    frame = C.current_frame()
+    ours = frame is not None and frame.level.kind == "jvp" and frame.level.peel(a)[0] is not a
+    if not ours or C.tangent_of(a) is None or a.is_complex():
         return NotImplemented
     return tangent_from_backward("aten::_linalg_eigh", (a, triangle, with_vectors))
 
@@ -357,6 +358,16 @@ def logaddexp(a: Tensor, b: Tensor) -> Any:
     shares = [torch.where(finite, each - value, 0).exp() for each in (a, b)]
     change = (shares[0] + shares[1]).log()
     return value + (change - change.detach())
+
+
+# ---- What the Functionalize pass emits
+
+
+@differentiable_form("copy", replaces="all")
+def copy(x: Tensor, source: Tensor, _: bool) -> Tensor:
+    # Unlike a clone of the source, this is laid out as `x` is.
+    never = torch.zeros((), dtype=torch.bool, device=x.device)
+    return torch.where(never, x, source.to(x.device, x.dtype).expand_as(x))
 
 
 # ---- Losses

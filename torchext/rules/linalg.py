@@ -82,10 +82,10 @@ def lstsq(call: Call, a: Tensor, b: Tensor, rcond: Any, driver: Any) -> Any:
     a, b, vectors = call.batched(0), call.batched(1), _is_vector_case(call)
     b = pad_rank(b.unsqueeze(-1), a.dim() - 1) if vectors else b
     x, *rest = call.run((a, b, rcond, driver))
-    if a.shape[-2] > a.shape[-1] and driver in ("gelsd", "gelss") and rest[0].shape == (0,):
-        # One matrix of low rank costs the whole stack its residuals, but not the other examples.
-        if flatten_examples(rest[1] == a.shape[-1]).all(1).any():
-            return NotImplemented
+    # One matrix of low rank costs the whole stack its residuals, but not the other examples.
+    lost = a.shape[-2] > a.shape[-1] and driver in ("gelsd", "gelss") and rest[0].shape == (0,)
+    if lost and flatten_examples(rest[1] == a.shape[-1]).all(1).any():
+        return NotImplemented
     return x.squeeze(-1) if vectors else x, *map(_unless_omitted, rest)
 
 

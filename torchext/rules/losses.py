@@ -51,7 +51,7 @@ def multi_margin(
 def multilabel_margin(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
     if x.dim() > 2 or target.numel() != x.numel() or (x.dim() == 2 and target.shape != x.shape):
         raise RuntimeError(
-            f"multilabel_margin_loss: targets {list(target.shape)} do not fit scores {list(x.shape)}"
+            f"multilabel_margin_loss: targets {list(target.shape)} do not fit {list(x.shape)}"
         )
     rows = x.reshape(1, -1) if x.dim() < 2 else x
     labels, classes = target.reshape(rows.shape), rows.shape[1]

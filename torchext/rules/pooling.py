@@ -1,4 +1,4 @@
-"""Fractional max pooling, whose random samples have a batch dimension even if the image has none."""
+"""Fractional max pooling, whose random samples have a batch dimension even if no image has."""
 
 from typing import Any
 

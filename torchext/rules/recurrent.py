@@ -1,4 +1,4 @@
-"""Recurrent layers, step by step. The fused kernels take one set of weights, and have no tangent."""
+"""Recurrent layers, step by step. The fused kernels take one set of weights and no tangent."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

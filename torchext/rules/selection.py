@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import DispatchKey, Tensor
 
-from torchext.rules.registry import decomposition
+from torchext.rules.registry import decomposition, differentiable_form
 from torchext.rules.support import aten, composite_kernel
 
 for _name in (
@@ -48,6 +48,19 @@ def masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: list[int]) -> Ten
     grad, mask = (x.flatten() for x in torch.broadcast_tensors(grad, mask))
     padded = grad.new_zeros(torch.Size(sizes).numel() + 1)
     return padded.index_add(0, mask.cumsum(0) * mask, grad)[1:].view(sizes)
+
+
+@differentiable_form("index_put_ _index_put_impl_", replaces="all")
+def assign_under_mask(self: Tensor, indices: Any, value: Tensor, accumulate: bool, *_: Any) -> Any:
+    """torch's gradient for `self[mask] = value` selects by the mask, and would split the batch."""
+    *skipped, mask = indices or [None]
+    if accumulate or value.dim() or mask is None or mask.dtype != torch.bool:
+        return NotImplemented
+    fits = mask.shape == self.shape[len(skipped) : len(skipped) + mask.dim()]
+    if not fits or any(index is not None for index in skipped):
+        return NotImplemented
+    trailing = [1] * (self.dim() - len(skipped) - mask.dim())
+    return self.masked_fill_(mask.reshape([*mask.shape, *trailing]).to(self.device), value)
 
 
 def _check_positions(name: str, index: Tensor) -> None:

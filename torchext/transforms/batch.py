@@ -17,8 +17,6 @@ RANDOMNESS = C.Randomness.__members__
 class Abandon(BaseException):
     """Ends a run whose examples disagree. Not an `Exception`, so that user code lets it pass."""
 
-    event: loops.Event | None = None
-
 
 @dataclass(slots=True)
 class Outputs:
@@ -49,7 +47,7 @@ class Disagreement:
 
     # One row for each example; None if each must run alone.
     keys: Tensor | None
-    event: loops.Event | None
+    event: loops.Event
 
 
 @dataclass(slots=True)
@@ -74,16 +72,14 @@ class Batch:
             result = level.run(self.func, trees.unflatten(self.structure, inputs), self.kwargs)
         except (Abandon, Exception) as error:
             if (split := level.take_split()) is not None:
-                return _abandoned(level, split[0], getattr(error, "event", None))
-            # The memory may be that of an enclosing vmap, whose turn comes when ours has one example.
+                return _abandoned(level, *split)
+            # With one example, the memory must be that of an enclosing vmap.
             if not isinstance(error, RuntimeError) or C.NO_MEMORY not in str(error) or size == 1:
                 raise
-            event = loops.Event("split", "a tensor's memory is read directly", _site_of(error))
-            loops.announce(event)
-            return _abandoned(level, None, event)
+            return _abandoned(level, None, "a tensor's memory is read directly", _site_of(error))
         if (split := level.take_split()) is not None:
             # A bare `except:` caught the signal, so the result is of no use.
-            return _abandoned(level, split[0], None)
+            return _abandoned(level, *split)
         outputs = self._flatten(result)
         for i, dim in enumerate(outputs.dims):
             leaf = outputs.leaves[i]
@@ -137,14 +133,17 @@ def _shared(level: Any, tree: Any, outputs: Outputs, position: int) -> Any:
     return trees.map_tensors(peel, tree)
 
 
-def _abandoned(level: Any, keys: Tensor | None, event: loops.Event | None) -> Disagreement:
+def _abandoned(
+    level: Any, keys: Tensor | None, reason: str, site: _call_site.CallSite
+) -> Disagreement:
+    event = loops.Event("split", reason, site)
     if level.outside_write:
-        where = "at {}:{} {}".format(*event.site, event.cause) if event else "the examples disagree"
         raise RuntimeError(
-            f"vmap: {where}, so the function must run again on parts of the batch. But "
-            f"{level.outside_write} has already changed an input or a tensor from outside the "
-            "function, and would do so twice. Write to a clone(), or write after that line."
+            f"vmap: {event.problem()}. But {level.outside_write} has already changed an input or "
+            "a tensor from outside the function, and would do so twice. Write to a clone(), or "
+            "write after that line."
         ) from None
+    loops.announce(event)
     return Disagreement(keys, event)
 
 

@@ -34,11 +34,8 @@ def begin_loop(operator: str) -> loops.Event:
     return event
 
 
-def abandon_run(reason: str) -> None:
-    signal = Abandon()
-    signal.event = loops.Event("split", reason, _call_site.find())
-    loops.announce(signal.event)
-    raise signal
+def abandon_run() -> None:
+    raise Abandon
 
 
 def subscript_is_store() -> bool | None:

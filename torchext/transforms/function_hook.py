@@ -6,6 +6,7 @@ hook runs `forward` once with no level recording, and then gives each level a no
 """
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,6 +36,11 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     frame = C.current_frame()
     if frame is None:
         return _torch_apply(cls, *args, **kwargs)
+    if torch._C._are_functorch_transforms_active():
+        raise RuntimeError(
+            "An autograd.Function cannot be used where transforms of torchext and of torch.func "
+            "are nested. Use torchext for every transform in the nest."
+        )
     if kwargs:
         context = () if _has_setup_context(cls) else (None,)
         bound = inspect.signature(cls.forward).bind(*context, *args, **kwargs)
@@ -251,7 +257,7 @@ class _Application:
 
             def attach(depth: int = depth, node: _Node = node) -> None:
                 with forward_ad._set_fwd_grad_enabled(self._has_tangents_at(depth)):
-                    _torch_apply(_AtOneLevel, node, *self._variables_at(depth))
+                    _torch_apply(_named_like(self.cls.__name__), node, *self._variables_at(depth))
 
             self._at_depth(depth, attach)
             node.forget_tensors()
@@ -381,3 +387,9 @@ class _AtOneLevel(Function):
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
         return tuple(ctx.node.jvp(tangents))
+
+
+@functools.cache
+def _named_like(name: str) -> type[_AtOneLevel]:
+    """Profiles show a node's name, and torch's module hooks check it."""
+    return type(name, (_AtOneLevel,), {})

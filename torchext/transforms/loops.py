@@ -24,6 +24,12 @@ class Event:
     site: _call_site.CallSite
     started: float = field(default_factory=time.perf_counter)
 
+    def problem(self) -> str:
+        if self.kind == "loop":
+            return f"{self.cause} has no batching rule, so it must run once for each example"
+        where = "{}:{}".format(*self.site)
+        return f"at {where} {self.cause}, so the function must run again on parts of the batch"
+
     def advice(self) -> str:
         if self.kind == "loop":
             return "Give it a rule with torchext.register_vmap"
@@ -85,14 +91,10 @@ def announce(event: Event) -> None:
     subject = event.cause if event.kind == "loop" else event.site
     if now.mode == "allow" or (now.mode == "warn" and subject in now.warned):
         return
-    if event.kind == "loop":
-        problem = f"{event.cause} has no batching rule, so it must run once for each example"
-    else:
-        where = "{}:{}".format(*event.site)
-        problem = f"at {where} {event.cause}, so the function must run again on parts of the batch"
-    message = f'vmap: {problem}. {event.advice()}, or accept it with loop_fallback("allow").'
+    advice = f'{event.advice()}, or accept it with loop_fallback("allow")'
+    message = f"vmap: {event.problem()}. {advice}."
     if now.mode == "error":
-        raise RuntimeError(message)
+        raise RuntimeError(message) from None
     _call_site.warn_at(message, event.site)
     now.warned.add(subject)
 

@@ -1,4 +1,4 @@
-"""Runs a batch in parts, for `chunk_size` or because its examples disagree, and joins the results."""
+"""Runs a batch in parts, for `chunk_size` or because examples disagree, and joins the results."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -62,8 +62,7 @@ class _Parts:
             else:
                 self.settle(group, self._run_group(group), left)
         self._run_alone(sorted(alone))
-        if outcome.event:
-            loops.conclude(outcome.event)
+        loops.conclude(outcome.event)
 
     def _run_group(self, examples: Examples) -> Outputs | Disagreement:
         batch = self._batch

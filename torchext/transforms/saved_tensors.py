@@ -14,14 +14,25 @@ from torchext._native import C
 
 
 def push_adapted_hooks(frame: Any) -> None:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    user_pack, user_unpack = hooks
+    user_pack, user_unpack = torch._C._autograd._top_saved_tensors_default_hooks(True)
 
-    def pack(tensor: Tensor) -> tuple[Any, Any]:
-        return C.Layers(tensor), C.run_in_frame(None, user_pack, (C.innermost(tensor),))
+    def pack(tensor: Tensor) -> tuple[Any, bool, Any]:
+        hooked = not _is_below_jvp(tensor, frame)
+        store = user_pack if hooked else Tensor.detach
+        return C.Layers(tensor), hooked, C.run_in_frame(None, store, (C.innermost(tensor),))
 
-    def unpack(packed: tuple[Any, Any]) -> Tensor:
-        layers, payload = packed
-        return layers.around(C.run_in_frame(frame, user_unpack, (payload,)))
+    def unpack(packed: tuple[Any, bool, Any]) -> Tensor:
+        layers, hooked, payload = packed
+        return layers.around(C.run_in_frame(frame, user_unpack, (payload,)) if hooked else payload)
 
     torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def _is_below_jvp(tensor: Tensor, frame: Any) -> bool:
+    """Then its backward comes when the tangents are gone, and a checkpoint could not recompute."""
+    level = C.level_of(tensor)
+    while frame is not None and (level is None or frame.level.id != level.id):
+        if frame.level.kind == "jvp":
+            return True
+        frame = frame.parent
+    return False

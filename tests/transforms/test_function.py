@@ -1,0 +1,211 @@
+"""autograd.Function and custom_op. Most backwards here are wrong on purpose, to show who ran."""
+
+import numpy
+import pytest
+import torch
+from oracles import check_gradients, check_map, gradient, jacobian, loop, message_of
+from torch.autograd import Function
+from torch.testing import assert_close
+
+from torchext import functionalize, grad, jacfwd, jacrev, jvp, loop_fallback, vmap
+
+pytestmark = pytest.mark.usefixtures("no_loop")
+
+
+class OldStyle(Function):
+    @staticmethod
+    def forward(ctx, x, w, scale):
+        ctx.save_for_backward(x, w)
+        ctx.scale, ctx.sign = scale, x.sign()
+        return x * w
+
+    @staticmethod
+    def backward(ctx, g):
+        x, w = ctx.saved_tensors
+        return g * w.cos() * ctx.scale * ctx.sign, g * x * x, None
+
+
+class NewStyle(Function):
+    @staticmethod
+    def forward(x, w, scale=2.0):
+        return (x * w).exp(), x.argmax(), "note"
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(output[0])
+        ctx.scale = inputs[2]
+
+    @staticmethod
+    def backward(ctx, g, *_):
+        (y,) = ctx.saved_tensors
+        return g * y * ctx.scale, g * y.sin(), None
+
+
+class Clipped(Function):
+    """Returns its input, and has a backward that is not linear."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, g):
+        return g / (1 + g.norm())
+
+
+class Incremented(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.add_(1)
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * 3
+
+
+@torch.library.custom_op("torchext_test::product", mutates_args=())
+def product(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(x.numpy(force=True) * w.numpy(force=True))
+
+
+product.register_autograd(
+    lambda ctx, g: (g * ctx.saved_tensors[1].cos(), g * ctx.saved_tensors[0] ** 2),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+product.register_vmap(lambda info, in_dims, x, w: (product(*torch.broadcast_tensors(x, w)), 0))
+
+# Taken before any transform has run, as modules do at import.
+old_style = OldStyle.apply
+
+LINEAR = {
+    "old": lambda x, w: old_style(x, w, 3.0),
+    "new": lambda x, w: NewStyle.apply(x, w)[0],
+    "in place": lambda x, w: Incremented.apply(x * w),
+    "custom_op": product,
+}
+ALL = LINEAR | {"identity": lambda x, w: Clipped.apply(w) * Clipped.apply(x)}
+
+
+def randn(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+@pytest.mark.parametrize("func", LINEAR.values(), ids=LINEAR)
+@pytest.mark.parametrize("in_dims", [(0, 0), (0, None), (None, -1)])
+def test_under_and_after_vmap(func, in_dims):
+    args = [randn(3) if dim is None else randn(3, 3) for dim in in_dims]
+    check_map(func, *args, in_dims=in_dims)
+    check_gradients(func, *args, in_dims=in_dims)
+
+
+def test_a_backward_that_is_not_linear_sees_one_example():
+    check_gradients(lambda x: Clipped.apply(x) * 5, randn(4, 3))
+
+
+@pytest.mark.parametrize("func", ALL.values(), ids=ALL)
+def test_every_level_of_a_nested_derivative(func):
+    x = randn(3)
+
+    def scalar(t):
+        return func(t, t.sin()).sin().sum()
+
+    assert_close(jacrev(grad(scalar))(x), jacobian(gradient(scalar))(x))
+    assert_close(grad(functionalize(scalar))(x), gradient(scalar)(x))
+
+    def mapped(vmap):
+        return lambda t: vmap(vmap(scalar))(t).sin().sum()
+
+    batch = randn(2, 2, 3)
+    if func is not product:  # Its toy rule does not line up two batch dimensions.
+        assert_close(jacrev(mapped(vmap))(batch), gradient(mapped(loop))(batch))
+
+
+@pytest.mark.parametrize("name", ["old", "new", "custom_op"])
+def test_a_tangent_follows_from_the_backward(name):
+    x, w = randn(3), randn(3)
+    assert_close(jacfwd(lambda t: LINEAR[name](t, w))(x), jacobian(lambda t: LINEAR[name](t, w))(x))
+    batch = randn(2, 3)
+
+    def rows(vmap):
+        return lambda t: vmap(lambda row: LINEAR[name](row, t))(batch)
+
+    assert_close(jvp(rows(vmap), (w,), (x,))[1], jacobian(rows(loop))(w) @ x)
+
+
+def test_its_own_jvp_is_used_at_every_level():
+    class Square(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_forward(x)
+            return x * x
+
+        @staticmethod
+        def jvp(ctx, t):
+            return t * ctx.saved_tensors[0].sin()
+
+    x = randn(2)
+    assert_close(vmap(jacfwd(Square.apply))(x), x.sin())
+    assert_close(vmap(jacfwd(jacfwd(Square.apply)))(x), x.cos())
+
+
+class Sorted(Function):
+    """Its forward and backward need raw memory."""
+
+    @staticmethod
+    def forward(x):
+        order = numpy.argsort(x.detach().numpy())
+        return torch.from_numpy(numpy.take_along_axis(x.detach().numpy(), order, -1)), torch.from_numpy(order)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.mark_non_differentiable(output[1])
+        ctx.save_for_backward(output[1])
+
+    @staticmethod
+    def backward(ctx, g, _):
+        inverse = numpy.argsort(ctx.saved_tensors[0].numpy())
+        return torch.from_numpy(numpy.take_along_axis(g.detach().numpy(), inverse, -1))
+
+
+def test_numpy_runs_per_example():
+    with loop_fallback("allow"):
+        check_gradients(lambda x: Sorted.apply(x)[0], randn(5, 3))
+    assert "read" in message_of(vmap(Sorted.apply), randn(5, 3))
+
+
+def test_a_backward_out_of_sight_gives_no_tangent():
+    assert "has no forward-mode derivative" in message_of(
+        jvp, lambda x: Sorted.apply(x)[0], (randn(3),), (randn(3),)
+    )
+
+
+def test_its_own_vmap_is_used():
+    class Ruled(Sorted):
+        @staticmethod
+        def backward(ctx, g, _):
+            return g.gather(-1, ctx.saved_tensors[0].argsort())
+
+        @staticmethod
+        def vmap(info, in_dims, x):
+            return Ruled.apply(x), (0, 0)
+
+    check_gradients(lambda x: Ruled.apply(x)[0], randn(5, 3))
+    check_map(vmap(Ruled.apply), randn(2, 5, 3))
+
+
+def test_a_function_as_an_autograd_kernel(define):
+    op = define("kernel(Tensor x, Tensor w) -> Tensor", lambda x, w: x * w)
+    define.library.impl("kernel", LINEAR["old"], "Autograd")
+    check_gradients(op, randn(4, 3), randn(3), in_dims=(0, None))
+
+
+def test_too_few_gradients():
+    class Short(OldStyle):
+        @staticmethod
+        def backward(ctx, g):
+            return g
+
+    assert "returned 1 gradients for 3 inputs" in message_of(
+        grad(lambda x: Short.apply(x, x, 1).sum()), randn(2)
+    )

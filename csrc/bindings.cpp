@@ -92,44 +92,48 @@ Decomposition to_decomposition(py::object function) {
 }
 
 // `function(batch_size, randomness, in_dims, arguments)` gives the results and which of them are
-// shared, or None to ask for the loop.
-Rule to_rule(py::object function) {
+// shared, or None.
+OptionalRule to_optional_rule(py::object function) {
   if (function.is_none()) {
     return {};
   }
   return [function = keep(std::move(function))](Call& call) {
-    {
-      py::gil_scoped_acquire gil;
-      const auto dim_of = [](const Operand& x) {
-        return x.batched ? py::object(py::int_(0)) : py::none();
-      };
-      py::tuple in_dims(call.arity()), arguments(call.arity());
-      for (size_t i = 0; i < call.arity(); ++i) {
-        if (is_list_of_tensors(call[i])) {
-          py::list dims, values;
-          for (const Operand& operand : call.operands(i)) {
-            dims.append(dim_of(operand));
-            values.append(operand.value);
-          }
-          in_dims[i] = dims;
-          arguments[i] = values;
-        } else {
-          in_dims[i] = dim_of(call.operand(i));
-          arguments[i] = to_python(call.is_tensor(i) ? IValue(call.operand(i).value) : call[i],
-                                   call.op.schema().arguments()[i]);
+    py::gil_scoped_acquire gil;
+    const auto dim_of = [](const Operand& x) {
+      return x.batched ? py::object(py::int_(0)) : py::none();
+    };
+    py::tuple in_dims(call.arity()), arguments(call.arity());
+    for (size_t i = 0; i < call.arity(); ++i) {
+      if (is_list_of_tensors(call[i])) {
+        py::list dims, values;
+        for (const Operand& operand : call.operands(i)) {
+          dims.append(dim_of(operand));
+          values.append(operand.value);
         }
-      }
-      const py::object answer = function(call.batch_size, call.randomness, in_dims, arguments);
-      if (!answer.is_none()) {
-        call.returns_all(from_python(call.op, answer[py::int_(0)]));
-        for (const py::handle shared : answer[py::int_(1)]) {
-          call.share_result(shared.cast<size_t>());
-        }
-        return;
+        in_dims[i] = dims;
+        arguments[i] = values;
+      } else {
+        in_dims[i] = dim_of(call.operand(i));
+        arguments[i] = to_python(call.is_tensor(i) ? IValue(call.operand(i).value) : call[i],
+                                 call.op.schema().arguments()[i]);
       }
     }
-    call.loop();
+    const py::object answer = function(call.batch_size, call.randomness, in_dims, arguments);
+    if (answer.is_none()) {
+      return false;
+    }
+    call.returns_all(from_python(call.op, answer[py::int_(0)]));
+    for (const py::handle shared : answer[py::int_(1)]) {
+      call.share_result(shared.cast<size_t>());
+    }
+    return true;
   };
+}
+
+// The same, where None asks for the loop.
+Rule to_rule(py::object function) {
+  OptionalRule rule = to_optional_rule(std::move(function));
+  return rule ? Rule([rule](Call& call) { rule(call) ? void() : call.loop(); }) : Rule();
 }
 
 // ---- Callbacks
@@ -160,7 +164,9 @@ void connect_transforms(py::object callbacks) {
   host().find_recipes = [python](const OperatorHandle& op) {
     py::gil_scoped_acquire gil;
     const py::object found = python.attr("find_recipes")(name_of(op));
-    return Recipes{to_rule(found.attr("rule")), to_rule(found.attr("default_rule")),
+    return Recipes{to_rule(found.attr("rule")),
+                   to_rule(found.attr("default_rule")),
+                   to_optional_rule(found.attr("deferring_rule")),
                    to_decomposition(found.attr("decomposition")),
                    found.attr("faulty").cast<Faulty>(),
                    to_substitute(found.attr("differentiable_form"))};
@@ -233,15 +239,14 @@ auto raising(Function function) {
 }
 
 void bind_levels(py::module_& m) {
-  py::enum_<Transform>(m, "Transform", py::module_local())
-      .value("vmap", Transform::kVmap)
-      .value("grad", Transform::kGrad)
-      .value("jvp", Transform::kJvp)
-      .value("functionalize", Transform::kFunctionalize);
   py::enum_<Randomness>(m, "Randomness", py::module_local())
       .value("error", Randomness::kError)
       .value("same", Randomness::kSame)
       .value("different", Randomness::kDifferent);
+  py::enum_<Deferral>(m, "Deferral", py::module_local())
+      .value("none", Deferral::kNone)
+      .value("large", Deferral::kLarge)
+      .value("all", Deferral::kAll);
   py::enum_<Faulty>(m, "Faulty", py::module_local())
       .value("none", Faulty::kNone)
       .value("forward", Faulty::kForward)
@@ -323,6 +328,13 @@ void bind_levels(py::module_& m) {
       .def_property_readonly("grad_mode", [](PyFrame& self) { return self.frame->grad_mode; })
       .def_property_readonly("fw_grad_mode",
                              [](PyFrame& self) { return self.frame->fw_grad_mode; });
+  // For the innermost level. Returns what it was, or None if that is no outermost vmap.
+  m.def("exchange_deferral", [](Deferral deferral) {
+    const Frame* frame = current_frame();
+    return frame && frame->level->is_vmap() && !frame->parent
+               ? std::optional(std::exchange(frame->level->deferral, deferral))
+               : std::nullopt;
+  });
   m.def("current_frame", [=] { return to_python_frame(current_frame()); });
   m.def("run_in_frame", raising([](const PyFrame* frame, py::object function, py::tuple args) {
           py::object result;

@@ -11,6 +11,7 @@ from torchext.autograd_fallback import (
 )
 from torchext.debug.explain import explain
 from torchext.rules.registry import register_vmap
+from torchext.transforms.clipping import clipped_grad
 from torchext.transforms.forward import jvp
 from torchext.transforms.functionalize import functionalize
 from torchext.transforms.jacobians import hessian, jacfwd, jacrev
@@ -22,6 +23,7 @@ __all__ = [
     "amp",
     "autocast",
     "autograd_fallback_mode",
+    "clipped_grad",
     "debug",
     "explain",
     "functional_call",

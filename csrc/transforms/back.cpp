@@ -1,5 +1,7 @@
 #include "transforms/back.h"
 
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
 #include "transforms/fresh.h"
 #include "transforms/functional.h"
 #include "transforms/loop.h"
@@ -77,8 +79,8 @@ class Back {
   bool reshape_in_place() {
     const auto& [name, overload] = op_.operator_name();
     const Tensor self = arguments()[0].toTensor();
-    const auto twin =
-        c10::Dispatcher::singleton().findSchema({name.substr(0, name.size() - 1), overload});
+    const auto twin = c10::Dispatcher::singleton().findSchema(
+        {name.substr(0, name.size() - 1), name == "aten::transpose_" ? "int" : overload});
     if (!ours(self)) {
       return false;
     }
@@ -164,6 +166,9 @@ class Back {
     if (facts_.aten && (facts_.rule || facts_.decomposition)) {
       no_autocast.emplace(kTorchAutocast);
     }
+    if (facts_.deferring_rule && may_defer(call) && facts_.deferring_rule(call)) {
+      return;
+    }
     if (drawing_ && level_.randomness == Randomness::kSame && facts_.aten) {
       draw_same(call, facts_);
     } else if (facts_.rule) {
@@ -173,6 +178,25 @@ class Back {
     } else {
       call.loop();
     }
+  }
+
+  // A deferred value has no history, so nothing below may be looking.
+  bool may_defer(const Call& call) const {
+    if (level_.deferral == Deferral::kNone || frame_.parent || c10::GradMode::is_enabled() ||
+        c10::impl::dispatch_mode_enabled()) {
+      return false;
+    }
+    if (level_.deferral == Deferral::kAll) {
+      return true;
+    }
+    // Only where the product dwarfs both its factors and the cost of a call to Python.
+    static const OperatorHandle mm = find_operator("mm");
+    const Operand a = call.operand(0), b = call.operand(1);
+    if (op_ != mm || a.rank() != 2 || b.rank() != 2) {
+      return false;
+    }
+    const SymInt n = a.shape()[0], k = a.shape()[1], m = b.shape()[1];
+    return n * m * call.batch_size >= 1 << 17 && n * m >= 4 * k * (n + m);
   }
 
   Tensor wrap_result(Tensor value, bool batched) const {

@@ -52,7 +52,8 @@ void write_back(const Wrapper& wrapper, const Tensor& input) {
   const bool same_memory =
       data.sym_sizes() == input.sym_sizes() && !functional->was_storage_changed();
   // A step under `no_grad` may update a leaf, and stays such a step.
-  c10::AutoGradMode mode(c10::GradMode::is_enabled() && !(input.requires_grad() && input.is_leaf()));
+  c10::AutoGradMode mode(c10::GradMode::is_enabled() &&
+                         !(input.requires_grad() && input.is_leaf()));
   if (!same_memory) {
     input.resize__symint(contents.sym_sizes()).copy_(contents);
     return;

@@ -15,6 +15,9 @@ class Wrapper;
 enum class Transform { kVmap, kGrad, kJvp, kFunctionalize };
 enum class Randomness { kError, kSame, kDifferent };
 
+// Which per-example weight gradients a backward pass keeps as products. See `deferred.py`.
+enum class Deferral { kNone, kLarge, kAll };
+
 inline constexpr int kMaxDepth = 64;
 
 // Where each generator stood when a mapped function first drew from it. Under
@@ -83,6 +86,7 @@ struct Level : c10::intrusive_ptr_target {
   Randomness randomness = Randomness::kError;
   std::shared_ptr<Seeds> seeds;
   std::vector<at::Generator> rewound;
+  Deferral deferral = Deferral::kNone;
   bool splittable = false;
   std::optional<Split> split;
   std::vector<StandIn> stand_ins;

@@ -106,6 +106,7 @@ Operator::Operator(const OperatorHandle& op)
   if (!rule) {
     rule = std::move(recipes.default_rule);
   }
+  deferring_rule = std::move(recipes.deferring_rule);
   faulty = recipes.faulty;
   differentiable_form = std::move(recipes.differentiable_form);
 }

@@ -14,6 +14,9 @@ using Decomposition = std::function<void(const OperatorHandle&, Stack&)>;
 // The same, but it may return false and leave the call to the operator itself.
 using Substitute = std::function<bool(const OperatorHandle&, Stack&)>;
 
+// A rule that may return false and leave the call to the usual one.
+using OptionalRule = std::function<bool(Call&)>;
+
 // Handles a call at the front, and returns false to let it go on as usual. `frame` may be null.
 using Intercept = bool (*)(const OperatorHandle& op, Stack& stack, Frame* frame);
 
@@ -26,6 +29,7 @@ struct Recipes {
   Rule rule;
   // Used where there is none.
   Rule default_rule;
+  OptionalRule deferring_rule;
   Decomposition decomposition;
   Faulty faulty = Faulty::kNone;
   Substitute differentiable_form;
@@ -61,6 +65,7 @@ struct Operator {
 
   Intercept intercept = nullptr;
   Rule rule;
+  OptionalRule deferring_rule;
   Decomposition decomposition;
   Faulty faulty;
   Substitute differentiable_form;

@@ -32,10 +32,13 @@ def test_printing_shows_every_example(no_loop):
     shown = []
     vmap(grad(lambda x: shown.append(repr(x * 2)) or x.sum()))(torch.arange(4.0).view(2, 2))
     vmap(vmap(lambda x: shown.append(str(x)) or x))(torch.arange(2).view(1, 2))
-    assert_expected_inline("\n".join(shown), """\
+    assert_expected_inline(
+        "\n".join(shown),
+        """\
 tensor([[0., 2.],
         [4., 6.]], grad_fn=<MulBackward0>)
-tensor([[0, 1]])""")
+tensor([[0, 1]])""",
+    )
 
 
 def test_explain(define):
@@ -55,10 +58,13 @@ def test_explain(define):
     assert all(0 < f.seconds < report.seconds for f in report.findings)
     report.findings.sort(key=lambda finding: finding.kind)
     text = re.sub(r"[\d.]+ ms", "T ms", re.sub(r"\S+\.py:\d+", "LINE", str(report)))
-    assert_expected_inline(text.replace(define.library.ns, "lib"), """\
+    assert_expected_inline(
+        text.replace(define.library.ns, "lib"),
+        """\
 Ran in T ms, not fully vectorized:
   LINE: lib::twice looped 3 times (T ms)
     Give it a rule with torchext.register_vmap.
   LINE: the batch split once, because the examples differ in a value that is read (T ms)
-    Compute it for all examples at once, for instance with torch.where.""")
+    Compute it for all examples at once, for instance with torch.where.""",
+    )
     assert str(explain(vmap(torch.sin))(x)).endswith("fully vectorized.")

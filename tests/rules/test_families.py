@@ -38,57 +38,153 @@ def ctc(scores, targets, lengths):
 
 
 CASES = {
-    "pointwise": (lambda a, b, c: torch.addcmul(a, b, c).clamp(b, None), floats(2, 3), floats(3), floats()),
+    "pointwise": (
+        lambda a, b, c: torch.addcmul(a, b, c).clamp(b, None),
+        floats(2, 3),
+        floats(3),
+        floats(),
+    ),
     "pointwise in place": (lambda a, b: (a * 1).mul_(b).lerp_(b, 0.5), floats(2, 3), floats(3)),
     "where": (torch.where, booleans(2, 1), floats(3), floats()),
-    "reductions": (lambda x: (x.sum(), x.mean(-1), x.amax((0, 1), True), x.argmin(), x.var(0)), floats(2, 3)),
-    "reductions of a scalar": (lambda x: (x.sum(0), x.softmax(-1), x.cumsum(0), x.max(0)[0]), floats()),
-    "views": (lambda x: x.permute(2, 0, 1)[1:, 0].unsqueeze(0).expand(2, -1, -1).flatten(1), floats(2, 3, 4)),
-    "joins": (lambda a, b: (torch.cat([a, b], -1), torch.stack([a, b], 1)), floats(2, 3), floats(2, 3)),
-    "addmm": (lambda c, a, b: torch.addmm(c, a, b, beta=2, alpha=3), floats(4), floats(2, 3), floats(3, 4)),
+    "reductions": (
+        lambda x: (x.sum(), x.mean(-1), x.amax((0, 1), True), x.argmin(), x.var(0)),
+        floats(2, 3),
+    ),
+    "reductions of a scalar": (
+        lambda x: (x.sum(0), x.softmax(-1), x.cumsum(0), x.max(0)[0]),
+        floats(),
+    ),
+    "views": (
+        lambda x: x.permute(2, 0, 1)[1:, 0].unsqueeze(0).expand(2, -1, -1).flatten(1),
+        floats(2, 3, 4),
+    ),
+    "joins": (
+        lambda a, b: (torch.cat([a, b], -1), torch.stack([a, b], 1)),
+        floats(2, 3),
+        floats(2, 3),
+    ),
+    "addmm": (
+        lambda c, a, b: torch.addmm(c, a, b, beta=2, alpha=3),
+        floats(4),
+        floats(2, 3),
+        floats(3, 4),
+    ),
     "matmul": (torch.matmul, floats(2, 1, 2, 3), floats(2, 3, 4)),
     "outer product": (torch.mm, floats(2, 1), floats(1, 4)),
     "matrix and vector": (lambda m, v: (m @ v, v @ v), floats(2, 3), floats(3)),
     "convolution": (F.conv2d, floats(2, 2, 4, 4), floats(3, 2, 2, 2), floats(3)),
-    "grouped convolution": (lambda x, w: F.conv1d(x, w, None, 2, 1, 2, 2), floats(2, 4, 7), floats(6, 2, 2)),
+    "grouped convolution": (
+        lambda x, w: F.conv1d(x, w, None, 2, 1, 2, 2),
+        floats(2, 4, 7),
+        floats(6, 2, 2),
+    ),
     "transposed convolution": (F.conv_transpose2d, floats(2, 3, 3), floats(2, 3, 2, 2), floats(3)),
-    "pooling": (lambda x: (F.max_pool2d(x, 2), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 3)), floats(2, 2, 4, 4)),
+    "pooling": (
+        lambda x: (F.max_pool2d(x, 2), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 3)),
+        floats(2, 2, 4, 4),
+    ),
     "layer_norm": (lambda x, w, b: F.layer_norm(x, (3,), w, b), floats(2, 3), floats(3), floats(3)),
     "group_norm": (lambda x, w, b: F.group_norm(x, 2, w, b), floats(2, 4, 3), floats(4), floats(4)),
-    "batch_norm": (lambda x, w: F.batch_norm(x, None, None, w, training=True), floats(3, 2, 2), floats(2)),
-    "cross_entropy": (lambda x, y: F.cross_entropy(x, y, ignore_index=3), floats(6, 4), integers(3, 6)),
-    "nll_loss2d": (lambda x, y: F.nll_loss(x, y, reduction="sum"), floats(2, 3, 2, 2), integers(3, 2, 2, 2)),
+    "batch_norm": (
+        lambda x, w: F.batch_norm(x, None, None, w, training=True),
+        floats(3, 2, 2),
+        floats(2),
+    ),
+    "cross_entropy": (
+        lambda x, y: F.cross_entropy(x, y, ignore_index=3),
+        floats(6, 4),
+        integers(3, 6),
+    ),
+    "nll_loss2d": (
+        lambda x, y: F.nll_loss(x, y, reduction="sum"),
+        floats(2, 3, 2, 2),
+        integers(3, 2, 2, 2),
+    ),
     "mse_loss": (F.mse_loss, floats(2, 3), floats(2, 3)),
     "ctc_loss": (ctc, floats(8, 2, 4), integers(4, 2, 3, low=1), integers(4, 2, low=1)),
-    "index": (lambda x, i, j: (x[i, :, j], x[:, i, j], x[:, i]), floats(3, 3, 3), integers(3, 2, low=-3), integers(3, 2, 1)),
+    "index": (
+        lambda x, i, j: (x[i, :, j], x[:, i, j], x[:, i]),
+        floats(3, 3, 3),
+        integers(3, 2, low=-3),
+        integers(3, 2, 1),
+    ),
     "index_put": (put, floats(3, 3, 2), integers(3, 2), integers(3, 4, 1), floats(2)),
     "index_put between slices": (put_between, floats(2, 3, 3), integers(3, 1), floats(1, 2)),
-    "gather": (lambda x, i: (x.gather(1, i), x.index_select(1, i[0])), floats(2, 3), integers(3, 2, 4)),
-    "scatter": (lambda x, i, s: x.scatter_add(1, i, s).index_add(0, i[:, 0] % 2, s), floats(2, 3), integers(3, 2, 3), floats(2, 3)),
-    "index_fill": (lambda x, i, v: x.index_fill(1, i, v), floats(2, 4), integers(4, 1, low=-4), floats()),
+    "gather": (
+        lambda x, i: (x.gather(1, i), x.index_select(1, i[0])),
+        floats(2, 3),
+        integers(3, 2, 4),
+    ),
+    "scatter": (
+        lambda x, i, s: x.scatter_add(1, i, s).index_add(0, i[:, 0] % 2, s),
+        floats(2, 3),
+        integers(3, 2, 3),
+        floats(2, 3),
+    ),
+    "index_fill": (lambda x, i, v: x.index_fill(1, i, v), floats(2, 4), integers(4, 3), floats()),
+    "index_fill from the end": (
+        lambda x, i: x.index_fill(1, i, 7),
+        floats(2, 4),
+        integers(4, 2, low=-4),
+    ),
     "embedding": (F.embedding, integers(4, 2, 3), floats(4, 2)),
-    "embedding, padded and scaled": (lambda i, w: F.embedding(i, w, 1, scale_grad_by_freq=True), integers(3, 6), floats(3, 2)),
+    "embedding, padded and scaled": (
+        lambda i, w: F.embedding(i, w, 1, scale_grad_by_freq=True),
+        integers(3, 6),
+        floats(3, 2),
+    ),
     **{
-        f"embedding_bag {mode}": (lambda i, w, mode=mode: F.embedding_bag(i, w, mode=mode, padding_idx=0), integers(5, 2, 3), floats(5, 2))
+        f"embedding_bag {mode}": (
+            lambda i, w, mode=mode: F.embedding_bag(i, w, mode=mode, padding_idx=0),
+            integers(5, 2, 3),
+            floats(5, 2),
+        )
         for mode in ("sum", "mean", "max")
     },
-    "grid_sample": (lambda x, g: F.grid_sample(x, g / 2, align_corners=False), floats(2, 1, 3, 3), floats(2, 2, 2, 2)),
-    "grid_sample 3d": (lambda x, g: F.grid_sample(x, g / 2, align_corners=True), floats(1, 2, 2, 2, 2), floats(1, 2, 1, 2, 3)),
+    "grid_sample": (
+        lambda x, g: F.grid_sample(x, g / 2, align_corners=False),
+        floats(2, 1, 3, 3),
+        floats(2, 2, 2, 2),
+    ),
+    "grid_sample 3d": (
+        lambda x, g: F.grid_sample(x, g / 2, align_corners=True),
+        floats(1, 2, 2, 2, 2),
+        floats(1, 2, 1, 2, 3),
+    ),
     "im2col and back": (lambda x: F.fold(F.unfold(x, 2), 3, 2), floats(2, 3, 3)),
-    "pixel shuffles": (lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2).sin(), 4), floats(1, 4, 2, 2)),
+    "pixel shuffles": (
+        lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2).sin(), 4),
+        floats(1, 4, 2, 2),
+    ),
     **{
-        f"{mode} padding {n}d": (lambda x, mode=mode, n=n: F.pad(x, (1, 2) * n, mode), floats(2, *[3] * n))
+        f"{mode} padding {n}d": (
+            lambda x, mode=mode, n=n: F.pad(x, (1, 2) * n, mode),
+            floats(2, *[3] * n),
+        )
         for mode, n in itertools.product(("constant", "reflect", "replicate"), (1, 2, 3))
     },
-    **{mode: (resize(mode), floats(1, 2, 3, 3)) for mode in ("nearest", "nearest-exact", "bilinear", "bicubic")},
-    **{f"{mode} aa": (resize(mode, antialias=True), floats(1, 2, 3, 3)) for mode in ("bilinear", "bicubic")},
+    **{
+        mode: (resize(mode), floats(1, 2, 3, 3))
+        for mode in ("nearest", "nearest-exact", "bilinear", "bicubic")
+    },
+    **{
+        f"{mode} aa": (resize(mode, antialias=True), floats(1, 2, 3, 3))
+        for mode in ("bilinear", "bicubic")
+    },
     "linear": (resize("linear"), floats(2, 2, 3)),
     "trilinear": (resize("trilinear"), floats(1, 1, 2, 2, 2)),
     "solve": (torch.linalg.solve, floats(3, 3), floats(3)),
     "solve, square by chance": (torch.linalg.solve, floats(3, 3), floats(3, 3)),
     "fft": (lambda x: torch.view_as_real(torch.fft.rfft2(x)), floats(2, 4)),
-    "sorting": (lambda x, v: (x.sort()[0], torch.searchsorted(x.sort()[0], v.contiguous())), floats(2, 4), floats(2, 2)),
-    "channels_last": (lambda x: x.contiguous(memory_format=torch.channels_last).permute(0, 2, 3, 1).view(-1), floats(2, 3, 2, 2)),
+    "sorting": (
+        lambda x, v: (x.sort()[0], torch.searchsorted(x.sort()[0], v.contiguous())),
+        floats(2, 4),
+        floats(2, 2),
+    ),
+    "channels_last": (
+        lambda x: x.contiguous(memory_format=torch.channels_last).permute(0, 2, 3, 1).view(-1),
+        floats(2, 3, 2, 2),
+    ),
 }
 
 
@@ -107,12 +203,24 @@ def test_one_hot_of_nothing():
     assert vmap(lambda y: F.one_hot(y, 4))(torch.zeros(0, 2, dtype=torch.long)).shape == (0, 2, 4)
 
 
-DTYPES = [torch.bool, torch.uint8, torch.int64, torch.float16, torch.float32, torch.float64, torch.complex64]
+DTYPES = [
+    torch.bool,
+    torch.uint8,
+    torch.int64,
+    torch.float16,
+    torch.float32,
+    torch.float64,
+    torch.complex64,
+]
 
 
-@pytest.mark.parametrize("op", [torch.add, torch.mul, torch.div, torch.eq, lambda a, b: torch.where(a == a, a, b)])
+@pytest.mark.parametrize(
+    "op", [torch.add, torch.mul, torch.div, torch.eq, lambda a, b: torch.where(a == a, a, b)]
+)
 def test_a_scalar_example_promotes_as_a_scalar(op):
     for left, right, shape in itertools.product(DTYPES, DTYPES, [(), (2,)]):
+        if {left, right} == {torch.float16, torch.complex64}:
+            continue  # That would be complex32, which few kernels have.
         a = torch.tensor([[3, 44], [5, 1]])[(slice(None), 0)[: 2 - len(shape)]].to(left)
         b = torch.tensor([300, 7]).to(right)
         for in_dims in [(0, 0), (0, None), (None, 0)]:
@@ -128,10 +236,22 @@ def test_a_half_tensor_is_scaled_by_a_float_that_half_cannot_hold():
 REFUSED = {
     "id past the table": (F.embedding, torch.tensor([[4], [0]]), torch.randn(2, 4, 2)),
     "negative id": (F.embedding, torch.tensor([[0], [-1]]), torch.randn(2, 4, 2)),
-    "id past the bag's table": (F.embedding_bag, torch.tensor([[[4]], [[0]]]), torch.randn(2, 4, 2)),
+    "id past the bag's table": (
+        F.embedding_bag,
+        torch.tensor([[[4]], [[0]]]),
+        torch.randn(2, 4, 2),
+    ),
     "index": (lambda x, i: x[i], torch.randn(2, 3), torch.tensor([[3], [0]])),
-    "negative index_select": (lambda x, i: x.index_select(0, i), torch.randn(2, 3), torch.tensor([[0], [-1]])),
-    "index_fill": (lambda x, i: x.index_fill(0, i, 1), torch.randn(2, 3), torch.tensor([[0], [-4]])),
+    "negative index_select": (
+        lambda x, i: x.index_select(0, i),
+        torch.randn(2, 3),
+        torch.tensor([[0], [-1]]),
+    ),
+    "index_fill": (
+        lambda x, i: x.index_fill(0, i, 1),
+        torch.randn(2, 3),
+        torch.tensor([[0], [-4]]),
+    ),
     "take": (torch.take, torch.randn(2, 3), torch.tensor([[3], [0]])),
     "class": (lambda y: F.one_hot(y, 3), torch.tensor([3, 0])),
     "negative class": (lambda y: F.one_hot(y, 3), torch.tensor([0, -1])),
@@ -173,14 +293,18 @@ class Recorder(TorchDispatchMode):
 @pytest.mark.parametrize("mask_shape", [(3, 3), (2, 1, 3, 3)])
 def test_attention_keeps_its_fused_kernel(mask_shape):
     def attend(q, k, mask):
-        return F.scaled_dot_product_attention(q.contiguous(), k.contiguous(), k.cos(), mask | torch.eye(3).bool())
+        return F.scaled_dot_product_attention(
+            q.contiguous(), k.contiguous(), k.cos(), mask | torch.eye(3).bool()
+        )
 
     check_every_mix(attend, floats(2, 2, 3, 4), floats(2, 2, 3, 4), booleans(*mask_shape))
     q, mask = torch.randn(5, 2, 2, 3, 4), torch.rand(5, *mask_shape) > 0.5
     with Recorder() as recorder:
         vmap(grad(lambda q, mask: attend(q, q, mask).sum()))(q, mask)
     fused = [name for name in recorder.names if "flash" in name]
-    assert fused == [f"_scaled_dot_product_flash_attention_for_cpu{end}" for end in ("", "_backward")]
+    assert fused == [
+        f"_scaled_dot_product_flash_attention_for_cpu{end}" for end in ("", "_backward")
+    ]
 
 
 RECURRENT = {

@@ -9,6 +9,8 @@ import torchext
 from torchext import _operators
 from torchext._native import C
 
+pytestmark = pytest.mark.filterwarnings("ignore")  # The samples include deprecated calls.
+
 OPERATORS, MODULES = samples.operators(), batching.modules()
 
 # Right, but by a loop. None has a natural form for a batch.
@@ -16,8 +18,8 @@ LOOPING = {
     *("histogram", "histogramdd", "_segment_reduce.lengths", "_segment_reduce.offsets"),
     *("torch._scaled_mm", "torch._scaled_mm_v2"),
 }
-# These read a tensor argument as Python numbers, which the samples vary.
-SPLITTING = {"tensor_split"}
+# The shapes of their results depend on values, which the samples vary.
+SPLITTING = {"tensor_split", "masked_select"}
 # torch lacks a formula that one of the six compositions needs.
 RAISING = {
     *("quantile", "nanquantile", "nn.functional.embedding_bag", "nn.functional.ctc_loss"),
@@ -60,7 +62,12 @@ def test_every_rule_names_an_operator():
     from torchext.rules import recipes
 
     tables = recipes.tables
-    names = {*C.names_with_rules(), *tables.rules, *tables.decompositions, *tables.differentiable_forms}
+    names = {
+        *C.names_with_rules(),
+        *tables.rules,
+        *tables.decompositions,
+        *tables.differentiable_forms,
+    }
     missing = set()
     for name in (name for name in names if name.startswith("aten::")):
         try:

@@ -99,7 +99,9 @@ STATEMENTS = {
     "branch and write": lambda a, b: a.neg_() if b.sum() > 0.1 else a,
 }
 positions = st.integers(0, 7)
-programs = st.lists(st.tuples(st.sampled_from(list(STATEMENTS)), positions, positions), min_size=2, max_size=9)
+programs = st.lists(
+    st.tuples(st.sampled_from(list(STATEMENTS)), positions, positions), min_size=2, max_size=9
+)
 
 
 @settings(quick, max_examples=250)

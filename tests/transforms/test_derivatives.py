@@ -45,11 +45,15 @@ def test_vjp_many_times_and_under_a_later_vmap():
     a, b, seeds = randn(3), randn(3), randn(4, 3)
     output, pull_back, aux = vjp(lambda x, y: ({"p": x * y, "s": x.sin()}, y), a, b, has_aux=True)
     assert_close((output, aux), ({"p": a * b, "s": a.sin()}, b))
-    assert_close(pull_back({"s": seeds[0], "p": seeds[1]}), (seeds[0] * a.cos() + seeds[1] * b, seeds[1] * a))
+    assert_close(
+        pull_back({"s": seeds[0], "p": seeds[1]}), (seeds[0] * a.cos() + seeds[1] * b, seeds[1] * a)
+    )
     assert_close(vmap(lambda v: pull_back({"p": v, "s": v * 0}))(seeds), (seeds * b, seeds * a))
 
 
-@pytest.mark.parametrize("transform", [jacrev, jacfwd, lambda *a, **k: jacrev(*a, **k, chunk_size=2)])
+@pytest.mark.parametrize(
+    "transform", [jacrev, jacfwd, lambda *a, **k: jacrev(*a, **k, chunk_size=2)]
+)
 def test_jacobians_of_containers(transform):
     def func(a, rest):
         return {"y": a @ rest[0], "z": (a.sum() * rest[1],)}, a * 2
@@ -83,8 +87,13 @@ def test_an_inner_derivative_does_not_mistake_the_outers_variable_for_its_own():
 
 def test_ordinary_autograd_sees_through_derivatives():
     w, x = randn(3).requires_grad_(), randn(3)
-    for first in (grad(lambda t: (t * w).sin().sum()), lambda t: jacfwd(lambda u: (u * w).sin().sum())(t)):
-        assert_close(torch.autograd.grad(first(x).sum(), w)[0], (x * w).cos() - x * w * (x * w).sin())
+    for first in (
+        grad(lambda t: (t * w).sin().sum()),
+        lambda t: jacfwd(lambda u: (u * w).sin().sum())(t),
+    ):
+        assert_close(
+            torch.autograd.grad(first(x).sum(), w)[0], (x * w).cos() - x * w * (x * w).sin()
+        )
     with forward_ad.dual_level():
         slope = grad(lambda t: t.sin().sum())(forward_ad.make_dual(x, torch.ones_like(x)))
         assert_close(forward_ad.unpack_dual(slope).tangent, -x.sin())
@@ -171,7 +180,10 @@ def test_writes_inside_a_derivative():
 
 def test_a_write_that_would_lose_a_derivative_is_refused():
     outside = torch.zeros(3)
-    assert_expected_inline(message_of(grad(lambda x: outside.copy_(x).sum()), torch.ones(3)), """RuntimeError: grad: aten::copy_ would write a value that is being differentiated into a tensor from outside the function, which cannot carry its derivative. Create that tensor inside the function, or write a .detach()ed value.""")
+    assert_expected_inline(
+        message_of(grad(lambda x: outside.copy_(x).sum()), torch.ones(3)),
+        """RuntimeError: grad: aten::copy_ would write a value that is being differentiated into a tensor from outside the function, which cannot carry its derivative. Create that tensor inside the function, or write a .detach()ed value.""",
+    )
     grad(lambda x: outside.copy_(x.detach()).sum())(torch.ones(3))
     assert_close(outside, torch.ones(3))
 
@@ -187,7 +199,9 @@ def test_overwriting_a_saved_tensor_is_noticed():
     assert "modified by an inplace operation" in message_of(grad(func), torch.ones(3))
 
 
-@pytest.mark.parametrize("transform", [jacrev, jacfwd, lambda net: grad(lambda x: net(x).sin().sum())])
+@pytest.mark.parametrize(
+    "transform", [jacrev, jacfwd, lambda net: grad(lambda x: net(x).sin().sum())]
+)
 def test_batch_norm_updates_its_statistics_once(transform):
     net, twin, x = nn.BatchNorm1d(2).double(), nn.BatchNorm1d(2).double(), randn(4, 2)
     transform(net)(x)
@@ -218,17 +232,27 @@ def test_values_can_be_read_under_a_derivative(capsys):
 def test_per_sample_gradients_of_an_mlp_and_a_cnn():
     mlp = nn.Sequential(nn.Flatten(), nn.Linear(32, 5), nn.LayerNorm(5), nn.GELU(), nn.Linear(5, 3))
     cnn = nn.Sequential(
-        *(nn.Conv2d(2, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
+        *(
+            nn.Conv2d(2, 4, 3, padding=1),
+            nn.GroupNorm(2, 4),
+            nn.ReLU(inplace=True),
+            nn.MaxPool2d(2),
+        ),
         *(nn.Conv2d(4, 3, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten()),
     )
     for net in (mlp.double(), cnn.double()):
         check_per_sample(
-            net, lambda call, x, y: F.cross_entropy(call(x[None]), y[None]), randn(5, 2, 4, 4), torch.randint(3, (5,))
+            net,
+            lambda call, x, y: F.cross_entropy(call(x[None]), y[None]),
+            randn(5, 2, 4, 4),
+            torch.randint(3, (5,)),
         )
 
 
 def attention(x):
-    return F.scaled_dot_product_attention(x.view(1, 1, 2, 2), x.view(1, 1, 2, 2).cos(), x.view(1, 1, 2, 2))
+    return F.scaled_dot_product_attention(
+        x.view(1, 1, 2, 2), x.view(1, 1, 2, 2).cos(), x.view(1, 1, 2, 2)
+    )
 
 
 def plain_attention(x):
@@ -243,9 +267,15 @@ def standardized(x):
 # Each with the same thing written from operators whose derivatives are beyond doubt.
 TRICKY = {
     "layer_norm": (lambda x: F.layer_norm(x, (4,)), standardized),
-    "batch_norm": (lambda x: F.batch_norm(x[:, None], None, None, training=True)[:, 0], standardized),
+    "batch_norm": (
+        lambda x: F.batch_norm(x[:, None], None, None, training=True)[:, 0],
+        standardized,
+    ),
     "attention": (attention, plain_attention),
-    "slogdet": (lambda x: x.view(2, 2).slogdet()[1], lambda x: (x[0] * x[3] - x[1] * x[2]).abs().log()),
+    "slogdet": (
+        lambda x: x.view(2, 2).slogdet()[1],
+        lambda x: (x[0] * x[3] - x[1] * x[2]).abs().log(),
+    ),
     "silu": (F.silu, lambda x: x * x.sigmoid()),
 }
 
@@ -254,7 +284,12 @@ TRICKY = {
 def test_three_orders_of_derivatives(func, plain):
     x = randn(4)
     want = jacobian(jacobian(jacobian(lambda t: plain(t).sin().sum())))(x)
-    for a, b, c in [(jacrev,) * 3, (jacfwd,) * 3, (jacrev, jacfwd, jacrev), (jacfwd, jacrev, jacrev)]:
+    for a, b, c in [
+        (jacrev,) * 3,
+        (jacfwd,) * 3,
+        (jacrev, jacfwd, jacrev),
+        (jacfwd, jacrev, jacrev),
+    ]:
         assert_close(a(b(c(lambda t: func(t).sin().sum())))(x), want)
 
 
@@ -281,7 +316,9 @@ def test_an_lstm_has_tangents():
 
 def test_vmap_of_hessian():
     net, x = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1)).double(), randn(3, 2)
-    assert_close(vmap(hessian(lambda p: net(p)[0]))(x), loop(jacobian(gradient(lambda p: net(p)[0])))(x))
+    assert_close(
+        vmap(hessian(lambda p: net(p)[0]))(x), loop(jacobian(gradient(lambda p: net(p)[0])))(x)
+    )
 
 
 def test_errors_name_the_argument():
@@ -289,14 +326,47 @@ def test_errors_name_the_argument():
         return x
 
     x = torch.ones(2)
-    assert_expected_inline(message_of(grad(loss), {"steps": torch.tensor(1)}, x), """TypeError: grad: params['steps'] is an int64 tensor of shape [], but only floating-point and complex tensors have derivatives. Convert it, or pass it in an argument that is not differentiated.""")
-    assert_expected_inline(message_of(grad(loss), x, x), """TypeError: grad: func must return one real number, as a floating-point tensor with no dimensions, but its output is a float32 tensor of shape [2]. Reduce it with .sum(), return extras with has_aux=True, or use jacrev or vjp.""")
-    assert_expected_inline(message_of(grad(loss, has_aux=True), x, x), """TypeError: grad: with has_aux=True, func must return a pair (output, aux), but its result is a float32 tensor of shape [2]""")
-    assert_expected_inline(message_of(grad(loss, 2), x, x), """ValueError: grad: argnums=2 is out of range for a call with 2 positional arguments. Pass what is to be differentiated by position.""")
-    assert_expected_inline(message_of(grad(loss, (0, -2)), x, x), """ValueError: grad: argnums=(0, -2) names an argument twice""")
-    assert_expected_inline(message_of(grad, loss, [0]), """TypeError: grad: argnums must be an int or a non-empty tuple of ints, not [0]""")
-    assert_expected_inline(message_of(vjp(torch.sin, x)[1], x[:1]), """ValueError: vjp: cotangents is a float32 tensor of shape [1], but must be a float32 tensor of shape [2], like output""")
-    assert_expected_inline(message_of(vjp, lambda t: (t, t.argmax()), x), """TypeError: vjp: output[1] is an int64 tensor of shape [], but only floating-point and complex tensors have derivatives. Return it beside the output, with has_aux=True.""")
-    assert_expected_inline(message_of(jvp, torch.sin, x, x), """TypeError: jvp: primals must be a non-empty tuple of func's arguments: jvp(func, (x,), (v,))""")
-    assert_expected_inline(message_of(jvp, torch.add, (x, x), (x,)), """ValueError: jvp: tangents must have the structure of the primals. Expected tangents[0], tangents[1], but got tangents[0].""")
-    assert_expected_inline(message_of(jacrev(torch.sin), x * 1j), """TypeError: jacrev: args[0] is complex, and a complex function has no single Jacobian. Use torch.view_as_real, or vjp and jvp.""")
+    assert_expected_inline(
+        message_of(grad(loss), {"steps": torch.tensor(1)}, x),
+        """TypeError: grad: params['steps'] is an int64 tensor of shape [], but only floating-point and complex tensors have derivatives. Convert it, or pass it in an argument that is not differentiated.""",
+    )
+    assert_expected_inline(
+        message_of(grad(loss), x, x),
+        """TypeError: grad: func must return one real number, as a floating-point tensor with no dimensions, but its output is a float32 tensor of shape [2]. Reduce it with .sum(), return extras with has_aux=True, or use jacrev or vjp.""",
+    )
+    assert_expected_inline(
+        message_of(grad(loss, has_aux=True), x, x),
+        """TypeError: grad: with has_aux=True, func must return a pair (output, aux), but its result is a float32 tensor of shape [2]""",
+    )
+    assert_expected_inline(
+        message_of(grad(loss, 2), x, x),
+        """ValueError: grad: argnums=2 is out of range for a call with 2 positional arguments. Pass what is to be differentiated by position.""",
+    )
+    assert_expected_inline(
+        message_of(grad(loss, (0, -2)), x, x),
+        """ValueError: grad: argnums=(0, -2) names an argument twice""",
+    )
+    assert_expected_inline(
+        message_of(grad, loss, [0]),
+        """TypeError: grad: argnums must be an int or a non-empty tuple of ints, not [0]""",
+    )
+    assert_expected_inline(
+        message_of(vjp(torch.sin, x)[1], x[:1]),
+        """ValueError: vjp: cotangents is a float32 tensor of shape [1], but must be a float32 tensor of shape [2], like output""",
+    )
+    assert_expected_inline(
+        message_of(vjp, lambda t: (t, t.argmax()), x),
+        """TypeError: vjp: output[1] is an int64 tensor of shape [], but only floating-point and complex tensors have derivatives. Return it beside the output, with has_aux=True.""",
+    )
+    assert_expected_inline(
+        message_of(jvp, torch.sin, x, x),
+        """TypeError: jvp: primals must be a non-empty tuple of func's arguments: jvp(func, (x,), (v,))""",
+    )
+    assert_expected_inline(
+        message_of(jvp, torch.add, (x, x), (x,)),
+        """ValueError: jvp: tangents must have the structure of the primals. Expected tangents[0], tangents[1], but got tangents[0].""",
+    )
+    assert_expected_inline(
+        message_of(jacrev(torch.sin), x * 1j),
+        """TypeError: jacrev: args[0] is complex, and a complex function has no single Jacobian. Use torch.view_as_real, or vjp and jvp.""",
+    )

@@ -113,7 +113,13 @@ def test_out():
         grown, values, places = torch.empty(0), torch.empty(()), torch.empty((), dtype=torch.long)
         torch.mul(x, 2, out=grown)
         torch.max(x, 0, out=(values, places))
-        return grown, values, places, torch.matmul(WEIGHT, x, out=torch.empty(2)), torch.cat([x, x], out=torch.empty(6))
+        return (
+            grown,
+            values,
+            places,
+            torch.matmul(WEIGHT, x, out=torch.empty(2)),
+            torch.cat([x, x], out=torch.empty(6)),
+        )
 
     check_map(func, torch.randn(4, 3))
 
@@ -130,18 +136,25 @@ def test_history_before_the_write_survives_it():
 
 def test_a_shared_tensor_cannot_take_per_example_values():
     outside = torch.zeros(3)
-    assert_expected_inline(message_of(vmap(outside.add_), torch.ones(2, 3)), """RuntimeError: vmap: aten::add_.Tensor would write per-example values into `self`, a tensor from outside the mapped function that all examples share. Create it inside the function, pass it as a mapped argument (for BatchNorm statistics: stack the buffers), or use the out-of-place operator.""")
+    assert_expected_inline(
+        message_of(vmap(outside.add_), torch.ones(2, 3)),
+        """RuntimeError: vmap: aten::add_.Tensor would write per-example values into `self`, a tensor from outside the mapped function that all examples share. Create it inside the function, pass it as a mapped argument (for BatchNorm statistics: stack the buffers), or use the out-of-place operator.""",
+    )
     assert "from outside" in message_of(vmap(lambda x: outside[1:].copy_(x[1:])), torch.ones(2, 3))
     assert not outside.any()
     # Made inside the outer function, but shared by the inner one's examples.
-    assert "from outside" in message_of(vmap(lambda x: vmap(torch.zeros(3).add_)(x)), torch.ones(2, 4, 3))
+    assert "from outside" in message_of(
+        vmap(lambda x: vmap(torch.zeros(3).add_)(x)), torch.ones(2, 4, 3)
+    )
 
 
 def test_batch_norm_statistics_must_be_stacked():
     members = [nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2)) for _ in range(3)]
     x = torch.randn(4, 2, 5)
     params, buffers = stack_module_state(members)
-    assert "stack the buffers" in message_of(vmap(lambda p: functional_call(members[0], p, (x,))), params)
+    assert "stack the buffers" in message_of(
+        vmap(lambda p: functional_call(members[0], p, (x,))), params
+    )
     got = vmap(lambda *state: functional_call(members[0], state, (x,)))(params, buffers)
     members[0][1].num_batches_tracked.zero_()
     assert_close(got, torch.stack([member(x) for member in members]))

@@ -155,7 +155,9 @@ class Sorted(Function):
     @staticmethod
     def forward(x):
         order = numpy.argsort(x.detach().numpy())
-        return torch.from_numpy(numpy.take_along_axis(x.detach().numpy(), order, -1)), torch.from_numpy(order)
+        return torch.from_numpy(
+            numpy.take_along_axis(x.detach().numpy(), order, -1)
+        ), torch.from_numpy(order)
 
     @staticmethod
     def setup_context(ctx, inputs, output):

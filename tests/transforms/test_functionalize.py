@@ -62,7 +62,11 @@ def test_with_the_other_transforms(no_loop):
         check_map(functionalize(scratch_work, remove=remove), batch)
     check_map(functionalize(CHANGES["through a view"]), batch)
     assert_close(functionalize(vmap(scratch_work))(batch), vmap(scratch_work)(batch))
-    for got in (grad(functionalize(loss))(x), functionalize(grad(loss))(x), gradient(functionalize(loss))(x)):
+    for got in (
+        grad(functionalize(loss))(x),
+        functionalize(grad(loss))(x),
+        gradient(functionalize(loss))(x),
+    ):
         assert_close(got, gradient(loss)(x))
     assert_close(jvp(functionalize(loss), (x,), (x,))[1], (gradient(loss)(x) * x).sum())
     ops = operators_of(functionalize(vmap(grad(loss))), batch)

@@ -87,7 +87,14 @@ def test_gradients_of_captured_parameters_come_out_per_example():
     assert net.weight.grad is None
 
 
-@pytest.mark.parametrize("mapper", [vmap, lambda f: vmap(f, chunk_size=3), lambda f: lambda x: vmap(vmap(f))(x.view(2, 2, 2)).flatten(0, 1)])
+@pytest.mark.parametrize(
+    "mapper",
+    [
+        vmap,
+        lambda f: vmap(f, chunk_size=3),
+        lambda f: lambda x: vmap(vmap(f))(x.view(2, 2, 2)).flatten(0, 1),
+    ],
+)
 @pytest.mark.parametrize("earlier", [None, 1.0])
 def test_backward_inside_gives_each_its_own_grad_and_leaves_the_sum(mapper, earlier):
     net, x = nn.Linear(2, 3), torch.randn(4, 2)
@@ -134,7 +141,10 @@ def test_a_parameter_that_also_made_the_mapped_input():
 
 
 def test_forces_inside_can_be_trained_outside():
-    net, x = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1, bias=False)), torch.randn(3, 2)
+    net, x = (
+        nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1, bias=False)),
+        torch.randn(3, 2),
+    )
 
     def force(position):
         position = position.detach().requires_grad_()
@@ -208,11 +218,15 @@ class TestCheckpoints:
             return F.dropout(h, 0.5) * torch.rand(16).exp()
 
         x = torch.ones(3, 16, requires_grad=True)
-        output = vmap(lambda r: checkpoint(noisy, r, use_reentrant=reentrant), randomness="different")(x)
+        output = vmap(
+            lambda r: checkpoint(noisy, r, use_reentrant=reentrant), randomness="different"
+        )(x)
         output.sum().backward()
         assert_close(x.grad, output.detach())
 
-    @pytest.mark.parametrize("second", [hessian, lambda f: jacrev(jacrev(f)), lambda f: jacrev(jacfwd(f))])
+    @pytest.mark.parametrize(
+        "second", [hessian, lambda f: jacrev(jacrev(f)), lambda f: jacrev(jacfwd(f))]
+    )
     def test_second_derivatives(self, second):
         def block(h):
             return h.sin().exp() * h
@@ -229,7 +243,9 @@ class TestCheckpoints:
                 return x.sin().exp().sum()
 
         x = torch.randn(2, 3)
-        assert_close(vmap(jacrev(grad(func)))(x), loop(jacobian(gradient(lambda t: t.sin().exp().sum())))(x))
+        assert_close(
+            vmap(jacrev(grad(func)))(x), loop(jacobian(gradient(lambda t: t.sin().exp().sum())))(x)
+        )
 
 
 def test_a_split_does_not_accumulate_twice():

@@ -17,7 +17,10 @@ def test_it_warns_once_by_name_at_the_users_line(define):
             check_map(lambda x: op(x), torch.randn(3, 2))
     [warning] = caught
     assert warning.filename == __file__
-    assert_expected_inline(str(warning.message).replace(define.library.ns, "lib"), """vmap: lib::twice has no batching rule, so it must run once for each example. Give it a rule with torchext.register_vmap, or accept it with loop_fallback("allow").""")
+    assert_expected_inline(
+        str(warning.message).replace(define.library.ns, "lib"),
+        """vmap: lib::twice has no batching rule, so it must run once for each example. Give it a rule with torchext.register_vmap, or accept it with loop_fallback("allow").""",
+    )
 
 
 def test_modes_nest_and_decorate(define):
@@ -26,7 +29,10 @@ def test_modes_nest_and_decorate(define):
         warnings.simplefilter("error")
         assert_close(loop_fallback("allow")(vmap(op))(x), x * 2)
         assert "twice has no batching rule" in message_of(vmap(op), x)
-    assert_expected_inline(message_of(loop_fallback, "never"), """ValueError: loop_fallback: mode must be one of "warn", "allow", "error", not 'never'""")
+    assert_expected_inline(
+        message_of(loop_fallback, "never"),
+        """ValueError: loop_fallback: mode must be one of "warn", "allow", "error", not 'never'""",
+    )
 
 
 @pytest.mark.usefixtures("may_loop")
@@ -40,7 +46,9 @@ class TestSchemas:
             check_map(use, torch.randn(2, 3), torch.randn(2), in_dims=(1, None))
 
     def test_writes(self, define):
-        op = define("accumulate(Tensor(a!) total, Tensor x) -> ()", lambda t, x: t.add_(x) is None or None)
+        op = define(
+            "accumulate(Tensor(a!) total, Tensor x) -> ()", lambda t, x: t.add_(x) is None or None
+        )
 
         def func(total, x):
             fresh = torch.ones(2)
@@ -70,7 +78,9 @@ class TestSchemas:
 @pytest.mark.usefixtures("no_loop")
 class TestRegisterVmap:
     def test_the_contract(self, define):
-        op = define("scale(Tensor x, Tensor[] ys, *, float by) -> (Tensor, Tensor)", lambda *_, by: None)
+        op = define(
+            "scale(Tensor x, Tensor[] ys, *, float by) -> (Tensor, Tensor)", lambda *_, by: None
+        )
         seen = []
 
         @register_vmap(op)
@@ -108,5 +118,11 @@ class TestRegisterVmap:
         assert "must return a pair (outputs, out_dims)" in message_of(vmap(op), torch.ones(2, 3))
         register_vmap(op, lambda info, in_dims, x: (x, 1))
         assert "but the batch size is 2" in message_of(vmap(op), torch.ones(2, 3))
-        assert_expected_inline(message_of(register_vmap, "nowhere::op", print), """ValueError: register_vmap: there is no operator named 'nowhere::op'""")
-        assert_expected_inline(message_of(register_vmap, op, 3), """TypeError: register_vmap: rule must be callable, not 3""")
+        assert_expected_inline(
+            message_of(register_vmap, "nowhere::op", print),
+            """ValueError: register_vmap: there is no operator named 'nowhere::op'""",
+        )
+        assert_expected_inline(
+            message_of(register_vmap, op, 3),
+            """TypeError: register_vmap: rule must be callable, not 3""",
+        )

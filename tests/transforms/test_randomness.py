@@ -26,7 +26,9 @@ DRAWS = {
     "multinomial": lambda x: torch.multinomial(x, 20),
     "multinomial, replacing": lambda x: torch.multinomial(x, 20, replacement=True),
     "rrelu": lambda x: F.rrelu(-x, training=True),
-    "attention": lambda x: F.scaled_dot_product_attention(*[x.view(1, 1, 16, 4)] * 3, dropout_p=0.5),
+    "attention": lambda x: F.scaled_dot_product_attention(
+        *[x.view(1, 1, 16, 4)] * 3, dropout_p=0.5
+    ),
 }
 
 
@@ -70,14 +72,21 @@ def test_same_draws_for_an_operator_with_no_rule_for_that():
 
 def test_same_with_an_explicit_generator_moves_it_on_once():
     ours, theirs = (torch.Generator().manual_seed(1) for _ in range(2))
-    got = vmap(lambda x: torch.rand(4, generator=ours), randomness="same", chunk_size=2)(torch.ones(5))
+    got = vmap(lambda x: torch.rand(4, generator=ours), randomness="same", chunk_size=2)(
+        torch.ones(5)
+    )
     assert_close(got, torch.rand(4, generator=theirs).expand(5, 4))
     assert_close(ours.get_state(), theirs.get_state())
 
 
 @pytest.mark.parametrize(
     ("outer", "inner", "count"),
-    [("same", "same", 1), ("same", "different", 3), ("different", "same", 2), ("different", "different", 6)],
+    [
+        ("same", "same", 1),
+        ("same", "different", 3),
+        ("different", "same", 2),
+        ("different", "different", 6),
+    ],
 )
 @pytest.mark.parametrize("name", ["rand", "dropout", "fresh.normal_"])
 def test_nested_modes(name, outer, inner, count):

@@ -84,7 +84,9 @@ def test_agreeing_on_a_shape_is_enough(no_loop):
 def test_forward_mode_through_branches(may_loop):
     x = torch.randn(12, 3)
     func = READERS["if"]
-    assert_close(vmap(jacfwd(lambda r: func(r).sum()))(x), loop(gradient(lambda r: func(r).sum()))(x))
+    assert_close(
+        vmap(jacfwd(lambda r: func(r).sum()))(x), loop(gradient(lambda r: func(r).sum()))(x)
+    )
 
 
 def assign(z, i):
@@ -96,7 +98,14 @@ def assign(z, i):
 
 
 @pytest.mark.parametrize(
-    "func", [lambda z, i: z[i], lambda z, i: z[:, i, None], lambda z, i: z[i, -i], lambda z, i: z[i][i], assign]
+    "func",
+    [
+        lambda z, i: z[i],
+        lambda z, i: z[:, i, None],
+        lambda z, i: z[i, -i],
+        lambda z, i: z[i][i],
+        assign,
+    ],
 )
 @pytest.mark.parametrize("in_dims", [(0, 0), (None, 0)])
 def test_an_integer_index_is_a_gather(func, in_dims, no_loop):
@@ -156,7 +165,10 @@ def test_it_warns_once_with_the_line():
     [warning] = caught
     line = func.__code__.co_firstlineno + 1
     assert (warning.filename, warning.lineno) == (__file__, line)
-    assert_expected_inline(str(warning.message).replace(f"{__file__}:{line}", "HERE"), """vmap: at HERE the examples differ in a value that is read, so the function must run again on parts of the batch. Compute it for all examples at once, for instance with torch.where, or accept it with loop_fallback("allow").""")
+    assert_expected_inline(
+        str(warning.message).replace(f"{__file__}:{line}", "HERE"),
+        """vmap: at HERE the examples differ in a value that is read, so the function must run again on parts of the batch. Compute it for all examples at once, for instance with torch.where, or accept it with loop_fallback("allow").""",
+    )
     with loop_fallback("error"):
         assert f"{__file__}:{line}" in message_of(vmap(func), torch.tensor([1.0, -1.0]))
 
@@ -165,8 +177,12 @@ def test_it_warns_once_with_the_line():
 class TestReruns:
     def test_a_write_before_the_split_is_an_error(self):
         x, counter = torch.tensor([1.0, -2.0]), torch.zeros(())
-        assert "aten::add_.Tensor has already changed" in message_of(vmap(lambda r: r * 2 if r.add_(1) > 0 else r), x)
-        assert "has already changed" in message_of(vmap(lambda r: r * 2 if counter.add_(1) * r > 0 else r), x)
+        assert "aten::add_.Tensor has already changed" in message_of(
+            vmap(lambda r: r * 2 if r.add_(1) > 0 else r), x
+        )
+        assert "has already changed" in message_of(
+            vmap(lambda r: r * 2 if counter.add_(1) * r > 0 else r), x
+        )
 
     @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
     def test_a_write_after_it_reaches_the_input(self, mode):
@@ -185,9 +201,18 @@ class TestReruns:
 
     def test_results_that_cannot_be_stacked(self):
         x = torch.tensor([[1.0, 2.0], [1.0, -1.0]])
-        assert_expected_inline(message_of(vmap(lambda r: {"kept": r[r > 0]}), x), """ValueError: vmap: output['kept'] has shape [2] for example 0, but has shape [1] for example 1, so the results cannot be stacked. Pad them to one shape.""")
-        assert_expected_inline(message_of(vmap(lambda r: r[1].item()), x), """ValueError: vmap: output is 2.0 for example 0, but is -1.0 for example 1, so the results cannot be stacked. Return a tensor, with an out_dim.""")
-        assert_expected_inline(message_of(vmap(lambda r: (r,) if r[1] > 0 else r), x), """ValueError: vmap: examples 0 and 1 return differently built results: output[0] against output.""")
+        assert_expected_inline(
+            message_of(vmap(lambda r: {"kept": r[r > 0]}), x),
+            """ValueError: vmap: output['kept'] has shape [2] for example 0, but has shape [1] for example 1, so the results cannot be stacked. Pad them to one shape.""",
+        )
+        assert_expected_inline(
+            message_of(vmap(lambda r: r[1].item()), x),
+            """ValueError: vmap: output is 2.0 for example 0, but is -1.0 for example 1, so the results cannot be stacked. Return a tensor, with an out_dim.""",
+        )
+        assert_expected_inline(
+            message_of(vmap(lambda r: (r,) if r[1] > 0 else r), x),
+            """ValueError: vmap: examples 0 and 1 return differently built results: output[0] against output.""",
+        )
 
     def test_a_failing_assert_is_the_users(self):
         with pytest.raises(AssertionError):

@@ -53,8 +53,13 @@ def test_the_thread_is_as_before_after_an_exception(error, where, define, may_lo
 def test_an_escaped_example_says_so():
     escaped = []
     vmap(lambda x: escaped.append(x) or x)(torch.ones(2, 3))
-    assert_expected_inline(message_of(torch.sin, escaped[0]), """RuntimeError: vmap: a per-example tensor was used after its vmap had ended. It escaped through an attribute, a global or a closure. Return it from the mapped function instead.""")
-    assert "after its vmap had ended" in message_of(vmap(lambda y: y + escaped[0]), torch.ones(2, 3))
+    assert_expected_inline(
+        message_of(torch.sin, escaped[0]),
+        """RuntimeError: vmap: a per-example tensor was used after its vmap had ended. It escaped through an attribute, a global or a closure. Return it from the mapped function instead.""",
+    )
+    assert "after its vmap had ended" in message_of(
+        vmap(lambda y: y + escaped[0]), torch.ones(2, 3)
+    )
     assert "after its vmap had ended" in message_of(escaped[0].tolist)
     assert "no memory of its own" in message_of(escaped[0].data_ptr)
 
@@ -69,7 +74,9 @@ def test_an_escaped_grad_tensor_acts_as_its_value():
 
 def test_a_table_cached_inside_is_a_plain_tensor_afterwards():
     cache = {}
-    vmap(grad(lambda x: (x * cache.setdefault("t", torch.arange(3.0).cos()[None])).sum()))(torch.ones(2, 3))
+    vmap(grad(lambda x: (x * cache.setdefault("t", torch.arange(3.0).cos()[None])).sum()))(
+        torch.ones(2, 3)
+    )
     buffer = io.BytesIO()
     torch.save(cache, buffer)
     buffer.seek(0)
@@ -100,8 +107,13 @@ def test_threads_do_not_disturb_each_other(define):
             assert_close(vmap(grad(func))(x), loop(gradient(lambda row: row.sin().prod()))(x))
             assert_close(jvp(torch.exp, (x,), (x,))[1], x.exp() * x)
             with torchext.autocast("cpu", (torch.bfloat16, torch.float16)[seed % 2]):
-                assert vmap(torch.matmul, (0, None))(x, x.T).dtype == torch.get_autocast_dtype("cpu")
-            with torchext.autograd_fallback_mode("error"), pytest.raises(RuntimeError, match="kernel"):
+                assert vmap(torch.matmul, (0, None))(x, x.T).dtype == torch.get_autocast_dtype(
+                    "cpu"
+                )
+            with (
+                torchext.autograd_fallback_mode("error"),
+                pytest.raises(RuntimeError, match="kernel"),
+            ):
                 opaque(x.clone().requires_grad_()).sum().backward()
 
     with ThreadPoolExecutor(8) as pool:
@@ -158,7 +170,10 @@ def test_depth_limit():
 
     assert nested(20)(torch.zeros([1] * 20)).sum() == 0
     assert derivative(64)(torch.zeros(())) == 1
-    assert_expected_inline(message_of(derivative(65), torch.zeros(())), """RuntimeError: functionalize: transforms nest at most 64 deep. Check for a transformed function that calls itself without end.""")
+    assert_expected_inline(
+        message_of(derivative(65), torch.zeros(())),
+        """RuntimeError: functionalize: transforms nest at most 64 deep. Check for a transformed function that calls itself without end.""",
+    )
 
 
 def run_script(source):

@@ -46,7 +46,9 @@ def test_nested_containers_with_nested_dims():
 
 def test_keywords_and_unmapped_containers_arrive_as_they_are():
     seen, weight = [], torch.randn(2)
-    got = vmap(lambda x, log, *, w: log.append(w) or x * w, (0, None))(torch.ones(3, 2), seen, w=weight)
+    got = vmap(lambda x, log, *, w: log.append(w) or x * w, (0, None))(
+        torch.ones(3, 2), seen, w=weight
+    )
     assert_close(got, weight.expand(3, 2))
     assert len(seen) == 1 and seen[0] is weight
 
@@ -99,7 +101,9 @@ def test_chunks(chunk_size):
 
 @pytest.mark.parametrize("size", [0, 1])
 def test_tiny_batches(size):
-    net = nn.Sequential(nn.Conv2d(1, 2, 2), nn.GroupNorm(1, 2), nn.MaxPool2d(2), nn.Flatten(0), nn.Linear(2, 3))
+    net = nn.Sequential(
+        nn.Conv2d(1, 2, 2), nn.GroupNorm(1, 2), nn.MaxPool2d(2), nn.Flatten(0), nn.Linear(2, 3)
+    )
     x = torch.randn(2, 1, 1, 3, 3)
     got = vmap(lambda image: net(image).log_softmax(0))(x[:size])
     assert_close(got, loop(lambda image: net(image).log_softmax(0))(x)[:size])
@@ -153,21 +157,63 @@ def test_errors_name_the_argument():
         return message_of(lambda: vmap(func, **options)(*args))
 
     params, x = {"w": torch.ones(3, 2), "layers": [torch.ones(4)]}, torch.ones(3)
-    assert_expected_inline(say(params, x), """\
+    assert_expected_inline(
+        say(params, x),
+        """\
 ValueError: vmap: the mapped dimensions differ in size:
   3 in params['w'] (dimension 0 of [3, 2]), x (dimension 0 of [3])
   4 in params['layers'][0] (dimension 0 of [4])
-Make them equal, or put None in in_dims for what all examples share.""")
-    assert_expected_inline(say(params, x, in_dims=(None, 1)), """ValueError: vmap: cannot map dimension 1 of x, which is a float32 tensor of shape [3]. Use an int from -1 to 0, or None in in_dims to leave it unmapped.""")
-    assert_expected_inline(say(1.5, x), """ValueError: vmap: cannot map dimension 0 of params, which is of type float. Use None in in_dims to leave it unmapped.""")
-    assert_expected_inline(say(params, x, in_dims=(0,)), """ValueError: vmap: in_dims has 1 entries, but describes 2. It must mirror the positional arguments, with an int or None for each tensor or container.""")
-    assert_expected_inline(say(params, x, in_dims=({"w": 0}, 0)), """ValueError: vmap: in_dims[0] has the keys ['w'], but describes the keys ['w', 'layers']. It must mirror the positional arguments, with an int or None for each tensor or container.""")
-    assert_expected_inline(say(params, x, in_dims=(None, "0")), """ValueError: vmap: in_dims[1] is '0', but must be an int, None, or a container of those. It must mirror the positional arguments, with an int or None for each tensor or container.""")
-    assert_expected_inline(say(params, x, in_dims=None), """ValueError: vmap: in_dims must be an int, or a tuple with an entry for each positional argument, not None""")
-    assert_expected_inline(say(params, x, in_dims=(None, None)), """ValueError: vmap: there is nothing to map. Pass at least one tensor by position, with an int for it in in_dims (which is (None, None)).""")
-    assert_expected_inline(say(None, x, in_dims=(None, 0), out_dims=2), """ValueError: vmap: out_dims is 2 for output, which has shape [] in each example. Use an int from -1 to 0.""")
-    assert_expected_inline(say(None, x, in_dims=(None, 0), out_dims=None), """ValueError: vmap: out_dims is None for output, but it depends on the mapped inputs. Give it a dimension in out_dims.""")
-    assert_expected_inline(say(None, x, in_dims=(None, 0), out_dims=(0, 0)), """ValueError: vmap: out_dims is a tuple, but describes a single Tensor. It must mirror what the function returns, with an int or None for each tensor or container.""")
-    assert_expected_inline(say(x, randomness="random"), """ValueError: vmap: randomness must be one of "error", "same", "different", not 'random'""")
-    assert_expected_inline(say(x, chunk_size=0), """ValueError: vmap: chunk_size must be a positive int or None, not 0""")
-    assert_expected_inline(say(x, func=x), """TypeError: vmap: func must be callable, not Tensor. Write vmap(f)(x), and not vmap(f(x)).""")
+Make them equal, or put None in in_dims for what all examples share.""",
+    )
+    assert_expected_inline(
+        say(params, x, in_dims=(None, 1)),
+        """ValueError: vmap: cannot map dimension 1 of x, which is a float32 tensor of shape [3]. Use an int from -1 to 0, or None in in_dims to leave it unmapped.""",
+    )
+    assert_expected_inline(
+        say(1.5, x),
+        """ValueError: vmap: cannot map dimension 0 of params, which is of type float. Use None in in_dims to leave it unmapped.""",
+    )
+    assert_expected_inline(
+        say(params, x, in_dims=(0,)),
+        """ValueError: vmap: in_dims has 1 entries, but describes 2. It must mirror the positional arguments, with an int or None for each tensor or container.""",
+    )
+    assert_expected_inline(
+        say(params, x, in_dims=({"w": 0}, 0)),
+        """ValueError: vmap: in_dims[0] has the keys ['w'], but describes the keys ['w', 'layers']. It must mirror the positional arguments, with an int or None for each tensor or container.""",
+    )
+    assert_expected_inline(
+        say(params, x, in_dims=(None, "0")),
+        """ValueError: vmap: in_dims[1] is '0', but must be an int, None, or a container of those. It must mirror the positional arguments, with an int or None for each tensor or container.""",
+    )
+    assert_expected_inline(
+        say(params, x, in_dims=None),
+        """ValueError: vmap: in_dims must be an int, or a tuple with an entry for each positional argument, not None""",
+    )
+    assert_expected_inline(
+        say(params, x, in_dims=(None, None)),
+        """ValueError: vmap: there is nothing to map. Pass at least one tensor by position, with an int for it in in_dims (which is (None, None)).""",
+    )
+    assert_expected_inline(
+        say(None, x, in_dims=(None, 0), out_dims=2),
+        """ValueError: vmap: out_dims is 2 for output, which has shape [] in each example. Use an int from -1 to 0.""",
+    )
+    assert_expected_inline(
+        say(None, x, in_dims=(None, 0), out_dims=None),
+        """ValueError: vmap: out_dims is None for output, but it depends on the mapped inputs. Give it a dimension in out_dims.""",
+    )
+    assert_expected_inline(
+        say(None, x, in_dims=(None, 0), out_dims=(0, 0)),
+        """ValueError: vmap: out_dims is a tuple, but describes a single Tensor. It must mirror what the function returns, with an int or None for each tensor or container.""",
+    )
+    assert_expected_inline(
+        say(x, randomness="random"),
+        """ValueError: vmap: randomness must be one of "error", "same", "different", not 'random'""",
+    )
+    assert_expected_inline(
+        say(x, chunk_size=0),
+        """ValueError: vmap: chunk_size must be a positive int or None, not 0""",
+    )
+    assert_expected_inline(
+        say(x, func=x),
+        """TypeError: vmap: func must be callable, not Tensor. Write vmap(f)(x), and not vmap(f(x)).""",
+    )

@@ -90,7 +90,7 @@ def _folded_mask(mask: Tensor, sequences: int) -> Tensor:
         return fold(mask)
     # The CUDA kernels want each row to start on a multiple of 16 elements.
     width = mask.shape[-1]
-    return fold(F.pad(mask, (0, -width % 16)))[..., :width]
+    return fold(F.pad(mask, (0, -width % 16))).narrow(-1, 0, width)
 
 
 def _backward_form(name: str) -> None:

@@ -12,6 +12,7 @@ from torchext._native import C
 from torchext.rules import (  # noqa: F401 (importing a family registers it)
     attention,
     cuda,
+    deferring,
     derivatives,
     embedding,
     linalg,
@@ -35,6 +36,7 @@ Answer = tuple[Any, list[int]] | None
 class Recipes(NamedTuple):
     rule: Function | None = None
     default_rule: Function | None = None
+    deferring_rule: Function | None = None
     decomposition: Function | None = None
     faulty: Any = C.Faulty.none
     differentiable_form: Function | None = None
@@ -49,6 +51,8 @@ def find_recipes(name: str) -> Recipes:
     recipes = Recipes(faulty=C.Faulty.__members__[replaces], differentiable_form=form)
     if name in tables.user_rules:
         return recipes._replace(rule=_user_rule(op, lambda: tables.user_rules[name]))
+    if name in tables.deferring_rules:
+        recipes = recipes._replace(deferring_rule=_own_rule(op, tables.deferring_rules[name]))
     if name in tables.rules:
         recipes = recipes._replace(rule=_own_rule(op, tables.rules[name]))
     if name in tables.decompositions:

@@ -14,6 +14,7 @@ Function = Callable[..., Any]
 # By the dispatcher's name for an overload, such as "aten::add.Tensor".
 user_rules: dict[str, Function] = {}
 rules: dict[str, Function] = {}
+deferring_rules: dict[str, Function] = {}
 decompositions: dict[str, Function] = {}
 differentiable_forms: dict[str, tuple[str, Function]] = {}
 
@@ -85,6 +86,11 @@ def _into(table: dict[str, Any], names: str, entry: Callable[[Function], Any]) -
 def rule(names: str) -> Function:
     """Registers `function(call, *arguments)` for the named aten operators. See `support.Call`."""
     return _into(rules, names, lambda function: function)
+
+
+def deferring_rule(names: str) -> Function:
+    """Like `rule`, for a backward pass that may defer. `NotImplemented` asks for the usual rule."""
+    return _into(deferring_rules, names, lambda function: function)
 
 
 def decomposition(names: str) -> Function:

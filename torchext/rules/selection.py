@@ -63,6 +63,18 @@ def assign_under_mask(self: Tensor, indices: Any, value: Tensor, accumulate: boo
     return self.masked_fill_(mask.reshape([*mask.shape, *trailing]).to(self.device), value)
 
 
+def _fill_slices(self: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
+    """torch's gradient for `value` counts the distinct indices, and would split the batch."""
+    chosen = torch.zeros_like(self, dtype=torch.bool).index_fill(dim, index, True)
+    return self.masked_fill(chosen, value)
+
+
+differentiable_form("index_fill.int_Tensor", replaces="all")(_fill_slices)
+differentiable_form("index_fill_.int_Tensor", replaces="all")(
+    lambda self, *rest: self.copy_(_fill_slices(self, *rest))
+)
+
+
 def _check_positions(name: str, index: Tensor) -> None:
     if index.dtype != torch.long:
         raise RuntimeError(f"{name}: index must be torch.int64, not {index.dtype}")

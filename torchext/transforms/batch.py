@@ -63,6 +63,10 @@ class Batch:
     out_dims: Any
     randomness: str
 
+    def sliced(self, take: Callable[..., Tensor]) -> list[Any]:
+        """The leaves, with `take(tensor, dim)` in place of each that is mapped."""
+        return [x if dim is None else take(x, dim) for x, dim in zip(self.leaves, self.dims)]
+
     def run(self, leaves: list[Any], size: int, seeds: Any) -> Outputs | Disagreement:
         """Runs the function once, vectorized over `size` examples."""
         level = C.vmap_level(size, RANDOMNESS[self.randomness], seeds)

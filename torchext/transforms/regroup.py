@@ -1,6 +1,6 @@
 """Runs a batch in parts, for `chunk_size` or because examples disagree, and joins the results."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,8 +29,22 @@ def run(batch: Batch, chunk_size: int | None) -> Any:
         parts.settle(range(batch.size), first, _LOPSIDED_SPLITS)
     else:
         parts = _Parts(batch, seeds)
-        parts.run_chunks(chunk_size)
+        for examples in _chunks(batch.size, chunk_size):
+            parts.run_chunk(examples)
     return parts.joined().placed()
+
+
+def run_each_chunk(batch: Batch, chunk_size: int | None) -> Iterator[Any]:
+    seeds = C.Seeds() if batch.randomness == "same" else None
+    for examples in _chunks(batch.size, chunk_size):
+        parts = _Parts(batch, seeds)
+        parts.run_chunk(examples)
+        yield parts.joined().placed()
+
+
+def _chunks(size: int, chunk_size: int | None) -> list[range]:
+    step = chunk_size or max(size, 1)
+    return [range(start, min(start + step, size)) for start in range(0, max(size, 1), step)]
 
 
 class _Parts:
@@ -39,15 +53,9 @@ class _Parts:
         self._seeds = seeds
         self._done: list[tuple[Examples, Outputs]] = []
 
-    def run_chunks(self, chunk_size: int) -> None:
-        batch = self._batch
-        for start in range(0, batch.size, chunk_size):
-            examples = range(start, min(start + chunk_size, batch.size))
-            leaves = [
-                leaf if dim is None else leaf.narrow(dim, start, len(examples))
-                for leaf, dim in zip(batch.leaves, batch.dims)
-            ]
-            self.settle(examples, batch.run(leaves, len(examples), self._seeds), _LOPSIDED_SPLITS)
+    def run_chunk(self, examples: range) -> None:
+        leaves = self._batch.sliced(lambda x, dim: x.narrow(dim, examples.start, len(examples)))
+        self.settle(examples, self._batch.run(leaves, len(examples), self._seeds), _LOPSIDED_SPLITS)
 
     def settle(self, examples: Examples, outcome: Outputs | Disagreement, patience: int) -> None:
         """Keeps a run's outputs, or runs its examples again in groups that agree."""
@@ -67,29 +75,29 @@ class _Parts:
     def _run_group(self, examples: Examples) -> Outputs | Disagreement:
         batch = self._batch
         index = torch.tensor(examples)
-        leaves, copies = list(batch.leaves), []
-        recording = torch.is_grad_enabled()
-        # Inference tensors would not count their writes.
-        with torch.inference_mode(False), torch.set_grad_enabled(recording):
-            for i, dim in enumerate(batch.dims):
-                if dim is not None:
-                    leaves[i] = leaves[i].index_select(dim, index.to(leaves[i].device))
-                    copies.append((i, dim, leaves[i]._version))
-        outcome = batch.run(leaves, len(examples), self._seeds)
-        for i, dim, version in copies:
-            if leaves[i]._version != version:
-                batch.leaves[i].index_copy_(dim, index.to(leaves[i].device), leaves[i])
+        recording, copies = torch.is_grad_enabled(), []
+
+        def gather(tensor: Tensor, dim: int) -> Tensor:
+            # Inference tensors would not count their writes.
+            with torch.inference_mode(False), torch.set_grad_enabled(recording):
+                copy = tensor.index_select(dim, index.to(tensor.device))
+            copies.append((tensor, dim, copy, copy._version))
+            return copy
+
+        outcome = batch.run(batch.sliced(gather), len(examples), self._seeds)
+        for tensor, dim, copy, version in copies:
+            if copy._version != version:
+                tensor.index_copy_(dim, index.to(tensor.device), copy)
         return outcome
 
     def _run_alone(self, examples: Examples) -> None:
         batch = self._batch
         if not examples:
             return
-        pairs = list(zip(batch.leaves, batch.dims))
         if batch.randomness == "same":
             # Only a level rewinds the generators.
             for example in examples:
-                leaves = [x if dim is None else x.narrow(dim, example, 1) for x, dim in pairs]
+                leaves = batch.sliced(lambda x, dim, i=example: x.narrow(dim, i, 1))
                 outcome = batch.run(leaves, 1, self._seeds)
                 if isinstance(outcome, Disagreement):
                     raise RuntimeError(
@@ -100,7 +108,7 @@ class _Parts:
             return
         before = _generator_states() if batch.randomness == "error" else None
         for example in examples:
-            leaves = [x if dim is None else x.select(dim, example) for x, dim in pairs]
+            leaves = batch.sliced(lambda x, dim, i=example: x.select(dim, i))
             self._done.append(([example], batch.run_alone(leaves)))
         if before is not None and before != _generator_states():
             raise RuntimeError(
@@ -110,6 +118,9 @@ class _Parts:
             )
 
     def joined(self) -> Outputs:
+        """Hands the results over, and keeps no reference to them."""
+        if len(self._done) == 1:
+            return self._done.pop()[1]
         (first_examples, first), *rest = self._done
         for examples, outputs in rest:
             if outputs.structure != first.structure:

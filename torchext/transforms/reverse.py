@@ -20,6 +20,20 @@ from torchext.transforms.base import (
     split_aux,
     start,
 )
+from torchext.transforms.deferred import Deferred
+
+
+_DEFERRALS = {False: C.Deferral.large, True: C.Deferral.all}
+
+
+def _built(grad: Tensor) -> Tensor:
+    level = C.current_frame().level
+    value, batched = level.peel(grad)
+    return (
+        level.wrap(C.run_in_frame(None, value.build, ()), batched)
+        if isinstance(value, Deferred)
+        else grad
+    )
 
 
 class Recording:
@@ -57,7 +71,9 @@ class Recording:
         cotangents: Sequence[Tensor],
         retain_graph: bool,
         create_graph: bool | None = None,
+        deferred: bool = False,
     ) -> list[Tensor]:
+        """With `deferred`, a gradient under vmap may hold a `Deferred`, for the caller to use."""
         pairs = [pair for pair in zip(outputs, cotangents) if self.depends(pair[0])]
         grads: Sequence[Tensor | None] = [None] * len(self._inputs)
         if pairs and self._inputs:
@@ -66,15 +82,24 @@ class Recording:
                 reverse, forward = C.derivatives_of([*map(self.peel, roots), *seeds])
                 # Without grad mode, torch picks backward kernels that have no tangent either.
                 create_graph = reverse or forward
-            grads = _engine_run_backward(
-                roots,
-                seeds,
-                retain_graph or create_graph,
-                create_graph,
-                self._inputs,
-                allow_unreachable=True,
-                accumulate_grad=False,
-            )
+            # Even a caller who wants tensors gains: a reused weight's gradient is one product.
+            deferral = C.Deferral.none if create_graph else _DEFERRALS[deferred]
+            outer = C.exchange_deferral(deferral)
+            try:
+                grads = _engine_run_backward(
+                    roots,
+                    seeds,
+                    retain_graph or create_graph,
+                    create_graph,
+                    self._inputs,
+                    allow_unreachable=True,
+                    accumulate_grad=False,
+                )
+            finally:
+                if outer is not None:
+                    C.exchange_deferral(outer)
+            if outer is not None and not deferred and Deferred.alive:
+                grads = [None if grad is None else _built(grad) for grad in grads]
         return [
             torch.zeros_like(self.peel(leaf)) if grad is None else self.peel(grad)
             for leaf, grad in zip(self._inputs, grads)
@@ -124,9 +149,15 @@ def grad_and_value(
 
 class Gradient(Transformed):
     def __init__(
-        self, name: str, func: Callable[..., Any], argnums: Argnums, has_aux: bool
+        self,
+        name: str,
+        func: Callable[..., Any],
+        argnums: Argnums,
+        has_aux: bool,
+        deferred: bool = False,
     ) -> None:
         super().__init__(name, func)
+        self._deferred = deferred
         check_argnums(name, argnums)
         self._argnums = argnums
         self._has_aux = has_aux
@@ -143,7 +174,9 @@ class Gradient(Transformed):
             )
         value = recording.peel(output)
         seed = torch.ones((), dtype=value.dtype, device=value.device)
-        gradient = inputs.shaped(recording.pull_back([output], [seed], retain_graph=False))
+        gradient = inputs.shaped(
+            recording.pull_back([output], [seed], False, deferred=self._deferred)
+        )
         if self._name == "grad":
             return (gradient, recording.aux) if self._has_aux else gradient
         return gradient, ((value, recording.aux) if self._has_aux else value)

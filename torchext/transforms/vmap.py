@@ -1,6 +1,6 @@
 """`vmap`: checks the arguments, runs the function in a level, and stacks what it returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from torch import Tensor
@@ -64,6 +64,13 @@ class Mapped(Transformed):
         self._chunk_size = chunk_size
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return regroup.run(self._batch(args, kwargs), self._chunk_size)
+
+    def chunks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
+        """The result for each chunk in turn, for a caller that reduces them."""
+        return regroup.run_each_chunk(self._batch(args, kwargs), self._chunk_size)
+
+    def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         start()
         try:
             leaves, dims, structure = trees.flatten_beside(args, self._in_dims)
@@ -73,10 +80,9 @@ class Mapped(Transformed):
                 "with an int or None for each tensor or container."
             ) from None
         size = self._batch_size(leaves, dims, structure)
-        batch = Batch(
+        return Batch(
             self._func, leaves, dims, structure, kwargs, size, self._out_dims, self._randomness
         )
-        return regroup.run(batch, self._chunk_size)
 
     def _batch_size(self, leaves: list[Any], dims: list[Any], structure: trees.Structure) -> int:
         size = None

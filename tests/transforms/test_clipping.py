@@ -1,0 +1,168 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from expecttest import assert_expected_inline
+from oracles import check_per_sample, gradient, loop, message_of, parameters_of
+from torch import nn
+from torch.testing import assert_close
+
+import torchext
+from torchext import clipped_grad, functional_call, grad, vmap
+from torchext.transforms.deferred import Deferred
+
+pytestmark = pytest.mark.usefixtures("no_loop")
+
+
+def by_loop(loss, max_norm, params, *batches):
+    in_dims = (None, *[0] * len(batches))
+    grads = loop(gradient(loss), in_dims)(params, *batches)
+    norms = torch.cat([g.flatten(1) for g in grads.values()], 1).norm(dim=1)
+    scales = (max_norm / norms).clamp(max=1)
+    total = {name: torch.tensordot(scales, g, 1) for name, g in grads.items()}
+    return total, norms, loop(loss, in_dims)(params, *batches)
+
+
+def check(loss, params, *batches, **options):
+    # The median norm, so that some examples are clipped and some are not.
+    max_norm = by_loop(loss, 1, params, *batches)[1].median().item()
+    in_dims = (None, *[0] * len(batches))
+    got = clipped_grad(loss, max_norm, in_dims, return_details=True, **options)(params, *batches)
+    assert_close(got, by_loop(loss, max_norm, params, *batches))
+    assert all(type(g) is torch.Tensor for g in got[0].values())
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """The shape of each deferred gradient that was built."""
+    shapes, build = [], Deferred.build
+    monkeypatch.setattr(Deferred, "build", lambda self: shapes.append(self.shape) or build(self))
+    return shapes
+
+
+class TiedTransformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(50, 16, padding_idx=0)
+        self.layer = nn.TransformerEncoderLayer(16, 2, 24, dropout=0.0, batch_first=True)
+
+    def forward(self, ids):
+        return F.linear(self.layer(self.table(ids)), self.table.weight)
+
+
+def randn(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+MODELS = {
+    "mlp": lambda: (nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 4)), randn(7, 6)),
+    "long sequences": lambda: (nn.Linear(3, 4), randn(7, 20, 3)),
+    "cnn": lambda: (
+        nn.Sequential(nn.Conv2d(2, 3, 2), nn.Flatten(), nn.Linear(12, 4)),
+        randn(7, 2, 3, 3),
+    ),
+    "lstm": lambda: (nn.LSTM(5, 12, batch_first=True), randn(7, 4, 5)),
+    "tied transformer": lambda: (TiedTransformer(), torch.randint(6, (7, 4))),
+    "tied transformer, long": lambda: (TiedTransformer(), torch.randint(50, (7, 30))),
+}
+
+
+@pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
+@pytest.mark.parametrize("chunk_size", [None, 3])
+def test_models(make, chunk_size):
+    net, x = make()
+
+    def loss(params, example):
+        output = functional_call(net, params, (example[None],))
+        return (output[0] if isinstance(output, tuple) else output).sin().sum()
+
+    check(loss, parameters_of(net.double()), x, chunk_size=chunk_size)
+
+
+LINEAR_MAPS = {
+    "linear": lambda w, x: F.linear(x, w),
+    "matrix first": lambda w, x: w @ x.T,
+    "vector": lambda w, x: w @ x[0],
+    "transposed": lambda w, x: x[:, :8] @ w,
+    "einsum": lambda w, x: torch.einsum("oi,ti->to", w, x),
+    "by hand": lambda w, x: (w * x[0]).sum(-1),
+    "reused": lambda w, x: F.linear(F.linear(x, w).tanh() @ w, w),
+    "reshaped": lambda w, x: x[:, :4] @ w.view(4, 18),
+}
+
+
+@pytest.mark.parametrize("use", LINEAR_MAPS.values(), ids=LINEAR_MAPS)
+def test_a_linear_map_is_never_built_however_it_is_written(use, built, monkeypatch):
+    summed, weighted_sum = [], Deferred.weighted_sum
+    monkeypatch.setattr(Deferred, "weighted_sum", lambda *a: summed.append(1) or weighted_sum(*a))
+    check(lambda p, x: use(p["w"], x).sin().sum(), {"w": randn(8, 9)}, randn(5, 2, 9))
+    assert summed == [1] and (5, 8, 9) not in built
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda w, x: F.linear(x, w.tanh()),
+        lambda w, x: F.linear(x, w) + w.sum(),
+        lambda w, x: F.linear(x, w[2:]),
+        lambda w, x: F.linear(x, w).sum() + x[:, :4].sum() * (x[:, :4] @ w.view(4, 18)).sum(),
+        lambda w, x: x.sum(),
+    ],
+)
+def test_anything_else_is_still_right(use):
+    loss, w, x = lambda p, x: use(p["w"], x).sin().sum() + p["b"].sum(), randn(8, 9), randn(5, 2, 9)
+    check(loss, {"w": w, "b": randn(2)}, x)
+
+
+def test_branches(may_loop):
+    check(
+        lambda p, x: (p["w"] @ (x if x[0] > 0 else -x)).sin().sum(),
+        {"w": randn(4, 3)},
+        randn(12, 3),
+    )
+
+
+def test_under_other_transforms():
+    def loss(p, x):
+        return (p["w"] @ x).sin().sum()
+
+    w, x = randn(2, 4, 3), randn(5, 3)
+    ours, plain = clipped_grad(loss, 1.5, (None, 0)), lambda p, x: by_loop(loss, 1.5, p, x)[0]
+    assert_close(vmap(ours, (0, None))({"w": w}, x), loop(plain, (0, None))({"w": w}, x))
+    got = grad(lambda p: ours(p, x)["w"].sum())({"w": w[0]})
+    assert_close(got, gradient(lambda p: plain(p, x)["w"].sum())({"w": w[0]}))
+
+
+def test_under_autocast_the_norms_are_float32():
+    net, x = nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 4)), torch.randn(7, 6)
+
+    def loss(params, example):
+        return functional_call(net, params, (example,)).float().sin().sum()
+
+    with torchext.autocast("cpu"):
+        got = clipped_grad(loss, 1.0, (None, 0), return_details=True)(parameters_of(net), x)
+        grads = loop(gradient(loss), (None, 0))(parameters_of(net), x)
+    norms = torch.cat([g.flatten(1) for g in grads.values()], 1).norm(dim=1)
+    want = {name: torch.tensordot(1 / norms.clamp(min=1), g, 1) for name, g in grads.items()}
+    # The loop rounds each product to bfloat16, and we do not.
+    assert_close(got[:2], (want, norms), rtol=2e-2, atol=2e-2)
+
+
+def test_an_empty_batch_gives_zeros():
+    params = {"w": randn(4, 3)}
+    clipped = clipped_grad(lambda p, x: (p["w"] @ x).sum(), 1, (None, 0), return_details=True)
+    assert_close(clipped(params, randn(0, 3)), ({"w": params["w"] * 0}, randn(0), randn(0)))
+
+
+def test_a_large_reused_weight_is_one_product_under_plain_vmap_of_grad(built):
+    net = nn.RNN(4, 128).double()
+    check_per_sample(net, lambda call, x: call(x)[0].sin().sum(), randn(8, 5, 4))
+    assert built == [(8, 128, 128)]
+
+
+def test_bad_arguments():
+    for bad in (0, -1.0, float("nan"), None, True):
+        assert "max_norm must be a positive number" in message_of(clipped_grad, abs, bad, (None, 0))
+    assert_expected_inline(
+        message_of(clipped_grad, abs, 1.0, 0),
+        """ValueError: clipped_grad: in_dims must be a tuple that starts with None, for the argument that all examples share, as in (None, 0, 0). It is 0.""",
+    )

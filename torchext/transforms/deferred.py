@@ -1,0 +1,203 @@
+"""Per-example gradients of a shared weight, kept as the products that they are.
+
+For a linear map such a gradient is `left.T @ right`, a sum over the few rows that one example
+has. Its norm and any weighted sum over the batch follow from the factors, at the cost of a plain
+gradient. `Deferred` is the physical value of such a gradient. It follows views, casts and sums, and
+builds itself when any other operator wants it.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchext.transforms import trees
+
+aten = torch.ops.aten
+
+# Elements of scratch space that computing norms may take at a time.
+_SCRATCH = 1 << 19
+
+
+class Term(NamedTuple):
+    """`left.mT @ right` for each example. A factor is B,K,N; or B,K of ids, for one-hot rows."""
+
+    left: Tensor
+    right: Tensor
+
+
+def _is_ids(factor: Tensor) -> bool:
+    return factor.dim() == 2
+
+
+def _merged(terms: Sequence[Term]) -> list[Term]:
+    """Terms of one kind are one term with more rows."""
+    kinds: dict[Any, list[Term]] = {}
+    for term in terms:
+        kinds.setdefault((term.left.dtype, term.right.dtype), []).append(term)
+    return [
+        same[0] if len(same) == 1 else Term(*(torch.cat(side, 1) for side in zip(*same)))
+        for same in kinds.values()
+    ]
+
+
+def _as(term: Term, dtype: torch.dtype) -> Term:
+    return Term(*(x if _is_ids(x) else x.to(dtype) for x in term))
+
+
+def _multiply(term: Term, rows: int, columns: int) -> Tensor:
+    left, right = term
+    if _is_ids(right):
+        return _multiply(Term(right, left), columns, rows).mT
+    if _is_ids(left):
+        zeros = right.new_zeros(len(right), rows, columns)
+        return zeros.scatter_add_(1, left[..., None].expand_as(right), right)
+    return left.mT * right if left.shape[1] == 1 else left.mT @ right
+
+
+def _sum_of_products(terms: Sequence[Term], rows: int, columns: int) -> Tensor:
+    total = _multiply(terms[0], rows, columns)
+    for term in terms[1:]:
+        total += _multiply(term, rows, columns)
+    return total
+
+
+def _overlaps(one: Tensor, other: Tensor) -> Tensor:
+    """The inner product of each row of one factor with each row of another."""
+    if _is_ids(one):
+        return one[:, :, None] == other[:, None, :] if _is_ids(other) else _overlaps(other, one).mT
+    if _is_ids(other):
+        return one.gather(2, other[:, None, :].expand(-1, one.shape[1], -1))
+    return one @ other.mT
+
+
+class Deferred(Tensor):
+    """A batch of `rows` by `columns` matrices, each a sum of terms, viewed in any shape."""
+
+    # So that a backward pass that deferred nothing need not look for any.
+    alive: ClassVar[weakref.WeakValueDictionary[int, "Deferred"]] = weakref.WeakValueDictionary()
+    terms: list[Term]
+    matrix: tuple[int, int]
+    built: Tensor | None
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(
+        cls: Any, terms: list[Term], matrix: tuple[int, int], shape: Sequence[int], dtype: Any
+    ) -> Any:
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=terms[0].left.device)
+        self.terms, self.matrix, self.built = terms, matrix, None
+        cls.alive[id(self)] = self
+        return self
+
+    def __repr__(self, **_: Any) -> str:
+        return repr(self.build())
+
+    def build(self) -> Tensor:
+        if self.built is None:
+            terms = [_as(term, self.dtype) for term in _merged(self.terms)]
+            self.built = _sum_of_products(terms, *self.matrix).contiguous().view(self.shape)
+            self.terms = []
+        return self.built
+
+    def squared_norms(self, dtype: torch.dtype) -> Tensor:
+        """For each example: from the factors' rows or by building it, whichever is cheaper."""
+        self.terms = _merged(self.terms)
+        rows, columns = self.matrix
+        length = sum(term.left.shape[1] for term in self.terms)
+        width = sum(
+            max(0 if _is_ids(t[side]) else self.matrix[side] for t in self.terms) for side in (0, 1)
+        )
+        from_factors = length * max(width, length) <= rows * columns
+        step = max(1, _SCRATCH // max(length * length if from_factors else rows * columns, 1))
+        parts = []
+        for start in range(0, len(self), step):
+            terms = [_as(Term(*(x[start : start + step] for x in t)), dtype) for t in self.terms]
+            if from_factors:
+                products = (
+                    _overlaps(a.left, b.left) * _overlaps(a.right, b.right)
+                    for a in terms
+                    for b in terms
+                )
+                parts.append(sum(product.sum((1, 2)) for product in products))
+            else:
+                built = _sum_of_products(terms, rows, columns)
+                parts.append(torch.linalg.vector_norm(built, dim=(1, 2)).square())
+        # Rounding can leave a sum of cancelling terms just below zero.
+        return torch.cat(parts).clamp(min=0)  # type: ignore[arg-type]
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        """Over the batch, which is then just more rows of one product."""
+        terms = []
+        for term in self.terms:
+            factors = list(_as(term, weights.dtype))
+            side = min((0, 1), key=lambda i: (_is_ids(factors[i]), self.matrix[i]))
+            factors[side] = factors[side] * weights[:, None, None]
+            terms.append(Term(*(x.flatten(0, 1)[None] for x in factors)))
+        return _sum_of_products(terms, *self.matrix).contiguous().view(self.shape[1:])
+
+    def _reshaped(self, shape: Sequence[int]) -> "Deferred | None":
+        keeps_batch = len(shape) > 0 and shape[0] == len(self) and -1 not in shape
+        return Deferred(self.terms, self.matrix, shape, self.dtype) if keeps_batch else None
+
+    def _permuted(self, order: Sequence[int]) -> "Deferred | None":
+        order = [dim % self.dim() for dim in order]
+        shape = [self.shape[dim] for dim in order]
+        moved = [dim for dim in order[1:] if self.shape[dim] != 1]
+        if order[0] == 0 and moved == sorted(moved):
+            return self._reshaped(shape)
+        if order[0] == 0 and [self.shape[dim] for dim in reversed(moved)] == list(self.matrix):
+            swapped = [Term(right, left) for left, right in self.terms]
+            return Deferred(swapped, (self.matrix[1], self.matrix[0]), shape, self.dtype)
+        return None
+
+    def _follow(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Deferred | None":
+        if op is aten.add.Tensor:
+            other = args[1]
+            alike = isinstance(other, Deferred) and other.built is None and not kwargs
+            if alike and (other.matrix, other.shape, other.dtype) == (
+                self.matrix,
+                self.shape,
+                self.dtype,
+            ):
+                return Deferred(self.terms + other.terms, self.matrix, self.shape, self.dtype)
+        elif op is aten.transpose.int:
+            order = list(range(self.dim()))
+            order[args[1]], order[args[2]] = order[args[2]], order[args[1]]
+            return self._permuted(order)
+        elif op is aten.permute.default:
+            return self._permuted(args[1])
+        elif op in _RESHAPES:
+            return self._reshaped(
+                op(torch.empty(self.shape, device="meta"), *args[1:], **kwargs).shape
+            )
+        elif op is aten._to_copy.default:
+            dtype = kwargs.get("dtype") or self.dtype
+            if dtype.is_floating_point and kwargs.get("device") in (None, self.device):
+                return Deferred(self.terms, self.matrix, self.shape, dtype)
+        return None
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if args and isinstance(args[0], Deferred) and args[0].built is None:
+            result = args[0]._follow(op, args, kwargs)
+            if result is not None:
+                return result
+        args, kwargs = trees.map_tensors(
+            lambda x: x.build() if isinstance(x, Deferred) else x, (args, kwargs)
+        )
+        return op(*args, **kwargs)
+
+
+_RESHAPES = {
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+    aten.unsqueeze.default,
+    aten.alias.default,
+}

@@ -2,6 +2,7 @@
 
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
 #include "core/arguments.h"
@@ -37,6 +38,20 @@ int64_t version_of(const Tensor& tensor) {
   return tensor.is_inference() ? -1 : tensor._version();
 }
 
+c10::StreamId stream_of(c10::Device device) {
+  return device.is_cpu() ? 0 : c10::impl::VirtualGuardImpl(device.type()).getStream(device).id();
+}
+
+// Our transforms' wrappers carry the `Python` key too, but have a `TensorImpl` of their own.
+bool is_python_subclass(const Tensor& tensor) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  return tensor.key_set().has(DispatchKey::Python) && typeid(impl) == typeid(c10::TensorImpl);
+}
+
+bool has_own_memory(const Tensor& tensor) {
+  return !tensor.key_set().has(DispatchKey::Python) && tensor.has_storage();
+}
+
 // A plain value that any later use can share, whatever its grad mode or transform.
 Tensor make_cast(const Tensor& source, at::ScalarType dtype) {
   c10::InferenceMode ordinary_tensors(false);
@@ -57,7 +72,8 @@ CastCache::View::View(const Tensor& source, at::ScalarType to)
       sizes(source.sizes()),
       strides(source.strides()),
       from(source.scalar_type()),
-      to(to) {}
+      to(to),
+      stream(stream_of(source.device())) {}
 
 bool CastCache::accepts(const Tensor& source) {
   // Tracers and selective checkpointing count on seeing every cast.
@@ -71,60 +87,85 @@ bool CastCache::accepts(const Tensor& source) {
 
 Tensor CastCache::cast(const Tensor& source, at::ScalarType dtype) {
   View view(source, dtype);
-  Tensor result = find(source, view);
+  // Read before the cast, which another thread's write may overtake.
+  const int64_t version = version_of(source);
+  int64_t serial = 0;
+  Tensor result;
+  {
+    std::lock_guard lock(mutex_);
+    Source& known = source_of(source.storage());
+    serial = known.serial;
+    result = reuse(source, known, view, version);
+    ++(result.defined() ? hits_ : misses_);
+  }
   if (!result.defined()) {
     result = make_cast(source, dtype);
-    insert(source, std::move(view), result);
+    store(source, serial,
+          {std::move(view),
+           version,
+           result.storage().getWeakStorageImpl(),
+           at::DimVector(result.strides()),
+           {}});
   }
-  if (source.requires_grad() && c10::GradMode::is_enabled()) {
+  if (source.requires_grad() && c10::GradMode::is_enabled() &&
+      !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::AutogradFunctionality)) {
     torch::autograd::set_history(result, make_node<CastBackward>(source));
   }
   return result;
 }
 
-Tensor CastCache::find(const Tensor& source, const View& view) {
-  std::lock_guard lock(mutex_);
-  const auto found = sources_.find(source.storage().unsafeGetStorageImpl());
-  if (found == sources_.end()) {
-    return {};
+CastCache::Source& CastCache::source_of(const c10::Storage& storage) {
+  if (const auto found = sources_.find(storage.unsafeGetStorageImpl()); found != sources_.end()) {
+    return found->second;
   }
-  for (Entry& entry : found->second.entries) {
-    if (entry.view == view && entry.version == version_of(source)) {
-      c10::Storage storage(entry.cast.lock());
-      if (!storage) {
-        break;
-      }
-      if (!entry.kept) {
-        entry.kept = storage;
-        bytes_ += storage.nbytes();
-      }
-      ++hits_;
-      Tensor result = at::detail::make_tensor<c10::TensorImpl>(
-          std::move(storage), DispatchKeySet(source.options().computeDispatchKey()),
-          c10::scalarTypeToTypeMeta(view.to));
-      result.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes, entry.cast_strides);
-      return result;
-    }
-  }
-  return {};
-}
-
-void CastCache::insert(const Tensor& source, View view, const Tensor& cast) {
-  std::lock_guard lock(mutex_);
-  ++misses_;
   // Doubling keeps the dead no larger than the living, at constant cost for each insertion.
-  if (count_ > 2 * count_after_sweep_ + 16 || bytes_ > 2 * bytes_after_sweep_) {
+  if (count_ > 2 * count_after_sweep_ + 32 || bytes_ > 2 * bytes_after_sweep_) {
     sweep();
   }
-  const c10::Storage& storage = source.storage();
-  auto& entries =
-      sources_.try_emplace(storage.unsafeGetStorageImpl(), Source{storage.getWeakStorageImpl(), {}})
-          .first->second.entries;
-  Entry entry{std::move(view),
-              version_of(source),
-              cast.storage().getWeakStorageImpl(),
-              at::DimVector(cast.strides()),
-              {}};
+  ++count_;
+  Source fresh{storage.getWeakStorageImpl(), ++serials_};
+  return sources_.emplace(storage.unsafeGetStorageImpl(), std::move(fresh)).first->second;
+}
+
+Tensor CastCache::reuse(const Tensor& source, Source& known, const View& view, int64_t version) {
+  const auto entry = std::ranges::find(known.entries, view, &Entry::view);
+  if (entry == known.entries.end() || entry->version != version) {
+    return {};
+  }
+  c10::Storage storage(entry->cast.lock());
+  if (!storage) {
+    return {};
+  }
+  if (!entry->kept) {
+    keep(source, known, *entry, storage);
+  }
+  Tensor result = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), DispatchKeySet(source.options().computeDispatchKey()),
+      c10::scalarTypeToTypeMeta(view.to));
+  result.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes, entry->cast_strides);
+  return result;
+}
+
+// Overlapping or expanded views could otherwise hold many times the memory that they show.
+void CastCache::keep(const Tensor& source, const Source& known, Entry& entry,
+                     const c10::Storage& cast) {
+  size_t total = cast.nbytes();
+  for (const Entry& other : known.entries) {
+    total += other.kept ? other.kept.nbytes() : 0;
+  }
+  if (total <= source.storage().nbytes()) {
+    entry.kept = cast;
+    bytes_ += cast.nbytes();
+  }
+}
+
+void CastCache::store(const Tensor& source, int64_t serial, Entry entry) {
+  std::lock_guard lock(mutex_);
+  const auto found = sources_.find(source.storage().unsafeGetStorageImpl());
+  if (found == sources_.end() || found->second.serial != serial || !found->second.trusted) {
+    return;
+  }
+  auto& entries = found->second.entries;
   const auto old = std::ranges::find(entries, entry.view, &Entry::view);
   if (old == entries.end()) {
     // Slices of a large tensor, such as the batches of a data set, must not pile up either.
@@ -135,45 +176,66 @@ void CastCache::insert(const Tensor& source, View view, const Tensor& cast) {
     }
     return;
   }
-  if (old->version == entry.version) {
-    entry.kept = cast.storage();
-    bytes_ += entry.kept.nbytes();
-  }
+  const bool second_request = old->version == entry.version;
   bytes_ -= old->kept ? old->kept.nbytes() : 0;
   *old = std::move(entry);
+  if (second_request) {
+    keep(source, found->second, *old, c10::Storage(old->cast.lock()));
+  }
 }
 
-void CastCache::forget(const Source& source) {
+void CastCache::drop_entries(Source& source) {
   for (const Entry& entry : source.entries) {
     bytes_ -= entry.kept ? entry.kept.nbytes() : 0;
     --count_;
   }
+  source.entries.clear();
+  source.serial = ++serials_;
 }
 
 void CastCache::sweep() {
-  std::erase_if(sources_, [&](const auto& item) {
-    const bool dead = item.second.storage.expired();
-    if (dead) {
-      forget(item.second);
+  for (auto item = sources_.begin(); item != sources_.end();) {
+    if (item->second.storage.expired()) {
+      drop_entries(item->second);
+      item = sources_.erase(item);
+      --count_;
+    } else {
+      ++item;
     }
-    return dead;
-  });
+  }
   count_after_sweep_ = count_;
   bytes_after_sweep_ = bytes_;
 }
 
 void CastCache::invalidate(const Tensor& written) {
-  // A write to a wrapper or a subclass comes here again, as a write to what it holds.
-  if (written.key_set().has(DispatchKey::Python) || !written.has_storage()) {
+  if (count_ == 0) {
     return;
   }
-  std::lock_guard lock(mutex_);
-  const auto found =
-      sources_.find(written.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
-  if (found != sources_.end()) {
-    forget(found->second);
-    sources_.erase(found);
+  if (is_python_subclass(written)) {
+    // It passes the write to tensors of its own choice, with our key and version counting off.
+    std::lock_guard lock(mutex_);
+    for (auto& [_, source] : sources_) {
+      drop_entries(source);
+    }
+  } else if (has_own_memory(written)) {
+    // A write to a wrapper comes here again, as a write to what it holds.
+    std::lock_guard lock(mutex_);
+    const auto found =
+        sources_.find(written.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+    if (found != sources_.end()) {
+      drop_entries(found->second);
+    }
   }
+}
+
+void CastCache::distrust(const Tensor& written) {
+  if (!has_own_memory(written)) {
+    return invalidate(written);
+  }
+  std::lock_guard lock(mutex_);
+  Source& source = source_of(written.unsafeGetTensorImpl()->unsafe_storage());
+  drop_entries(source);
+  source.trusted = false;
 }
 
 void CastCache::clear() {

@@ -27,7 +27,9 @@ class CastCache {
   // Drops the casts of anything that shares memory with `written`.
   void invalidate(const Tensor& written);
 
-  bool empty() const { return count_.load(std::memory_order_relaxed) == 0; }
+  // The same, for a write that may land at any later time: nothing more is cached from that memory.
+  void distrust(const Tensor& written);
+
   void clear();
   void reset_counts();
   Info info();
@@ -43,6 +45,8 @@ class CastCache {
     const void* data;
     at::DimVector sizes, strides;
     at::ScalarType from, to;
+    // A cast queued on one stream may not be ready for another.
+    c10::StreamId stream;
   };
 
   struct Entry {
@@ -57,18 +61,26 @@ class CastCache {
   struct Source {
     // Also keeps the address, which is the key, from being reused.
     WeakStorage storage;
+    // A cast begun before a write finds another serial, or none, when it comes to be stored.
+    int64_t serial;
+    bool trusted = true;
     std::vector<Entry> entries;
   };
 
-  Tensor find(const Tensor& source, const View& view);
-  void insert(const Tensor& source, View view, const Tensor& cast);
-  void forget(const Source& source);
+  void store(const Tensor& source, int64_t serial, Entry entry);
+
+  // These need the lock.
+  Source& source_of(const c10::Storage& storage);
+  Tensor reuse(const Tensor& source, Source& known, const View& view, int64_t version);
+  void keep(const Tensor& source, const Source& known, Entry& entry, const c10::Storage& cast);
+  void drop_entries(Source& source);
   void sweep();
 
   std::mutex mutex_;
   std::unordered_map<const c10::StorageImpl*, Source> sources_;
+  // Of sources and entries. Read without the lock, so that writes to an empty cache are cheap.
   std::atomic<int64_t> count_{0};
-  int64_t hits_ = 0, misses_ = 0, bytes_ = 0;
+  int64_t serials_ = 0, hits_ = 0, misses_ = 0, bytes_ = 0;
   int64_t count_after_sweep_ = 0, bytes_after_sweep_ = 0;
 };
 

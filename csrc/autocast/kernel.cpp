@@ -5,16 +5,10 @@
 #include "autocast/cache.h"
 #include "autocast/overflow.h"
 #include "autocast/region.h"
+#include "autocast/switches.h"
 #include "core/arguments.h"
 #include "core/keys.h"
 #include "core/operator_table.h"
-
-// Declared here because their header includes all of ATen.
-namespace at::autocast {
-TORCH_API bool is_autocast_enabled(DeviceType device_type);
-TORCH_API ScalarType get_autocast_dtype(DeviceType device_type);
-TORCH_API bool is_autocast_cache_enabled();
-}  // namespace at::autocast
 
 namespace torchext::autocast {
 namespace {
@@ -22,11 +16,15 @@ namespace {
 // In the order of `kDevices`.
 constexpr std::array kTorchKeys{DispatchKey::AutocastCUDA, DispatchKey::AutocastXPU,
                                 DispatchKey::AutocastCPU};
+constexpr DispatchKeySet kAllTorchKeys({kTorchKeys[0], kTorchKeys[1], kTorchKeys[2]});
 
 struct Facts {
-  explicit Facts(const OperatorHandle& op) : name(Name::of(name_of(op))) {
+  explicit Facts(const OperatorHandle& op)
+      : name(Name::of(name_of(op))),
+        collective(op.operator_name().name.find("c10d") < op.operator_name().name.find("::")),
+        in_place(is_aten(op) && op.schema().is_mutable()),
+        foreign(!is_aten(op) || op.operator_name().name == "aten::_cudnn_rnn") {
     // Collectives and batch norm write without saying so in their schemas.
-    const bool collective = op.operator_name().name.find("c10d") != std::string::npos;
     const auto& arguments = op.schema().arguments();
     for (size_t i = 0; i < arguments.size(); ++i) {
       if (collective || is_written(arguments[i]) || arguments[i].name().starts_with("running_")) {
@@ -36,6 +34,11 @@ struct Facts {
   }
 
   const Name& name;
+  const bool collective;
+  // Or `out=`.
+  const bool in_place;
+  // Whether an autocast kernel other than ours may be the one to cast it.
+  const bool foreign;
   c10::SmallVector<size_t, 2> written;
 };
 
@@ -72,8 +75,10 @@ class Casting {
   // With torch's switch off, so that neither its kernel nor ours casts the operator's parts.
   void run() {
     c10::impl::ExcludeDispatchKeyGuard off(switches_);
-    for (const auto& [device, entry] : steps_) {
-      apply(device, *entry);
+    if (running_formula().empty()) {
+      for (const auto& [device, entry] : steps_) {
+        apply(device, *entry);
+      }
     }
     op_.callBoxed(&stack_);
     // A result that is a view of a shared cast would let one caller change another's weights.
@@ -106,9 +111,9 @@ class Casting {
       case Cast::kPromote:
         return promote(device);
       case Cast::kFloat32DtypeArgument:
-        if (IValue& dtype = arguments()[*op_.schema().argumentIndexWithName("dtype")];
-            dtype.isNone() && any_tensor(arguments()[0], eligible)) {
-          dtype = at::kFloat;
+        if (const auto dtype = op_.schema().argumentIndexWithName("dtype");
+            dtype && arguments()[*dtype].isNone() && any_tensor(arguments()[0], eligible)) {
+          arguments()[*dtype] = at::kFloat;
         }
         return;
       case Cast::kFloat32Overload:
@@ -166,8 +171,22 @@ void pass_on(const OperatorHandle& op, const Facts& facts, DispatchKeySet ks, St
   }
   // Afterwards, since the kernel may itself use the old value; and also if it fails half-way.
   const auto invalidate = c10::make_scope_exit([&] {
-    for (size_t i = 0; i < written.size() && !cache().empty(); ++i) {
-      cache().invalidate(written[i]);
+    for (const Tensor& tensor : written) {
+      // A collective returns before it has written.
+      facts.collective ? cache().distrust(tensor) : cache().invalidate(tensor);
+    }
+  });
+  // Some `out=` kernels call `mm` and the like, whose results must fit the output.
+  c10::impl::ExcludeDispatchKeyGuard uncast(facts.in_place ? kAllTorchKeys : DispatchKeySet());
+  // Another kernel would use torch's cache, which goes stale.
+  const bool hides_cache = facts.foreign && op.hasKernelForAnyDispatchKey(kAllTorchKeys) &&
+                           at::autocast::is_autocast_cache_enabled();
+  if (hides_cache) {
+    at::autocast::set_autocast_cache_enabled(false);
+  }
+  const auto show_cache = c10::make_scope_exit([&] {
+    if (hides_cache) {
+      at::autocast::set_autocast_cache_enabled(true);
     }
   });
   const DispatchKeySet rest = ks & DispatchKeySet(DispatchKeySet::FULL_AFTER, keys::kAutocast);

@@ -1,6 +1,7 @@
 #include "autocast/region.h"
 
 #include "autocast/cache.h"
+#include "autocast/switches.h"
 #include "core/carried.h"
 #include "core/keys.h"
 
@@ -10,6 +11,14 @@ namespace {
 const Carried<Region> carried_region("torchext.amp");
 
 std::atomic<int> overflow_detectors{0};
+
+// Not carried: on autograd's worker threads torch's count starts from zero too.
+thread_local Entrance entrance;
+
+Entrance here() {
+  at::autocast::increment_nesting();
+  return {torch::autograd::get_current_graph_task_id(), at::autocast::decrement_nesting()};
+}
 
 }  // namespace
 
@@ -21,7 +30,15 @@ std::optional<Region> exchange_region(std::optional<Region> region) {
   const Region next = region.value_or(Region());
   c10::impl::tls_set_dispatch_key_included(keys::kAutocast, region.has_value());
   c10::impl::tls_set_dispatch_key_excluded(keys::kAutocast, !region.has_value());
+  const Entrance left =
+      std::exchange(entrance, region ? next.entrance.value_or(here()) : Entrance());
+  if (region) {
+    region->entrance.reset();
+  }
   std::optional<Region> saved = carried_region.exchange(std::move(region));
+  if (saved) {
+    saved->entrance = left;
+  }
   const Region previous = saved.value_or(Region());
   overflow_detectors += next.detects_overflow - previous.detects_overflow;
   // On entry too: another thread's casts may predate writes that this one made unwatched.
@@ -29,6 +46,22 @@ std::optional<Region> exchange_region(std::optional<Region> region) {
     cache().clear();
   }
   return saved;
+}
+
+std::string running_formula() {
+  const int pass = torch::autograd::get_current_graph_task_id();
+  if (pass < 0 || pass == entrance.backward_pass || here().nesting > entrance.nesting) {
+    return {};
+  }
+  const auto node = torch::autograd::get_current_node();
+  if (!node) {
+    return {};
+  }
+  // The user's own Functions choose for themselves, with `custom_bwd`.
+  std::string name = node->name();
+  const bool built_in = dynamic_cast<torch::autograd::TraceableFunction*>(node.get()) ||
+                        name.ends_with("::CopySlices");
+  return built_in ? name : std::string();
 }
 
 bool anyone_detects_overflow() {

@@ -9,12 +9,21 @@ namespace torchext::autocast {
 
 inline constexpr std::array kDevices{at::kCUDA, at::kXPU, at::kCPU};
 
+// Where a thread stood when it entered a region.
+struct Entrance {
+  int backward_pass = -1;
+  // torch's count of open autocast blocks.
+  int nesting = 0;
+};
+
 struct Region {
   // In the order of `kDevices`. A device with none is left to torch.
   std::array<std::shared_ptr<const Policy>, kDevices.size()> policies;
   // The cache lives only as long as an enabled region, since only there does it see writes.
   bool keeps_cache = false;
   bool detects_overflow = false;
+  // Set only on what `exchange_region` returns, so that going back is not taken for entering.
+  std::optional<Entrance> entrance;
 };
 
 // Null outside every region.
@@ -22,6 +31,11 @@ const Region* current_region();
 
 // Puts `region` in force on this thread, with our key, and returns what was in force.
 std::optional<Region> exchange_region(std::optional<Region> region);
+
+// The name of the built-in backward node whose formula is running; otherwise empty. A formula must
+// compute in the dtypes that its forward used. Code that switches autocast on anew during backward,
+// as a checkpoint does, is no part of the formula.
+std::string running_formula();
 
 // Whether any thread is looking for overflow.
 bool anyone_detects_overflow();

@@ -5,8 +5,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_any, tree_map
 
+from torchext._scopes import never_compiled
 from torchext.amp.region import read_switches, set_switches
 
 M = TypeVar("M", bound=nn.Module)
@@ -28,19 +29,34 @@ def keep_float32(module: M) -> M:
     return module
 
 
+@never_compiled
 def _switch_off(module: nn.Module, args: Any, kwargs: Any) -> Any:
     switches = read_switches()
-    _thread.__dict__.setdefault("switches", []).append(switches)
+    _thread.__dict__.setdefault("running", []).append((module, switches))
     casting = {device: (False, dtype) for device, (enabled, dtype) in switches.items() if enabled}
     set_switches(casting)
 
-    def widen(tensor: Tensor) -> Tensor:
-        low = tensor.dtype in (torch.float16, torch.bfloat16) and tensor.device.type in casting
-        return tensor.float() if low else tensor
+    def is_low(x: Any) -> bool:
+        return (
+            isinstance(x, Tensor)
+            and x.dtype in (torch.float16, torch.bfloat16)
+            and x.device.type in casting
+        )
 
-    return tree_map_only(Tensor, widen, (args, kwargs)) if casting else None
+    def widen(argument: Any) -> Any:
+        # Mapping copies containers, and the module may mean to fill one.
+        if not tree_any(is_low, argument):
+            return argument
+        return tree_map(lambda x: x.float() if is_low(x) else x, argument)
+
+    if not casting:
+        return None
+    return tuple(map(widen, args)), {name: widen(value) for name, value in kwargs.items()}
 
 
+@never_compiled
 def _switch_back(module: nn.Module, args: Any, output: Any) -> None:
-    if waiting := getattr(_thread, "switches", None):
-        set_switches(waiting.pop())
+    # This also runs when an earlier hook raised, before `_switch_off` had its turn.
+    running = getattr(_thread, "running", None)
+    if running and running[-1][0] is module:
+        set_switches(running.pop()[1])

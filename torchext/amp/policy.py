@@ -79,8 +79,13 @@ class Policy:
 def _obstacle(op: OpOverload, cast: str) -> str | None:
     if op._schema.is_mutable:
         return "it writes to an argument, and a cast would send the write to a copy"
+    # Its schema does not say that batch norm writes.
+    copies = cast in ("lower_precision", "float32", "promote")
+    if copies and any(a.name == "running_mean" for a in op._schema.arguments):
+        return "it updates running statistics, and a cast would send the update to a copy"
     optional_dtype = any(
-        a.name == "dtype" and str(a.type).startswith("Optional") for a in op._schema.arguments
+        a.name == "dtype" and str(a.real_type) == "Optional[ScalarType]"
+        for a in op._schema.arguments
     )
     if cast == "float32_dtype_argument" and not optional_dtype:
         return "it has no optional dtype argument"

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from torchext._native import C, require
-from torchext._scopes import Scope, check_choice
+from torchext._scopes import Scope, check_choice, never_compiled
 from torchext.amp import tables
 from torchext.amp.policy import Policy, compiled
 
@@ -31,23 +31,26 @@ def set_switches(switches: Switches) -> None:
         torch.set_autocast_dtype(device, dtype)
 
 
+@never_compiled
 def _enter(region: Any, switches: Switches, cache_enabled: bool) -> Callable[[], None]:
     """Puts a state in force, and returns the function that brings back the one before."""
     outer_switches, outer_cache = read_switches(switches), torch.is_autocast_cache_enabled()
+    # Before the exchange, which notes this count to recognise blocks opened later.
+    torch.autocast_increment_nesting()
     outer_region = C.exchange_region(region)
     set_switches(switches)
     torch.set_autocast_cache_enabled(cache_enabled)
-    # torch's cache serves operators that have a kernel of torch's and no entry of ours.
-    torch.autocast_increment_nesting()
 
-    def leave() -> None:
-        if torch.autocast_decrement_nesting() == 0:
-            torch.clear_autocast_cache()
-        torch.set_autocast_cache_enabled(outer_cache)
-        set_switches(outer_switches)
-        C.exchange_region(outer_region)
+    return lambda: _leave(outer_region, outer_switches, outer_cache)
 
-    return leave
+
+@never_compiled
+def _leave(region: Any, switches: Switches, cache_enabled: bool) -> None:
+    if torch.autocast_decrement_nesting() == 0:
+        torch.clear_autocast_cache()
+    torch.set_autocast_cache_enabled(cache_enabled)
+    set_switches(switches)
+    C.exchange_region(region)
 
 
 class autocast(Scope):

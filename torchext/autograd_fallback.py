@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
+from torch._library.custom_ops import OPDEFS
+from torch.autograd.forward_ad import unpack_dual
 
 from torchext import _operators
 from torchext._native import C, require
@@ -59,14 +61,25 @@ def mark_non_differentiable(op: Any, *, lib: torch.library.Library | None = None
 
     This registers an autograd kernel, which lasts as long as `lib`, or else as the process.
     """
-    for overload in _operators.overloads_of("mark_non_differentiable", op):
-        if torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "Autograd"):
-            if getattr(op, "_backward_fn", True) is not None:
-                raise ValueError(
-                    f"mark_non_differentiable: {overload.name()} already has an autograd kernel"
-                )
-            # `custom_op` installs a kernel that only raises.
-            op.register_autograd(_no_gradients, setup_context=_mark_results)
+    if not (lib is None or isinstance(lib, torch.library.Library)):
+        raise TypeError(
+            f"mark_non_differentiable: lib must be a torch.library.Library, not {lib!r}"
+        )
+    overloads = _operators.overloads_of("mark_non_differentiable", op)
+    # `custom_op` installs an autograd kernel that only raises, until it is given a formula.
+    definitions = [OPDEFS.get(overload.name()) for overload in overloads]
+    for overload, definition in zip(overloads, definitions):
+        if (
+            definition._backward_fn is not None
+            if definition
+            else torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "Autograd")
+        ):
+            raise ValueError(
+                f"mark_non_differentiable: {overload.name()} already has an autograd kernel"
+            )
+    for overload, definition in zip(overloads, definitions):
+        if definition:
+            definition.register_autograd(_no_gradients, setup_context=_mark_results)
             continue
         if lib is None:
             _libraries.append(torch.library.Library(overload.namespace, "FRAGMENT"))
@@ -87,12 +100,21 @@ def _no_gradients(ctx: Any, *grads: Any) -> tuple[None, ...]:
 
 
 def _below_autograd(op: torch._ops.OpOverload) -> Callable[..., Any]:
+    written = [
+        (i, a.name) for i, a in enumerate(op._schema.arguments) if a.alias_info and a.is_write
+    ]
+
+    def without_history(x: torch.Tensor) -> torch.Tensor:
+        return x.detach() if x.requires_grad or unpack_dual(x).tangent is not None else x
+
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             results = op.redispatch(keys & torch._C._after_autograd_keyset, *args, **kwargs)
+        if written:
+            # So that autograd notices if one of them was saved for another operator's backward.
+            targets = [args[i] if i < len(args) else kwargs.get(name) for i, name in written]
+            torch.autograd.graph.increment_version(_tensors_in(targets))
         # A kernel may hand back one of its inputs.
-        return torch.utils._pytree.tree_map_only(
-            torch.Tensor, lambda x: x.detach() if x.requires_grad else x, results
-        )
+        return torch.utils._pytree.tree_map_only(torch.Tensor, without_history, results)
 
     return kernel

@@ -17,6 +17,11 @@ bool has_autograd_kernel(const OperatorHandle& op, DispatchKeySet ks) {
   if (has(DispatchKey::Autograd) || has(key)) {
     return true;
   }
+  if (ks.has(DispatchKey::AutogradNestedTensor) &&
+      (has(DispatchKey::AutogradNestedTensor) ||
+       has(DispatchKey::CompositeImplicitAutogradNestedTensor))) {
+    return true;
+  }
   // A composite counts only where no kernel of the backend's own hides it.
   return has(DispatchKey::CompositeImplicitAutograd) &&
          !has(DispatchKey::CompositeExplicitAutograd) &&
@@ -43,13 +48,14 @@ void kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   }
   const auto restore =
       c10::make_scope_exit([outer = std::exchange(guarded, stack)] { guarded = outer; });
-  guard(op, *stack, *mode, ks.has_any(c10::autograd_dispatch_keyset), run);
+  guard(op, *stack, *mode,
+        ks.has_any(c10::autograd_dispatch_keyset) ? Recording::kOrdinary : Recording::kOff, run);
 }
 
 void level_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   const auto run = [&] { op.redispatchBoxed(ks & c10::after_autograd_keyset, stack); };
   const std::optional<Mode> mode = current_mode();
-  mode == Mode::kNothing ? run() : guard(op, *stack, mode, /*recording=*/true, run);
+  mode == Mode::kNothing ? run() : guard(op, *stack, mode, Recording::kTransform, run);
 }
 
 // Lets aten operators skip our key without being boxed.
@@ -69,7 +75,9 @@ void exempt_aten() {
 }  // namespace
 
 std::optional<Mode> current_mode() {
-  const Mode* mode = carried_mode.get();
+  // A block that restores the key sets, as `inference_mode` does, ends a mode that was set in it.
+  const Mode* mode =
+      c10::impl::tls_is_dispatch_key_included(keys::kFallback) ? carried_mode.get() : nullptr;
   return mode ? std::optional(*mode) : std::nullopt;
 }
 

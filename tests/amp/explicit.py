@@ -1,0 +1,43 @@
+"""What the autocast tests compare with: casts written out, with no autocast in force."""
+
+import concurrent.futures
+import contextlib
+
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def linear(layer, x, dtype=BF16):
+    with torch.autocast(x.device.type, enabled=False):
+        return F.linear(x.to(dtype), layer.weight.to(dtype), layer.bias.to(dtype))
+
+
+def assert_same(got, want):
+    """The same dtypes and the same bits."""
+    assert_close(got, want, rtol=0, atol=0)
+
+
+def gradients(output, inputs):
+    return torch.autograd.grad(output.float().sin().sum(), list(inputs))
+
+
+def in_thread(function):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+@contextlib.contextmanager
+def torch_cuda_autocast(dtype):
+    """`torch.autocast("cuda")` switches itself off where there is no GPU."""
+    before = torch.get_autocast_dtype("cuda")
+    torch.set_autocast_enabled("cuda", True)
+    torch.set_autocast_dtype("cuda", dtype)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+        torch.set_autocast_dtype("cuda", before)
+        torch.clear_autocast_cache()

@@ -1,0 +1,27 @@
+// Operators registered from C++, with a CPU kernel and no autograd kernel.
+#include <ATen/core/Tensor.h>
+#include <torch/library.h>
+
+namespace {
+
+void double_in_place(const at::Tensor& x) {
+  float* data = static_cast<float*>(x.data_ptr());
+  for (int64_t i = 0; i < x.numel(); ++i) {
+    data[i] *= 2;
+  }
+}
+
+at::Tensor doubled(const at::Tensor& x) {
+  at::Tensor result = x.detach().clone(at::MemoryFormat::Contiguous);
+  double_in_place(result);
+  return result;
+}
+
+}  // namespace
+
+TORCH_LIBRARY(fallback_native, m) {
+  m.def("doubled(Tensor x) -> Tensor");
+  m.def("double_(Tensor(a!) x) -> ()");
+  m.impl("doubled", c10::DispatchKey::CPU, TORCH_FN(doubled));
+  m.impl("double_", c10::DispatchKey::CPU, TORCH_FN(double_in_place));
+}

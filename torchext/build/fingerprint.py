@@ -2,8 +2,8 @@
 
 import hashlib
 import os
+import posixpath
 import re
-import shlex
 import sys
 import sysconfig
 from dataclasses import dataclass
@@ -12,8 +12,10 @@ from pathlib import Path
 
 import torch
 
+from torchext.build import tools
+
 _PACKAGE = Path(__file__).resolve().parents[1]
-_OWN_INCLUDE = re.compile(rb'^#include "(.+)"', re.MULTILINE)
+_INCLUDE = re.compile(rb'#\s*include\s*["<]([^">]+)')
 
 
 def digest(*parts: str | bytes) -> str:
@@ -31,14 +33,13 @@ def source_root() -> Path:
 
 
 def cache_root() -> Path:
-    if chosen := os.environ.get("TORCHEXT_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "torchext"
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torchext")
+    return Path(os.path.expanduser(os.environ.get("TORCHEXT_CACHE_DIR") or default)).absolute()
 
 
 def extra_flags() -> list[str]:
     """Flags that the user adds to both compiling and linking, such as sanitizers."""
-    return shlex.split(os.environ.get("TORCHEXT_CXXFLAGS", ""))
+    return tools.split("TORCHEXT_CXXFLAGS", os.environ.get("TORCHEXT_CXXFLAGS", ""))
 
 
 def compile_flags() -> list[str]:
@@ -71,7 +72,8 @@ class Sources:
 
     @cached_property
     def texts(self) -> dict[str, bytes]:
-        paths = sorted(path for path in self.root.rglob("*") if path.suffix in (".h", ".cpp"))
+        # Hidden files are an editor's locks and backups.
+        paths = sorted(path for path in self.root.rglob("[!.]*") if path.suffix in (".h", ".cpp"))
         return {path.relative_to(self.root).as_posix(): path.read_bytes() for path in paths}
 
     def digest_of_all(self) -> str:
@@ -85,7 +87,9 @@ class Sources:
             name = waiting.pop()
             if name in self.texts and name not in reached:
                 reached.add(name)
-                waiting += [found.decode() for found in _OWN_INCLUDE.findall(self.texts[name])]
+                for found in map(os.fsdecode, _INCLUDE.findall(self.texts[name])):
+                    beside = posixpath.join(posixpath.dirname(name), found)
+                    waiting += [found, posixpath.normpath(beside)]
         return digest(*(part for name in sorted(reached) for part in (name, self.texts[name])))
 
 

@@ -226,7 +226,8 @@ class _Node:
 
     def __init__(self, original: Any) -> None:
         self.original = original
-        self.base: Any = next((b for b in _BUILT_IN if isinstance(original, b)), None)
+        self.base: Any
+        self.base = next((b for b in _BUILT_IN if isinstance(original, b)), None)
         self.items: list[Any] = []
         if isinstance(original, dict):
             self.items = [part for pair in self.base.items(original) for part in pair]

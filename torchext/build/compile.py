@@ -102,11 +102,11 @@ def _rules(compiler: list[str], binary: Path) -> list[str]:
         libraries += [f"-Wl,-soname,{binary.name}"]
     cxx = command(*compiler, *fingerprint.compile_flags(), "-I.", *includes)
     link = command(*compiler, "-shared", *fingerprint.extra_flags())
-    publish = "-o $temporary && mv $temporary $out"
+    publish = "-c $in -o $temporary && mv $temporary $out"
     return [
-        f"rule precompile\n command = {cxx} -x c++-header $in {publish}\n description = headers",
+        f"rule precompile\n command = {cxx} -x c++-header {publish}\n description = headers",
         "rule place\n command = ln -s ../$in $out\n description = placing headers",
-        f"rule compile\n command = {cxx} -include {PRELUDE} -c $in {publish}\n description = $in",
+        f"rule compile\n command = {cxx} -include {PRELUDE} {publish}\n description = $in",
         f"rule link\n command = {link} $in {command(*libraries)} -o $out\n description = linking",
     ]
 

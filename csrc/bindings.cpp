@@ -222,6 +222,17 @@ Tensor settled(Tensor tensor) {
   return tensor;
 }
 
+Tensor wrap_input(const LevelPtr& level, const Tensor& tensor, std::optional<int64_t> dim) {
+const Tensor value = dim.value_or(0) ? tensor.movedim(*dim, 0) : settled(tensor);
+             Tensor wrapped = wrap_outsider(level, value, dim.has_value());
+             if (!level->differentiates()) {
+               connect_input(wrapped, value);
+             } else if (level->kind == Transform::kGrad) {
+               wrapped.set_requires_grad(true);
+             }
+             return wrapped;
+}
+
 Operand peel(const Level& level, const Tensor& tensor) {
   const Wrapper* wrapper = Wrapper::of(tensor, level);
   Operand operand = wrapper ? Operand{wrapper->inner(), wrapper->batched()} : Operand{tensor};
@@ -272,14 +283,17 @@ void bind_levels(py::module_& m) {
            })
       .def("wrap_input",
            raising([](PyLevel& self, const Tensor& tensor, std::optional<int64_t> dim) {
-             const Tensor value = dim.value_or(0) ? tensor.movedim(*dim, 0) : settled(tensor);
-             Tensor wrapped = wrap_outsider(self.level, value, dim.has_value());
-             if (!self.level->differentiates()) {
-               connect_input(wrapped, value);
-             } else if (self.level->kind == Transform::kGrad) {
-               wrapped.set_requires_grad(true);
+             return wrap_input(self.level, tensor, dim);
+           }))
+      // Leaves alone whatever has no dimension or is no tensor.
+      .def("wrap_inputs", raising([](PyLevel& self, const py::list& leaves, const py::list& dims) {
+             py::list inputs(leaves.size());
+             for (size_t i = 0; i < leaves.size(); ++i) {
+               const bool mapped = !dims[i].is_none() && THPVariable_Check(leaves[i].ptr());
+               inputs[i] = mapped ? py::cast(wrap_input(self.level, THPVariable_Unpack(leaves[i].ptr()), dims[i].cast<int64_t>()))
+                                  : py::object(leaves[i]);
              }
-             return wrapped;
+             return inputs;
            }))
       .def("wrap", raising([](PyLevel& self, const Tensor& value, bool batched) {
              return wrap_fresh(self.level, value, batched);
@@ -437,6 +451,10 @@ PYBIND11_MODULE(_C, m) {
         }));
   m.def("install_autocast", raising([] { autocast::install(); }));
   m.def("install_fallback", raising([] { fallback::install(); }));
+  // Leaves a class subscriptable, but not a sequence to C code, which Python cannot express.
+  m.def("deny_being_a_sequence", [](py::type type) {
+    reinterpret_cast<PyTypeObject*>(type.ptr())->tp_as_sequence->sq_item = nullptr;
+  });
   bind_levels(m);
   bind_wrappers(m);
   bind_autocast(m);

@@ -10,6 +10,7 @@ from torchext.autograd_fallback import (
     set_autograd_fallback_mode,
 )
 from torchext.debug.explain import explain
+from torchext.lazy import lazy, realize_all
 from torchext.rules.registry import register_vmap
 from torchext.transforms.clipping import clipped_grad
 from torchext.transforms.forward import jvp
@@ -35,7 +36,9 @@ __all__ = [
     "jacfwd",
     "jacrev",
     "jvp",
+    "lazy",
     "loop_fallback",
+    "realize_all",
     "register_vmap",
     "set_autograd_fallback_mode",
     "stack_module_state",

@@ -1,7 +1,6 @@
 """Stand-ins for values that are costly to make and may never be needed."""
 
 import copy
-import ctypes
 import dataclasses
 import math
 import operator
@@ -10,6 +9,8 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType
 from typing import Any, Generic, TypeVar, final
+
+from torchext._native import C
 
 T = TypeVar("T")
 
@@ -191,22 +192,9 @@ class Lazy(Generic[T]):
     __exit__ = _forward(lambda value, *error: value.__exit__(*error))
 
 
-def _hide_sequence_slot(cls: type) -> None:
-    """Makes C code see `cls` as subscriptable but not as a sequence, which Python cannot express.
-
-    torch unpacks a sequence before it looks for `__torch_function__`. So `x[rows]`, with a stand-in
-    for a short tensor, would mean `x[rows[0], rows[1], ...]` and give a wrong result.
-    """
-    py_sq_item = 44  # Of the stable ABI.
-    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
-    slot = prototype(("PyType_GetSlot", ctypes.pythonapi))(cls, py_sq_item)
-    # Found by its value, so as to assume nothing about the layout of a type.
-    count = type.__basicsize__ // ctypes.sizeof(ctypes.c_void_p)
-    words = (ctypes.c_void_p * count).from_address(id(cls))
-    words[list(words).index(slot)] = None
-
-
-_hide_sequence_slot(Lazy)
+# torch unpacks a sequence before it looks for `__torch_function__`. So `x[rows]`, with a stand-in
+# for a short tensor, would mean `x[rows[0], rows[1], ...]` and give a wrong result.
+C.deny_being_a_sequence(Lazy)
 
 
 def lazy(factory: Callable[[], T], *, source: str) -> Lazy[T]:

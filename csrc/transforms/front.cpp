@@ -236,9 +236,14 @@ void back_kernel(const OperatorHandle& op, DispatchKeySet, Stack* stack) {
   c10::impl::ForceDispatchKeyGuard keys(pending->keys);
 
   const Operator& facts = op == pending->op ? pending->facts : Operator::of(op);
-  if (!facts.aten && !has_autograd_kernel(op) && pending->frame.level->differentiates() &&
-      run_kernel_on_wrappers(op, *stack)) {
-    return;
+  if (!facts.aten && !has_autograd_kernel(op)) {
+    // A derivative below this level needs to see the operator itself, if only to report it.
+    const Level& level = *pending->frame.level;
+    const bool ours_alone =
+        level.differentiates() || !is_differentiated_below(last(*stack, facts.arity), level);
+    if (ours_alone && run_kernel_on_wrappers(op, *stack)) {
+      return;
+    }
   }
   back(op, facts, *stack, pending->frame);
 }

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from torchext import grad, hessian, jacfwd, jacrev, loop_fallback, vmap
+from torchext import autograd_fallback_mode, grad, hessian, jacfwd, jacrev, loop_fallback, vmap
 
 pytestmark = pytest.mark.usefixtures("no_loop")
 
@@ -151,6 +151,17 @@ def test_forces_inside_can_be_trained_outside():
         return torch.autograd.grad(net(position).sum(), position, create_graph=True)[0]
 
     assert_close(grads_after(vmap, force, net, x), grads_after(loop, force, net, x))
+
+
+def test_an_operator_with_no_derivative_but_a_kernel_of_torch_operators(define):
+    op = define("wave(Tensor x) -> Tensor", torch.sin)
+
+    def slope(x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(op(x) + x, x)[0]
+
+    with autograd_fallback_mode("nothing"):
+        check_map(slope, torch.randn(3))
 
 
 def test_vmap_over_a_graph_recorded_earlier():

@@ -9,7 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from torchext import _native
+from torchext.lazy import Lazy
 from torchext.transforms import trees
+from torchext.transforms.stand_ins import built
 
 Argnums = int | tuple[int, ...]
 
@@ -81,6 +83,10 @@ def describe(value: Any) -> str:
     return "None" if value is None else f"of type {type(value).__name__}"
 
 
+def is_differentiable(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
 def check_chunk_size(name: str, chunk_size: int | None) -> None:
     if chunk_size is not None and (type(chunk_size) is not int or chunk_size < 1):
         raise ValueError(f"{name}: chunk_size must be a positive int or None, not {chunk_size!r}")
@@ -111,20 +117,30 @@ class Differentiated:
     """The arguments that a derivative is taken with respect to, flattened and checked."""
 
     def __init__(
-        self, name: str, func: Callable[..., Any], args: tuple[Any, ...], argnums: Argnums
+        self, name: str, func: Callable[..., Any], args: tuple[Any, ...], argnums: Argnums, keep_stand_ins: bool = False
     ) -> None:
+        self._name = name
         self._args = args
         self._single = not isinstance(argnums, tuple)
         self._func = func
         self._positions = positions_of(name, argnums, len(args))
-        self.leaves, self.structure = trees.flatten(tuple([args[i] for i in self._positions]))
+        chosen = tuple([args[i] for i in self._positions])
+        self.leaves, self.structure = trees.flatten(chosen)
+        self.has_stand_ins = Lazy in map(type, self.leaves)
+        if self.has_stand_ins and not keep_stand_ins:
+            self.leaves, self.structure = trees.flatten(built(chosen))
+            self.has_stand_ins = False
         for i, leaf in enumerate(self.leaves):
-            if not isinstance(leaf, Tensor) or not (leaf.is_floating_point() or leaf.is_complex()):
-                raise TypeError(
-                    f"{name}: {self.path(i)} is {describe(leaf)}, but only floating-point and "
-                    "complex tensors have derivatives. Convert it, or pass it in an argument that "
-                    "is not differentiated."
-                )
+            if type(leaf) is not Lazy:
+                self.check(leaf, i)
+
+    def check(self, leaf: Any, position: int) -> None:
+        if not is_differentiable(leaf):
+            raise TypeError(
+                f"{self._name}: {self.path(position)} is {describe(leaf)}, but only floating-point "
+                "and complex tensors have derivatives. Convert it, or pass it in an argument that "
+                "is not differentiated."
+            )
 
     def path(self, leaf: int) -> str:
         return argument_paths(self._func, self.structure, self._positions)[leaf]
@@ -154,9 +170,9 @@ def split_aux(name: str, result: Any, has_aux: bool) -> tuple[Any, Any]:
 
 
 def flatten_outputs(name: str, output: Any) -> tuple[list[Tensor], trees.Structure]:
-    leaves, structure = trees.flatten(output)
+    leaves, structure = trees.flatten(built(output))
     for i, leaf in enumerate(leaves):
-        if not isinstance(leaf, Tensor) or not (leaf.is_floating_point() or leaf.is_complex()):
+        if not is_differentiable(leaf):
             raise TypeError(
                 f"{name}: {trees.paths(structure, 'output')[i]} is {describe(leaf)}, but only "
                 "floating-point and complex tensors have derivatives. Return it beside the "
@@ -171,7 +187,7 @@ def flatten_matching(
     name: str, what: str, tree: Any, like: list[Tensor], structure: trees.Structure, of: str
 ) -> list[Tensor]:
     """Flattens tangents or cotangents, which must match the tensors that they belong to."""
-    leaves = trees.flatten_like(tree, structure)
+    leaves = trees.flatten_like(built(tree), structure)
     if leaves is None:
         given = trees.paths(trees.flatten(tree)[1], what)
         raise ValueError(

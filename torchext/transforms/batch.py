@@ -9,7 +9,9 @@ from torch import Tensor
 
 from torchext import _call_site
 from torchext._native import C
+from torchext.lazy import Lazy
 from torchext.transforms import loops, trees
+from torchext.transforms.stand_ins import built, now_or_later, when_built
 
 RANDOMNESS = C.Randomness.__members__
 
@@ -62,16 +64,26 @@ class Batch:
     size: int
     out_dims: Any
     randomness: str
+    has_stand_ins: bool
 
     def sliced(self, take: Callable[..., Tensor]) -> list[Any]:
         """The leaves, with `take(tensor, dim)` in place of each that is mapped."""
-        return [x if dim is None else take(x, dim) for x, dim in zip(self.leaves, self.dims)]
+        return [
+            leaf if dim is None else now_or_later(leaf, lambda x, dim=dim: take(x, dim))
+            for leaf, dim in zip(self.leaves, self.dims)
+        ]
 
     def run(self, leaves: list[Any], size: int, seeds: Any) -> Outputs | Disagreement:
         """Runs the function once, vectorized over `size` examples."""
         level = C.vmap_level(size, RANDOMNESS[self.randomness], seeds)
-        wrap = level.wrap_input
-        inputs = [leaf if dim is None else wrap(leaf, dim) for leaf, dim in zip(leaves, self.dims)]
+        inputs = level.wrap_inputs(leaves, self.dims)
+        if self.has_stand_ins:
+            inputs = [
+                when_built(x, lambda t, dim=dim: level.wrap_input(t, dim))
+                if type(x) is Lazy and dim is not None
+                else x
+                for x, dim in zip(inputs, self.dims)
+            ]
         try:
             result = level.run(self.func, trees.unflatten(self.structure, inputs), self.kwargs)
         except (Abandon, Exception) as error:
@@ -110,7 +122,10 @@ class Batch:
         if isinstance(result, Tensor) and isinstance(dims, tuple) and len(dims) == 1:
             dims = dims[0]
         try:
-            return Outputs(*trees.flatten_beside(result, dims))
+            outputs = Outputs(*trees.flatten_beside(result, dims))
+            if Lazy in map(type, outputs.leaves):
+                outputs = Outputs(*trees.flatten_beside(built(result), dims))
+            return outputs
         except trees.Mismatch as error:
             raise ValueError(
                 f"vmap: out_dims{error.path} {error}. It must mirror what the function returns, "

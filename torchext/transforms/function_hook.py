@@ -20,7 +20,8 @@ from torch.autograd.function import Function, FunctionCtx, _SingleLevelFunction
 from torchext._native import C
 from torchext.rules.registry import VmapInfo, move_to_front
 from torchext.transforms import trees
-from torchext.transforms.tangents import is_differentiable, transpose
+from torchext.transforms.base import is_differentiable
+from torchext.transforms.tangents import transpose
 
 
 def install() -> None:

@@ -10,6 +10,7 @@ from torchext._native import C
 from torchext._scopes import check_choice
 from torchext.transforms import trees
 from torchext.transforms.base import Transformed, start
+from torchext.transforms.stand_ins import built, now_or_later
 
 Removal = Literal["mutations", "mutations_and_views"]
 
@@ -34,12 +35,16 @@ class Functionalized(Transformed):
         level = C.functionalize_level(self._keep_views)
         inputs: dict[int, tuple[Tensor, Tensor]] = {}
 
-        def wrap(tensor: Tensor) -> Tensor:
+        def wrap(tensor: Any) -> Any:
+            if not isinstance(tensor, Tensor):
+                return tensor
             if id(tensor) not in inputs:
                 inputs[id(tensor)] = tensor, level.wrap_input(tensor, None)
             return inputs[id(tensor)][1]
 
-        result = level.run(self._func, *trees.map_tensors(wrap, (args, kwargs)))
+        leaves, structure = trees.flatten((args, kwargs))
+        wrapped_leaves = [now_or_later(leaf, wrap) for leaf in leaves]
+        result = built(level.run(self._func, *trees.unflatten(structure, wrapped_leaves)))
         # Outputs first: one that is a view of an input is read from that input's old data.
         output = trees.map_tensors(lambda tensor: level.peel(tensor)[0], result)
         changed = [pair for pair in inputs.values() if level.has_changed(pair[1], pair[0])]

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
 
 from torchext._native import C
+from torchext.lazy import Lazy
 from torchext.transforms import trees
 from torchext.transforms.base import (
     Argnums,
@@ -21,12 +22,13 @@ from torchext.transforms.base import (
     start,
 )
 from torchext.transforms.deferred import Deferred
+from torchext.transforms.stand_ins import built, when_built
 
 
 _DEFERRALS = {False: C.Deferral.large, True: C.Deferral.all}
 
 
-def _built(grad: Tensor) -> Tensor:
+def _materialized(grad: Tensor) -> Tensor:
     level = C.current_frame().level
     value, batched = level.peel(grad)
     return (
@@ -53,10 +55,38 @@ class Recording:
     ) -> None:
         start()
         self._level = level = C.grad_level()
-        self._inputs = tuple([level.wrap_input(leaf, None) for leaf in inputs.leaves])
-        result = level.run(func, inputs.replaced(self._inputs), kwargs)
+        self._leaves = [
+            self._when_used(leaf, inputs, i) if type(leaf) is Lazy else level.wrap_input(leaf, None)
+            for i, leaf in enumerate(inputs.leaves)
+        ]
+        result = level.run(func, inputs.replaced(self._leaves), kwargs)
+        self._sources = inputs.leaves if inputs.has_stand_ins else None
+        self._inputs = tuple(self._leaves)
+        if self._sources:
+            result = built(result)
+            used = [x.unwrap() if type(x) is Lazy else x for x in self._leaves]
+            self._used, self._used_structure = trees.flatten(used)
+            self._inputs = tuple(x for x in self._used if type(x) is not Lazy)
         self.output, aux = split_aux(name, result, has_aux)
         self.aux = trees.map_tensors(self.peel, aux) if has_aux else None
+
+    def _when_used(self, stand_in: Lazy[Any], inputs: Differentiated, position: int) -> Lazy[Any]:
+        level = self._level
+
+        def wrap(leaf: Any) -> Tensor:
+            inputs.check(leaf, position)
+            return level.wrap_input(leaf, None)
+
+        return when_built(stand_in, wrap)
+
+    def _with_stand_ins(self, grads: list[Tensor], sources: list[Any]) -> list[Any]:
+        """The gradient of a stand-in that was never used is a stand-in for zeros."""
+        given = iter(grads)
+        merged = [x if type(x) is Lazy else next(given) for x in self._used]
+        return [
+            when_built(source, torch.zeros_like) if type(grad) is Lazy else grad
+            for grad, source in zip(trees.unflatten(self._used_structure, merged), sources)
+        ]
 
     def peel(self, tensor: Tensor) -> Tensor:
         return self._level.peel(tensor)[0]
@@ -99,11 +129,12 @@ class Recording:
                 if outer is not None:
                     C.exchange_deferral(outer)
             if outer is not None and not deferred and Deferred.alive:
-                grads = [None if grad is None else _built(grad) for grad in grads]
-        return [
+                grads = [None if grad is None else _materialized(grad) for grad in grads]
+        found = [
             torch.zeros_like(self.peel(leaf)) if grad is None else self.peel(grad)
             for leaf, grad in zip(self._inputs, grads)
         ]
+        return self._with_stand_ins(found, self._sources) if self._sources else found
 
 
 def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -114,7 +145,7 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     """
     if not primals:
         raise TypeError("vjp: pass the arguments to differentiate after func: vjp(func, x)")
-    inputs = Differentiated("vjp", func, primals, tuple(range(len(primals))))
+    inputs = Differentiated("vjp", func, primals, tuple(range(len(primals))), keep_stand_ins=True)
     recording = Recording("vjp", func, inputs, {}, has_aux)
     outputs, structure = flatten_outputs("vjp", recording.output)
     values = [recording.peel(output) for output in outputs]
@@ -163,7 +194,7 @@ class Gradient(Transformed):
         self._has_aux = has_aux
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = Differentiated(self._name, self._func, args, self._argnums)
+        inputs = Differentiated(self._name, self._func, args, self._argnums, keep_stand_ins=True)
         recording = Recording(self._name, self._func, inputs, kwargs, self._has_aux)
         output = recording.output
         if not isinstance(output, Tensor) or output.dim() or not output.is_floating_point():

@@ -9,12 +9,8 @@ from torch import Tensor
 from torchext import _operators
 from torchext._native import C
 from torchext.transforms import trees
-from torchext.transforms.base import Differentiated
+from torchext.transforms.base import Differentiated, is_differentiable
 from torchext.transforms.reverse import Recording
-
-
-def is_differentiable(value: Any) -> bool:
-    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
 def _record(func: Callable[..., Any], tensors: Sequence[Tensor]) -> Recording:

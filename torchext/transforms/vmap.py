@@ -1,11 +1,13 @@
 """`vmap`: checks the arguments, runs the function in a level, and stacks what it returns."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from torch import Tensor
 
 from torchext._scopes import check_choice
+from torchext.lazy import Lazy
 from torchext.transforms import regroup, trees
 from torchext.transforms.base import (
     Transformed,
@@ -15,6 +17,7 @@ from torchext.transforms.base import (
     start,
 )
 from torchext.transforms.batch import RANDOMNESS, Batch
+from torchext.transforms.stand_ins import built, when_built
 
 Randomness = Literal["error", "same", "different"]
 
@@ -79,34 +82,49 @@ class Mapped(Transformed):
                 f"vmap: in_dims{error.path} {error}. It must mirror the positional arguments, "
                 "with an int or None for each tensor or container."
             ) from None
-        size = self._batch_size(leaves, dims, structure)
-        return Batch(
-            self._func, leaves, dims, structure, kwargs, size, self._out_dims, self._randomness
-        )
-
-    def _batch_size(self, leaves: list[Any], dims: list[Any], structure: trees.Structure) -> int:
-        size = None
+        size, waiting = None, []
         for i, dim in enumerate(dims):
             if dim is None:
                 continue
-            leaf = leaves[i]
-            shape = leaf.shape if isinstance(leaf, Tensor) else ()
-            if not -len(shape) <= dim < len(shape):
-                fix = f"Use an int from {-len(shape)} to {len(shape) - 1}, or" if shape else "Use"
-                raise ValueError(
-                    f"vmap: cannot map dimension {dim} of "
-                    f"{argument_paths(self._func, structure)[i]}, which is {describe(leaf)}. "
-                    f"{fix} None in in_dims to leave it unmapped."
-                )
+            if type(leaves[i]) is Lazy:
+                waiting.append(i)
+                continue
+            own = _size_along(leaves[i], dim, self._func, structure, i)
             if size is None:
-                size = shape[dim]
-            elif shape[dim] != size:
+                size = own
+            elif own != size:
                 raise ValueError(self._size_mismatch(leaves, dims, structure))
+        if waiting:
+            size = self._check_when_built(leaves, dims, structure, waiting, size)
         if size is None:
             raise ValueError(
                 "vmap: there is nothing to map. Pass at least one tensor by position, with an "
                 f"int for it in in_dims (which is {self._in_dims!r})."
             )
+        options = self._out_dims, self._randomness, bool(waiting)
+        return Batch(self._func, leaves, dims, structure, kwargs, size, *options)
+
+    def _check_when_built(
+        self, leaves: list[Any], dims: list[Any], structure: trees.Structure, waiting: list[int], size: int | None
+    ) -> int | None:
+        """Makes each stand-in check its batch size at first use. Returns the batch size."""
+        if size is None:
+            # Nothing else can tell it. One that is built already costs nothing to ask.
+            i = max(waiting, key=lambda i: leaves[i].is_realized())
+            for leaf in trees.flatten(built(leaves[i]))[0][:1]:
+                size = _size_along(leaf, dims[i], self._func, structure, i)
+
+        def check(leaf: Any, i: int) -> Any:
+            if _size_along(leaf, dims[i], self._func, structure, i) != size:
+                raise ValueError(
+                    f"vmap: {argument_paths(self._func, structure)[i]} has shape "
+                    f"{list(leaf.shape)}, but its dimension {dims[i]} must have size {size}, as "
+                    "the other mapped dimensions do."
+                )
+            return leaf
+
+        for i in waiting:
+            leaves[i] = when_built(leaves[i], functools.partial(check, i=i))
         return size
 
     def _size_mismatch(self, leaves: list[Any], dims: list[Any], structure: trees.Structure) -> str:
@@ -127,3 +145,14 @@ class Mapped(Transformed):
                 "Make them equal, or put None in in_dims for what all examples share.",
             ]
         )
+
+
+def _size_along(leaf: Any, dim: int, func: Any, structure: trees.Structure, position: int) -> int:
+    shape = leaf.shape if isinstance(leaf, Tensor) else ()
+    if not -len(shape) <= dim < len(shape):
+        fix = f"Use an int from {-len(shape)} to {len(shape) - 1}, or" if shape else "Use"
+        raise ValueError(
+            f"vmap: cannot map dimension {dim} of {argument_paths(func, structure)[position]}, "
+            f"which is {describe(leaf)}. {fix} None in in_dims to leave it unmapped."
+        )
+    return shape[dim]

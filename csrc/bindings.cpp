@@ -223,14 +223,14 @@ Tensor settled(Tensor tensor) {
 }
 
 Tensor wrap_input(const LevelPtr& level, const Tensor& tensor, std::optional<int64_t> dim) {
-const Tensor value = dim.value_or(0) ? tensor.movedim(*dim, 0) : settled(tensor);
-             Tensor wrapped = wrap_outsider(level, value, dim.has_value());
-             if (!level->differentiates()) {
-               connect_input(wrapped, value);
-             } else if (level->kind == Transform::kGrad) {
-               wrapped.set_requires_grad(true);
-             }
-             return wrapped;
+  const Tensor value = dim.value_or(0) ? tensor.movedim(*dim, 0) : settled(tensor);
+  Tensor wrapped = wrap_outsider(level, value, dim.has_value());
+  if (!level->differentiates()) {
+    connect_input(wrapped, value);
+  } else if (level->kind == Transform::kGrad) {
+    wrapped.set_requires_grad(true);
+  }
+  return wrapped;
 }
 
 Operand peel(const Level& level, const Tensor& tensor) {
@@ -290,8 +290,10 @@ void bind_levels(py::module_& m) {
              py::list inputs(leaves.size());
              for (size_t i = 0; i < leaves.size(); ++i) {
                const bool mapped = !dims[i].is_none() && THPVariable_Check(leaves[i].ptr());
-               inputs[i] = mapped ? py::cast(wrap_input(self.level, THPVariable_Unpack(leaves[i].ptr()), dims[i].cast<int64_t>()))
-                                  : py::object(leaves[i]);
+               inputs[i] =
+                   mapped ? py::cast(wrap_input(self.level, THPVariable_Unpack(leaves[i].ptr()),
+                                                dims[i].cast<int64_t>()))
+                          : py::object(leaves[i]);
              }
              return inputs;
            }))

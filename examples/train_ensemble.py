@@ -35,8 +35,8 @@ def looped(members: list[nn.Module]) -> Ensemble:
     return lambda images: torch.stack([member(images) for member in own]), params
 
 
-def train(name: str, ensemble: Ensemble, autocast: Any, epochs: int) -> tuple[float, float]:
-    """Returns the held-out accuracy and the seconds that training took."""
+def train(name: str, ensemble: Ensemble, autocast: Any, epochs: int) -> str:
+    """Returns a line with the held-out accuracy and the time that training took."""
     predict, params = ensemble
     images, labels, test_images, test_labels = load_split()
     order = torch.Generator().manual_seed(0)
@@ -59,7 +59,11 @@ def train(name: str, ensemble: Ensemble, autocast: Any, epochs: int) -> tuple[fl
     seconds = time.perf_counter() - start
     with torch.no_grad(), autocast("cpu", torch.bfloat16):
         votes = predict(test_images).softmax(-1).mean(0)
-    return (votes.argmax(-1) == test_labels).float().mean().item(), seconds
+    accuracy = (votes.argmax(-1) == test_labels).float().mean()
+    # torch.func takes layers apart before autocast sees them, and so may not compute in bfloat16.
+    return (
+        f"{name:<12} held-out accuracy {accuracy:.1%} in {seconds:.1f} s, logits in {logits.dtype}"
+    )
 
 
 def main() -> None:
@@ -70,16 +74,16 @@ def main() -> None:
     if options.members < 1 or options.epochs < 1:
         parser.error("--members and --epochs must be at least 1")
     torch.manual_seed(0)
+    # Tensors this small gain nothing from threads, and stall on them when the machine is busy.
+    torch.set_num_threads(1)
     members = [small_cnn() for _ in range(options.members)]
     contenders = {
         "torchext": (mapped(members, torchext.vmap), torchext.autocast),
         "Python loop": (looped(members), torch.autocast),
         "torch.func": (mapped(members, torch.func.vmap), torch.autocast),
     }
-    results = {name: train(name, *parts, options.epochs) for name, parts in contenders.items()}
-    print(f"\n{options.members} CNNs, {options.epochs} epochs, bfloat16")
-    for name, (accuracy, seconds) in results.items():
-        print(f"{name:<12} held-out accuracy {accuracy:.1%} in {seconds:.1f} s")
+    lines = [train(name, *parts, options.epochs) for name, parts in contenders.items()]
+    print(f"\n{options.members} CNNs, {options.epochs} epochs", *lines, sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,30 +1,13 @@
 """Shared by the context managers: restoring a thread's state, and checking a named choice."""
 
-import functools
-import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import ContextDecorator
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, Self
 
-import torch
-
-P = ParamSpec("P")
-T = TypeVar("T")
+from torchext._compiler import never_compiled
 
 _thread = threading.local()
-
-
-def never_compiled(function: Callable[P, T]) -> Callable[P, T]:
-    """Keeps `torch.compile` out of a change to the thread's state, which its graph would drop."""
-    disabled = torch._disable_dynamo(function)
-
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        # `disabled` imports the compiler, which takes seconds.
-        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
-
-    return call
 
 
 class Scope(ContextDecorator):

@@ -1,4 +1,5 @@
 // A shared filter sees the batch as more images. A filter per example makes each example a group.
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/convolution_backward.h>
 
 #include "rules/support.h"
@@ -68,6 +69,42 @@ Tensor placeholder(const Tensor& like, SymIntArrayRef shape, const SymInt& copie
   return like.new_zeros({1}).expand_symint(sizes);
 }
 
+// On the CPU a grouped convolution pays for every group's filter, which hurts when the images are
+// small. Unfolding wins when its patches take no more room than the gradients do.
+bool prefers_unfolding(const Geometry& geometry, const Tensor& grad, SymIntArrayRef filter) {
+  const SymInt positions = grad.sym_size(1) * c10::multiply_integers(grad.sym_sizes().slice(3));
+  const SymInt patch = c10::multiply_integers(filter.slice(1));
+  return grad.is_cpu() && !geometry.transposed && geometry.groups == 1 &&
+         (positions <= filter[0] || patch <= filter[0]);
+}
+
+// B,N,O,(positions) x B,N,C,(positions),(taps) -> B,O,C,(taps)
+Tensor weight_gradient_by_unfolding(const Geometry& geometry, const Tensor& grad, Tensor input,
+                                    SymIntArrayRef filter) {
+  const int64_t rank = filter.size() - 2;
+  const auto along = [](const Shape& values, int64_t d) {
+    return values[values.size() > 1 ? d : 0];
+  };
+  Shape padding;
+  for (int64_t d = rank - 1; d >= 0; --d) {
+    padding.append(2, along(geometry.padding, d));
+  }
+  input = at::constant_pad_nd_symint(input, padding);
+  at::DimVector order{0, 2};
+  for (int64_t d = 0; d < rank; ++d) {
+    const SymInt dilation = along(geometry.dilation, d), reach = (filter[2 + d] - 1) * dilation + 1;
+    input = input
+                .unfold(3 + d, reach.guard_int(__FILE__, __LINE__),
+                        along(geometry.stride, d).guard_int(__FILE__, __LINE__))
+                .slice_symint(-1, 0, reach, dilation);
+    order.push_back(3 + rank + d);
+  }
+  order.push_back(1);
+  order.append(dims_between(3, 3 + rank));
+  const Tensor patches = input.permute(order).flatten(2 + rank).flatten(1, 1 + rank);
+  return grad.transpose(1, 2).flatten(2).bmm(patches.mT()).unflatten_symint(2, filter.slice(1));
+}
+
 void convolution_backward(Call& call) {
   const Operand input = call.operand(1), weight = call.operand(2);
   const Tensor grad = call.batched(0);
@@ -82,7 +119,9 @@ void convolution_backward(Call& call) {
         std::get<0>(geometry.backward(merge_into(grad, 0), images, weight.value, 1, true, false)),
         0, size);
   }
-  if (grouped_input || wanted[1]) {
+  if (wanted[1] && !grouped_input && prefers_unfolding(geometry, grad, weight.shape())) {
+    grad_weight = weight_gradient_by_unfolding(geometry, grad, call.batched(input), weight.shape());
+  } else if (grouped_input || wanted[1]) {
     const Tensor filters =
         weight.batched ? merge_into(weight.value, 0) : placeholder(grad, weight.shape(), size);
     const auto [of_input, of_weight, _] =

@@ -4,8 +4,26 @@
 namespace torchext::rules {
 namespace {
 
+// The CPU's kernel is vectorized only over channels, which repays two changes of layout.
+void max_pool_channels_last(Call& call) {
+  const Tensor images = call[0].toTensor();
+  const bool repays = images.is_cpu() && images.dim() == 4 && images.is_contiguous() &&
+                      images.sym_size(1) >= 8 && images.sym_numel() >= 1 << 14;
+  if (!repays) {
+    return call.run();
+  }
+  // Autograd would keep the copy alive, so it is shown a gather from the original.
+  const bool recorded = may_need_gradient(images);
+  call[0] = (recorded ? images.detach() : images).contiguous(at::MemoryFormat::ChannelsLast);
+  call.run();
+  const Tensor places = call.result(1).contiguous();
+  call.returns(recorded ? images.flatten(2).gather(2, places.flatten(2)).view_as(places)
+                        : call.result(0).contiguous(),
+               places);
+}
+
 // B,N,... -> (B*N),... for every tensor. For an image with no N, the channels serve as well.
-void fold(Call& call) {
+void fold_around(Call& call, void (*run)(Call&)) {
   // After a grouped convolution the batch lies inside N, and (N*B) needs no copy.
   const Tensor first = call.batched(0);
   check_rank(call, 0, 2, 5);
@@ -21,11 +39,15 @@ void fold(Call& call) {
       call[i] = SymIntArrayRef(sizes);
     }
   }
-  call.run();
+  run(call);
   edit_tensors(call.results(), [&](Tensor& result) {
     result = inside ? result.unflatten_symint(0, {count, call.batch_size}).transpose(0, 1)
                     : result.unflatten_symint(0, {call.batch_size, count});
   });
+}
+
+void fold(Call& call) {
+  fold_around(call, unchanged);
 }
 
 // For operators that mix channels. An example without N takes the batch as its N.
@@ -57,25 +79,12 @@ void constant_pad(Call& call) {
 }
 
 const RegisterRules registered({
-    {{"avg_pool2d",
-      "avg_pool2d_backward",
-      "avg_pool3d",
-      "avg_pool3d_backward",
-      "_adaptive_avg_pool2d",
-      "_adaptive_avg_pool2d_backward",
-      "_adaptive_avg_pool3d",
-      "_adaptive_avg_pool3d_backward",
-      "max_pool2d_with_indices",
-      "max_pool2d_with_indices_backward",
-      "max_pool3d_with_indices",
-      "max_pool3d_with_indices_backward",
-      "adaptive_max_pool2d",
-      "adaptive_max_pool2d_backward",
-      "adaptive_max_pool3d",
-      "adaptive_max_pool3d_backward",
-      "fractional_max_pool2d_backward",
-      "fractional_max_pool3d_backward",
-      "max_unpool2d",
+    {{"avg_pool2d", "avg_pool2d_backward", "avg_pool3d", "avg_pool3d_backward",
+      "_adaptive_avg_pool2d", "_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d",
+      "_adaptive_avg_pool3d_backward", "max_pool2d_with_indices_backward",
+      "max_pool3d_with_indices", "max_pool3d_with_indices_backward", "adaptive_max_pool2d",
+      "adaptive_max_pool2d_backward", "adaptive_max_pool3d", "adaptive_max_pool3d_backward",
+      "fractional_max_pool2d_backward", "fractional_max_pool3d_backward", "max_unpool2d",
       "max_unpool3d"},
      fold},
     {{"reflection_pad1d", "reflection_pad1d_backward", "reflection_pad2d",
@@ -102,6 +111,7 @@ const RegisterRules registered({
       "cudnn_grid_sampler", "cudnn_grid_sampler_backward", "channel_shuffle",
       "native_channel_shuffle"},
      fold},
+    {{"max_pool2d_with_indices"}, [](Call& call) { fold_around(call, max_pool_channels_last); }},
     {{"im2col"}, fold_from(4)},
     {{"col2im"}, fold_from(3)},
     {{"pixel_shuffle", "pixel_unshuffle"}, trailing(3)},

@@ -219,10 +219,6 @@ class Back {
     }
   }
 
-  static constexpr DispatchKeySet kTorchAutocast{
-      {DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA, DispatchKey::AutocastXPU,
-       DispatchKey::AutocastMPS}};
-
   const OperatorHandle& op_;
   const Operator& facts_;
   Stack& stack_;

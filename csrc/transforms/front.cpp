@@ -9,6 +9,7 @@
 #include "transforms/host.h"
 #include "transforms/inner_autograd.h"
 #include "transforms/intercepts.h"
+#include "transforms/shortcuts.h"
 #include "transforms/wrapper.h"
 
 namespace torchext {
@@ -100,7 +101,8 @@ class Front {
     if (ours && (reverse_ || forward_)) {
       return differentiate();
     }
-    if (ours && ks_.has_any(kAliasKernel) && (facts_.is_view() || !facts_.written.empty())) {
+    if (ours && ks_.has_any(kAliasKernel) &&
+        (!facts_.written.empty() || (facts_.is_view() && !is_scratch()))) {
       // Even a tensor with no history yet must know its views, and count its writes.
       return through_autograd(op_, stack_, frame_, kAliasKernel);
     }
@@ -144,6 +146,12 @@ class Front {
     }
     op_.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, stack_);
     return true;
+  }
+
+  // What a derivative formula makes when its pass is not recorded never gains any history.
+  bool is_scratch() const {
+    return level_.is_vmap() && !c10::GradMode::is_enabled() &&
+           torch::autograd::get_current_graph_task_id() >= 0;
   }
 
   // Whether every tensor that the results alias belongs to this level.
@@ -308,6 +316,12 @@ void front_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   }
   if (!frame->level->differentiates() && torch::autograd::get_current_graph_task_id() >= 0) {
     watch_accumulation(op, arguments, *frame);
+  }
+  if (C10_UNLIKELY(ks.has(DispatchKey::ZeroTensor)) && skip_lazy_zeros(op, *stack)) {
+    return;
+  }
+  if (facts.plain_pointwise && run_plain_pointwise(op, facts, *stack, *frame)) {
+    return;
   }
   AdaptedHooks hooks(thread, *frame);
   Front(op, facts, ks, *stack, *frame).run();

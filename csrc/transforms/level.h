@@ -4,6 +4,7 @@
 #include <ATen/core/Generator.h>
 
 #include <mutex>
+#include <thread>
 
 #include "core/call_site.h"
 #include "core/compat.h"
@@ -19,6 +20,28 @@ enum class Randomness { kError, kSame, kDifferent };
 enum class Deferral { kNone, kLarge, kAll };
 
 inline constexpr int kMaxDepth = 64;
+
+// Taken twice for every operator, and almost never contended. Its holder may take it again.
+class SpinLock {
+ public:
+  void lock() {
+    const std::thread::id self = std::this_thread::get_id();
+    for (std::thread::id seen; !owner_.compare_exchange_strong(seen, self) && seen != self;
+         seen = {}) {
+      std::this_thread::yield();
+    }
+    ++depth_;
+  }
+  void unlock() {
+    if (--depth_ == 0) {
+      owner_.store({}, std::memory_order_release);
+    }
+  }
+
+ private:
+  std::atomic<std::thread::id> owner_;
+  int depth_ = 0;
+};
 
 // Where each generator stood when a mapped function first drew from it. Under
 // `randomness="same"` the chunks and reruns of one call share this, and start from there.
@@ -77,7 +100,7 @@ struct Level : c10::intrusive_ptr_target {
   std::atomic<int> runs{0};
 
   // Guards `wrappers` and `debts`, which autograd's threads reach too.
-  std::recursive_mutex mutex;
+  SpinLock mutex;
   Wrapper* wrappers = nullptr;
   Debts debts;
 
@@ -150,6 +173,10 @@ class FrameScope {
   bool included_;
 };
 
+inline constexpr DispatchKeySet kTorchAutocast({DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA,
+                                                DispatchKey::AutocastXPU,
+                                                DispatchKey::AutocastMPS});
+
 // Hands one operator to the levels below `frame`. Much cheaper than a `FrameScope`.
 class Descend {
  public:
@@ -158,6 +185,8 @@ class Descend {
   Descend();
   Descend(const Descend&) = delete;
   ~Descend();
+
+  void exclude(DispatchKeySet keys) { keys_.set_excluded(keys_.excluded() | keys); }
 
  private:
   void move_to(Frame* frame);

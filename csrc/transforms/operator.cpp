@@ -102,6 +102,8 @@ Operator::Operator(const OperatorHandle& op)
   decomposition = std::move(recipes.decomposition);
   if (!rule && !decomposition && aten && !composite && !has_out && !random && is_pointwise(op)) {
     rule = rules::pointwise;
+    plain_pointwise = written.empty() && result_count == 1 && recipes.faulty == Faulty::kNone &&
+                      op.schema().returns()[0].type()->kind() == c10::TensorType::Kind;
   }
   if (!rule) {
     rule = std::move(recipes.default_rule);

@@ -51,6 +51,8 @@ struct Operator {
   bool random;
   // Changes the shape of its first argument, and not its memory.
   bool reshapes_in_place;
+  // Has the pointwise rule, one new result, and nothing else special about it.
+  bool plain_pointwise = false;
   // Attaches or removes a forward-mode tangent.
   bool moves_tangent;
   // The argument that the results are views of, or -1.

@@ -1,5 +1,4 @@
 # expecttest keeps each message on one line.
-# ruff: noqa: E501
 import re
 
 import pytest

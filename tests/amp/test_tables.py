@@ -1,5 +1,4 @@
 # expecttest keeps each message on one line.
-# ruff: noqa: E501
 """The default tables, against the running torch's registrations and results."""
 
 import contextlib

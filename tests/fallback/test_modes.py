@@ -1,5 +1,4 @@
 # expecttest keeps each message on one line.
-# ruff: noqa: E501
 """Setting a mode, what it covers, what it says, and how it composes."""
 
 import concurrent.futures

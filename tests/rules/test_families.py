@@ -78,6 +78,21 @@ CASES = {
         floats(2, 4, 7),
         floats(6, 2, 2),
     ),
+    "wide convolution": (
+        lambda x, w: F.conv2d(x, w, None, (2, 1), (1, 0), (1, 2)),
+        floats(2, 2, 4, 4),
+        floats(12, 2, 3, 2),
+    ),
+    "wide convolution 1d": (
+        lambda x, w: F.conv1d(x, w, None, 2, 1),
+        floats(1, 2, 6),
+        floats(6, 2, 3),
+    ),
+    "wide convolution 3d": (F.conv3d, floats(1, 1, 3, 3, 3), floats(8, 1, 2, 2, 2)),
+    "pooling many channels": (
+        lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True),
+        floats(3, 8, 16, 16),
+    ),
     "transposed convolution": (F.conv_transpose2d, floats(2, 3, 3), floats(2, 3, 2, 2), floats(3)),
     "pooling": (
         lambda x: (F.max_pool2d(x, 2), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 3)),

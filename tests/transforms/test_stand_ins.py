@@ -40,7 +40,10 @@ def test_a_stand_in_that_is_returned():
 
 
 def test_a_wrong_batch_size_names_the_source():
-    assert_expected_inline(message_of(vmap(lambda a, b: a + b), torch.ones(3), standing_for(torch.ones(4))), """RuntimeError: could not build the lazy value 'a column': RuntimeError: could not build the lazy value 'a column': ValueError: vmap: b has shape [4], but its dimension 0 must have size 3, as the other mapped dimensions do.""")
+    assert_expected_inline(
+        message_of(vmap(lambda a, b: a + b), torch.ones(3), standing_for(torch.ones(4))),
+        """RuntimeError: could not build the lazy value 'a column': RuntimeError: could not build the lazy value 'a column': ValueError: vmap: b has shape [4], but its dimension 0 must have size 3, as the other mapped dimensions do.""",
+    )
 
 
 def test_grad():

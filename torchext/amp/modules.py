@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_any, tree_map
 
-from torchext._scopes import never_compiled
+from torchext._compiler import never_compiled
 from torchext.amp.region import read_switches, set_switches
 
 M = TypeVar("M", bound=nn.Module)

@@ -6,8 +6,9 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from torchext._compiler import never_compiled
 from torchext._native import C, require
-from torchext._scopes import Scope, check_choice, never_compiled
+from torchext._scopes import Scope, check_choice
 from torchext.amp import tables
 from torchext.amp.policy import Policy, compiled
 

@@ -15,10 +15,9 @@ Cell = Callable[[Tensor, Tensor, State], State]
 
 
 def lstm_cell(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-    gates = from_input + from_hidden
-    admit, keep, _, show = gates.sigmoid().chunk(4, -1)
-    memory = keep * state[1] + admit * gates.chunk(4, -1)[2].tanh()
-    return show * memory.tanh(), memory
+    admit, keep, new, show = (from_input + from_hidden).chunk(4, -1)
+    memory = torch.addcmul(keep.sigmoid() * state[1], admit.sigmoid(), new.tanh())
+    return show.sigmoid() * memory.tanh(), memory
 
 
 def gru_cell(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
@@ -43,13 +42,18 @@ def _direction(
 ) -> tuple[Tensor, State]:
     """One layer in one direction, over packed rows: step t has the first `lengths[t]` sequences."""
     w_input, w_hidden, b_input, b_hidden, projection = weights
+    if b_hidden is not None and cell is not gru_cell:
+        b_input, b_hidden = b_input + b_hidden, None
     steps = F.linear(x, w_input, b_input).split(lengths)
+    # Once, so that the steps' gradients are summed before they are transposed back.
+    recurrent = w_hidden.t()
     outputs = []
     for step in reversed(steps) if reverse else steps:
         count = step.shape[0]
         whole = count == state[0].shape[0]
         active = state if whole else tuple(part[:count] for part in state)
-        new = cell(step, F.linear(active[0], w_hidden, b_hidden), active)
+        from_hidden = active[0] @ recurrent
+        new = cell(step, from_hidden if b_hidden is None else from_hidden + b_hidden, active)
         if projection is not None:
             new = (F.linear(new[0], projection), *new[1:])
         outputs.append(new[0])

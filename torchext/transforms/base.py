@@ -117,7 +117,12 @@ class Differentiated:
     """The arguments that a derivative is taken with respect to, flattened and checked."""
 
     def __init__(
-        self, name: str, func: Callable[..., Any], args: tuple[Any, ...], argnums: Argnums, keep_stand_ins: bool = False
+        self,
+        name: str,
+        func: Callable[..., Any],
+        args: tuple[Any, ...],
+        argnums: Argnums,
+        keep_stand_ins: bool = False,
     ) -> None:
         self._name = name
         self._args = args

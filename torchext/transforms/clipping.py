@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchext._compiler import eagerly
 from torchext.transforms import trees
 from torchext.transforms.base import Transformed
 from torchext.transforms.deferred import Deferred
@@ -61,6 +62,7 @@ class ClippedGradient(Transformed):
         self._max_norm = float(max_norm)
         self._return_details = return_details
 
+    @eagerly
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         total: list[Tensor] = []
         norms, losses = [], []

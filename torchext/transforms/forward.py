@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from torchext._compiler import eagerly
 from torchext._native import C
 from torchext.transforms import trees
 from torchext.transforms.base import (
@@ -86,6 +87,7 @@ def push_forward(
     )
 
 
+@eagerly
 def jvp(
     func: Callable[..., Any],
     primals: Any,

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from torchext._compiler import eagerly
 from torchext._native import C
 from torchext._scopes import check_choice
 from torchext.transforms import trees
@@ -30,6 +31,7 @@ class Functionalized(Transformed):
         check_choice("functionalize", "remove", remove, ("mutations", "mutations_and_views"))
         self._keep_views = remove == "mutations"
 
+    @eagerly
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         start()
         level = C.functionalize_level(self._keep_views)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchext._compiler import eagerly
 from torchext._scopes import check_choice
 from torchext.transforms import trees
 from torchext.transforms.base import (
@@ -95,6 +96,7 @@ class ReverseJacobian(Transformed):
         self._has_aux = has_aux
         self._chunk_size = chunk_size
 
+    @eagerly
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = Differentiated("jacrev", self._func, args, self._argnums)
         _refuse_complex("jacrev", inputs.leaves, inputs.path)
@@ -138,6 +140,7 @@ class ForwardJacobian(Transformed):
         self._has_aux = has_aux
         self._randomness = randomness
 
+    @eagerly
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         name, has_aux = self._name, self._has_aux
         inputs = Differentiated(name, self._func, args, self._argnums)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
 
+from torchext._compiler import eagerly
 from torchext._native import C
 from torchext.lazy import Lazy
 from torchext.transforms import trees
@@ -23,7 +24,6 @@ from torchext.transforms.base import (
 )
 from torchext.transforms.deferred import Deferred
 from torchext.transforms.stand_ins import built, when_built
-
 
 _DEFERRALS = {False: C.Deferral.large, True: C.Deferral.all}
 
@@ -137,6 +137,7 @@ class Recording:
         return self._with_stand_ins(found, self._sources) if self._sources else found
 
 
+@eagerly
 def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Returns `(func(*primals), vjp_fn)`, and `aux` after them if `func` returns `(output, aux)`.
 
@@ -150,6 +151,7 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     outputs, structure = flatten_outputs("vjp", recording.output)
     values = [recording.peel(output) for output in outputs]
 
+    @eagerly
     def vjp_fn(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
         seeds = flatten_matching("vjp", "cotangents", cotangents, values, structure, "output")
         return inputs.shaped(recording.pull_back(outputs, seeds, retain_graph, create_graph))
@@ -193,6 +195,7 @@ class Gradient(Transformed):
         self._argnums = argnums
         self._has_aux = has_aux
 
+    @eagerly
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = Differentiated(self._name, self._func, args, self._argnums, keep_stand_ins=True)
         recording = Recording(self._name, self._func, inputs, kwargs, self._has_aux)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from torchext._compiler import eagerly
 from torchext._scopes import check_choice
 from torchext.lazy import Lazy
 from torchext.transforms import regroup, trees
@@ -66,6 +67,7 @@ class Mapped(Transformed):
         self._randomness = randomness
         self._chunk_size = chunk_size
 
+    @eagerly
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return regroup.run(self._batch(args, kwargs), self._chunk_size)
 
@@ -105,7 +107,12 @@ class Mapped(Transformed):
         return Batch(self._func, leaves, dims, structure, kwargs, size, *options)
 
     def _check_when_built(
-        self, leaves: list[Any], dims: list[Any], structure: trees.Structure, waiting: list[int], size: int | None
+        self,
+        leaves: list[Any],
+        dims: list[Any],
+        structure: trees.Structure,
+        waiting: list[int],
+        size: int | None,
     ) -> int | None:
         """Makes each stand-in check its batch size at first use. Returns the batch size."""
         if size is None:

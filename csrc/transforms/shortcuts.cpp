@@ -1,0 +1,90 @@
+#include "transforms/shortcuts.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/ops/_efficientzerotensor.h>
+
+#include "transforms/wrapper.h"
+
+namespace torchext {
+
+bool run_plain_pointwise(const OperatorHandle& op, const Operator& facts, Stack& stack,
+                         Frame& frame) {
+  const Level& level = *frame.level;
+  if (!level.is_vmap() || level.deferral == Deferral::kAll || level.batch_size == 0) {
+    return false;
+  }
+  const Values arguments = last(stack, facts.arity);
+  int64_t rank = -1;
+  for (const IValue& argument : arguments) {
+    if (!argument.isTensor()) {
+      continue;
+    }
+    const Tensor& tensor = argument.toTensor();
+    const Wrapper* wrapper = Wrapper::of(tensor, level);
+    if (!wrapper) {
+      if (!tensor.defined() || !tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+        return false;
+      }
+      continue;
+    }
+    // A scalar example would promote differently once it is a vector.
+    const int64_t own = wrapper->value().dim();
+    if (wrapper->autograd_meta() || !wrapper->batched() || own < 2 || (rank >= 0 && own != rank)) {
+      return false;
+    }
+    rank = own;
+  }
+  if (rank < 0 || !at::SavedTensorDefaultHooks::get_tls_state().stack.empty()) {
+    return false;
+  }
+  for (IValue& argument : arguments) {
+    if (const Wrapper* wrapper = argument.isTensor() ? Wrapper::of(argument.toTensor()) : nullptr) {
+      argument.toTensor() = Tensor(wrapper->value());
+    }
+  }
+  {
+    Descend below(frame);
+    // Autocast has had its say.
+    below.exclude(kTorchAutocast);
+    op.callBoxed(&stack);
+  }
+  Tensor& result = stack.back().toTensor();
+  result = wrap_fresh(frame.level, std::move(result), /*batched=*/true);
+  return true;
+}
+
+bool skip_lazy_zeros(const OperatorHandle& op, Stack& stack) {
+  static const OperatorHandle add = find_operator("add.Tensor"), mul = find_operator("mul.Tensor"),
+                              mm = find_operator("mm"), bmm = find_operator("bmm");
+  if (op != add && op != mul && op != mm && op != bmm) {
+    return false;
+  }
+  const Values arguments = arguments_of(op, stack);
+  const Tensor &a = arguments[0].toTensor(), &b = arguments[1].toTensor();
+  const Tensor &zero = a._is_zerotensor() ? a : b, &other = a._is_zerotensor() ? b : a;
+  const bool number = other.unsafeGetTensorImpl()->is_wrapped_number();
+  const auto varies = [](const Tensor& t) { return t.requires_grad() || has_tangent(t); };
+  const bool same_kind = number ? zero.is_floating_point() && !other.is_complex()
+                                : a.dtype() == b.dtype() && a.device() == b.device();
+  if (!same_kind || any_layer(zero, varies) || (op == add && number) ||
+      (op == add && !arguments[2].toScalar().equal(1))) {
+    return false;
+  }
+  at::SymDimVector shape(a.sym_sizes());
+  if (op == add || op == mul) {
+    shape = at::infer_size_symdimvector(shape, b.sym_sizes());
+  } else {
+    shape.back() = b.sym_size(-1);
+  }
+  const Tensor result =
+      op == add && !other._is_zerotensor()
+          ? (other.sym_sizes() == SymIntArrayRef(shape) ? other : other.expand_symint(shape))
+                .clone()
+          : at::_efficientzerotensor_symint(shape, zero.options());
+  torch::jit::drop(stack, arguments.size());
+  stack.emplace_back(result);
+  return true;
+}
+
+}  // namespace torchext

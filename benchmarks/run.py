@@ -4,6 +4,7 @@ import argparse
 import os
 import warnings
 
+import clipping  # noqa: F401 (adds its workloads)
 import torch
 from harness import measure, peak_bytes
 from workloads import WORKLOADS

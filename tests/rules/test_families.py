@@ -282,7 +282,7 @@ REFUSED = {
     "pooling a vector": (lambda x: F.max_pool2d(x, 1), torch.randn(2, 3, 3)),
     "singular": (torch.linalg.inv, torch.stack([torch.eye(2), torch.zeros(2, 2)])),
     "mask shape": (lambda x, m: x[m], torch.randn(2, 3), torch.ones(2, 2, dtype=torch.bool)),
-    "ambiguous truth": (lambda x: x if x else x, torch.ones(2, 2)),
+    "ambiguous truth": (lambda x: x if x else -x, torch.ones(2, 2)),
 }
 
 

@@ -1,5 +1,7 @@
 """Escaped tensors, exceptions, threads, and living beside torch.func."""
 
+import contextlib
+import gc
 import io
 import subprocess
 import sys
@@ -10,7 +12,9 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 from oracles import gradient, loop, message_of
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import torchext
 from torchext import debug, functionalize, grad, jacfwd, jvp, vmap
@@ -174,6 +178,37 @@ def test_depth_limit():
         message_of(derivative(65), torch.zeros(())),
         """RuntimeError: functionalize: transforms nest at most 64 deep. Check for a transformed function that calls itself without end.""",
     )
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_nothing_is_kept_after_a_call(fails, may_loop):
+    class Saving(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(output := x.exp())
+            return output
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * ctx.saved_tensors[0]
+
+    def func(x):
+        table = torch.zeros(2, 3)
+        table[0] = checkpoint(Saving.apply, x, use_reentrant=False)
+        table.register_hook(lambda g: g)
+        memory.append(StorageWeakRef(debug.unwrap(table).untyped_storage()))
+        total = table.sum() if x[0] > 0 else table.prod()
+        return 1 / 0 if fails else total
+
+    memory = []
+    gc.disable()
+    try:
+        for transform in (vmap, lambda f: vmap(grad(f))):
+            with contextlib.suppress(ZeroDivisionError):
+                transform(func)(torch.randn(12, 3, requires_grad=True))
+        assert len(memory) >= 4 and all(block.expired() for block in memory)
+    finally:
+        gc.enable()
 
 
 def run_script(source):

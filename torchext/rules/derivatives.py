@@ -105,7 +105,8 @@ def _batch_norm_form(name: str, kernel: Any, arrange: Callable[..., Any]) -> Non
     def form(x: Tensor, weight: Any, bias: Any, *rest: Any) -> tuple[Tensor, ...]:
         # The kernel also updates the running statistics, once.
         others = kernel(*_constants(x, weight, bias, *rest))[1:]
-        return _batch_norm(x, weight, bias, *arrange(*rest[:-2]), rest[-1]), *others
+        mean, var, training = arrange(*rest[:-2])
+        return _batch_norm(x, weight, bias, mean, var, training, rest[-1]), *others
 
 
 for _name in ("native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm"):
@@ -127,7 +128,9 @@ def batch_norm_backward(
     _, rstd, training, eps, wanted = rest
     zeros = (rstd if training else var).new_zeros(x.shape[1])
     inputs = x, zeros + 1 if weight is None else weight, zeros
-    return gradients(lambda *xs: _batch_norm(*xs, mean, var, training, eps), inputs, wanted, grad)
+    return gradients(
+        lambda x, w, b: _batch_norm(x, w, b, mean, var, training, eps), inputs, wanted, grad
+    )
 
 
 @differentiable_form("native_group_norm", replaces="forward")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,7 +70,7 @@ class Batch:
     def sliced(self, take: Callable[..., Tensor]) -> list[Any]:
         """The leaves, with `take(tensor, dim)` in place of each that is mapped."""
         return [
-            leaf if dim is None else now_or_later(leaf, lambda x, dim=dim: take(x, dim))
+            leaf if dim is None else now_or_later(leaf, partial(take, dim=dim))
             for leaf, dim in zip(self.leaves, self.dims)
         ]
 
@@ -79,7 +80,7 @@ class Batch:
         inputs = level.wrap_inputs(leaves, self.dims)
         if self.has_stand_ins:
             inputs = [
-                when_built(x, lambda t, dim=dim: level.wrap_input(t, dim))
+                when_built(x, partial(_wrap, level, dim))
                 if type(x) is Lazy and dim is not None
                 else x
                 for x, dim in zip(inputs, self.dims)
@@ -131,6 +132,10 @@ class Batch:
                 f"vmap: out_dims{error.path} {error}. It must mirror what the function returns, "
                 "with an int or None for each tensor or container."
             ) from None
+
+
+def _wrap(level: Any, dim: int, tensor: Tensor) -> Tensor:
+    return level.wrap_input(tensor, dim)
 
 
 def _repeated(value: Tensor, size: int) -> Tensor:

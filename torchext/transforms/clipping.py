@@ -24,7 +24,7 @@ def clipped_grad(
     randomness: Randomness = "error",
     return_details: bool = False,
 ) -> Callable[..., Any]:
-    """Returns a function that sums each example's gradient, scaled to an L2 norm of at most `max_norm`.
+    """Returns a function that sums per-example gradients, each of L2 norm at most `max_norm`.
 
     The gradient is with respect to the first argument, has its structure, and its norm is taken
     over all of it.
@@ -40,6 +40,10 @@ def clipped_grad(
 
 
 class ClippedGradient(Transformed):
+    _mapped: Mapped
+    _max_norm: float
+    _return_details: bool
+
     def __init__(
         self,
         func: Callable[..., Any],

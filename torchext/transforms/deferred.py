@@ -93,7 +93,7 @@ class Deferred(Tensor):
         cls.alive[id(self)] = self
         return self
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(self.build())
 
     def build(self) -> Tensor:

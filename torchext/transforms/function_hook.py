@@ -30,7 +30,7 @@ def install() -> None:
 
 
 def _torch_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    return super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
+    return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
 
 
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -61,10 +61,10 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 class _Context(FunctionCtx):
     """The `ctx` that the user's methods see. The nodes copy what they need from it."""
 
-    to_save: Sequence[Any] = ()
-    saved_for_forward: Sequence[Any] = ()
-    dirty_tensors: Sequence[Any] = ()
-    non_differentiable: Sequence[Any] = ()
+    to_save: Any = ()
+    saved_for_forward: Any = ()
+    dirty_tensors: Any = ()
+    non_differentiable: Any = ()
     saved_tensors: Sequence[Any] = ()
     needs_input_grad: Sequence[bool] = ()
     materialize_grads = True

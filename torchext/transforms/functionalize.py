@@ -64,7 +64,8 @@ class Functionalized(Transformed):
 
 def _overlap(one: Tensor, other: Tensor) -> bool:
     one, other = C.innermost(one), C.innermost(other)
-    if not torch._C._is_alias_of(one, other) or not one.numel() or not other.numel():
+    shared = torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
+    if not shared or not one.numel() or not other.numel():
         return False
 
     def span(tensor: Tensor) -> tuple[int, int]:

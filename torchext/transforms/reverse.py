@@ -61,7 +61,7 @@ class Recording:
         ]
         result = level.run(func, inputs.replaced(self._leaves), kwargs)
         self._sources = inputs.leaves if inputs.has_stand_ins else None
-        self._inputs = tuple(self._leaves)
+        self._inputs: tuple[Any, ...] = tuple(self._leaves)
         if self._sources:
             result = built(result)
             used = [x.unwrap() if type(x) is Lazy else x for x in self._leaves]

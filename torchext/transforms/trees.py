@@ -81,9 +81,12 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
 def _flatten_beside(tree: Any, dims: Any, leaves: list[Any], found: list[Any]) -> Structure:
     if dims is None or type(dims) is int:
         # What is not mapped stays whole, and so reaches the function as the caller's own object.
-        before = len(leaves)
-        structure = leaves.append(tree) if dims is None else _flatten(tree, leaves)
-        found += [dims] * (len(leaves) - before)
+        if dims is None or type(tree) is Tensor:
+            leaves.append(tree)
+            found.append(dims)
+            return None
+        structure = _flatten(tree, leaves)
+        found += [dims] * (len(leaves) - len(found))
         return structure
     node, options = _open(tree), _open(dims)
     if options is None:

@@ -1,0 +1,99 @@
+"""Workloads for `clipped_grad`."""
+
+import copy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from harness import Contest
+from torch import Tensor, nn
+from workloads import Pooled, mlp, workload
+
+import torchext
+
+
+def _ghost_clipping(model: nn.Module, x: Tensor, y: Tensor) -> Any:
+    from opacus.grad_sample import GradSampleModuleFastGradientClipping
+    from opacus.optimizers import DPOptimizerFastGradientClipping
+    from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
+
+    twin = copy.deepcopy(model)
+    wrapped = GradSampleModuleFastGradientClipping(twin, loss_reduction="sum", max_grad_norm=1.0)
+    optimizer = DPOptimizerFastGradientClipping(
+        torch.optim.SGD(twin.parameters()),
+        noise_multiplier=0.0,
+        max_grad_norm=1.0,
+        expected_batch_size=len(x),
+        loss_reduction="sum",
+    )
+    loss = DPLossFastGradientClipping(
+        wrapped, optimizer, nn.CrossEntropyLoss(reduction="sum"), "sum"
+    )
+
+    def step() -> Any:
+        optimizer.zero_grad(set_to_none=True)
+        loss(wrapped(x), y).backward()
+        return {name: p.grad for name, p in twin.named_parameters()}
+
+    return step
+
+
+def clipping(model: nn.Module, x: Tensor, peer: str, target: float | None) -> Contest:
+    params = {name: p.detach() for name, p in model.named_parameters()}
+    y = torch.randint(10, (len(x),))
+
+    def loss(params: Any, x: Tensor, y: Tensor) -> Tensor:
+        return F.cross_entropy(torchext.functional_call(model, params, (x[None],)), y[None])
+
+    def materialized() -> Any:
+        grads = torch.func.vmap(torch.func.grad(loss), (None, 0, 0))(params, x, y)
+        norms = torch.stack([g.flatten(1).norm(dim=1) for g in grads.values()]).norm(dim=0)
+        return {name: torch.tensordot(1 / norms.clamp(min=1), g, 1) for name, g in grads.items()}
+
+    def plain() -> Any:
+        return torch.autograd.grad(F.cross_entropy(model(x), y), list(model.parameters()))
+
+    clipped = torchext.clipped_grad(loss, 1.0, (None, 0, 0))
+    peers = {"torch.func": materialized, "plain gradient": plain}
+    rival = peers[peer] if peer in peers else _ghost_clipping(model, x, y)
+    unchecked = ("torchext",) if rival is plain else ()
+    return Contest(lambda: clipped(params, x, y), rival, target, peer, unchecked=unchecked)
+
+
+def _register_mlp(peer: str, target: float | None) -> None:
+    @workload(f"Clipping, MLP 784-512-512-10, batch 128, against {peer}")
+    def build(scale: int = 1) -> Contest:
+        return clipping(mlp(784, 512, 512, 10), torch.randn(128 * scale, 784), peer, target)
+
+
+_register_mlp("torch.func", 20)
+_register_mlp("Opacus", 1)
+_register_mlp("plain gradient", None)
+
+
+class Block(nn.Module):
+    """A Transformer layer made of modules that Opacus has hooks for."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.feed = mlp(width, 4 * width, width)
+        self.first, self.second = nn.LayerNorm(width), nn.LayerNorm(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        x = self.first(
+            x + self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        )
+        return self.second(x + self.feed(x))
+
+
+def _register_transformer(peer: str, target: float | None) -> None:
+    @workload(f"Clipping, 2 Transformer layers of 128, 64 x 32 tokens, against {peer}")
+    def build(scale: int = 1) -> Contest:
+        body = nn.Sequential(nn.Embedding(2000, 128), Block(128), Block(128))
+        return clipping(Pooled(body, 128), torch.randint(2000, (64 * scale, 32)), peer, target)
+
+
+_register_transformer("Opacus", 1)
+_register_transformer("plain gradient", None)

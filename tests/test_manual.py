@@ -1,0 +1,55 @@
+"""The examples run and reach what they promise, and so does every snippet in the manual."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SNIPPET = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def run(*arguments):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def number_in(script, pattern):
+    return float(re.search(pattern, run("-c", _RUNNER.format(script)))[1])
+
+
+# As `python examples/x.py` would, but able to import an uninstalled checkout.
+_RUNNER = "import runpy, sys; sys.path.append('examples'); runpy.run_path('examples/{}', run_name='__main__')"
+
+
+def test_the_ensemble_is_accurate_in_bfloat16():
+    assert number_in("train_ensemble.py", r"torchext .* ([\d.]+)% .*bfloat16") >= 95
+
+
+def test_gradient_norms_find_spoiled_labels():
+    assert number_in("per_sample_gradients.py", r"found (\d+) of the 10") >= 8
+
+
+def test_the_physics_informed_network_finds_the_solution():
+    assert number_in("physics_informed.py", r"largest error ([\d.]+)") < 0.02
+
+
+def test_private_training_learns():
+    assert number_in("private_training.py", r"accuracy ([\d.]+)% at epsilon [1-9]\.") >= 85
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if SNIPPET.search(p.read_text())], ids=lambda p: p.name
+)
+def test_snippets(page):
+    run("-c", "\n".join(SNIPPET.findall(page.read_text())))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", SNIPPET.sub("", page.read_text()))
+    assert [target for target in targets if not (page.parent / target).exists()] == []

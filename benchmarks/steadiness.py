@@ -28,9 +28,7 @@ def growth_with_the_batch() -> None:
         small, large = build(1).ours, build(10).ours
         times = measure(Contest(large, small, peer_name="small", unchecked=("torchext",)), 2)
         time, memory = times["torchext"] / times["small"], peak_bytes(large) / peak_bytes(small)
-        print(
-            f"{build.__name__}, 10 times the batch: {time:.1f} times the time, {memory:.1f} the memory"
-        )
+        print(f"{build.__name__}, batch x10: time x{time:.1f}, memory x{memory:.1f}")
 
 
 def chunks_bound_memory() -> None:

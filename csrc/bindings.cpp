@@ -15,6 +15,7 @@
 #include "transforms/host.h"
 #include "transforms/inner_autograd.h"
 #include "transforms/layers.h"
+#include "transforms/random.h"
 
 namespace py = pybind11;
 
@@ -201,9 +202,10 @@ void connect_transforms(py::object callbacks) {
     }
     body();
   };
-  host().push_adapted_hooks = [python](FramePtr frame) {
+  host().push_adapted_hooks = [python](FramePtr frame, FramePtr owner) {
     py::gil_scoped_acquire gil;
-    python.attr("push_adapted_hooks")(PyFrame{std::move(frame)});
+    python.attr("push_adapted_hooks")(
+        PyFrame{std::move(frame)}, owner ? std::optional(PyFrame{std::move(owner)}) : std::nullopt);
   };
 }
 
@@ -223,7 +225,10 @@ Tensor settled(Tensor tensor) {
 }
 
 Tensor wrap_input(const LevelPtr& level, const Tensor& tensor, std::optional<int64_t> dim) {
-  const Tensor value = dim.value_or(0) ? tensor.movedim(*dim, 0) : settled(tensor);
+  Tensor value = dim.value_or(0) ? tensor.movedim(*dim, 0) : settled(tensor);
+  if (dim && value.requires_grad() && value.is_leaf() && c10::GradMode::is_enabled()) {
+    value = value.alias();  // A node for hooks to go on.
+  }
   Tensor wrapped = wrap_outsider(level, value, dim.has_value());
   if (!level->differentiates()) {
     connect_input(wrapped, value);
@@ -273,8 +278,11 @@ void bind_levels(py::module_& m) {
       .def_property_readonly("outside_write",
                              [](PyLevel& self) { return self.level->outside_write; })
       .def("take_split",
-           [](PyLevel& self) -> py::object {
-             const auto split = std::exchange(self.level->split, std::nullopt);
+           [](PyLevel& self, bool returned) -> py::object {
+             auto split = std::exchange(self.level->split, std::nullopt);
+             if (!split && returned) {
+               split = self.level->failure;
+             }
              if (!split) {
                return py::none();
              }
@@ -322,7 +330,9 @@ void bind_levels(py::module_& m) {
     auto level = c10::make_intrusive<Level>(Transform::kVmap);
     level->batch_size = std::move(size);
     level->randomness = randomness;
-    level->seeds = std::move(seeds);
+    if ((level->seeds = std::move(seeds))) {
+      rewind(*level->seeds);
+    }
     level->splittable = true;
     return PyLevel{std::move(level)};
   });
@@ -358,6 +368,8 @@ void bind_levels(py::module_& m) {
                        [&] { result = call(function, args, {}); });
           return result;
         }));
+  m.def("run_with_adapted_hooks",
+        raising([](py::object function) { run_with_adapted_hooks([&] { function(); }); }));
   m.def("run_without_autograd", raising([](py::object function) {
           py::object result;
           run_without_autograd([&] { result = function(); });

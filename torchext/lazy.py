@@ -27,6 +27,8 @@ class _Cell:
     def __init__(self, factory: Callable[[], Any], source: str) -> None:
         self.factory: Callable[[], Any] | None = factory
         self.source = source
+        # First use may come inside a transform, but the value belongs where it was promised.
+        self.frame = C.current_frame()
         self.value: Any = None
         self.building = False
         self.lock = threading.RLock()
@@ -36,7 +38,7 @@ class _Cell:
             with self.lock:
                 if self.factory is not None:
                     self.value = self._build(self.factory)
-                    self.factory = None
+                    self.factory = self.frame = None
         return self.value
 
     def _build(self, factory: Callable[[], Any]) -> Any:
@@ -44,7 +46,8 @@ class _Cell:
             raise RecursionError(f"the factory of {self.source!r} needs its own value")
         try:
             self.building = True
-            value = factory()
+            here = C.current_frame() is None and self.frame is None
+            value = factory() if here else C.run_in_frame(self.frame, factory, ())
             if isinstance(value, Lazy):
                 self.factory = value.realize  # If that fails, only it is tried again.
                 value = value.realize()

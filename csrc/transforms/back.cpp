@@ -1,6 +1,7 @@
 #include "transforms/back.h"
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <c10/util/ScopeExit.h>
 
 #include "transforms/fresh.h"
 #include "transforms/functional.h"
@@ -23,8 +24,13 @@ class Back {
       per_example = any_tensor(arguments(), [&](const Tensor& t) { return batched_here(t); });
       if (facts_.random && (drawing_ = draws(op_, arguments()))) {
         prepare_to_draw(op_, arguments(), level_);
-        per_example |= level_.randomness == Randomness::kDifferent;
+        drawn_ = level_.randomness == Randomness::kDifferent;
+        per_example |= drawn_;
+        level_.has_drawn |= drawn_;
       }
+      drawn_ = drawn_ || (level_.has_drawn && any_tensor(arguments(), [&](const Tensor& t) {
+                            return ours(t) && ours(t)->drawn;
+                          }));
     }
     if (facts_.reshapes_in_place && reshape_in_place()) {
       return;
@@ -59,6 +65,7 @@ class Back {
     if (!level_.is_vmap()) {
       return;
     }
+    check_stand_ins(level_, target);
     const bool fresh = wrapper && wrapper->fresh;
     if (per_example && !batched_here(target)) {
       TORCH_CHECK(fresh, "vmap: ", name_of(op_), " would write per-example values into `",
@@ -68,7 +75,10 @@ class Back {
                   "statistics: stack the buffers), or use the out-of-place operator.");
       gain_batch_dimension(*wrapper, frame_);
     }
-    check_stand_ins(level_, target);
+    if (drawn_ && wrapper) {
+      Wrapper* base = target.is_view() ? ours(Tensor(target._base())) : nullptr;
+      wrapper->drawn = (base ? base : wrapper)->drawn = true;
+    }
     if (!fresh && level_.outside_write.empty() && !target.is_meta()) {
       level_.outside_write = name_of(op_);
     }
@@ -85,17 +95,21 @@ class Back {
       return false;
     }
     if (level_.kind == Transform::kFunctionalize) {
+      TORCH_CHECK(facts_.arity < 2 || !arguments()[1].isStorage(),
+                  "functionalize: cannot follow writes to a storage, as copy.deepcopy and "
+                  "share_memory_ make. Use clone().");
       if (!ours(self)->fresh && name != "aten::set_") {
         level_.reshapes.push_back({ours(self), op_, {arguments().begin() + 1, arguments().end()}});
       }
       return false;
     }
     if (!twin || !Operator::of(*twin).is_view()) {
-      // `resize_` and `set_`: views made so far no longer follow from this tensor's new shape.
+      // Views of a tensor that is resized, and whatever `set_` joins, cannot be replayed.
       Wrapper& wrapper = *ours(self);
-      if (!wrapper.batched() && wrapper.lineage) {
-        wrapper.fresh = wrapper.lineage.use_count() == 1 && !wrapper.lineage->parent;
-        wrapper.lineage.reset();
+      if (name == "aten::set_" ||
+          (wrapper.lineage && (wrapper.lineage.use_count() > 1 || wrapper.lineage->parent))) {
+        for_each_tensor(arguments(),
+                        [&](const Tensor& t) { ours(t) ? lend_memory(*ours(t)) : void(); });
       }
       return false;
     }
@@ -145,7 +159,18 @@ class Back {
     Call call(op_, facts_, stack_, frame_);
     {
       Descend below(frame_);
-      apply_rule(call);
+      const auto restore =
+          c10::make_scope_exit([&, outer = std::exchange(level_.reading_draws, drawn_)] {
+            level_.reading_draws = outer;
+          });
+      try {
+        apply_rule(call);
+      } catch (const std::exception& error) {
+        if (!facts_.is_view()) {
+          note_failure(level_, error);
+        }
+        throw;
+      }
     }
     wrap_results([&](size_t i, Tensor& result) {
       result = wrap_result(std::move(result), !call.is_shared(i));
@@ -201,6 +226,7 @@ class Back {
 
   Tensor wrap_result(Tensor value, bool batched) const {
     Tensor wrapped = wrap_fresh(frame_.level, std::move(value), batched);
+    ours(wrapped)->drawn = drawn_ && batched;
     if (viewed_.defined()) {
       ours(wrapped)->fresh = ours(viewed_) && ours(viewed_)->fresh;
     }
@@ -227,6 +253,7 @@ class Back {
   c10::SmallVector<IValue, 3> returned_;
   Tensor viewed_;
   bool drawing_ = false;
+  bool drawn_ = false;
   bool writes_outside_ = false;
 };
 

@@ -105,9 +105,10 @@ void Call::decompose(const Decomposition& body) {
   const LevelPtr& level = frame_.level;
   edit_tensors(last(stack_, arity_), [&](Tensor& tensor) {
     if (const Wrapper* wrapper = Wrapper::of(tensor, *level)) {
-      const bool fresh = wrapper->fresh;
+      const bool fresh = wrapper->fresh, drawn = wrapper->drawn;
       tensor = wrap(level, wrapper->value(), wrapper->batched());
       Wrapper::of(tensor)->fresh = fresh && is_batched(tensor);
+      Wrapper::of(tensor)->drawn = drawn;
     } else if (tensor.requires_grad()) {
       tensor = wrap(level, tensor, /*batched=*/false);
     }

@@ -4,6 +4,7 @@
 
 #include "transforms/back.h"
 #include "transforms/operator.h"
+#include "transforms/split.h"
 
 namespace torchext {
 namespace {
@@ -36,6 +37,14 @@ Tensor replay(const Lineage& view, const Tensor& parent, Frame& frame) {
   back(*view.op, Operator::of(*view.op), stack, frame);
   const IValue& result = stack[0].isList() ? stack[0].toListRef()[view.index] : stack[0];
   return Wrapper::of(result.toTensor())->value();
+}
+
+Lineage* root_of(Wrapper& wrapper) {
+  Lineage* root = lineage_of(wrapper).get();
+  while (root && root->parent) {
+    root = root->parent.get();
+  }
+  return root;
 }
 
 void spread(Lineage& lineage, Tensor batched_value, Frame& frame) {
@@ -84,11 +93,22 @@ c10::intrusive_ptr<Lineage> detached_lineage(c10::intrusive_ptr<Lineage> parent)
   return view_lineage(std::move(parent), detach, {}, 0);
 }
 
-void gain_batch_dimension(Wrapper& wrapper, Frame& frame) {
-  auto root = lineage_of(wrapper);
-  while (root->parent) {
-    root = root->parent;
+void lend_memory(Wrapper& wrapper) {
+  if (Lineage* root = root_of(wrapper)) {
+    root->lent = true;
   }
+}
+
+void gain_batch_dimension(Wrapper& wrapper, Frame& frame) {
+  const auto root = c10::intrusive_ptr<Lineage>::reclaim_copy(root_of(wrapper));
+  // Memory that torch cannot resize came from elsewhere, as by `from_numpy`.
+  const Tensor plain = innermost(root->value);
+  const bool borrowed = !plain.key_set().has(DispatchKey::Python) && !plain._is_zerotensor() &&
+                        plain.has_storage() && !plain.storage().resizable();
+  if (root->lent || borrowed) {
+    split_batch(*frame.level, Tensor(), "a tensor whose memory is shared gets per-example values");
+  }
+  c10::AutoFwGradMode keep_tangents(true);
   Tensor copies;
   {
     // The write may be under `no_grad`, but the history so far must survive it.

@@ -11,6 +11,8 @@ struct Lineage : c10::intrusive_ptr_target {
 
   // A root has the value that owns the memory.
   Tensor value;
+  // Whether something that could not follow, such as a NumPy array, shares that memory.
+  bool lent = false;
   // A view has the call that made it: `op(parent, *arguments)[index]`.
   c10::intrusive_ptr<Lineage> parent;
   std::optional<OperatorHandle> op;
@@ -31,6 +33,8 @@ c10::intrusive_ptr<Lineage> view_lineage(c10::intrusive_ptr<Lineage> parent,
                                          const OperatorHandle& op, Stack arguments, size_t index);
 
 c10::intrusive_ptr<Lineage> detached_lineage(c10::intrusive_ptr<Lineage> parent);
+
+void lend_memory(Wrapper& wrapper);
 
 // Gives a fresh wrapper, and all that shares its memory, a copy of its value for each example.
 void gain_batch_dimension(Wrapper& wrapper, Frame& frame);

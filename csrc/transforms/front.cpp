@@ -60,10 +60,14 @@ bool avoid_faulty_derivative(const OperatorHandle& op, const Operator& facts, St
 class AdaptedHooks {
  public:
   AdaptedHooks(ThreadState& thread, Frame& frame) : thread_(thread) {
-    active_ = !thread.hooks_adapted && c10::GradMode::is_enabled() &&
-              !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+    const size_t count = at::SavedTensorDefaultHooks::get_tls_state().stack.size();
+    active_ = count > 0 && !thread.hooks_adapted && c10::GradMode::is_enabled();
     if (active_) {
-      host().push_adapted_hooks(FramePtr::reclaim_copy(&frame));
+      FramePtr owner = FramePtr::reclaim_copy(&frame);
+      while (owner && owner->outer_hooks >= count) {
+        owner = FramePtr(owner->parent);
+      }
+      host().push_adapted_hooks(FramePtr::reclaim_copy(&frame), owner);
       thread.hooks_adapted = true;
     }
   }
@@ -376,6 +380,11 @@ void through_autograd(const OperatorHandle& op, Stack& stack, Frame& frame,
               frame.level->name(), ": the autograd kernel of ", name_of(op),
               " hides its work from the enclosing derivative, which would be lost. Have its "
               "forward call the operator itself below autograd.");
+}
+
+void run_with_adapted_hooks(c10::function_ref<void()> body) {
+  AdaptedHooks hooks(thread_state(), *current_frame());
+  body();
 }
 
 void run_without_autograd(c10::function_ref<void()> body) {

@@ -24,6 +24,9 @@ void install_transforms();
 // Sends a call through torch's autograd kernels for `frame`'s level, and on to the back.
 void through_autograd(const OperatorHandle& op, Stack& stack, Frame& frame, DispatchKeySet kernels);
 
+// For code inside a transform that saves tensors for backward and is no operator.
+void run_with_adapted_hooks(c10::function_ref<void()> body);
+
 // Calls `body` with no level recording, as the forward of an `autograd.Function` must run.
 void run_without_autograd(c10::function_ref<void()> body);
 

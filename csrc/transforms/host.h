@@ -18,8 +18,9 @@ struct Host {
   Decomposition tangent_from_backward;
   // Runs a backward pass, which must not hold the GIL.
   std::function<void(const std::function<void()>&)> without_gil;
-  // Pushes saved-tensor hooks that run the current ones on plain tensors, inside `frame`.
-  std::function<void(FramePtr frame)> push_adapted_hooks;
+  // Pushes saved-tensor hooks that run the current ones on plain tensors. Those were set in
+  // `owner`.
+  std::function<void(FramePtr frame, FramePtr owner)> push_adapted_hooks;
 };
 
 // Leaked, so that no Python object is released after the interpreter has gone.

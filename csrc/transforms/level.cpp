@@ -1,5 +1,6 @@
 #include "transforms/level.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <c10/core/InferenceMode.h>
 
 #include <list>
@@ -28,7 +29,8 @@ const char* Level::name() const {
 Frame::Frame(LevelPtr level)
     : level(std::move(level)),
       parent(FramePtr::reclaim_copy(current_frame())),
-      depth(parent ? parent->depth + 1 : 1) {
+      depth(parent ? parent->depth + 1 : 1),
+      outer_hooks(at::SavedTensorDefaultHooks::get_tls_state().stack.size()) {
   TORCH_CHECK(depth <= kMaxDepth, this->level->name(), ": transforms nest at most ", kMaxDepth,
               " deep. Check for a transformed function that calls itself without end.");
 }

@@ -64,7 +64,8 @@ struct Reshape {
   Stack arguments;
 };
 
-// A copy that was handed out where a loop would give a view. That is exact until either is written.
+// A copy that was handed out where a loop would give a view. That is exact until it, its source or
+// another copy of that source is written.
 struct StandIn {
   c10::weak_intrusive_ptr<c10::StorageImpl> source, copy;
   Tensor keys;
@@ -108,10 +109,15 @@ struct Level : c10::intrusive_ptr_target {
   SymInt batch_size = 0;
   Randomness randomness = Randomness::kError;
   std::shared_ptr<Seeds> seeds;
-  std::vector<at::Generator> rewound;
   Deferral deferral = Deferral::kNone;
   bool splittable = false;
   std::optional<Split> split;
+  // An operator raised, perhaps for one example's sake. The function must not get over that for
+  // all.
+  std::optional<Split> failure;
+  // Whether any wrapper, and whether the running operator, depends on numbers drawn per example.
+  bool has_drawn = false;
+  bool reading_draws = false;
   std::vector<StandIn> stand_ins;
   // The first operator that changed a tensor made outside this run, which a rerun would repeat.
   std::string outside_write;
@@ -133,6 +139,8 @@ struct Frame : c10::intrusive_ptr_target {
   const LevelPtr level;
   const c10::intrusive_ptr<Frame> parent;
   const int depth;
+  // How many saved-tensor hooks were in force outside.
+  const size_t outer_hooks;
   // Whether the levels below may record. A differentiating level keeps its caller's modes.
   bool grad_mode = true;
   bool fw_grad_mode = true;

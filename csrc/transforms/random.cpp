@@ -68,16 +68,16 @@ void prepare_to_draw(const OperatorHandle& op, Values arguments, Level& level) {
     return;
   }
   at::Generator generator = generator_of(arguments);
-  if (std::ranges::count(level.rewound, generator)) {
-    return;
+  auto& states = level.seeds->states;
+  if (std::ranges::none_of(states, [&](const auto& known) { return known.first == generator; })) {
+    states.emplace_back(generator, get_state(generator));
   }
-  level.rewound.push_back(generator);
-  for (const auto& [known, state] : level.seeds->states) {
-    if (known == generator) {
-      return set_state(generator, state);
-    }
+}
+
+void rewind(const Seeds& seeds) {
+  for (const auto& [generator, state] : seeds.states) {
+    set_state(generator, state);
   }
-  level.seeds->states.emplace_back(generator, get_state(generator));
 }
 
 void draw_same(Call& call, const Operator& facts) {

@@ -4,14 +4,15 @@
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/_efficientzerotensor.h>
 
-#include "transforms/wrapper.h"
+#include "transforms/split.h"
 
 namespace torchext {
 
 bool run_plain_pointwise(const OperatorHandle& op, const Operator& facts, Stack& stack,
                          Frame& frame) {
-  const Level& level = *frame.level;
-  if (!level.is_vmap() || level.deferral == Deferral::kAll || level.batch_size == 0) {
+  Level& level = *frame.level;
+  if (!level.is_vmap() || level.has_drawn || level.deferral == Deferral::kAll ||
+      level.batch_size == 0) {
     return false;
   }
   const Values arguments = last(stack, facts.arity);
@@ -43,11 +44,14 @@ bool run_plain_pointwise(const OperatorHandle& op, const Operator& facts, Stack&
       argument.toTensor() = Tensor(wrapper->value());
     }
   }
-  {
+  try {
     Descend below(frame);
     // Autocast has had its say.
     below.exclude(kTorchAutocast);
     op.callBoxed(&stack);
+  } catch (const std::exception& error) {
+    note_failure(level, error);
+    throw;
   }
   Tensor& result = stack.back().toTensor();
   result = wrap_fresh(frame.level, std::move(result), /*batched=*/true);

@@ -33,6 +33,9 @@ c10::List<std::optional<Tensor>> indices_at(int64_t dim, const Tensor& index) {
 }
 
 bool examples_agree(const Tensor& index) {
+  if (any_layer(index, [](const Tensor& t) { return Wrapper::of(t) && Wrapper::of(t)->drawn; })) {
+    return false;  // Not by chance.
+  }
   Descend below_all;
   const Tensor values = innermost(index);
   return values.sym_numel() > 0 && !values.is_meta() &&

@@ -201,6 +201,7 @@ const c10::Storage& Wrapper::storage() const {
   if (batched() && level_->batch_size != 1) {
     split_batch(*level_, Tensor(), "its memory was read directly, as by numpy()");
   }
+  lend_memory(const_cast<Wrapper&>(*this));
   const_cast<Wrapper*>(this)->storage_ = inner().storage();
   return storage_;
 }
@@ -213,6 +214,7 @@ c10::intrusive_ptr<c10::TensorImpl> Wrapper::shallow_copy_and_detach(
   auto copy = c10::make_intrusive<Wrapper>(level_, value(), batched());
   copy->version_counter_ = version;
   copy->fresh = fresh;
+  copy->drawn = drawn;
   copy->lineage = lineage_of(const_cast<Wrapper&>(*this));
   return copy;
 }

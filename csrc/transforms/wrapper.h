@@ -46,6 +46,8 @@ class Wrapper final : public c10::TensorImpl {
   bool fresh = false;
   // Set while this wrapper is fresh, has no batch dimension yet, and shares memory with another.
   c10::intrusive_ptr<Lineage> lineage;
+  // Depends on random numbers that were drawn for each example.
+  bool drawn = false;
   // `tolist()` or `numpy()` is about to ask for the memory.
   bool being_read = false;
 

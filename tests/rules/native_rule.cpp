@@ -3,7 +3,9 @@
 
 namespace {
 
-at::Tensor centre(const at::Tensor& x) { return x - x.mean(); }
+at::Tensor centre(const at::Tensor& x) {
+  return x - x.mean();
+}
 
 TORCH_LIBRARY(torchext_native_rule, library) {
   library.def("centre(Tensor x) -> Tensor");

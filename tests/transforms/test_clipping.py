@@ -166,3 +166,13 @@ def test_bad_arguments():
         message_of(clipped_grad, abs, 1.0, 0),
         """ValueError: clipped_grad: in_dims must be a tuple that starts with None, for the argument that all examples share, as in (None, 0, 0). It is 0.""",
     )
+
+
+def test_rows_that_nearly_cancel_are_still_clipped():
+    x = torch.full((1, 2, 64), 4096.0)
+    x[0, 1] += 0.5
+    clipped = clipped_grad(
+        lambda w, pair: (pair @ w).diff(dim=0).sum(), 1, (None, 0), return_details=True
+    )
+    total, norms, _ = clipped(torch.zeros(64, 64), x)
+    assert_close((total.norm(), norms), (torch.tensor(1.0), torch.tensor([32.0])))

@@ -370,3 +370,11 @@ def test_errors_name_the_argument():
         message_of(jacrev(torch.sin), x * 1j),
         """TypeError: jacrev: args[0] is complex, and a complex function has no single Jacobian. Use torch.view_as_real, or vjp and jvp.""",
     )
+
+
+def test_the_callers_tensors_are_not_the_derivatives():
+    one = torch.ones(1)
+    assert jvp(lambda a, b: a.mul_(2) + b, (one * 1, one * 1), (one, one))[1] == 3 and one == 1
+    output, pull_back = vjp(torch.exp, torch.zeros(1))
+    output.mul_(2)
+    assert pull_back(one) == (1,)

@@ -211,3 +211,45 @@ def test_too_few_gradients():
     assert "returned 1 gradients for 3 inputs" in message_of(
         grad(lambda x: Short.apply(x, x, 1).sum()), randn(2)
     )
+
+
+def test_a_backward_that_is_differentiable_once_gives_no_tangent():
+    class Once(OldStyle):
+        backward = staticmethod(torch.autograd.function.once_differentiable(OldStyle.backward))
+
+    x = randn(2)
+    assert "has no forward-mode" in message_of(jvp, lambda t: Once.apply(t, t, 1), (x,), (x,))
+
+
+def test_a_tensor_kept_as_an_attribute():
+    class Square(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.x = x
+            return x * x
+
+        @staticmethod
+        def backward(ctx, g):
+            return 2 * g * ctx.x
+
+    x = randn(2)
+    assert_close(vmap(jacfwd(jacfwd(Square.apply)))(x), torch.full_like(x, 2))
+
+
+def test_writing_into_a_view_of_a_tensor_made_inside():
+    class Added(Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            ctx.mark_dirty(a)
+            return a.add_(b)
+
+        @staticmethod
+        def backward(ctx, g):
+            return g, 5 * g
+
+    def func(x):
+        table = torch.zeros(2, dtype=x.dtype)
+        Added.apply(table[:1], x)
+        return table + x
+
+    check_gradients(func, randn(3, 1))

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from oracles import check_map, gradient, message_of
@@ -102,3 +104,7 @@ def test_values_can_be_read():
 
 def test_a_bad_choice_lists_the_good_ones():
     assert '"mutations", "mutations_and_views"' in message_of(functionalize, abs, remove="views")
+
+
+def test_writes_to_a_storage_are_refused():
+    assert "Use clone()" in message_of(functionalize(lambda x: copy.deepcopy(x * 2)), torch.ones(3))

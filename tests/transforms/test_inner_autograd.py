@@ -192,6 +192,11 @@ class TestHooks:
         assert_close(grads_after(vmap, func, net, x), grads_after(loop, func, net, x))
         assert seen == [(5,)] * 4
 
+    def test_on_a_mapped_leaf(self):
+        x = torch.ones(2, requires_grad=True)
+        vmap(lambda r: r.register_hook(lambda g: g * 3) and r * 1)(x).sum().backward()
+        assert x.grad.tolist() == [3, 3]
+
     def test_one_that_cannot_run_afterwards_says_so(self):
         net = nn.Linear(2, 2)
         net.register_full_backward_hook(lambda *_: None)
@@ -245,6 +250,22 @@ class TestCheckpoints:
         x = torch.randn(2, 3, dtype=torch.float64)
         got = vmap(second(lambda t: checkpoint(block, t * 2, use_reentrant=False).sum()))(x)
         assert_close(got, loop(jacobian(gradient(lambda t: block(t * 2).sum())))(x))
+
+    def test_the_same_draws_in_every_chunk(self):
+        def func(row):
+            return checkpoint(lambda h: F.dropout(h, 0.5), row, use_reentrant=False)
+
+        x = torch.ones(4, 16, requires_grad=True)
+        output = vmap(func, randomness="same", chunk_size=2)(x)
+        assert_close(torch.autograd.grad(output.sum(), x)[0], output.detach())
+
+    def test_around_a_vmap_that_splits_and_a_draw(self, may_loop):
+        def region(x):
+            return F.dropout(vmap(lambda r: r * r if r[0] > 0 else -r * r)(x), 0.5)
+
+        x = torch.tensor([[1.0] * 8] * 4 + [[-1.0] * 8] * 4, requires_grad=True)
+        output = checkpoint(region, x, use_reentrant=False)
+        assert_close(torch.autograd.grad(output.sum(), x)[0], 2 * output.detach() / x.detach())
 
     def test_hooks_that_serialize(self):
         def func(x):

@@ -1,5 +1,6 @@
 """Reading per-example values."""
 
+import math
 import warnings
 
 import pytest
@@ -36,7 +37,40 @@ def swallowing(x):
         return x * 100
 
 
+def with_jitter(x):
+    try:
+        return torch.linalg.cholesky(x[:1, None])[0, 0]
+    except RuntimeError:
+        return torch.linalg.cholesky(x[:1, None].abs() + 1)[0, 0]
+
+
+def through_two_gathers(x):
+    table, i = x.outer(x).clone(), x.argmax()
+    table[i, i].mul_(2)
+    first, second = (lambda t: (t[i], t[i]))(x * 1)
+    first.add_(1)
+    return table + second
+
+
+def gathered_before_the_write(x):
+    table = torch.zeros(3, dtype=x.dtype)
+    picked = table[x.argmax()]
+    table += x
+    return picked * 2
+
+
+def through_numpy(x):
+    table = torch.zeros(3, dtype=x.dtype)
+    array = table.numpy()
+    table += x.detach()
+    return x * float(array.sum())
+
+
 READERS = {
+    "caught error": with_jitter,
+    "two gathers": through_two_gathers,
+    "gather, then write": gathered_before_the_write,
+    "lent memory": through_numpy,
     "if": lambda x: x.sin() if x.sum() > 0 else x * 2,
     "two ifs": lambda x: (x.sin() if x[0] > 0 else x) * (2 if x[1] > 0 else 3),
     "while": halve_until_small,
@@ -70,7 +104,9 @@ def test_disagreement(func, may_loop):
     assert_close(vmap(vmap(func))(x.view(4, 6, 3)), loop(loop(func))(x.view(4, 6, 3)))
 
 
-@pytest.mark.parametrize("name", [n for n in READERS if n not in ("numpy", "torch.tensor")])
+@pytest.mark.parametrize(
+    "name", [n for n in READERS if n not in ("numpy", "torch.tensor", "lent memory")]
+)
 def test_agreement_stays_vectorized(name, no_loop):
     check_map(READERS[name], torch.tensor([[0.7, -1.2, 2.0]]).repeat(5, 1))
 
@@ -198,6 +234,38 @@ class TestReruns:
         assert len(vmap(noisy, randomness="same")(x).unique()) == 2
         assert len(vmap(noisy, randomness="different")(x).unique()) == 14
         assert 'randomness="error"' in message_of(vmap(lambda r: r if r > 0 else torch.rand(())), x)
+
+    @pytest.mark.parametrize("size", [2, 8])
+    def test_a_branch_on_a_draw_is_not_biased(self, size):
+        def coin(x):
+            return x + 1 if torch.empty(()).uniform_() * 2 < 0.4 else x
+
+        tosses = [
+            vmap(coin, randomness="different")(torch.zeros(size)) for _ in range(1600 // size)
+        ]
+        assert abs(torch.cat(tosses).mean() - 0.2) < 0.04  # Four standard errors.
+
+    def test_a_draw_elsewhere_does_not_cost_agreement(self):
+        with loop_fallback("error"):
+            vmap(lambda x: torch.rand(()) + x.item(), randomness="different")(torch.ones(3))
+
+    def test_zeros_of_either_sign(self):
+        check_map(lambda x: x + math.copysign(1, x.item()), torch.tensor([0.0, -0.0] * 4))
+
+    def test_writes_that_a_groups_copy_could_hide(self):
+        x = torch.tensor([[1.0]] * 4 + [[-1.0]] * 4)
+        check_map(lambda a: a.data.add_(1) if a[0] > 0 else a, x)
+        aliased = vmap(lambda a, b: a.add_(1) * b if a[0] > 0 else b)
+        assert "shares memory with another argument" in message_of(aliased, x, x)
+
+    def test_objects_from_different_groups_are_not_taken_for_one(self):
+        x = torch.tensor([[1.0], [2.0]])
+        assert "cannot be stacked" in message_of(vmap(torch.Tensor.numpy), x)
+        normals = vmap(lambda row: torch.distributions.Normal(row, 1), chunk_size=1)
+        assert "cannot be stacked" in message_of(normals, x)
+
+    def test_an_empty_batch_cannot_split(self):
+        assert "the batch is empty" in message_of(vmap(lambda r: r.tolist()), torch.ones(0, 2))
 
     def test_results_that_cannot_be_stacked(self):
         x = torch.tensor([[1.0, 2.0], [1.0, -1.0]])

@@ -69,3 +69,8 @@ def test_the_other_transforms():
     counter = torch.zeros(1)
     functionalize(lambda a, _: a.add_(1))(standing_for(counter), never())
     assert counter == 1
+
+
+def test_a_captured_stand_in_is_built_outside():
+    noise = lazy(lambda: torch.randn(1), source="noise")
+    assert_close(vmap(lambda x: x + noise)(torch.zeros(2, 1)), noise.expand(2, 1))

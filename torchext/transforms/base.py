@@ -6,9 +6,11 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchext import _native
+from torchext._native import C
 from torchext.lazy import Lazy
 from torchext.transforms import trees
 from torchext.transforms.stand_ins import built
@@ -85,6 +87,22 @@ def describe(value: Any) -> str:
 
 def is_differentiable(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def overlap(one: Tensor, other: Tensor) -> bool:
+    """Whether two tensors may share an element."""
+    one, other = C.innermost(one), C.innermost(other)
+    shared = torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
+    if not shared or not one.numel() or not other.numel():
+        return False
+
+    def span(tensor: Tensor) -> tuple[int, int]:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+        begin = int(tensor.storage_offset())
+        return begin * tensor.itemsize, (begin + last + 1) * tensor.itemsize
+
+    (begin, end), (other_begin, other_end) = span(one), span(other)
+    return begin < other_end and other_begin < end
 
 
 def check_chunk_size(name: str, chunk_size: int | None) -> None:

@@ -28,6 +28,7 @@ class Outputs:
     leaves: list[Any]
     dims: list[int | None]
     structure: trees.Structure
+    level: Any = None
 
     def placed(self) -> Any:
         """As the caller asked for them."""
@@ -88,16 +89,17 @@ class Batch:
         try:
             result = level.run(self.func, trees.unflatten(self.structure, inputs), self.kwargs)
         except (Abandon, Exception) as error:
-            if (split := level.take_split()) is not None:
+            if (split := level.take_split(False)) is not None:
                 return _abandoned(level, *split)
             # With one example, the memory must be that of an enclosing vmap.
             if not isinstance(error, RuntimeError) or C.NO_MEMORY not in str(error) or size == 1:
                 raise
             return _abandoned(level, None, "a tensor's memory is read directly", _site_of(error))
-        if (split := level.take_split()) is not None:
-            # A bare `except:` caught the signal, so the result is of no use.
+        if (split := level.take_split(True)) is not None:
+            # The function caught our signal, or an error that may be one example's alone.
             return _abandoned(level, *split)
         outputs = self._flatten(result)
+        outputs.level = level
         for i, dim in enumerate(outputs.dims):
             leaf = outputs.leaves[i]
             if dim is None:
@@ -161,6 +163,8 @@ def _abandoned(
     level: Any, keys: Tensor | None, reason: str, site: _call_site.CallSite
 ) -> Disagreement:
     event = loops.Event("split", reason, site)
+    if level.batch_size == 0:
+        raise RuntimeError(f"vmap: {event.problem()}. But the batch is empty.") from None
     if level.outside_write:
         raise RuntimeError(
             f"vmap: {event.problem()}. But {level.outside_write} has already changed an input or "

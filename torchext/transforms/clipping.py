@@ -110,8 +110,9 @@ def _rows(grad: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _squared_norms(grad: Tensor, dtype: torch.dtype) -> Tensor:
-    if isinstance(grad, Deferred) and grad.built is None:
-        return grad.squared_norms(dtype)
+    deferred = isinstance(grad, Deferred) and grad.built is None
+    if deferred and (squares := grad.squared_norms(dtype)) is not None:  # type: ignore[attr-defined]
+        return squares
     return torch.linalg.vector_norm(_rows(grad, dtype), dim=1).square()
 
 

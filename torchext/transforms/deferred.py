@@ -93,7 +93,7 @@ class Deferred(Tensor):
         cls.alive[id(self)] = self
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.build())
 
     def build(self) -> Tensor:
@@ -103,8 +103,11 @@ class Deferred(Tensor):
             self.terms = []
         return self.built
 
-    def squared_norms(self, dtype: torch.dtype) -> Tensor:
-        """For each example: from the factors' rows or by building it, whichever is cheaper."""
+    def squared_norms(self, dtype: torch.dtype) -> Tensor | None:
+        """For each example: from the factors' rows or by building it, whichever is cheaper.
+
+        None if the rows cancel so nearly that rounding would decide. Then it must be built.
+        """
         self.terms = _merged(self.terms)
         rows, columns = self.matrix
         length = sum(term.left.shape[1] for term in self.terms)
@@ -117,17 +120,22 @@ class Deferred(Tensor):
         for start in range(0, len(self), step):
             terms = [_as(Term(*(x[start : start + step] for x in t)), dtype) for t in self.terms]
             if from_factors:
-                products = (
+                products = [
                     _overlaps(a.left, b.left) * _overlaps(a.right, b.right)
                     for a in terms
                     for b in terms
-                )
-                parts.append(sum(product.sum((1, 2)) for product in products))
+                ]
+                flat = torch.cat([product.flatten(1) for product in products], 1)
+                parts.append(flat.sum(1))
+                if (
+                    length > 1
+                    and (parts[-1] < flat.abs().sum(1) * 1e4 * torch.finfo(dtype).eps).any()
+                ):
+                    return None
             else:
                 built = _sum_of_products(terms, rows, columns)
                 parts.append(torch.linalg.vector_norm(built, dim=(1, 2)).square())
-        # Rounding can leave a sum of cancelling terms just below zero.
-        return torch.cat(parts).clamp(min=0)  # type: ignore[arg-type]
+        return torch.cat(parts)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """Over the batch, which is then just more rows of one product."""

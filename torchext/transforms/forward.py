@@ -112,5 +112,7 @@ def jvp(
     given = flatten_matching(
         "jvp", "tangents", tangents, inputs.leaves, inputs.structure, "primals"
     )
+    # A write to a primal is a write to its tangent, which must not be the caller's.
+    given = [tangent.clone() for tangent in given]
     output, tangent, aux = push_forward("jvp", func, inputs, given, {}, has_aux, strict)
     return (output, tangent, aux) if has_aux else (output, tangent)

@@ -128,10 +128,13 @@ class _Application:
         else:
             depths = range(len(self.frames))
             result = C.run_without_autograd(self._run_forward)
+            if self.context.dirty_tensors and all(x.kind != "functionalize" for x in self.levels):
+                # A written input may have gained its batch dimension, and with it a new value.
+                self.inputs = _Peeled.of(self.args, self.levels)
         if not any(map(self._records_at, depths)):
             return result
         outputs = C.run_without_autograd(lambda: self._own_outputs(_as_tuple(result)))
-        self._attach(outputs, depths)
+        C.run_with_adapted_hooks(lambda: self._attach(outputs, depths))
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
     def _run_forward(self) -> Any:
@@ -284,15 +287,20 @@ class _Node:
     def forget_tensors(self) -> None:
         del self.inputs, self.outputs, self.saved, self.saved_for_forward
 
-    def _context_with(self, saved: Sequence[Any], needs: Sequence[bool]) -> _Context:
+    def _context_with(
+        self, saved: Sequence[Any], needs: Sequence[bool], convert: Any = None
+    ) -> _Context:
+        """`convert` is for the list of attributes, which may hold tensors too."""
         context = copy.copy(self.context)
+        if convert:
+            vars(context).update(zip(vars(self.context), convert(vars(self.context).values())))
         context.saved_tensors, context.needs_input_grad = tuple(saved), tuple(needs)
         return context
 
-    def _user_backward(self, saved: Sequence[Any], needs: Sequence[bool], grads: Any) -> list[Any]:
-        cls = self.cls
+    def _user_backward(self, context: _Context, grads: Any) -> list[Any]:
+        cls, needs = self.cls, context.needs_input_grad
         method = cls.backward if cls.vjp is Function.vjp else cls.vjp
-        results = _as_tuple(method(self._context_with(saved, needs), *grads))
+        results = _as_tuple(method(context, *grads))
         if len(results) < len(needs) or any(x is not None for x in results[len(needs) :]):
             raise RuntimeError(
                 f"{cls.__name__}.backward returned {len(results)} gradients for {len(needs)} inputs"
@@ -301,7 +309,7 @@ class _Node:
 
     def backward(self, saved: Sequence[Any], needs: Sequence[bool], grads: Any) -> list[Any]:
         def body(saved: Any, grads: Any) -> list[Any]:
-            results = self._user_backward(saved, needs, grads)
+            results = self._user_backward(self._context_with(saved, needs), grads)
             return [result if need else None for result, need in zip(results, needs)]
 
         return _inside(self.between, {"saved": saved, "outputs": grads}, "inputs", body)
@@ -314,14 +322,14 @@ class _Node:
         live = [is_differentiable(y) and not c for y, c in zip(self.outputs, self.constant)]
 
         def own(saved: Any, tangents: Any) -> Any:
-            return _as_tuple(self.cls.jvp(self._context_with(saved, needs), *tangents))
+            return _as_tuple(self.cls.jvp(self._context_with(saved, needs, primals), *tangents))
 
         def derived(saved: Any, tangents: Any, outputs: Any) -> Any:
             def backward(seeds: list[Tensor]) -> list[Any]:
                 given = iter(seeds)
                 rest = [torch.zeros_like(y) if isinstance(y, Tensor) else None for y in outputs]
                 grads = [next(given) if alive else zero for alive, zero in zip(live, rest)]
-                return self._user_backward(saved, needs, grads)
+                return self._user_backward(self._context_with(saved, needs, primals), grads)
 
             roots = [y for y, alive in zip(outputs, live) if alive]
             pushed = iter(transpose(self.cls.__name__, backward, roots, tangents))

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
 from torchext._compiler import eagerly
 from torchext._native import C
 from torchext._scopes import check_choice
 from torchext.transforms import trees
-from torchext.transforms.base import Transformed, start
+from torchext.transforms.base import Transformed, overlap, start
 from torchext.transforms.stand_ins import built, now_or_later
 
 Removal = Literal["mutations", "mutations_and_views"]
@@ -51,7 +50,7 @@ class Functionalized(Transformed):
         output = trees.map_tensors(lambda tensor: level.peel(tensor)[0], result)
         changed = [pair for pair in inputs.values() if level.has_changed(pair[1], pair[0])]
         for tensor, _ in changed:
-            if any(other is not tensor and _overlap(tensor, other) for other, _ in inputs.values()):
+            if any(other is not tensor and overlap(tensor, other) for other, _ in inputs.values()):
                 raise RuntimeError(
                     "functionalize: the function writes to an argument that shares memory with "
                     "another argument, which would not see the write. Pass their common base and "
@@ -60,18 +59,3 @@ class Functionalized(Transformed):
         for tensor, wrapped in changed:
             level.write_back(wrapped, tensor)
         return output
-
-
-def _overlap(one: Tensor, other: Tensor) -> bool:
-    one, other = C.innermost(one), C.innermost(other)
-    shared = torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
-    if not shared or not one.numel() or not other.numel():
-        return False
-
-    def span(tensor: Tensor) -> tuple[int, int]:
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-        begin = int(tensor.storage_offset())
-        return begin * tensor.itemsize, (begin + last + 1) * tensor.itemsize
-
-    (begin, end), (other_begin, other_end) = span(one), span(other)
-    return begin < other_end and other_begin < end

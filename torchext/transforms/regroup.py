@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchext._native import C
 from torchext.transforms import loops, trees
+from torchext.transforms.base import overlap
 from torchext.transforms.batch import Batch, Disagreement, Outputs
 
 # A vectorized run costs as much as a few plain ones, so a smaller group runs example by example.
@@ -85,10 +86,25 @@ class _Parts:
             return copy
 
         outcome = batch.run(batch.sliced(gather), len(examples), self._seeds)
-        for tensor, dim, copy, version in copies:
-            if copy._version != version:
-                tensor.index_copy_(dim, index.to(tensor.device), copy)
+        if isinstance(outcome, Outputs) and outcome.level.outside_write:
+            for tensor, dim, copy, version in copies:
+                # A write through `.data` is not counted, and must not be recorded.
+                counted = copy._version != version
+                if counted or not _same_leaf(
+                    copy, tensor.index_select(dim, index.to(tensor.device))
+                ):
+                    self._refuse_aliases(tensor)
+                    with torch.set_grad_enabled(recording and counted):
+                        tensor.index_copy_(dim, index.to(tensor.device), copy)
         return outcome
+
+    def _refuse_aliases(self, written: Tensor) -> None:
+        inputs = trees.flatten((self._batch.leaves, self._batch.kwargs))[0]
+        if sum(isinstance(x, Tensor) and overlap(x, written) for x in inputs) > 1:
+            raise RuntimeError(
+                "vmap: after the batch has split, the function writes to an argument that shares "
+                "memory with another argument, which would not see the write. Pass a clone()."
+            )
 
     def _run_alone(self, examples: Examples) -> None:
         batch = self._batch
@@ -144,7 +160,11 @@ class _Parts:
         def show(value: Any) -> str:
             if stacked and isinstance(value, Tensor):
                 return f"has shape {list(value.shape[1:])}"
-            return f"is {value!r}"
+            return (
+                f"is {value!r}"
+                if isinstance(value, int | float | str | None)
+                else f"is one {type(value).__name__}"
+            )
 
         shape = values[0].shape[1:] if stacked else None
         for (examples, _), value in zip(self._done, values):
@@ -180,9 +200,7 @@ def _same(one: Any, other: Any) -> bool:
 def _same_leaf(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
-    # Each run makes its own objects. Only plain values can be told to differ.
-    plain = isinstance(a, int | float | complex | str | bytes)
-    return type(a) is type(b) and (not plain or a == b or (a != a and b != b))
+    return a is b or (type(a) is type(b) and ((a == b) is True or (a != a) is (b != b) is True))
 
 
 def _generator_states() -> list[bytes]:

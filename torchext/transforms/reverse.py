@@ -130,6 +130,7 @@ class Recording:
                     C.exchange_deferral(outer)
             if outer is not None and not deferred and Deferred.alive:
                 grads = [None if grad is None else _materialized(grad) for grad in grads]
+        self.reached_inputs = any(grad is not None for grad in grads)
         found = [
             torch.zeros_like(self.peel(leaf)) if grad is None else self.peel(grad)
             for leaf, grad in zip(self._inputs, grads)
@@ -156,7 +157,8 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
         seeds = flatten_matching("vjp", "cotangents", cotangents, values, structure, "output")
         return inputs.shaped(recording.pull_back(outputs, seeds, retain_graph, create_graph))
 
-    output = trees.unflatten(structure, values)
+    # Copies: the graph may have saved these, and would not notice a write to them.
+    output = trees.unflatten(structure, [value.clone() for value in values])
     return (output, vjp_fn, recording.aux) if has_aux else (output, vjp_fn)
 
 

@@ -2,7 +2,7 @@
 
 Hooks detach, copy and serialize what they are given, which would strip a wrapper of its levels and
 their histories. So they get the plain tensor inside, and the layers are put back afterwards.
-Unpacking runs on the stack of the forward pass, because a checkpoint recomputes there.
+Unpacking runs on the stack where the hooks were set, because a checkpoint recomputes from there.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 from torchext._native import C
 
 
-def push_adapted_hooks(frame: Any) -> None:
+def push_adapted_hooks(frame: Any, owner: Any) -> None:
     user_pack, user_unpack = torch._C._autograd._top_saved_tensors_default_hooks(True)
 
     def pack(tensor: Tensor) -> tuple[Any, bool, Any]:
@@ -23,7 +23,7 @@ def push_adapted_hooks(frame: Any) -> None:
 
     def unpack(packed: tuple[Any, bool, Any]) -> Tensor:
         layers, hooked, payload = packed
-        return layers.around(C.run_in_frame(frame, user_unpack, (payload,)) if hooked else payload)
+        return layers.around(C.run_in_frame(owner, user_unpack, (payload,)) if hooked else payload)
 
     torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
 

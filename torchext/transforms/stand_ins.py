@@ -5,21 +5,18 @@ from typing import Any
 
 from torch import Tensor
 
-from torchext._native import C
 from torchext.lazy import Lazy, realize_all
 from torchext.transforms import trees
 
 
 def when_built(stand_in: Lazy[Any], change: Callable[[Any], Any]) -> Lazy[Any]:
     """A stand-in for the value of `stand_in`, with `change` applied to each of its leaves."""
-    # First use comes inside the transform, but the value belongs to its caller.
-    frame = C.current_frame()
 
     def build() -> Any:
         leaves, structure = trees.flatten(realize_all(stand_in))
         return trees.unflatten(structure, map(change, leaves))
 
-    return Lazy(lambda: C.run_in_frame(frame, build, ()), source=stand_in.source)
+    return Lazy(build, source=stand_in.source)
 
 
 def now_or_later(leaf: Any, change: Callable[[Tensor], Any]) -> Any:

@@ -26,34 +26,27 @@ def transpose(
 ) -> list[Tensor]:
     """The tangents of `outputs`, given those of the inputs that `backward` has gradients for."""
     recording = _record(backward, [torch.zeros_like(output) for output in outputs])
-    pairs = [(g, t) for g, t in zip(recording.output, tangents) if g is not None and t is not None]
-    for grad, _ in pairs:
-        # A gradient that ignores the incoming one must be zero, or it was computed out of sight.
-        if not recording.depends(grad) and not _stays_zero(backward, outputs, tangents, recording):
+    grads = recording.output
+    used = [i for i, pair in enumerate(zip(grads, tangents)) if all(x is not None for x in pair)]
+    seeds: list[Any] = [tangents[i] for i in used]
+    pushed = recording.pull_back([grads[i] for i in used], seeds, retain_graph=False)
+    # A gradient that ignores the incoming one must be zero, or it was computed out of sight.
+    unseen = [i for i in used if not (recording.reached_inputs and recording.depends(grads[i]))]
+    if unseen:
+        probed = backward([_uneven_like(output) for output in outputs])
+        if any(grad is not None and grad.any() for grad in (probed[i] for i in unseen)):
             raise NotImplementedError(
                 f"jvp: {what} has no forward-mode derivative, and its backward is not made of "
-                "torch operators from which one could be derived. Give it a jvp, or use reverse "
-                "mode (grad, vjp or jacrev)."
+                "differentiable torch operators from which one could be derived. Give it a jvp, "
+                "or use reverse mode (grad, vjp or jacrev)."
             )
-    return recording.pull_back([g for g, _ in pairs], [t for _, t in pairs], retain_graph=False)
+    return pushed
 
 
-def _stays_zero(
-    backward: Callable[[list[Tensor]], Sequence[Tensor | None]],
-    outputs: Sequence[Tensor],
-    tangents: Sequence[Tensor | None],
-    recording: Recording,
-) -> bool:
-    # Uneven, so that no symmetry of the function cancels it.
-    probes = [
-        torch.arange(1, y.numel() + 1, device=y.device).view(y.shape).sin().to(y.dtype)
-        for y in outputs
-    ]
-    return not any(
-        traced is not None and tangent is not None and not recording.depends(traced) and grad.any()
-        for grad, traced, tangent in zip(backward(probes), recording.output, tangents)
-        if grad is not None
-    )
+def _uneven_like(tensor: Tensor) -> Tensor:
+    """So that no symmetry of a function cancels it."""
+    counts = torch.arange(1, tensor.numel() + 1, device=tensor.device)
+    return counts.view(tensor.shape).sin().to(tensor.dtype)
 
 
 def tangent_from_backward(name: str, arguments: tuple[Any, ...]) -> Any:

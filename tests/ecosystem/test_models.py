@@ -1,0 +1,141 @@
+"""Unmodified models of the transformers library, built from small configs."""
+
+import copy
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from oracles import check_per_sample, gradient, loop, parameters_of
+from torch.testing import assert_close
+
+import torchext
+
+transformers = pytest.importorskip("transformers", reason="the test extra is not installed")
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+ENCODER = dict(hidden_size=16, intermediate_size=24, num_hidden_layers=2, num_attention_heads=4)
+
+
+def gpt2(**options):
+    sizes = dict(vocab_size=32, n_positions=8, n_embd=16, n_layer=2, n_head=4)
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, **options)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def bert(**options):
+    return transformers.BertForMaskedLM(
+        transformers.BertConfig(vocab_size=32, **ENCODER, **options)
+    )
+
+
+def llama(**options):
+    config = transformers.LlamaConfig(vocab_size=32, num_key_value_heads=2, **ENCODER, **options)
+    return transformers.LlamaForCausalLM(config)
+
+
+def resnet():
+    config = transformers.ResNetConfig(
+        embedding_size=4, hidden_sizes=[8, 16], depths=[1, 1], num_labels=3
+    )
+    model = transformers.ResNetForImageClassification(config)
+    # Moves the running statistics off 0 and 1, where a mix-up of members would not show.
+    with torch.no_grad():
+        model(torch.randn(4, 3, 16, 16))
+    return model
+
+
+def vit():
+    config = transformers.ViTConfig(image_size=16, patch_size=8, num_labels=3, **ENCODER)
+    return transformers.ViTForImageClassification(config)
+
+
+@pytest.mark.parametrize("lengths", [(3, 5, 2), (3, 6, 2)], ids=["all padded", "one full"])
+@pytest.mark.parametrize("attention", [None, "eager"], ids=["default", "eager"])
+@pytest.mark.parametrize("build", [gpt2, bert, llama])
+def test_per_sample_gradients_of_padded_sentences(build, attention, lengths):
+    loss = runpy.run_path(str(EXAMPLES / "language_model_gradients.py"))["sentence_loss"]
+    model = build(attn_implementation=attention).eval()
+    tokens = torch.randint(1, 32, (3, 6))
+    masks = (torch.arange(6) < torch.tensor(lengths)[:, None]).long()
+    params = parameters_of(model)
+
+    per_sample = torchext.vmap(torchext.grad(loss), (None, None, 0, 0))
+    report = torchext.explain(per_sample)(params, model, tokens, masks)
+
+    expected = loop(gradient(loss), (None, None, 0, 0))(params, model, tokens, masks)
+    assert_close(report.result, expected)
+    # The library may drop a mask that hides nothing, and the examples then disagree about that.
+    allowed = {("split", "masking_utils.py")} if 6 in lengths else set()
+    assert {(found.kind, Path(found.file).name) for found in report.findings} <= allowed
+
+
+@pytest.mark.parametrize("build", [resnet, vit])
+def test_per_sample_gradients_of_images(build, no_loop):
+    def loss(call, image, label):
+        return call(image[None], labels=label[None]).loss
+
+    check_per_sample(build().eval(), loss, torch.randn(3, 3, 16, 16), torch.arange(3))
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
+@pytest.mark.parametrize("build", [resnet, vit])
+def test_ensemble(build, training, no_loop):
+    # In float32, BatchNorm over so few values magnifies rounding past the default tolerance.
+    members = [build().double().train(training) for _ in range(3)]
+    images, labels = torch.randn(4, 3, 16, 16).double(), torch.randint(3, (4,))
+    state = torchext.stack_module_state(members)
+    skeleton = copy.deepcopy(members[0]).to("meta")
+
+    def member(state):
+        return torchext.functional_call(skeleton, state, (images,), {"labels": labels})
+
+    got = torchext.vmap(member)(state)
+    got.loss.sum().backward()
+
+    params, buffers = state
+    for i, model in enumerate(members):
+        expected = model(images, labels=labels)
+        expected.loss.backward()
+        assert type(got) is type(expected)
+        assert_close(got.logits[i], expected.logits)
+        assert_close({k: b[i] for k, b in buffers.items()}, dict(model.named_buffers()))
+        grads = {k: p.grad for k, p in model.named_parameters()}
+        assert_close({k: p.grad[i] for k, p in params.items()}, grads)
+
+
+@pytest.mark.parametrize("build", [resnet, vit])
+def test_autocast_equals_torchs(build):
+    model, images, labels = build().eval(), torch.randn(2, 3, 16, 16), torch.arange(2)
+
+    def step(autocast):
+        with autocast("cpu", torch.bfloat16):
+            output = model(images, labels=labels)
+        return output.logits, torch.autograd.grad(output.loss, list(model.parameters()))
+
+    got = step(torchext.autocast)
+    assert got[0].dtype == torch.bfloat16
+    assert_close(got, step(torch.autocast), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("build", [resnet, vit])
+def test_per_sample_gradients_under_autocast(build, no_loop):
+    model, images, labels = build().eval(), torch.randn(3, 3, 16, 16), torch.arange(3)
+
+    def run(vmap, grad, autocast):
+        def loss(params, image, label):
+            with autocast("cpu", torch.bfloat16):
+                output = torchext.functional_call(
+                    model, params, image[None], {"labels": label[None]}
+                )
+            assert output.logits.dtype == torch.bfloat16
+            return output.loss
+
+        grads = vmap(grad(loss), (None, 0, 0))(parameters_of(model), images, labels)
+        return torch.cat([g.flatten(1) for g in grads.values()], 1)
+
+    got = run(torchext.vmap, torchext.grad, torchext.autocast)
+    expected = run(loop, gradient, torch.autocast)
+    # Batched kernels round in other places, so allow two steps of bfloat16 in each example's norm.
+    error = (got - expected).norm(dim=1) / expected.norm(dim=1)
+    assert error.max() < 2 * torch.finfo(torch.bfloat16).eps

@@ -1,0 +1,70 @@
+"""Training under DDP and FSDP2. As a script, it is one rank and saves what it learned."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import torchext
+
+
+class Model(nn.Module):
+    def __init__(self, vmap):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.middle, self.last = nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 2)
+        self.vmap = vmap
+
+    def forward(self, x):
+        # `first` runs twice, so that its cast comes from the cache the second time.
+        hidden = self.first(x).tanh() + self.first(x.flip(-1))
+        return self.last(self.vmap(lambda row: self.middle(row).tanh())(hidden))
+
+
+def train(model, autocast, shards):
+    """Takes steps on the mean loss of these halves of each batch."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    data = torch.Generator().manual_seed(1)
+    for _ in range(3):
+        x, y = torch.randn(2, 6, 4, generator=data), torch.randn(2, 6, 2, generator=data)
+        optimizer.zero_grad()
+        for shard in shards:
+            with autocast():
+                output = model(x[shard])
+            (F.mse_loss(output.float(), y[shard]) / len(shards)).backward()
+        optimizer.step()
+
+
+def sharded(model):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.init_device_mesh("cpu", (2,))
+    # `middle` belongs to the root, so it is gathered before the transform starts.
+    for module in (model.first, model.last, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def main(folder):
+    dist.init_process_group("gloo")
+    rank, results = dist.get_rank(), {}
+    for name, wrap in {"ddp": DistributedDataParallel, "fsdp": sharded}.items():
+        for span in ("step", "run"):
+            model = Model(torchext.vmap)
+            # One region around the whole run keeps casts while collectives rewrite the weights.
+            with torchext.autocast("cpu", torch.bfloat16, enabled=span == "run"):
+                train(wrap(model), lambda: torchext.autocast("cpu", torch.bfloat16), [rank])
+            results[name, span] = {
+                key: value.full_tensor() if name == "fsdp" else value
+                for key, value in model.state_dict().items()
+            }
+    torch.save(results, folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

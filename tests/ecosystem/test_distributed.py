@@ -1,0 +1,85 @@
+"""Two gloo processes on loopback, against one process in plain PyTorch."""
+
+import os
+import re
+import runpy
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from ecosystem import ranks
+from torch.testing import assert_close
+
+ROOT = Path(__file__).parents[2]
+
+
+def torchrun(script, *args):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+    }
+    with subprocess.Popen(
+        [*launcher, *address, script, *args],
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        try:
+            output = process.communicate(timeout=300)[0]
+        finally:
+            # Unlike a kill, this lets the launcher stop its workers.
+            process.terminate()
+    assert process.returncode == 0, output
+    return output
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    torchrun(ranks.__file__, folder)
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("span", ["step", "run"])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_training_matches_one_process(trained, wrapper, span):
+    # Batched by hand, since a loop would round its bfloat16 sums in other places.
+    model = ranks.Model(vmap=lambda func: func)
+    ranks.train(model, lambda: torch.autocast("cpu", torch.bfloat16, cache_enabled=False), [0, 1])
+    for results in trained:
+        assert_close(results[wrapper, span], dict(model.state_dict()))
+
+
+def test_the_sharded_ensemble_matches_members_trained_alone(monkeypatch):
+    pytest.importorskip("sklearn", reason="the examples extra is not installed")
+    script = ROOT / "examples" / "distributed.py"
+    # Three members, so that the shards differ in size.
+    output = torchrun(script, "--members=3", "--epochs=1")
+
+    monkeypatch.syspath_prepend(script.parent)
+    example = runpy.run_path(str(script))
+    images, labels, test_images, test_labels = example["load_split"]()
+    votes = []
+    for member in map(example["new_member"], range(3)):
+        optimizer = torch.optim.Adam(member.parameters(), lr=0.01)
+        order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
+        for batch in order.split(32):
+            optimizer.zero_grad()
+            F.cross_entropy(member(images[batch]), labels[batch]).backward()
+            optimizer.step()
+        votes.append(member(test_images).softmax(-1))
+    expected = F.nll_loss(torch.stack(votes).mean(0).log(), test_labels).item()
+    loss = float(re.search(r"3 CNNs on 2 processes: .* loss (\S+)", output)[1])
+    # It is printed to four places, after 45 steps of float32 rounding.
+    assert loss == pytest.approx(expected, abs=2e-4)

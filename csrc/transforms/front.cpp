@@ -186,6 +186,7 @@ class Front {
         }
       });
     } else {
+      for_each_tensor(arguments(), [&](const Tensor& tensor) { connect_leaf(tensor, level_); });
       for (const int i : facts_.targets) {
         for_each_tensor(arguments()[i], [](const Tensor& t) { note_hooks(*Wrapper::of(t)); });
       }

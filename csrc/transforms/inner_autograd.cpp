@@ -63,6 +63,25 @@ struct InputBackward : torch::autograd::Node {
   const bool batched;
 };
 
+// The physical history of a leaf made inside, such as a parameter that a module builds at first
+// use.
+struct LeafBackward : torch::autograd::Node {
+  explicit LeafBackward(const Tensor& leaf) : leaf(leaf.getIntrusivePtr()) {}
+
+  std::string name() const override { return "TransformLeafBackward"; }
+
+  variable_list apply(variable_list&& grads) override {
+    const Tensor target(leaf.lock());
+    if (target.defined() && target.requires_grad() && grads[0].defined()) {
+      host().without_gil([&] { target.backward(grads[0]); });
+    }
+    return {};
+  }
+
+  // Weak, because the leaf holds this node.
+  const c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> leaf;
+};
+
 using Hooks = std::vector<std::unique_ptr<FunctionPreHook>>;
 
 // Runs a wrapper's hooks, inside its level again, on the gradient of its value.
@@ -136,6 +155,17 @@ void connect_input(const Tensor& wrapped, const Tensor& value) {
                                make_node<InputBackward>(wrapper.level(), value, wrapper.batched()));
   if (value.is_leaf() || (value.is_view() && value._base().is_leaf())) {
     wrapped.retain_grad();
+  }
+}
+
+void connect_leaf(const Tensor& tensor, const Level& level) {
+  const Wrapper* wrapper = Wrapper::of(tensor, level);
+  if (wrapper && wrapper->fresh && tensor.requires_grad() && tensor.is_leaf() &&
+      !tensor.is_view() && level.is_vmap() && !any_layer(tensor, is_batched)) {
+    const Tensor plain = innermost(tensor);
+    if (!plain.requires_grad() && !plain.is_inference()) {
+      torch::autograd::set_history(plain, make_node<LeafBackward>(tensor));
+    }
   }
 }
 

@@ -30,7 +30,12 @@ bool finish(const OperatorHandle& op, Stack& stack, Results... results) {
 // `a.data = b` copies b's fields into a, which is sound only between wrappers of one level.
 bool can_take_data(const OperatorHandle& op, Stack& stack, Frame*) {
   const Values pair = arguments_of(op, stack);
-  const Wrapper *to = Wrapper::of(pair[0].toTensor()), *from = Wrapper::of(pair[1].toTensor());
+  const Wrapper* to = Wrapper::of(pair[0].toTensor());
+  Wrapper* from = Wrapper::of(pair[1].toTensor());
+  // A lazy module gives its parameters their first values this way.
+  while (!to && from && !from->lineage && from->leave_level()) {
+    from = Wrapper::of(pair[1].toTensor());
+  }
   if (!to && !from) {
     return false;
   }

@@ -129,21 +129,30 @@ std::vector<Tensor> Wrapper::retire_all(Level& level) {
   std::vector<Tensor> released;
   for (Wrapper *wrapper = level.wrappers, *next; wrapper; wrapper = next) {
     next = wrapper->next_;
-    const auto* meta = static_cast<torch::autograd::AutogradMeta*>(wrapper->autograd_meta());
-    const bool tracked =
-        meta && (meta->requires_grad() || meta->fw_grad_ || level.kind == Transform::kJvp);
-    const bool constant = wrapper->fresh && !wrapper->batched() && !tracked;
-    if (constant && is_plain_constant(wrapper->value_)) {
-      released.push_back(wrapper->value_);
-      wrapper->dissolve();
-    } else if (constant && is_constant_wrapper(wrapper->value_)) {
-      released.push_back(wrapper->value_);
-      wrapper->sink();
+    if (Tensor value = wrapper->value(); wrapper->leave_level()) {
+      released.push_back(std::move(value));
     } else {
       wrapper->key_set_ = wrapper->key_set_.add(keys::kFront);
     }
   }
   return released;
+}
+
+bool Wrapper::leave_level() {
+  const auto* meta = static_cast<torch::autograd::AutogradMeta*>(autograd_meta());
+  const bool tracked =
+      meta && (meta->requires_grad() || meta->fw_grad_ || level_->kind == Transform::kJvp);
+  if (!fresh || batched() || tracked) {
+    return false;
+  }
+  if (is_plain_constant(value_)) {
+    dissolve();
+  } else if (is_constant_wrapper(value_)) {
+    sink();
+  } else {
+    return false;
+  }
+  return true;
 }
 
 // A constant that outlives its level, such as a table that a module caches, becomes a plain tensor.

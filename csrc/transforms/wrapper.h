@@ -55,6 +55,8 @@ class Wrapper final : public c10::TensorImpl {
   // references that are to be dropped outside the level's lock.
   static void wake_all(Level& level);
   static std::vector<Tensor> retire_all(Level& level);
+  // If this is a constant made inside, it becomes its own value, and returns true.
+  bool leave_level();
   Wrapper* next() const { return next_; }
 
   bool has_storage() const override;

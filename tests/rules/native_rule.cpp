@@ -4,7 +4,7 @@
 namespace {
 
 at::Tensor centre(const at::Tensor& x) {
-  return x - x.mean();
+  return x.sub(x.mean());
 }
 
 TORCH_LIBRARY(torchext_native_rule, library) {
@@ -15,7 +15,7 @@ TORCH_LIBRARY(torchext_native_rule, library) {
 void centre_each(torchext::Call& call) {
   const at::Tensor x = call.batched(0);
   const at::Tensor rows = x.reshape_symint({call.batch_size, -1});
-  call.returns((rows - rows.mean(1, /*keepdim=*/true)).view_as(x));
+  call.returns(rows.sub(rows.mean(1, /*keepdim=*/true)).view_as(x));
 }
 
 const torchext::RegisterRules registered({{{"torchext_native_rule::centre"}, centre_each}});

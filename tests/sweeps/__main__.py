@@ -3,8 +3,10 @@
 import argparse
 import functools
 import multiprocessing
-import os
+import sys
+import warnings
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
@@ -51,14 +53,17 @@ def main():
     parser.add_argument("--limit", type=int, help="samples for each entry (default: all)")
     parser.add_argument("--no-peer", action="store_true", help="leave out torch.func")
     options = parser.parse_args()
+    warnings.simplefilter("ignore")  # The samples include deprecated calls.
     table, failed = [], False
     for sweep in options.sweeps:
         names = [name for name in entries(sweep) if not options.only or name in options.only]
         for contender in ["torchext"] if options.no_peer else CONTENDERS:
             job = functools.partial(check, contender, sweep, options.limit)
-            with multiprocessing.get_context("fork").Pool(os.cpu_count()) as pool:
+            # Unlike a `Pool`, this raises if a worker crashes.
+            with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
                 results = dict(zip(names, pool.map(job, names, chunksize=4)))
             table.append(f"{TITLES[sweep]:<44}{contender:<12}{summary(results)}")
+            print(table[-1], file=sys.stderr, flush=True)
             for name, (verdict, detail) in results.items():
                 if contender == "torchext" and verdict > Verdict.VECTORIZED:
                     print(f"{sweep}: {name} {verdict.name.lower()}: {detail}", flush=True)

@@ -9,7 +9,16 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from torchext import autograd_fallback_mode, grad, hessian, jacfwd, jacrev, loop_fallback, vmap
+from torchext import (
+    autograd_fallback_mode,
+    functional_call,
+    grad,
+    hessian,
+    jacfwd,
+    jacrev,
+    loop_fallback,
+    vmap,
+)
 
 pytestmark = pytest.mark.usefixtures("no_loop")
 
@@ -66,6 +75,18 @@ def test_a_leaf_made_inside():
 
     check_map(saliency, torch.randn(3, 2))
     check_map(vmap(saliency), torch.randn(2, 3, 2))
+
+
+def test_a_parameter_made_inside_is_trained_by_a_later_backward():
+    made, x = [], torch.randn(3, 2)
+    vmap(lambda row: made.append(nn.Parameter(torch.ones(2))) or row * made[0])(x).sum().backward()
+    assert_close(made[0].grad, x.sum(0))
+
+
+def test_a_lazy_module_first_called_inside():
+    net, x = nn.LazyLinear(3), torch.randn(4, 2)
+    vmap(net, randomness="same")(x).sum().backward()
+    assert_close(net.weight.grad, x.sum(0).expand(3, 2))
 
 
 def test_a_shared_leaf_made_inside_gets_each_examples_gradient():
@@ -250,6 +271,28 @@ class TestCheckpoints:
         x = torch.randn(2, 3, dtype=torch.float64)
         got = vmap(second(lambda t: checkpoint(block, t * 2, use_reentrant=False).sum()))(x)
         assert_close(got, loop(jacobian(gradient(lambda t: block(t * 2).sum())))(x))
+
+    @pytest.mark.parametrize("live", [False, True])
+    def test_inside_a_module_whose_parameters_were_swapped(self, live):
+        class Net(nn.Linear):
+            saves_memory = True
+
+            def forward(self, x):
+                def block(h):
+                    return nn.Linear.forward(self, h).sin()
+
+                return checkpoint(block, x, use_reentrant=False) if self.saves_memory else block(x)
+
+        def loss(params, x):
+            return functional_call(net, params, (x,)).sum()
+
+        net, x = Net(2, 2), torch.randn(3, 2)
+        params = {
+            name: torch.randn_like(p, requires_grad=live) for name, p in net.named_parameters()
+        }
+        got = vmap(grad(loss), (None, 0))(params, x)
+        net.saves_memory = False
+        assert_close(got, loop(gradient(loss), (None, 0))(params, x))
 
     def test_the_same_draws_in_every_chunk(self):
         def func(row):

@@ -22,6 +22,7 @@ from torchext.rules import (  # noqa: F401 (importing a family registers it)
     recurrent,
     searching,
     selection,
+    signal,
     variants,
 )
 from torchext.rules import registry as tables

@@ -325,11 +325,13 @@ class _Node:
             return _as_tuple(self.cls.jvp(self._context_with(saved, needs, primals), *tangents))
 
         def derived(saved: Any, tangents: Any, outputs: Any) -> Any:
+            context = self._context_with(saved, needs, primals)
+
             def backward(seeds: list[Tensor]) -> list[Any]:
                 given = iter(seeds)
                 rest = [torch.zeros_like(y) if isinstance(y, Tensor) else None for y in outputs]
                 grads = [next(given) if alive else zero for alive, zero in zip(live, rest)]
-                return self._user_backward(self._context_with(saved, needs, primals), grads)
+                return self._user_backward(copy.copy(context), grads)
 
             roots = [y for y, alive in zip(outputs, live) if alive]
             pushed = iter(transpose(self.cls.__name__, backward, roots, tangents))

@@ -9,6 +9,7 @@
 #include "autocast/cache.h"
 #include "autocast/region.h"
 #include "core/call_site.h"
+#include "core/carried.h"
 #include "fallback/mode.h"
 #include "transforms/front.h"
 #include "transforms/functional.h"
@@ -377,6 +378,26 @@ void bind_levels(py::module_& m) {
         }));
 }
 
+// `loop_fallback`'s settings. None stands for the default.
+void bind_loop_settings(py::module_& m) {
+  static const Carried<std::shared_ptr<PyObject>> settings("torchext.loops");
+  m.def("loop_settings", [] {
+    return settings.get() ? py::reinterpret_borrow<py::object>(settings.get()->get()) : py::none();
+  });
+  m.def("set_loop_settings", [](py::object value) {
+    // The last holder may be one of autograd's threads, or a thread that outlives Python.
+    const auto release = [](PyObject* object) {
+      if (Py_IsInitialized()) {
+        py::gil_scoped_acquire gil;
+        Py_DECREF(object);
+      }
+    };
+    settings.set(value.is_none()
+                     ? std::nullopt
+                     : std::optional(std::shared_ptr<PyObject>(value.release().ptr(), release)));
+  });
+}
+
 void bind_wrappers(py::module_& m) {
   m.attr("NO_MEMORY") = kNoMemory;
   m.attr("MAX_DEPTH") = kMaxDepth;
@@ -470,6 +491,7 @@ PYBIND11_MODULE(_C, m) {
     reinterpret_cast<PyTypeObject*>(type.ptr())->tp_as_sequence->sq_item = nullptr;
   });
   bind_levels(m);
+  bind_loop_settings(m);
   bind_wrappers(m);
   bind_autocast(m);
   bind_fallback(m);

@@ -19,7 +19,7 @@ LOOPING = {
     *("torch._scaled_mm", "torch._scaled_mm_v2"),
 }
 # The shapes of their results depend on values, which the samples vary.
-SPLITTING = {"tensor_split", "masked_select"}
+SPLITTING = {"tensor_split", "masked_select", "__getitem__"}
 # torch lacks a formula that one of the six compositions needs.
 RAISING = {
     *("quantile", "nanquantile", "nn.functional.embedding_bag", "nn.functional.ctc_loss"),

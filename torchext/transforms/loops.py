@@ -3,16 +3,13 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Literal
-
-import torch
+from typing import Any, Literal
 
 from torchext import _call_site
+from torchext._native import C
 from torchext._scopes import Scope, check_choice
 
 Mode = Literal["warn", "allow", "error"]
-
-_KEY = "torchext.loops"
 
 
 @dataclass(frozen=True)
@@ -51,22 +48,14 @@ _DEFAULT = Settings()
 
 
 def settings() -> Settings:
-    # In torch's thread state, which follows a backward pass onto its worker threads.
-    return torch._C._get_obj_in_tls(_KEY) if torch._C._is_key_in_tls(_KEY) else _DEFAULT
+    return C.loop_settings() or _DEFAULT
 
 
-def change_settings(**changes: object) -> Callable[[], None]:
+def change_settings(**changes: Any) -> Callable[[], None]:
     """Returns the function that changes them back."""
-    previous = settings()
-    torch._C._stash_obj_in_tls(_KEY, replace(previous, **changes))  # type: ignore[arg-type]
-
-    def restore() -> None:
-        if previous is _DEFAULT and hasattr(torch._C, "_remove_obj_from_tls"):
-            torch._C._remove_obj_from_tls(_KEY)
-        else:
-            torch._C._stash_obj_in_tls(_KEY, previous)
-
-    return restore
+    previous = C.loop_settings()
+    C.set_loop_settings(replace(settings(), **changes))
+    return lambda: C.set_loop_settings(previous)
 
 
 class loop_fallback(Scope):

@@ -28,6 +28,9 @@ OURS_ONLY = {
 }
 
 
+CAST_BY_NEWER_TORCH = {"aten::rms_norm"} if torch.__version__ < "2.13" else set()
+
+
 def cast_by_torch(device):
     names = torch._C._dispatch_get_registrations_for_dispatch_key(KEYS[device])
     return {name for name in names if name.startswith("aten::")}
@@ -43,7 +46,7 @@ def test_table_has_all_that_torch_casts(device):
 @pytest.mark.parametrize("device", OURS_ONLY)
 def test_table_adds_only_what_is_documented(device):
     existing = set(Policy().table(device)) & set(torch._C._dispatch_get_all_op_names())
-    assert existing - cast_by_torch(device) <= OURS_ONLY[device]
+    assert existing - cast_by_torch(device) - CAST_BY_NEWER_TORCH <= OURS_ONLY[device]
 
 
 def test_torchs_kernels_never_run_for_an_operator_in_the_table():
@@ -121,7 +124,7 @@ def test_opinfo_dtypes_equal_torchs_on_fake_cuda(dtype, inputs, caplog):
         if want and want[0] == (dtype if inputs == FP32 else FP32):
             changed.add(name)
     assert len(changed) > 15
-    assert not different
+    assert different <= ({"nn.functional.rms_norm"} if CAST_BY_NEWER_TORCH else set())
 
 
 @pytest.mark.parametrize("device", ["cuda", "xpu"])

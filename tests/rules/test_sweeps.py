@@ -27,6 +27,10 @@ RAISING = {
 }
 
 
+if torch.__version__ < "2.13":
+    RAISING |= {"nn.functional.grid_sample", "grid_sampler_2d", "grid_sampler_3d"}
+
+
 @pytest.mark.parametrize("name", OPERATORS)
 def test_operator(name):
     allowed = Verdict.LOOPS if name in LOOPING | SPLITTING else Verdict.VECTORIZED

@@ -16,12 +16,16 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import Function, FunctionCtx, _SingleLevelFunction
+from torch.utils import checkpoint
 
 from torchext._native import C
 from torchext.rules.registry import VmapInfo, move_to_front
 from torchext.transforms import trees
 from torchext.transforms.base import is_differentiable
 from torchext.transforms.tangents import transpose
+
+# Older versions of `checkpoint` keep their inputs on this node, which no gradient ever crosses.
+_CHECKPOINT_INPUTS = getattr(checkpoint, "_NoopSaveInputs", None)
 
 
 def install() -> None:
@@ -42,6 +46,10 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
             "An autograd.Function cannot be used where transforms of torchext and of torch.func "
             "are nested. Use torchext for every transform in the nest."
         )
+    if cls is _CHECKPOINT_INPUTS:
+        held = []
+        C.run_with_adapted_hooks(lambda: held.append(_torch_apply(cls, *args, **kwargs)))
+        return held[0]
     if kwargs:
         context = () if _has_setup_context(cls) else (None,)
         bound = inspect.signature(cls.forward).bind(*context, *args, **kwargs)

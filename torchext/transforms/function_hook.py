@@ -48,7 +48,8 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         )
     if cls is _CHECKPOINT_INPUTS:
         held = []
-        C.run_with_adapted_hooks(lambda: held.append(_torch_apply(cls, *args, **kwargs)))
+        with forward_ad._set_fwd_grad_enabled(False):
+            C.run_with_adapted_hooks(lambda: held.append(_torch_apply(cls, *args, **kwargs)))
         return held[0]
     if kwargs:
         context = () if _has_setup_context(cls) else (None,)

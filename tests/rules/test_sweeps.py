@@ -22,7 +22,7 @@ LOOPING = {
 SPLITTING = {"tensor_split", "masked_select", "__getitem__"}
 # torch lacks a formula that one of the six compositions needs.
 RAISING = {
-    *("quantile", "nanquantile", "nn.functional.embedding_bag", "nn.functional.ctc_loss"),
+    *("nn.functional.embedding_bag", "nn.functional.ctc_loss"),
     *("_segment_reduce.lengths", "_segment_reduce.offsets", "linalg.eig"),
 }
 

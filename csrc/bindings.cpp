@@ -400,7 +400,6 @@ void bind_loop_settings(py::module_& m) {
 
 void bind_wrappers(py::module_& m) {
   m.attr("NO_MEMORY") = kNoMemory;
-  m.attr("MAX_DEPTH") = kMaxDepth;
   m.def("level_of", [](const Tensor& tensor) {
     const Wrapper* wrapper = Wrapper::of(tensor);
     return wrapper ? std::optional(PyLevel{wrapper->level()}) : std::nullopt;

@@ -50,7 +50,7 @@ def jacfwd(
 
     `func` runs under `vmap`, to which `randomness` is passed.
     """
-    return ForwardJacobian("jacfwd", func, argnums, has_aux, randomness)
+    return ForwardJacobian(func, argnums, has_aux, randomness)
 
 
 def hessian(func: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
@@ -126,16 +126,11 @@ class ReverseJacobian(Transformed):
 
 class ForwardJacobian(Transformed):
     def __init__(
-        self,
-        name: str,
-        func: Callable[..., Any],
-        argnums: Argnums,
-        has_aux: bool,
-        randomness: Randomness,
+        self, func: Callable[..., Any], argnums: Argnums, has_aux: bool, randomness: Randomness
     ) -> None:
-        super().__init__(name, func)
-        check_argnums(name, argnums)
-        check_choice(name, "randomness", randomness, RANDOMNESS)
+        super().__init__("jacfwd", func)
+        check_argnums("jacfwd", argnums)
+        check_choice("jacfwd", "randomness", randomness, RANDOMNESS)
         self._argnums = argnums
         self._has_aux = has_aux
         self._randomness = randomness

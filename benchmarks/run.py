@@ -1,13 +1,16 @@
 """Times each workload beside its peer, and prints a table of ratios."""
 
 import argparse
+import importlib
 import os
 import warnings
 
-import clipping  # noqa: F401 (adds its workloads)
 import torch
 from harness import measure, peak_bytes
-from workloads import WORKLOADS
+from workloads import OPTIONAL, WORKLOADS
+
+for _more in ("language_model", "clipping", "compiled", "sizes"):
+    importlib.import_module(_more)
 
 
 def duration(seconds: float) -> str:
@@ -33,6 +36,7 @@ def main() -> None:
     parser.add_argument(
         "words", nargs="*", help="run only workloads with one of these in the title"
     )
+    parser.add_argument("--all", action="store_true", help="add other sizes and compiled code")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seconds", type=float, default=4, help="time for each workload")
     parser.add_argument("--scale", type=int, default=1, help="multiplies each batch")
@@ -48,7 +52,8 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|")
     ratios = {}
     for title, build in WORKLOADS.items():
-        if options.words and not any(word in title for word in options.words):
+        usual = options.all or title not in OPTIONAL
+        if not (any(word in title for word in options.words) if options.words else usual):
             continue
         torch.manual_seed(0)
         contest = build(options.scale)

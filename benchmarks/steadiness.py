@@ -8,7 +8,7 @@ import sys
 
 import torch
 from harness import Contest, measure, peak_bytes
-from workloads import convolutions, hessians, mlp, small_mlp, transformer
+from workloads import convolutions, hessians, lstm, mlp, small_mlp, transformer
 
 import torchext
 
@@ -24,11 +24,18 @@ print(f"{best() / before:.2f}")
 
 
 def growth_with_the_batch() -> None:
-    for build in (small_mlp, convolutions, transformer, hessians):
-        small, large = build(1).ours, build(10).ours
-        times = measure(Contest(large, small, peer_name="small", unchecked=("torchext",)), 2)
-        time, memory = times["torchext"] / times["small"], peak_bytes(large) / peak_bytes(small)
-        print(f"{build.__name__}, batch x10: time x{time:.1f}, memory x{memory:.1f}")
+    for build in (small_mlp, convolutions, transformer, lstm, hessians):
+        small, large = build(1), build(10)
+        # For scale: large tensors leave the caches, whoever computes with them.
+        plain = next(iter(small.others))
+        others = {"plain small": small.others[plain], "plain large": large.others[plain]}
+        contest = Contest(large.ours, small.ours, None, "small", others, ("torchext", *others))
+        times = measure(contest, 2)
+        print(
+            f"{build.__name__}, batch x10: time x{times['torchext'] / times['small']:.1f} "
+            f"({plain} x{times['plain large'] / times['plain small']:.1f}), "
+            f"memory x{peak_bytes(large.ours) / peak_bytes(small.ours):.1f}"
+        )
 
 
 def chunks_bound_memory() -> None:

@@ -1,20 +1,25 @@
 """The workloads. Each builds a `Contest` on the default device; `scale` multiplies its batch."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from harness import Contest
+from harness import Contest, Run
 from torch import Tensor, nn
 
 import torchext
 
 WORKLOADS: dict[str, Callable[..., Contest]] = {}
+# These run only when asked for, by name or with --all.
+OPTIONAL: set[str] = set()
 
 
-def workload(title: str) -> Callable[..., Any]:
+def workload(title: str, optional: bool = False) -> Callable[..., Any]:
+    if optional:
+        OPTIONAL.add(title)
     return lambda build: WORKLOADS.setdefault(title, build)
 
 
@@ -56,21 +61,61 @@ class Pooled(nn.Module):
         return self.head((output[0] if isinstance(output, tuple) else output).mean(1))
 
 
-def per_sample(model: nn.Module, x: Tensor, target: float | None) -> Contest:
+def stacked(model: nn.Module, losses: Iterable[Tensor]) -> dict[str, Tensor]:
+    """Per-sample gradients by a loop."""
+    names, params = zip(*model.named_parameters())
+    rows = [torch.autograd.grad(loss, params) for loss in losses]
+    return {name: torch.stack(column) for name, column in zip(names, zip(*rows))}
+
+
+def with_opacus(model: nn.Module, summed_loss: Callable[[nn.Module], Tensor]) -> Run:
+    from opacus import GradSampleModule
+
+    twin = copy.deepcopy(model).train()
+    wrapped = GradSampleModule(twin, loss_reduction="sum", strict=False)
+
+    def run() -> Any:
+        summed_loss(wrapped).backward()
+        grads = {name: p.grad_sample for name, p in twin.named_parameters()}
+        wrapped.zero_grad(set_to_none=True)
+        return grads
+
+    return run
+
+
+def gradients_by(fx: Any, model: nn.Module) -> Callable[..., Any]:
+    def loss(params: Any, x: Tensor, y: Tensor) -> Tensor:
+        return F.cross_entropy(fx.functional_call(model, params, (x[None],)), y[None])
+
+    return fx.vmap(fx.grad(loss), in_dims=(None, 0, 0))
+
+
+def per_sample(model: nn.Module, x: Tensor, target: float | None, *references: str) -> Contest:
     params = {name: p.detach() for name, p in model.named_parameters()}
     y = torch.randint(10, (len(x),))
 
-    def prepare(fx: Any) -> Callable[[], Any]:
-        def loss(params: Any, x: Tensor, y: Tensor) -> Tensor:
-            return F.cross_entropy(fx.functional_call(model, params, (x[None],)), y[None])
+    def prepare(fx: Any) -> Run:
+        return partial(gradients_by(fx, model), params, x, y)
 
-        gradients = fx.vmap(fx.grad(loss), in_dims=(None, 0, 0))
-        return lambda: gradients(params, x, y)
+    others: dict[str, Run] = {
+        "plain gradient": lambda: torch.autograd.grad(
+            F.cross_entropy(model(x), y), list(model.parameters())
+        )
+    }
+    if "loop" in references:
+        others["loop"] = lambda: stacked(
+            model, (F.cross_entropy(model(a[None]), b[None]) for a, b in zip(x, y))
+        )
+    if "Opacus" in references:
+        others["Opacus"] = with_opacus(model, lambda m: F.cross_entropy(m(x), y, reduction="sum"))
+    if "output alone" in references:
+        others["output alone"] = lambda: [torch.ones(len(x), *p.shape) for p in params.values()]
+    return both(prepare, target, others=others, unchecked=("plain gradient", "output alone"))
 
-    def plain() -> Any:
-        return torch.autograd.grad(F.cross_entropy(model(x), y), list(model.parameters()))
 
-    return both(prepare, target, others={"plain gradient": plain}, unchecked=("plain gradient",))
+def encoder(width: int, heads: int, layers: int) -> nn.Module:
+    layer = nn.TransformerEncoderLayer(width, heads, 2 * width, dropout=0.0, batch_first=True)
+    return Pooled(nn.TransformerEncoder(layer, layers, enable_nested_tensor=False), width)
 
 
 # ---- Overhead
@@ -110,12 +155,12 @@ def mixed_chain(scale: int = 1) -> Contest:
 
 @workload("Per-sample gradients, MLP 16-32-32-32-10, batch 16")
 def small_mlp(scale: int = 1) -> Contest:
-    return per_sample(mlp(16, 32, 32, 32, 10), torch.randn(16 * scale, 16), 2.5)
+    return per_sample(mlp(16, 32, 32, 32, 10), torch.randn(16 * scale, 16), 2.5, "Opacus")
 
 
 @workload("Per-sample gradients, MLP 784-256-256-10, batch 128")
 def large_mlp(scale: int = 1) -> Contest:
-    return per_sample(mlp(784, 256, 256, 10), torch.randn(128 * scale, 784), 0.95)
+    return per_sample(mlp(784, 256, 256, 10), torch.randn(128 * scale, 784), 0.95, "output alone")
 
 
 @workload("Per-sample gradients, 3 convolutions, 64 images of 32x32")
@@ -125,15 +170,13 @@ def convolutions(scale: int = 1) -> Contest:
 
 @workload("Per-sample gradients, 2 Transformer layers, batch 64")
 def transformer(scale: int = 1) -> Contest:
-    layer = nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0, batch_first=True)
-    encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
-    return per_sample(Pooled(encoder, 64), torch.randn(64 * scale, 32, 64), 1.3)
+    return per_sample(encoder(64, 4, 2), torch.randn(64 * scale, 32, 64), 1.3)
 
 
 @workload("Per-sample gradients, LSTM 32 to 64, length 32, batch 64")
 def lstm(scale: int = 1) -> Contest:
     model = Pooled(nn.LSTM(32, 64, batch_first=True), 64)
-    return per_sample(model, torch.randn(64 * scale, 32, 32), 5)
+    return per_sample(model, torch.randn(64 * scale, 32, 32), 5, "loop")
 
 
 @workload("Per-sample gradients, embedding 1000x32, 64 x 16 tokens")
@@ -164,12 +207,10 @@ def upsampling(scale: int = 1) -> Contest:
 # ---- Ensembles, Hessians and branches
 
 
-@workload("Training step of 16 CNNs, 16 images of 16x16")
-def ensemble(scale: int = 1) -> Contest:
-    members = [cnn() for _ in range(16 * scale)]
+def training(members: list[nn.Module], x: Tensor, target: float | None) -> Contest:
     params, _ = torchext.stack_module_state(members)
     skeleton = copy.deepcopy(members[0])
-    x, y = torch.randn(16, 3, 16, 16), torch.randint(10, (16,))
+    y = torch.randint(10, (len(x),))
 
     def prepare(fx: Any) -> Callable[[], Any]:
         losses = fx.vmap(lambda own: F.cross_entropy(fx.functional_call(skeleton, own, (x,)), y))
@@ -180,14 +221,38 @@ def ensemble(scale: int = 1) -> Contest:
             torch.autograd.grad(F.cross_entropy(m(x), y), list(m.parameters())) for m in members
         ]
 
-    return both(prepare, 1.1, others={"loop": loop}, unchecked=("loop",))
+    return both(prepare, target, others={"loop": loop}, unchecked=("loop",))
+
+
+@workload("Training step of 16 CNNs, 16 images of 16x16")
+def ensemble(scale: int = 1) -> Contest:
+    return training([cnn() for _ in range(16 * scale)], torch.randn(16, 3, 16, 16), 1.1)
+
+
+def curvature(widths: tuple[int, int, int], points: int, target: float | None) -> Contest:
+    model = mlp(*widths, 1, activation=nn.Tanh).requires_grad_(False)
+    x = torch.randn(points, widths[0])
+    first, _, second, _, last = model
+
+    def by_hand() -> Tensor:
+        a = first(x).tanh()
+        b = second(a).tanh()
+        of_b = last.weight * (1 - b * b)
+        inner = (first.weight.T * (1 - a * a)[:, None]) @ second.weight.T
+        bend_a, bend_b = (of_b @ second.weight) * -2 * a * (1 - a * a), of_b * -2 * b
+        return (first.weight.T * bend_a[:, None]) @ first.weight + (
+            inner * bend_b[:, None]
+        ) @ inner.mT
+
+    def prepare(fx: Any) -> Run:
+        return mapped(fx.hessian(lambda point: model(point)[0]), x)(fx)
+
+    return both(prepare, target, others={"by hand": by_hand})
 
 
 @workload("vmap(hessian), tanh MLP 3-32-32-1, 256 points")
 def hessians(scale: int = 1) -> Contest:
-    model = mlp(3, 32, 32, 1, activation=nn.Tanh).requires_grad_(False)
-    x = torch.randn(256 * scale, 3)
-    return both(lambda fx: mapped(fx.hessian(lambda point: model(point)[0]), x)(fx), 2.5)
+    return curvature((3, 32, 32), 256 * scale, 2.5)
 
 
 @workload("Two-branch MLP, 1,024 examples")

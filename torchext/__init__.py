@@ -1,8 +1,8 @@
 """Function transforms, autocast and an autograd fallback on PyTorch's dispatcher."""
 
-from torch.func import functional_call, stack_module_state
+from torch.func import stack_module_state
 
-from torchext import amp, debug
+from torchext import _callbacks, amp, debug  # noqa: F401 (importing `_callbacks` connects them)
 from torchext.amp.region import autocast
 from torchext.autograd_fallback import (
     autograd_fallback_mode,
@@ -17,6 +17,7 @@ from torchext.transforms.forward import jvp
 from torchext.transforms.functionalize import functionalize
 from torchext.transforms.jacobians import hessian, jacfwd, jacrev
 from torchext.transforms.loops import loop_fallback
+from torchext.transforms.modules import functional_call
 from torchext.transforms.reverse import grad, grad_and_value, vjp
 from torchext.transforms.vmap import vmap
 

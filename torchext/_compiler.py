@@ -4,51 +4,54 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch.compiler import is_dynamo_compiling
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_lock = threading.Lock()
-_running = 0
-_stance: Any = None
 
-
-def _outside_graphs(function: Callable[P, T], with_compiler: Callable[P, T]) -> Callable[P, T]:
-    disabled = torch._disable_dynamo(with_compiler)
+def never_compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """For a change to the thread's state, which a graph would drop."""
+    disabled = torch._disable_dynamo(function)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        # `disabled` imports the compiler, which takes seconds.
-        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+        # `disabled` imports the compiler, which takes seconds, and is slow to call.
+        if is_dynamo_compiling() or get_eval_frame_callback() is not None:
+            return disabled(*args, **kwargs)
+        return function(*args, **kwargs)
 
     return call
 
 
-def never_compiled(function: Callable[P, T]) -> Callable[P, T]:
-    """For a change to the thread's state, which a graph would drop."""
-    return _outside_graphs(function, function)
+# The compiler's stance belongs to the process, so the last transform to end puts it back.
+_stance = SimpleNamespace(running=0, eager=None, outer=None)
+_lock = threading.Lock()
 
 
 def eagerly(function: Callable[P, T]) -> Callable[P, T]:
     """For a transform. Compiled functions inside it run eagerly too, as they would get wrappers."""
 
-    def with_compiler(*args: P.args, **kwargs: P.kwargs) -> T:
-        global _running, _stance
-        # The stance belongs to the process, so the last transform to end puts it back.
-        frames = torch._dynamo.eval_frame
+    def with_stance(*args: P.args, **kwargs: P.kwargs) -> T:
+        frames: Any = sys.modules.get("torch._dynamo.eval_frame")
+        if frames is None:
+            return function(*args, **kwargs)
         try:
             with _lock:
-                _running += 1
-                if _running == 1:
-                    _stance = frames._set_stance(frames.DynamoStance("force_eager"))
+                _stance.running += 1
+                if _stance.running == 1:
+                    _stance.eager = _stance.eager or frames.DynamoStance("force_eager")
+                    _stance.outer, frames._stance = frames._stance, _stance.eager
             return function(*args, **kwargs)
         finally:
             with _lock:
-                _running -= 1
-                if not _running:
-                    frames._set_stance(_stance)
+                _stance.running -= 1
+                if not _stance.running:
+                    frames._stance = _stance.outer
 
-    return _outside_graphs(function, with_compiler)
+    return never_compiled(functools.wraps(function)(with_stance))

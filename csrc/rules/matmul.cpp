@@ -91,6 +91,12 @@ void addmm(Call& call) {
       const Tensor rows = self.value.addmm(merge_into(a.value, 0), b.value, beta, alpha);
       return call.returns(split_out(rows, 0, call.batch_size));
     }
+    if (a.batched && !b.batched && self.batched && self.rank() == 2 &&
+        self.shape()[0] == a.shape()[0]) {
+      const Tensor rows =
+          merge_into(self.value, 0).addmm(merge_into(a.value, 0), b.value, beta, alpha);
+      return call.returns(split_out(rows, 0, call.batch_size));
+    }
     if (b.batched && (a.batched || !may_need_gradient(a.value))) {
       return call.returns(aligned(self, 2).baddbmm(call.batched(a), b.value, beta, alpha));
     }
@@ -98,7 +104,20 @@ void addmm(Call& call) {
   multiply_add(2, 2)(call);
 }
 
+// To a shared layer, the batch is one more leading dimension.
+void linear(Call& call) {
+  const Operand input = call.operand(0), weight = call.operand(1), bias = call.operand(2);
+  if (weight.batched || bias.batched || weight.rank() != 2 || input.rank() < 1 ||
+      (bias.defined() && bias.rank() != 1)) {
+    return expand_kernel_of(call, DispatchKey::CompositeImplicitAutograd);
+  }
+  // The kernel makes one product only of rows that are contiguous.
+  call[0] = input.value.contiguous();
+  call.run();
+}
+
 const RegisterRules registered({
+    {{"linear"}, linear},
     {{"dot"}, multiply(1, 1)},
     {{"mv"}, multiply(2, 1)},
     {{"mm"}, multiply(2, 2)},

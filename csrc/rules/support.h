@@ -47,7 +47,10 @@ inline Tensor flatten_examples(const Tensor& value) {
 
 // ...,(B*N),... -> B,...,N,...
 inline Tensor split_out(const Tensor& value, int64_t dim, const SymInt& batch_size) {
-  const Tensor parted = value.unflatten_symint(dim, {batch_size, value.sym_size(dim) / batch_size});
+  Shape shape(value.sym_sizes());
+  shape[dim] /= batch_size;
+  shape.insert(shape.begin() + dim, batch_size);
+  const Tensor parted = value.view_symint(shape);
   return dim == 0 ? parted : parted.movedim(dim, 0);
 }
 
@@ -72,10 +75,13 @@ inline void unchanged(Call& call) {
 }
 
 // Runs torch's own kernel, for one that is written in terms of other operators.
+inline void expand_kernel_of(Call& call, DispatchKey key) {
+  call.decompose(
+      [key](const OperatorHandle& op, Stack& stack) { op.callBoxedForDispatchKey(key, stack); });
+}
+
 inline void expand_kernel(Call& call) {
-  call.decompose([](const OperatorHandle& op, Stack& stack) {
-    op.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, stack);
-  });
+  expand_kernel_of(call, DispatchKey::CompositeExplicitAutograd);
 }
 
 // Gives every tensor argument the batch dimension and their common shape.

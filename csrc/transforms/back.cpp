@@ -7,6 +7,7 @@
 #include "transforms/functional.h"
 #include "transforms/loop.h"
 #include "transforms/random.h"
+#include "transforms/shortcuts.h"
 #include "transforms/split.h"
 
 namespace torchext {
@@ -164,7 +165,7 @@ class Back {
             level_.reading_draws = outer;
           });
       try {
-        apply_rule(call);
+        apply_rule(call, below);
       } catch (const std::exception& error) {
         if (!facts_.is_view()) {
           note_failure(level_, error);
@@ -177,7 +178,7 @@ class Back {
     });
   }
 
-  void apply_rule(Call& call) {
+  void apply_rule(Call& call, Descend& below) {
     const bool keeps_memory = facts_.is_view() || facts_.reshapes_in_place;
     if (level_.batch_size == 0 && !keeps_memory && facts_.aten) {
       return Loop(call).run_on_nothing();
@@ -187,9 +188,8 @@ class Back {
       return call.loop();
     }
     // Autocast has had its say on the logical operator. It must not recast the physical ones.
-    std::optional<c10::impl::ExcludeDispatchKeyGuard> no_autocast;
     if (facts_.aten && (facts_.rule || facts_.decomposition)) {
-      no_autocast.emplace(kTorchAutocast);
+      below.exclude(kTorchAutocast);
     }
     if (facts_.deferring_rule && may_defer(call) && facts_.deferring_rule(call)) {
       return;
@@ -197,6 +197,9 @@ class Back {
     if (drawing_ && level_.randomness == Randomness::kSame && facts_.aten) {
       draw_same(call, facts_);
     } else if (facts_.rule) {
+      if (facts_.pure_rule && is_unobserved(arguments(), frame_)) {
+        below.exclude(kTorchAutograd);
+      }
       facts_.rule(call);
     } else if (facts_.decomposition) {
       call.decompose(facts_.decomposition);

@@ -9,11 +9,7 @@ namespace torchext {
 namespace {
 
 Operand to_operand(const IValue& value, const Level& level) {
-  if (!value.isTensor()) {
-    return {};
-  }
-  const Wrapper* wrapper = Wrapper::of(value.toTensor(), level);
-  return wrapper ? Operand{wrapper->value(), wrapper->batched()} : Operand{value.toTensor()};
+  return value.isTensor() ? operand_of(value.toTensor(), level) : Operand();
 }
 
 }  // namespace

@@ -1,14 +1,15 @@
 // The first kernel that every operator meets inside a transform. It handles the innermost level.
 #include "transforms/front.h"
 
-#include <ATen/SavedTensorHooks.h>
 #include <c10/util/ScopeExit.h>
 
 #include "core/keys.h"
+#include "transforms/adapted_hooks.h"
 #include "transforms/back.h"
 #include "transforms/host.h"
 #include "transforms/inner_autograd.h"
 #include "transforms/intercepts.h"
+#include "transforms/linear.h"
 #include "transforms/shortcuts.h"
 #include "transforms/wrapper.h"
 
@@ -56,33 +57,6 @@ bool avoid_faulty_derivative(const OperatorHandle& op, const Operator& facts, St
   return met && facts.differentiable_form(op, stack);
 }
 
-// Runs saved-tensor hooks through an adapter for as long as it lives. See `saved_tensors.py`.
-class AdaptedHooks {
- public:
-  AdaptedHooks(ThreadState& thread, Frame& frame) : thread_(thread) {
-    const size_t count = at::SavedTensorDefaultHooks::get_tls_state().stack.size();
-    active_ = count > 0 && !thread.hooks_adapted && c10::GradMode::is_enabled();
-    if (active_) {
-      FramePtr owner = FramePtr::reclaim_copy(&frame);
-      while (owner && owner->outer_hooks >= count) {
-        owner = FramePtr(owner->parent);
-      }
-      host().push_adapted_hooks(FramePtr::reclaim_copy(&frame), owner);
-      thread.hooks_adapted = true;
-    }
-  }
-  ~AdaptedHooks() {
-    if (active_) {
-      thread_.hooks_adapted = false;
-      at::SavedTensorDefaultHooks::pop_hooks();
-    }
-  }
-
- private:
-  ThreadState& thread_;
-  bool active_;
-};
-
 // One operator's way through the front of one level.
 class Front {
  public:
@@ -95,6 +69,9 @@ class Front {
       return;
     }
     find_derivatives();
+    if (facts_.linear && level_.differentiates() && run_linear()) {
+      return;
+    }
     if (facts_.composite && expand_composite()) {
       return;
     }
@@ -131,6 +108,19 @@ class Front {
       }
     });
     reverse_ = reverse_ && c10::GradMode::is_enabled();
+  }
+
+  bool run_linear() {
+    if ((reverse_ && forward_) || !is_usual_linear(arguments())) {
+      return false;
+    }
+    if (reverse_ || forward_) {
+      wrap_constants();
+      (reverse_ ? linear_with_history : linear_with_tangent)(op_, stack_, frame_);
+    } else {
+      back(op_, facts_, stack_, frame_);
+    }
+    return true;
   }
 
   // Only the parts of a composite tell which results are views.
@@ -176,15 +166,19 @@ class Front {
                 "function, or write a .detach()ed value.");
   }
 
+  // What the levels below differentiate is a constant here.
+  void wrap_constants() {
+    edit_tensors(arguments(), [&](Tensor& tensor) {
+      if (!is_ours(tensor) && !tensor.unsafeGetTensorImpl()->is_wrapped_number() &&
+          (forward_ || tensor.requires_grad() || has_tangent(tensor))) {
+        tensor = wrap_outsider(frame_.level, tensor);
+      }
+    });
+  }
+
   void differentiate() {
     if (level_.differentiates()) {
-      // What the levels below differentiate is a constant here.
-      edit_tensors(arguments(), [&](Tensor& tensor) {
-        if (!is_ours(tensor) && !tensor.unsafeGetTensorImpl()->is_wrapped_number() &&
-            (forward_ || tensor.requires_grad() || has_tangent(tensor))) {
-          tensor = wrap_outsider(frame_.level, tensor);
-        }
-      });
+      wrap_constants();
     } else {
       for_each_tensor(arguments(), [&](const Tensor& tensor) { connect_leaf(tensor, level_); });
       for (const int i : facts_.targets) {

@@ -7,6 +7,8 @@
 namespace torchext {
 
 struct Host {
+  // Called with the GIL, before the first level is made.
+  std::function<void()> start;
   std::function<Recipes(const OperatorHandle&)> find_recipes;
   // Warns or raises, as `loop_fallback` says, and then calls `loop`.
   std::function<void(const OperatorHandle&, const std::function<void()>& loop)> run_loop;

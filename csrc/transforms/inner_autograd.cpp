@@ -15,11 +15,6 @@ using torch::autograd::Edge;
 using torch::autograd::FunctionPreHook;
 using torch::autograd::variable_list;
 
-Operand operand_of(const Tensor& tensor, const Level& level) {
-  const Wrapper* wrapper = Wrapper::of(tensor, level);
-  return wrapper ? Operand{wrapper->inner(), wrapper->batched()} : Operand{tensor};
-}
-
 Tensor per_example(const Operand& operand, const Level& level) {
   return operand.batched || !level.is_vmap()
              ? operand.value

@@ -185,6 +185,8 @@ inline constexpr DispatchKeySet kTorchAutocast({DispatchKey::AutocastCPU, Dispat
                                                 DispatchKey::AutocastXPU,
                                                 DispatchKey::AutocastMPS});
 
+inline constexpr DispatchKeySet kTorchAutograd = c10::autograd_dispatch_keyset_with_ADInplaceOrView;
+
 // Hands one operator to the levels below `frame`. Much cheaper than a `FrameScope`.
 class Descend {
  public:

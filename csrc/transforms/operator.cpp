@@ -59,6 +59,7 @@ Operator::Operator(const OperatorHandle& op)
       reshapes_in_place(op.hasTag(at::Tag::inplace_view)) {
   const std::string name = name_of(op);
   moves_tangent = name == "aten::_make_dual" || name == "aten::_fw_primal";
+  linear = name == "aten::linear";
   const auto& arguments = op.schema().arguments();
   bool has_out = false;
   for (size_t i = 0; i < arity; ++i) {
@@ -98,13 +99,15 @@ Operator::Operator(const OperatorHandle& op)
 
   Recipes recipes = host().find_recipes(op);
   intercept = registered<Intercept>(name);
-  rule = recipes.rule ? std::move(recipes.rule) : registered<Rule>(name);
+  const bool from_python = bool(recipes.rule);
+  rule = from_python ? std::move(recipes.rule) : registered<Rule>(name);
   decomposition = std::move(recipes.decomposition);
   if (!rule && !decomposition && aten && !composite && !has_out && !random && is_pointwise(op)) {
     rule = rules::pointwise;
     plain_pointwise = written.empty() && result_count == 1 && recipes.faulty == Faulty::kNone &&
                       op.schema().returns()[0].type()->kind() == c10::TensorType::Kind;
   }
+  pure_rule = aten && rule && !from_python && written.empty() && !is_view();
   if (!rule) {
     rule = std::move(recipes.default_rule);
   }

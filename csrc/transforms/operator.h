@@ -53,6 +53,10 @@ struct Operator {
   bool reshapes_in_place;
   // Has the pointwise rule, one new result, and nothing else special about it.
   bool plain_pointwise = false;
+  // Has one of our C++ rules, and neither writes nor returns a view.
+  bool pure_rule;
+  // Is `aten::linear`. See `linear.h`.
+  bool linear;
   // Attaches or removes a forward-mode tangent.
   bool moves_tangent;
   // The argument that the results are views of, or -1.

@@ -4,9 +4,28 @@
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/_efficientzerotensor.h>
 
+#include "core/keys.h"
 #include "transforms/split.h"
 
 namespace torchext {
+
+bool is_unobserved(Values arguments, const Frame& frame) {
+  constexpr DispatchKeySet ordinary =
+      DispatchKeySet({DispatchKey::Dense, DispatchKey::BackendSelect, DispatchKey::ADInplaceOrView,
+                      DispatchKey::AutogradFunctionality, keys::kFront, keys::kAutocast,
+                      keys::kFallback}) |
+      DispatchKeySet(DispatchKeySet::RAW, c10::full_backend_mask) | c10::autocast_dispatch_keyset;
+  const auto is_ordinary = [=](DispatchKeySet ks) { return (ks | ordinary) == ordinary; };
+  if (frame.parent || !is_ordinary(c10::impl::tls_local_dispatch_key_set().included_)) {
+    return false;
+  }
+  return !any_tensor(arguments, [&](const Tensor& tensor) {
+    const Wrapper* wrapper = Wrapper::of(tensor);
+    const Tensor& value = wrapper ? wrapper->value() : tensor;
+    return !is_ordinary(value.key_set()) || has_tangent(value) ||
+           (value.requires_grad() && c10::GradMode::is_enabled());
+  });
+}
 
 bool run_plain_pointwise(const OperatorHandle& op, const Operator& facts, Stack& stack,
                          Frame& frame) {
@@ -31,7 +50,7 @@ bool run_plain_pointwise(const OperatorHandle& op, const Operator& facts, Stack&
     }
     // A scalar example would promote differently once it is a vector.
     const int64_t own = wrapper->value().dim();
-    if (wrapper->autograd_meta() || !wrapper->batched() || own < 2 || (rank >= 0 && own != rank)) {
+    if (wrapper->requires_grad() || !wrapper->batched() || own < 2 || (rank >= 0 && own != rank)) {
       return false;
     }
     rank = own;
@@ -39,6 +58,7 @@ bool run_plain_pointwise(const OperatorHandle& op, const Operator& facts, Stack&
   if (rank < 0 || !at::SavedTensorDefaultHooks::get_tls_state().stack.empty()) {
     return false;
   }
+  const bool unobserved = is_unobserved(arguments, frame);
   for (IValue& argument : arguments) {
     if (const Wrapper* wrapper = argument.isTensor() ? Wrapper::of(argument.toTensor()) : nullptr) {
       argument.toTensor() = Tensor(wrapper->value());
@@ -47,7 +67,7 @@ bool run_plain_pointwise(const OperatorHandle& op, const Operator& facts, Stack&
   try {
     Descend below(frame);
     // Autocast has had its say.
-    below.exclude(kTorchAutocast);
+    below.exclude(unobserved ? kTorchAutocast | kTorchAutograd : kTorchAutocast);
     op.callBoxed(&stack);
   } catch (const std::exception& error) {
     note_failure(level, error);

@@ -1,10 +1,16 @@
-// Calls that need less than the whole front and back. Each returns whether it has dealt with one.
+// Calls that need less than the whole front and back.
 #pragma once
 
 #include "transforms/level.h"
 #include "transforms/operator.h"
 
 namespace torchext {
+
+// Whether a rule's physical operators may skip torch's autograd kernels: no derivative, tracer or
+// subclass below `frame` looks at these arguments.
+bool is_unobserved(Values arguments, const Frame& frame);
+
+// The next two return whether they have dealt with the call.
 
 // The commonest call under vmap: a pointwise operator on constants of one rank.
 bool run_plain_pointwise(const OperatorHandle& op, const Operator& facts, Stack& stack,

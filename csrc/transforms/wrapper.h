@@ -1,5 +1,6 @@
 #pragma once
 
+#include "transforms/call.h"
 #include "transforms/level.h"
 
 namespace torchext {
@@ -116,6 +117,12 @@ Tensor wrap_outsider(const LevelPtr& level, const Tensor& value, bool batched = 
 
 // Wraps a result of the level's own.
 Tensor wrap_fresh(const LevelPtr& level, Tensor value, bool batched);
+
+// `tensor` with `level` taken off it.
+inline Operand operand_of(const Tensor& tensor, const Level& level) {
+  const Wrapper* wrapper = Wrapper::of(tensor, level);
+  return wrapper ? Operand{wrapper->inner(), wrapper->batched()} : Operand{tensor};
+}
 
 // The plain tensor under every wrapper.
 Tensor innermost(Tensor tensor);

@@ -26,9 +26,10 @@ from torchext.rules import (  # noqa: F401 (importing a family registers it)
     variants,
 )
 from torchext.rules import registry as tables
-from torchext.rules.registry import Function, VmapInfo, move_to_front
+from torchext.rules.registry import Function
 from torchext.rules.support import Call, Shared, composite_kernel
 from torchext.transforms import trees
+from torchext.transforms.user_rules import VmapInfo, move_to_front
 
 # The results and the positions of the shared ones, or None to ask for the loop.
 Answer = tuple[Any, list[int]] | None

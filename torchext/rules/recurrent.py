@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchext.rules import lstm
 from torchext.rules.registry import decomposition, differentiable_form
 
 State = tuple[Tensor, ...]
@@ -44,7 +45,32 @@ def _direction(
     w_input, w_hidden, b_input, b_hidden, projection = weights
     if b_hidden is not None and cell is not gru_cell:
         b_input, b_hidden = b_input + b_hidden, None
-    steps = F.linear(x, w_input, b_input).split(lengths)
+    from_input = F.linear(x, w_input, b_input)
+    even = lengths and lengths[0] == lengths[-1] == len(state[0])
+    if (
+        cell is lstm_cell
+        and even
+        and projection is None
+        and lstm.applies(from_input, *state, w_hidden)
+    ):
+        steps = from_input.unflatten(0, (len(lengths), lengths[0]))
+        steps = steps.flip(0) if reverse else steps
+        hidden, memory = lstm.Recurrence.apply(_lstm_stepwise, steps, *state, w_hidden)
+        return (hidden.flip(0) if reverse else hidden).flatten(0, 1), (hidden[-1], memory)
+    return _stepwise(
+        cell, from_input.split(lengths), state, (w_hidden, b_hidden, projection), reverse
+    )
+
+
+def _lstm_stepwise(steps: Tensor, h: Tensor, c: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    hidden, state = _stepwise(lstm_cell, steps.unbind(), (h, c), (weight, None, None), False)
+    return hidden.unflatten(0, steps.shape[:2]), state[1]
+
+
+def _stepwise(
+    cell: Cell, steps: Sequence[Tensor], state: State, weights: Sequence[Any], reverse: bool
+) -> tuple[Tensor, State]:
+    w_hidden, b_hidden, projection = weights
     # Once, so that the steps' gradients are summed before they are transposed back.
     recurrent = w_hidden.t()
     outputs = []

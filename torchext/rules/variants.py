@@ -79,7 +79,7 @@ def _out_variant(op: OpOverload, twin: OpOverload) -> Function:
 def _in_place_variant(twin: OpOverload) -> Function:
     def run(self: Tensor, *arguments: Any) -> Tensor:
         # The backward may need the old value, which the write is about to destroy.
-        source = self.clone() if C.derivatives_of([self, *_tensors(arguments)])[0] else self
+        source = self.clone() if C.derivatives_of([self, *trees.tensors_in(arguments)])[0] else self
         result = _operators.call(twin, (source, *arguments))
         if result.shape != self.shape:
             raise RuntimeError(
@@ -97,10 +97,6 @@ def _copy_variant(twin: OpOverload) -> Function:
         return trees.map_tensors(lambda x: x.clone(memory_format=torch.contiguous_format), views)
 
     return run
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in trees.flatten(tree)[0] if isinstance(leaf, Tensor)]
 
 
 def _write(op: OpOverload, target: Tensor, result: Tensor) -> Tensor:

@@ -100,14 +100,13 @@ class Batch:
             return _abandoned(level, *split)
         outputs = self._flatten(result)
         outputs.level = level
-        for i, dim in enumerate(outputs.dims):
+        for i in level.peel_batched(outputs.leaves, outputs.dims):
             leaf = outputs.leaves[i]
-            if dim is None:
+            if outputs.dims[i] is None:
                 outputs.leaves[i] = _shared(level, leaf, outputs, i)
             elif isinstance(leaf, Tensor):
-                value, batched = level.peel(leaf)
                 # A copy, as `stack` makes: writing to one row must not change the others.
-                outputs.leaves[i] = value if batched else _repeated(value, size)
+                outputs.leaves[i] = _repeated(level.peel(leaf)[0], size)
         return outputs
 
     def run_alone(self, leaves: list[Any]) -> Outputs:

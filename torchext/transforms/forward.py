@@ -12,12 +12,11 @@ from torch.autograd import forward_ad
 from torchext._compiler import eagerly
 from torchext._native import C
 from torchext.transforms import trees
-from torchext.transforms.base import (
+from torchext.transforms.differentiated import (
     Differentiated,
     flatten_matching,
     flatten_outputs,
     split_aux,
-    start,
 )
 
 _lock = threading.Lock()
@@ -54,7 +53,6 @@ def push_forward(
     strict: bool = False,
 ) -> tuple[Any, Any, Any]:
     """Returns the output, its tangent, and `aux`."""
-    start()
     level = C.jvp_level()
 
     def run() -> tuple[Any, ...]:

@@ -5,8 +5,6 @@ every other level would lose its gradient. So we hook it, the one torch function
 hook runs `forward` once with no level recording, and then gives each level a node of its own.
 """
 
-import copy
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.autograd.function import Function, FunctionCtx, _SingleLevelFunction
+from torch.autograd.function import Function, _SingleLevelFunction
 from torch.utils import checkpoint
 
 from torchext._native import C
-from torchext.rules.registry import VmapInfo, move_to_front
 from torchext.transforms import trees
 from torchext.transforms.base import is_differentiable
-from torchext.transforms.tangents import transpose
+from torchext.transforms.function_nodes import Context, Mapping, Node, as_tuple, named_like
+from torchext.transforms.user_rules import VmapInfo, move_to_front
 
 # Older versions of `checkpoint` keep their inputs on this node, which no gradient ever crosses.
 _CHECKPOINT_INPUTS = getattr(checkpoint, "_NoopSaveInputs", None)
@@ -63,22 +61,6 @@ def _has_setup_context(cls: Any) -> bool:
     return cls.setup_context is not _SingleLevelFunction.setup_context
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return value if isinstance(value, tuple) else (value,)
-
-
-class _Context(FunctionCtx):
-    """The `ctx` that the user's methods see. The nodes copy what they need from it."""
-
-    to_save: Any = ()
-    saved_for_forward: Any = ()
-    dirty_tensors: Any = ()
-    non_differentiable: Any = ()
-    saved_tensors: Sequence[Any] = ()
-    needs_input_grad: Sequence[bool] = ()
-    materialize_grads = True
-
-
 @dataclass(frozen=True)
 class _Peeled:
     """Some values at each depth of the stack, and which of them each level had batched."""
@@ -98,17 +80,6 @@ class _Peeled:
         return peeled
 
 
-@dataclass(frozen=True)
-class _Mapping:
-    """A vmap level between a node and the user's code, and what it had batched."""
-
-    level: Any
-    inputs: list[bool]
-    outputs: list[bool]
-    saved: list[bool]
-    saved_for_forward: list[bool]
-
-
 class _Application:
     """One call of `apply`. Depth 0 is the innermost level, and the last depth is plain autograd."""
 
@@ -123,7 +94,7 @@ class _Application:
         self.levels = [frame.level for frame in self.frames[:-1]]
         self.args = tuple(C.settled(x) if isinstance(x, Tensor) else x for x in args)
         self.inputs = _Peeled.of(self.args, self.levels)
-        self.context = _Context()
+        self.context = Context()
         self.context.needs_input_grad = tuple(
             isinstance(x, Tensor) and C.derivatives_of([x])[0] for x in self.args
         )
@@ -142,7 +113,7 @@ class _Application:
                 self.inputs = _Peeled.of(self.args, self.levels)
         if not any(map(self._records_at, depths)):
             return result
-        outputs = C.run_without_autograd(lambda: self._own_outputs(_as_tuple(result)))
+        outputs = C.run_without_autograd(lambda: self._own_outputs(as_tuple(result)))
         C.run_with_adapted_hooks(lambda: self._attach(outputs, depths))
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
@@ -254,7 +225,7 @@ class _Application:
         context.to_save = context.saved_for_forward = ()
         context.dirty_tensors = context.non_differentiable = ()
         mappings = [
-            _Mapping(
+            Mapping(
                 level, *(peeled.batched[d] for peeled in (self.inputs, results, saved, for_forward))
             )
             for d, level in enumerate(self.levels)
@@ -264,152 +235,13 @@ class _Application:
             if not self._records_at(depth):
                 continue
             between = [m for m in reversed(mappings[:depth]) if any(m.inputs + m.outputs + m.saved)]
-            node = _Node(self.cls, context, between, self.inputs.values[depth])
+            node = Node(self.cls, context, between, self.inputs.values[depth])
             node.outputs, node.constant, node.dirty = results.values[depth], constant, dirty
             node.saved, node.saved_for_forward = saved.values[depth], for_forward.values[depth]
 
-            def attach(depth: int = depth, node: _Node = node) -> None:
+            def attach(depth: int = depth, node: Node = node) -> None:
                 with forward_ad._set_fwd_grad_enabled(self._has_tangents_at(depth)):
-                    _torch_apply(_named_like(self.cls.__name__), node, *self._variables_at(depth))
+                    _torch_apply(named_like(self.cls.__name__), node, *self._variables_at(depth))
 
             self._at_depth(depth, attach)
             node.forget_tensors()
-
-
-class _Node:
-    """Runs the user's derivatives for one level, inside the vmap levels that were above it."""
-
-    outputs: list[Any]
-    constant: list[bool]
-    dirty: list[bool]
-    saved: list[Any]
-    saved_for_forward: list[Any]
-
-    def __init__(
-        self, cls: Any, context: _Context, between: list[_Mapping], inputs: list[Any]
-    ) -> None:
-        self.cls = cls
-        self.context = context
-        self.between = between
-        self.inputs = inputs
-
-    def forget_tensors(self) -> None:
-        del self.inputs, self.outputs, self.saved, self.saved_for_forward
-
-    def _context_with(
-        self, saved: Sequence[Any], needs: Sequence[bool], convert: Any = None
-    ) -> _Context:
-        """`convert` is for the list of attributes, which may hold tensors too."""
-        context = copy.copy(self.context)
-        if convert:
-            vars(context).update(zip(vars(self.context), convert(vars(self.context).values())))
-        context.saved_tensors, context.needs_input_grad = tuple(saved), tuple(needs)
-        return context
-
-    def _user_backward(self, context: _Context, grads: Any) -> list[Any]:
-        cls, needs = self.cls, context.needs_input_grad
-        method = cls.backward if cls.vjp is Function.vjp else cls.vjp
-        results = _as_tuple(method(context, *grads))
-        if len(results) < len(needs) or any(x is not None for x in results[len(needs) :]):
-            raise RuntimeError(
-                f"{cls.__name__}.backward returned {len(results)} gradients for {len(needs)} inputs"
-            )
-        return list(results[: len(needs)])
-
-    def backward(self, saved: Sequence[Any], needs: Sequence[bool], grads: Any) -> list[Any]:
-        def body(saved: Any, grads: Any) -> list[Any]:
-            results = self._user_backward(self._context_with(saved, needs), grads)
-            return [result if need else None for result, need in zip(results, needs)]
-
-        return _inside(self.between, {"saved": saved, "outputs": grads}, "inputs", body)
-
-    def jvp(self, tangents: Sequence[Any]) -> list[Any]:
-        def primals(values: Sequence[Any]) -> list[Any]:
-            return [torch.ops.aten._fw_primal(x, 0) if is_differentiable(x) else x for x in values]
-
-        needs = [tangent is not None for tangent in tangents]
-        live = [is_differentiable(y) and not c for y, c in zip(self.outputs, self.constant)]
-
-        def own(saved: Any, tangents: Any) -> Any:
-            return _as_tuple(self.cls.jvp(self._context_with(saved, needs, primals), *tangents))
-
-        def derived(saved: Any, tangents: Any, outputs: Any) -> Any:
-            context = self._context_with(saved, needs, primals)
-
-            def backward(seeds: list[Tensor]) -> list[Any]:
-                given = iter(seeds)
-                rest = [torch.zeros_like(y) if isinstance(y, Tensor) else None for y in outputs]
-                grads = [next(given) if alive else zero for alive, zero in zip(live, rest)]
-                return self._user_backward(copy.copy(context), grads)
-
-            roots = [y for y, alive in zip(outputs, live) if alive]
-            pushed = iter(transpose(self.cls.__name__, backward, roots, tangents))
-            return [next(pushed) if alive else None for alive in live]
-
-        # torch switches tangents off here, but the levels below need theirs.
-        with forward_ad._set_fwd_grad_enabled(True):
-            if self.cls.jvp is Function.jvp:
-                given = {"saved": primals(self.saved), "inputs": tangents}
-                return _inside(self.between, given | {"outputs": self.outputs}, "outputs", derived)
-            if self.context.materialize_grads:
-                tangents = [
-                    torch.zeros_like(x) if t is None and isinstance(x, Tensor) else t
-                    for x, t in zip(self.inputs, tangents)
-                ]
-            given = {"saved_for_forward": primals(self.saved_for_forward), "inputs": tangents}
-            return _inside(self.between, given, "outputs", own)
-
-
-def _inside(
-    between: list[_Mapping], groups: dict[str, Any], result_group: str, body: Callable[..., Any]
-) -> list[Any]:
-    """Calls `body` on logical values. Each group is batched as the `_Mapping` field of its name."""
-    if not between:
-        return list(body(*groups.values()))
-    mapping, level = between[0], between[0].level
-    wrapped = {
-        name: [
-            level.wrap_input(x, 0) if batched and x is not None else x
-            for x, batched in zip(values, getattr(mapping, name))
-        ]
-        for name, values in groups.items()
-    }
-    results = level.run(_inside, (between[1:], wrapped, result_group, body), {})
-
-    def physical(result: Tensor, wanted_batched: bool) -> Tensor:
-        value, batched = level.peel(result)
-        if not batched:
-            value = value.expand(level.batch_size, *value.shape)
-        # What the examples shared gets the sum of their gradients.
-        return value if wanted_batched else value.sum(0)
-
-    wanted = getattr(mapping, result_group)
-    return [None if x is None else physical(x, b) for x, b in zip(results, wanted)]
-
-
-class _AtOneLevel(Function):
-    """Gives history to outputs that have already been computed."""
-
-    @staticmethod
-    def forward(ctx: Any, node: _Node, *inputs: Tensor | None) -> Any:
-        ctx.node = node
-        ctx.save_for_backward(*node.saved)
-        ctx.set_materialize_grads(node.context.materialize_grads)
-        ctx.mark_non_differentiable(*(y for y, c in zip(node.outputs, node.constant) if c))
-        written = (y for y, dirty in zip(node.outputs, node.dirty) if dirty)
-        ctx.mark_dirty(*(y for y in written if any(y is x for x in inputs)))
-        return tuple(node.outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        return None, *ctx.node.backward(ctx.saved_tensors, ctx.needs_input_grad[1:], grads)
-
-    @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
-        return tuple(ctx.node.jvp(tangents))
-
-
-@functools.cache
-def _named_like(name: str) -> type[_AtOneLevel]:
-    """Profiles show a node's name, and torch's module hooks check it."""
-    return type(name, (_AtOneLevel,), {})

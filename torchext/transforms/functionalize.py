@@ -9,7 +9,7 @@ from torchext._compiler import eagerly
 from torchext._native import C
 from torchext._scopes import check_choice
 from torchext.transforms import trees
-from torchext.transforms.base import Transformed, overlap, start
+from torchext.transforms.base import Transformed, overlap
 from torchext.transforms.stand_ins import built, now_or_later
 
 Removal = Literal["mutations", "mutations_and_views"]
@@ -32,7 +32,6 @@ class Functionalized(Transformed):
 
     @eagerly
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        start()
         level = C.functionalize_level(self._keep_views)
         inputs: dict[int, tuple[Tensor, Tensor]] = {}
 

@@ -9,15 +9,9 @@ from torch import Tensor
 from torchext._compiler import eagerly
 from torchext._scopes import check_choice
 from torchext.transforms import trees
-from torchext.transforms.base import (
-    Argnums,
-    Differentiated,
-    Transformed,
-    check_argnums,
-    check_chunk_size,
-    flatten_outputs,
-)
+from torchext.transforms.base import check_chunk_size
 from torchext.transforms.batch import RANDOMNESS
+from torchext.transforms.differentiated import Argnums, Derivative, Differentiated, flatten_outputs
 from torchext.transforms.forward import push_forward
 from torchext.transforms.reverse import Recording
 from torchext.transforms.vmap import Randomness, vmap
@@ -85,15 +79,12 @@ def _cut(whole: Tensor, dim: int, tensors: Sequence[Tensor]) -> list[Tensor]:
     return [part.reshape(before + t.shape + after) for part, t in zip(parts, tensors)]
 
 
-class ReverseJacobian(Transformed):
+class ReverseJacobian(Derivative):
     def __init__(
         self, func: Callable[..., Any], argnums: Argnums, has_aux: bool, chunk_size: int | None
     ) -> None:
-        super().__init__("jacrev", func)
-        check_argnums("jacrev", argnums)
+        super().__init__("jacrev", func, argnums, has_aux)
         check_chunk_size("jacrev", chunk_size)
-        self._argnums = argnums
-        self._has_aux = has_aux
         self._chunk_size = chunk_size
 
     @eagerly
@@ -124,15 +115,12 @@ class ReverseJacobian(Transformed):
         return (jacobian, recording.aux) if self._has_aux else jacobian
 
 
-class ForwardJacobian(Transformed):
+class ForwardJacobian(Derivative):
     def __init__(
         self, func: Callable[..., Any], argnums: Argnums, has_aux: bool, randomness: Randomness
     ) -> None:
-        super().__init__("jacfwd", func)
-        check_argnums("jacfwd", argnums)
+        super().__init__("jacfwd", func, argnums, has_aux)
         check_choice("jacfwd", "randomness", randomness, RANDOMNESS)
-        self._argnums = argnums
-        self._has_aux = has_aux
         self._randomness = randomness
 
     @eagerly

@@ -11,18 +11,16 @@ from torchext._compiler import eagerly
 from torchext._native import C
 from torchext.lazy import Lazy
 from torchext.transforms import trees
-from torchext.transforms.base import (
+from torchext.transforms.base import describe
+from torchext.transforms.deferred import Deferred
+from torchext.transforms.differentiated import (
     Argnums,
+    Derivative,
     Differentiated,
-    Transformed,
-    check_argnums,
-    describe,
     flatten_matching,
     flatten_outputs,
     split_aux,
-    start,
 )
-from torchext.transforms.deferred import Deferred
 from torchext.transforms.stand_ins import built, when_built
 
 _DEFERRALS = {False: C.Deferral.large, True: C.Deferral.all}
@@ -53,7 +51,6 @@ class Recording:
         kwargs: dict[str, Any],
         has_aux: bool,
     ) -> None:
-        start()
         self._level = level = C.grad_level()
         self._leaves = [
             self._when_used(leaf, inputs, i) if type(leaf) is Lazy else level.wrap_input(leaf, None)
@@ -182,7 +179,7 @@ def grad_and_value(
     return Gradient("grad_and_value", func, argnums, has_aux)
 
 
-class Gradient(Transformed):
+class Gradient(Derivative):
     def __init__(
         self,
         name: str,
@@ -191,11 +188,8 @@ class Gradient(Transformed):
         has_aux: bool,
         deferred: bool = False,
     ) -> None:
-        super().__init__(name, func)
+        super().__init__(name, func, argnums, has_aux)
         self._deferred = deferred
-        check_argnums(name, argnums)
-        self._argnums = argnums
-        self._has_aux = has_aux
 
     @eagerly
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

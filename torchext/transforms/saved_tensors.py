@@ -16,6 +16,9 @@ from torch import Tensor
 from torch.nn.utils import stateless
 
 from torchext._native import C
+from torchext.transforms.modules import call_swapped
+
+_SWAPPING = (stateless._functional_call.__code__, call_swapped.__code__)
 
 
 def push_adapted_hooks(frame: Any, owner: Any) -> None:
@@ -67,9 +70,10 @@ class _Swaps:
             frame: FrameType | None = sys._getframe()
             while frame is not None:
                 outside |= frame.f_globals.get("__name__") == "torch.utils.checkpoint"
-                if outside and frame.f_code is stateless._functional_call.__code__:
-                    names = ("module", "parameters_and_buffers", "tie_weights")
-                    calls.append(tuple(frame.f_locals[name] for name in names))
+                if outside and frame.f_code in _SWAPPING:
+                    given = frame.f_locals
+                    tied = given.get("tie_weights", True)
+                    calls.append((given["module"], given["parameters_and_buffers"], tied))
                 frame = frame.f_back
             pack_hook.torchext_swaps = _Swaps(calls[::-1])
         return pack_hook.torchext_swaps
@@ -81,5 +85,7 @@ class _Swaps:
         first, self._last_pass = this_pass != self._last_pass or this_pass < 0, this_pass
         with contextlib.ExitStack() as stack:
             for module, tensors, tied in self._calls if first else ():
-                stack.enter_context(stateless._reparametrize_module(module, dict(tensors), tied))
+                stack.enter_context(
+                    stateless._reparametrize_module(module, dict(tensors), tied, stack_weights=True)
+                )
             yield

@@ -9,7 +9,8 @@ from torch import Tensor
 from torchext import _operators
 from torchext._native import C
 from torchext.transforms import trees
-from torchext.transforms.base import Differentiated, is_differentiable
+from torchext.transforms.base import is_differentiable
+from torchext.transforms.differentiated import Differentiated
 from torchext.transforms.reverse import Recording
 
 

@@ -5,14 +5,18 @@ walked here directly, since flattening is most of the cost of calling a transfor
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 from torch.utils import _pytree as pytree
 
 # None for a leaf, or else (container type, what else rebuilds it, the children's structures).
 Structure = tuple[Any, Any, tuple[Any, ...]] | None
+
+_TENSORS = frozenset((Tensor, Parameter))
 
 
 class Mismatch(ValueError):
@@ -21,7 +25,7 @@ class Mismatch(ValueError):
     path = ""
 
 
-def _open(tree: Any) -> tuple[Any, Any, Iterable[Any]] | None:
+def _open(tree: Any) -> tuple[Any, Any, Collection[Any]] | None:
     kind = type(tree)
     if kind is tuple or kind is list:
         return kind, None, tree
@@ -32,7 +36,7 @@ def _open(tree: Any) -> tuple[Any, Any, Iterable[Any]] | None:
     registered = pytree._get_node_type(tree)
     if registered in pytree.SUPPORTED_NODES:
         children, context = pytree.SUPPORTED_NODES[registered].flatten_fn(tree)
-        return registered, context, children
+        return registered, context, list(children)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         fields = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
         names = tuple(dict.fromkeys([*fields, *getattr(tree, "__dict__", ())]))
@@ -70,7 +74,11 @@ def _flatten(tree: Any, leaves: list[Any]) -> Structure:
     if node is None:
         leaves.append(tree)
         return None
-    return node[0], node[1], tuple([_flatten(child, leaves) for child in node[2]])
+    kind, context, children = node
+    if _TENSORS.issuperset(map(type, children)):
+        leaves += children
+        return kind, context, (None,) * len(children)
+    return kind, context, tuple([_flatten(child, leaves) for child in children])
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
@@ -94,9 +102,10 @@ def _flatten_beside(tree: Any, dims: Any, leaves: list[Any], found: list[Any]) -
     if node is None:
         raise Mismatch(f"is a {type(dims).__name__}, but describes a single {type(tree).__name__}")
     children, wanted = list(node[2]), list(options[2])
-    if isinstance(tree, Mapping) != isinstance(dims, Mapping):
+    keyed = node[0] is not tuple and isinstance(tree, Mapping)
+    if keyed != (options[0] is not tuple and isinstance(dims, Mapping)):
         raise Mismatch(f"is a {type(dims).__name__}, but describes a {type(tree).__name__}")
-    if isinstance(tree, Mapping):
+    if keyed:
         if set(tree) != set(dims):
             raise Mismatch(f"has the keys {list(dims)}, but describes the keys {list(tree)}")
         wanted = [dims[key] for key in tree]
@@ -114,6 +123,8 @@ def _flatten_beside(tree: Any, dims: Any, leaves: list[Any], found: list[Any]) -
 
 def flatten_beside(tree: Any, dims: Any) -> tuple[list[Any], list[int | None], Structure]:
     """Flattens `tree`, with each leaf's entry of `dims`, where one entry may cover a subtree."""
+    if type(dims) is int and type(tree) is tuple and _TENSORS.issuperset(map(type, tree)):
+        return list(tree), [dims] * len(tree), (tuple, None, (None,) * len(tree))
     leaves: list[Any] = []
     found: list[int | None] = []
     return leaves, found, _flatten_beside(tree, dims, leaves, found)
@@ -123,12 +134,19 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
     kind, context, children = structure
-    built = [next(leaves) if child is None else _build(child, leaves) for child in children]
-    return _close(kind, context, built)
+    if not any(children):
+        return _close(kind, context, list(islice(leaves, len(children))))
+    return _close(kind, context, [_build(child, leaves) for child in children])
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    if structure and structure[0] is tuple and not any(structure[2]):
+        return tuple(leaves)
     return _build(structure, iter(leaves))
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in flatten(tree)[0] if isinstance(leaf, Tensor)]
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:

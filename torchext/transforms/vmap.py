@@ -7,6 +7,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from torchext._compiler import eagerly
+from torchext._native import C
 from torchext._scopes import check_choice
 from torchext.lazy import Lazy
 from torchext.transforms import regroup, trees
@@ -15,7 +16,6 @@ from torchext.transforms.base import (
     argument_paths,
     check_chunk_size,
     describe,
-    start,
 )
 from torchext.transforms.batch import RANDOMNESS, Batch
 from torchext.transforms.stand_ins import built, when_built
@@ -76,7 +76,6 @@ class Mapped(Transformed):
         return regroup.run_each_chunk(self._batch(args, kwargs), self._chunk_size)
 
     def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
-        start()
         try:
             leaves, dims, structure = trees.flatten_beside(args, self._in_dims)
         except trees.Mismatch as error:
@@ -84,6 +83,18 @@ class Mapped(Transformed):
                 f"vmap: in_dims{error.path} {error}. It must mirror the positional arguments, "
                 "with an int or None for each tensor or container."
             ) from None
+        size, has_stand_ins = C.common_size(leaves, dims), False
+        if size is None:
+            size, has_stand_ins = self._check_each(leaves, dims, structure)
+        out_dims, randomness = self._out_dims, self._randomness
+        return Batch(
+            self._func, leaves, dims, structure, kwargs, size, out_dims, randomness, has_stand_ins
+        )
+
+    def _check_each(
+        self, leaves: list[Any], dims: list[Any], structure: trees.Structure
+    ) -> tuple[int, bool]:
+        """Raises for a leaf that cannot be mapped. Returns the size, and whether any is lazy."""
         size, waiting = None, []
         for i, dim in enumerate(dims):
             if dim is None:
@@ -103,8 +114,7 @@ class Mapped(Transformed):
                 "vmap: there is nothing to map. Pass at least one tensor by position, with an "
                 f"int for it in in_dims (which is {self._in_dims!r})."
             )
-        options = self._out_dims, self._randomness, bool(waiting)
-        return Batch(self._func, leaves, dims, structure, kwargs, size, *options)
+        return size, bool(waiting)
 
     def _check_when_built(
         self,

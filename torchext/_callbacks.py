@@ -3,7 +3,7 @@
 import dis
 import sys
 
-from torchext import _call_site
+from torchext import _call_site, _native
 from torchext._native import C
 from torchext.rules.recipes import find_recipes
 from torchext.transforms import function_hook, loops
@@ -18,13 +18,15 @@ __all__ = [
     "end_loop",
     "find_recipes",
     "push_adapted_hooks",
+    "start",
     "subscript_is_store",
     "tangent_from_backward",
 ]
 
 
-def connect() -> None:
-    C.connect_transforms(sys.modules[__name__])
+def start() -> None:
+    """Before the first transform. Until then, torch is as it would be without us."""
+    _native.require("transforms")
     function_hook.install()
 
 
@@ -45,3 +47,6 @@ def subscript_is_store() -> bool | None:
         return None
     instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
     return {"STORE_SUBSCR": True, "BINARY_SUBSCR": False}.get(instruction)
+
+
+C.connect_transforms(sys.modules[__name__])

@@ -1,0 +1,199 @@
+// The C++'s ways of calling back into Python.
+#include <torch/csrc/DynamicTypes.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
+#include <torch/csrc/utils/tensor_memoryformats.h>
+
+#include "bindings/bindings.h"
+#include "core/call_site.h"
+#include "transforms/host.h"
+
+namespace torchext {
+namespace {
+
+// Python objects that C++ keeps are never released: it may outlive the interpreter.
+py::handle keep(py::object object) {
+  return object.release();
+}
+
+// ---- Boxed values
+
+py::object to_python(const IValue& value, const c10::Argument& argument) {
+  if (value.isInt()) {
+    const auto optional = argument.real_type()->cast<c10::OptionalType>();
+    switch ((optional ? optional->getElementType() : argument.real_type())->kind()) {
+      case c10::TypeKind::ScalarTypeType:
+        return py::cast(value.toScalarType());
+      case c10::TypeKind::LayoutType:
+        return py::reinterpret_borrow<py::object>(
+            reinterpret_cast<PyObject*>(torch::getTHPLayout(value.toLayout())));
+      case c10::TypeKind::MemoryFormatType:
+        return py::cast(value.toMemoryFormat());
+      default:
+        break;
+    }
+  }
+  return torch::jit::toPyObject(value);
+}
+
+// `results` is as the operator would return them: None, one value, or a sequence.
+Stack from_python(const OperatorHandle& op, const py::object& results) {
+  const auto& returns = op.schema().returns();
+  Stack stack;
+  for (size_t i = 0; i < returns.size(); ++i) {
+    const py::object result = returns.size() == 1 ? results : py::object(results[py::int_(i)]);
+    stack.push_back(torch::jit::toIValue(result, returns[i].real_type()));
+  }
+  return stack;
+}
+
+py::tuple arguments_to_python(const OperatorHandle& op, Values arguments) {
+  py::tuple converted(arguments.size());
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    converted[i] = to_python(arguments[i], op.schema().arguments()[i]);
+  }
+  return converted;
+}
+
+void replace_arguments(const OperatorHandle& op, Stack& stack, const py::object& results) {
+  Stack converted = from_python(op, results);
+  torch::jit::drop(stack, op.schema().arguments().size());
+  std::ranges::move(converted, std::back_inserter(stack));
+}
+
+// `function(*arguments)` gives the results, or NotImplemented.
+Substitute to_substitute(py::object function) {
+  if (function.is_none()) {
+    return {};
+  }
+  return [function = keep(std::move(function))](const OperatorHandle& op, Stack& stack) {
+    py::gil_scoped_acquire gil;
+    const py::object results = function(*arguments_to_python(op, arguments_of(op, stack)));
+    if (results.ptr() != Py_NotImplemented) {
+      replace_arguments(op, stack, results);
+    }
+    return results.ptr() != Py_NotImplemented;
+  };
+}
+
+Decomposition to_decomposition(py::object function) {
+  const Substitute substitute = to_substitute(std::move(function));
+  return substitute ? Decomposition(substitute) : Decomposition();
+}
+
+// `function(batch_size, randomness, in_dims, arguments)` gives the results and which of them are
+// shared, or None.
+OptionalRule to_optional_rule(py::object function) {
+  if (function.is_none()) {
+    return {};
+  }
+  return [function = keep(std::move(function))](Call& call) {
+    py::gil_scoped_acquire gil;
+    const auto dim_of = [](const Operand& x) {
+      return x.batched ? py::object(py::int_(0)) : py::none();
+    };
+    py::tuple in_dims(call.arity()), arguments(call.arity());
+    for (size_t i = 0; i < call.arity(); ++i) {
+      if (is_list_of_tensors(call[i])) {
+        py::list dims, values;
+        for (const Operand& operand : call.operands(i)) {
+          dims.append(dim_of(operand));
+          values.append(operand.value);
+        }
+        in_dims[i] = dims;
+        arguments[i] = values;
+      } else {
+        in_dims[i] = dim_of(call.operand(i));
+        arguments[i] = to_python(call.is_tensor(i) ? IValue(call.operand(i).value) : call[i],
+                                 call.op.schema().arguments()[i]);
+      }
+    }
+    const py::object answer = function(call.batch_size, call.randomness, in_dims, arguments);
+    if (answer.is_none()) {
+      return false;
+    }
+    call.returns_all(from_python(call.op, answer[py::int_(0)]));
+    for (const py::handle shared : answer[py::int_(1)]) {
+      call.share_result(shared.cast<size_t>());
+    }
+    return true;
+  };
+}
+
+// The same, where None asks for the loop.
+Rule to_rule(py::object function) {
+  OptionalRule rule = to_optional_rule(std::move(function));
+  return rule ? Rule([rule](Call& call) { rule(call) ? void() : call.loop(); }) : Rule();
+}
+
+// ---- Callbacks
+
+void connect_core(py::object find, py::object warn) {
+  find_call_site = [find = keep(std::move(find))] {
+    py::gil_scoped_acquire gil;
+    const auto [file, line] = find().cast<std::pair<std::string, int>>();
+    return CallSite{file, line};
+  };
+  warn_at = [warn = keep(std::move(warn))](const std::string& message, const CallSite& site) {
+    py::gil_scoped_acquire gil;
+    warn(message, py::make_tuple(site.file, site.line));
+  };
+}
+
+void connect_transforms(py::object callbacks) {
+  const py::handle python = keep(std::move(callbacks));
+  host().start = [python] { python.attr("start")(); };
+  host().find_recipes = [python](const OperatorHandle& op) {
+    py::gil_scoped_acquire gil;
+    const py::object found = python.attr("find_recipes")(name_of(op));
+    return Recipes{to_rule(found.attr("rule")),
+                   to_rule(found.attr("default_rule")),
+                   to_optional_rule(found.attr("deferring_rule")),
+                   to_decomposition(found.attr("decomposition")),
+                   found.attr("faulty").cast<Faulty>(),
+                   to_substitute(found.attr("differentiable_form"))};
+  };
+  host().run_loop = [python](const OperatorHandle& op, const std::function<void()>& loop) {
+    py::gil_scoped_acquire gil;
+    const py::object started = python.attr("begin_loop")(name_of(op));
+    {
+      py::gil_scoped_release no_gil;
+      loop();
+    }
+    python.attr("end_loop")(started);
+  };
+  host().abandon_run = [python] {
+    py::gil_scoped_acquire gil;
+    python.attr("abandon_run")();
+  };
+  host().subscript_is_store = [python]() -> std::optional<bool> {
+    // torch keeps the GIL while it applies an index, and drops it for `item()` and `__index__`.
+    return PyGILState_Check() ? python.attr("subscript_is_store")().cast<std::optional<bool>>()
+                              : std::nullopt;
+  };
+  host().tangent_from_backward = [python](const OperatorHandle& op, Stack& stack) {
+    py::gil_scoped_acquire gil;
+    const py::tuple arguments = arguments_to_python(op, arguments_of(op, stack));
+    replace_arguments(op, stack, python.attr("tangent_from_backward")(name_of(op), arguments));
+  };
+  host().without_gil = [](const std::function<void()>& body) {
+    std::optional<py::gil_scoped_release> no_gil;
+    if (PyGILState_Check()) {
+      no_gil.emplace();
+    }
+    body();
+  };
+  host().push_adapted_hooks = [python](FramePtr frame, FramePtr owner) {
+    py::gil_scoped_acquire gil;
+    python.attr("push_adapted_hooks")(
+        PyFrame{std::move(frame)}, owner ? std::optional(PyFrame{std::move(owner)}) : std::nullopt);
+  };
+}
+
+}  // namespace
+
+void bind_callbacks(py::module_& m) {
+  m.def("connect_core", connect_core);
+  m.def("connect_transforms", connect_transforms);
+}
+
+}  // namespace torchext

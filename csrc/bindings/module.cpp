@@ -1,0 +1,79 @@
+// The Python module, and the settings of autocast and of the autograd fallback.
+#include "autocast/cache.h"
+#include "autocast/region.h"
+#include "bindings/bindings.h"
+#include "fallback/mode.h"
+#include "transforms/front.h"
+
+namespace torchext {
+namespace {
+
+void bind_autocast(py::module_& m) {
+  using namespace autocast;
+  py::enum_<Cast>(m, "Cast", py::module_local())
+      .value("lower_precision", Cast::kLowerPrecision)
+      .value("float32", Cast::kFloat32)
+      .value("float32_dtype_argument", Cast::kFloat32DtypeArgument)
+      .value("float32_overload", Cast::kFloat32Overload)
+      .value("promote", Cast::kPromote)
+      .value("banned", Cast::kBanned)
+      .value("unchanged", Cast::kUnchanged);
+  py::class_<Policy, std::shared_ptr<Policy>>(m, "Policy", py::module_local())
+      .def(py::init())
+      .def("set", [](Policy& self, const std::string& op, Cast cast, std::string detail) {
+        self.set(op, {cast, std::move(detail)});
+      });
+  const auto slot_of = [](Region& region, const std::string& device) -> auto& {
+    return region.policies.at(std::ranges::find(kDevices, at::Device(device).type()) -
+                              kDevices.begin());
+  };
+  py::class_<Region>(m, "Region", py::module_local())
+      .def_readwrite("keeps_cache", &Region::keeps_cache)
+      .def_readwrite("detects_overflow", &Region::detects_overflow)
+      .def("has_policy",
+           [=](Region& self, const std::string& device) { return bool(slot_of(self, device)); })
+      .def("set_policy",
+           [=](Region& self, const std::string& device, std::shared_ptr<Policy> policy) {
+             slot_of(self, device) = std::move(policy);
+           });
+  m.def("copy_region", [] { return current_region() ? *current_region() : Region(); });
+  m.def("exchange_region", exchange_region);
+  m.def("clear_cache", [] {
+    cache().clear();
+    cache().reset_counts();
+  });
+  m.def("cache_info", [] {
+    const CastCache::Info info = cache().info();
+    return std::tuple(info.hits, info.misses, info.bytes);
+  });
+}
+
+void bind_fallback(py::module_& m) {
+  py::enum_<fallback::Mode>(m, "FallbackMode", py::module_local())
+      .value("nothing", fallback::Mode::kNothing)
+      .value("warn", fallback::Mode::kWarn)
+      .value("error", fallback::Mode::kError);
+  m.def("fallback_mode", fallback::current_mode);
+  m.def("set_fallback_mode", fallback::set_mode);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, m) {
+  m.def("install_transforms", raising([] {
+          fallback::install_for_levels();
+          install_transforms();
+        }));
+  m.def("install_autocast", raising([] { autocast::install(); }));
+  m.def("install_fallback", raising([] { fallback::install(); }));
+  // Leaves a class subscriptable, but not a sequence to C code, which Python cannot express.
+  m.def("deny_being_a_sequence", [](py::type type) {
+    reinterpret_cast<PyTypeObject*>(type.ptr())->tp_as_sequence->sq_item = nullptr;
+  });
+  bind_callbacks(m);
+  bind_transforms(m);
+  bind_autocast(m);
+  bind_fallback(m);
+}
+
+}  // namespace torchext

@@ -1,0 +1,84 @@
+"""An LSTM's recurrence with a backward of its own, for a first derivative.
+
+Autograd would run some twenty operators for each step, and one product for the recurrent weight.
+Here all that does not depend on the incoming gradient is computed for all steps at once.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchext._native import C
+from torchext.rules.support import aten
+from torchext.transforms.reverse import vjp
+
+
+def applies(*tensors: Tensor) -> bool:
+    """Whether the innermost level is a `grad`, and no other derivative is being taken."""
+    frame, first = C.current_frame(), tensors[0]
+    return (
+        frame is not None
+        and frame.level.kind == "grad"
+        and C.derivatives_of(tensors) == (True, False)
+        and not any(C.derivatives_of([frame.level.peel(x)[0] for x in tensors]))
+        and first.dtype in (torch.float32, torch.float64)
+        and all(x.dtype == first.dtype for x in tensors)
+        and not (first.is_meta or torch.is_autocast_enabled(first.device.type))
+    )
+
+
+class Recurrence(torch.autograd.Function):
+    """From the gates' share of the input (T,N,4H) to every hidden state and the last memory.
+
+    `stepwise` computes the same from plain operators, in case the backward is differentiated.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, stepwise: Callable[..., Any], steps: Tensor, h: Tensor, c: Tensor, weight: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        inputs, recurrent, size = (steps, h, c, weight), weight.t(), c.shape[-1]
+        hs, cs, gates, news = [h], [c], [], []
+        for step in steps.unbind():
+            raw = torch.addmm(step, hs[-1], recurrent)
+            gates.append(raw.sigmoid())
+            # Contiguous, or tanh is not vectorized.
+            news.append(raw.narrow(-1, 2 * size, size).contiguous().tanh())
+            admit, keep, _, show = gates[-1].chunk(4, -1)
+            cs.append(torch.addcmul(keep * cs[-1], admit, news[-1]))
+            hs.append(show * cs[-1].tanh())
+        hidden, memory = torch.stack(hs), torch.stack(cs)
+        ctx.stepwise = stepwise
+        ctx.save_for_backward(*inputs, hidden, memory, torch.stack(gates), torch.stack(news))
+        return hidden[1:].clone(), cs[-1]
+
+    @staticmethod
+    def backward(ctx: Any, grad_hidden: Tensor, dc: Tensor) -> Any:  # type: ignore[override]
+        *inputs, hidden, memory, gates, new = ctx.saved_tensors
+        if any(C.derivatives_of([*inputs, grad_hidden, dc])):
+            return None, *vjp(ctx.stepwise, *inputs)[1]((grad_hidden, dc))
+        weight = inputs[3]
+        admit, keep, _, show = gates.chunk(4, -1)
+        shown = memory[1:].tanh()
+        # The memory's derivative by three gates, and the hidden state's by the fourth and by it.
+        slopes = [
+            aten.sigmoid_backward(new, admit),
+            aten.sigmoid_backward(memory[:-1], keep),
+            aten.tanh_backward(admit, new),
+            aten.sigmoid_backward(shown, show),
+        ]
+        by_step = torch.cat(slopes, -1), aten.tanh_backward(show, shown), keep, grad_hidden
+        del slopes, shown
+
+        grads: list[Tensor] = []
+        for slope, through, kept, dh in reversed(list(zip(*(x.unbind() for x in by_step)))):
+            dh = torch.addmm(dh, grads[-1], weight) if grads else dh
+            dc = torch.addcmul(dc, dh, through)
+            grads.append(torch.cat([dc, dc, dc, dh], -1) * slope)
+            dc = dc * kept
+        _, _, of_h, _, of_weight = ctx.needs_input_grad
+        dh, steps = grads[-1] @ weight if of_h else None, torch.stack(grads[::-1])
+        dw = steps.flatten(0, 1).t() @ hidden[:-1].flatten(0, 1) if of_weight else None
+        return None, steps, dh, dc, dw

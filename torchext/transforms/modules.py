@@ -1,0 +1,105 @@
+"""`functional_call`. It is torch's, with a short way for the usual call.
+
+torch's walks the module three times and checks every name twice, which on a small model takes as
+long as the forward pass. This one walks it once, and leaves every other case and all errors to it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# A module's table of parameters or of buffers, a key in it, and what it holds there.
+Slot = tuple[Any, str, Any]
+
+_REFUSED = (torch.jit.ScriptModule, nn.DataParallel)
+
+
+def functional_call(
+    module: nn.Module,
+    parameter_and_buffer_dicts: dict[str, Tensor] | Sequence[dict[str, Tensor]],
+    args: Any = None,
+    kwargs: dict[str, Any] | None = None,
+    *,
+    tie_weights: bool = True,
+    strict: bool = False,
+) -> Any:
+    """Calls `module` with other parameters and buffers, as `torch.func.functional_call` does.
+
+    Args:
+        parameter_and_buffer_dicts: Tensors by their names in `module`, in one dict or several.
+        args: The positional arguments as a tuple, or the only one.
+        tie_weights: A value given for one name of a tied tensor serves for all its names.
+        strict: Raise unless the names are exactly those of `module`.
+    """
+    usual = (
+        not torch.compiler.is_compiling()
+        and tie_weights
+        and not strict
+        and isinstance(module, nn.Module)
+        and not isinstance(module, _REFUSED)
+        and not torch.jit.is_tracing()
+    )
+    if usual and (given := _merged(parameter_and_buffer_dicts)) is not None:
+        slots: dict[str, Slot] = {}
+        _find_slots(module, "", slots)
+        if (values := _by_original(given, slots)) is not None:
+            args = args if isinstance(args, tuple) else () if args is None else (args,)
+            return call_swapped(module, given, slots, values, args, kwargs or {})
+    return torch.func.functional_call(
+        module, parameter_and_buffer_dicts, args, kwargs, tie_weights=tie_weights, strict=strict
+    )
+
+
+def _merged(dicts: Any) -> dict[str, Tensor] | None:
+    if isinstance(dicts, dict):
+        return dicts
+    if not isinstance(dicts, tuple | list) or not all(isinstance(each, dict) for each in dicts):
+        return None
+    merged = {name: value for each in dicts for name, value in each.items()}
+    return merged if len(merged) == sum(map(len, dicts)) else None
+
+
+def _find_slots(module: nn.Module, prefix: str, slots: dict[str, Slot]) -> None:
+    for table in (module._parameters, module._buffers):
+        for key, held in table.items():
+            if held is not None:
+                slots[prefix + key] = table, key, held
+    for key, child in module._modules.items():
+        if child is not None:
+            _find_slots(child, f"{prefix}{key}.", slots)
+
+
+def _by_original(given: dict[str, Tensor], slots: dict[str, Slot]) -> dict[int, Tensor] | None:
+    """Each value by the id of the tensor that it replaces, which is the same for tied names."""
+    values: dict[int, Tensor] = {}
+    for name, value in given.items():
+        known = name in slots and isinstance(value, Tensor)
+        if not known or values.setdefault(id(slots[name][2]), value) is not value:
+            return None
+    return values
+
+
+def call_swapped(
+    module: nn.Module,
+    parameters_and_buffers: dict[str, Tensor],
+    slots: dict[str, Slot],
+    values: dict[int, Tensor],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """A checkpoint finds this call on the stack, and reads the first two arguments."""
+    swapped = [slot for slot in slots.values() if id(slot[2]) in values]
+    try:
+        for table, key, original in swapped:
+            table[key] = values[id(original)]
+        return module(*args, **kwargs)
+    finally:
+        # The module may have assigned to a buffer, and the caller's dict then gets the new one.
+        for name in parameters_and_buffers:
+            table, key, _ = slots[name]
+            if key in table:
+                parameters_and_buffers[name] = table[key]
+        for table, key, original in swapped:
+            table[key] = original

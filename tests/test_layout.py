@@ -9,7 +9,8 @@ import torchext
 PACKAGE = Path(torchext.__file__).parent
 # A part may import those on the lines above its own.
 PARTS = [
-    {"build", "_call_site", "_compat", "_operators"},
+    {"_call_site", "_compat", "_operators"},
+    {"build"},
     {"_native", "_compiler"},
     {"_scopes", "lazy"},
     {"transforms", "amp", "autograd_fallback"},

@@ -1,9 +1,8 @@
 """What the C++ calls in Python. The bindings look these names up in this module."""
 
-import dis
 import sys
 
-from torchext import _call_site, _native
+from torchext import _call_site, _compat, _native
 from torchext._native import C
 from torchext.rules.recipes import find_recipes
 from torchext.transforms import function_hook, loops
@@ -41,12 +40,8 @@ def abandon_run() -> None:
 
 
 def subscript_is_store() -> bool | None:
-    """Whether the caller is running `a[i] = b` or `a[i]`; None if it is running anything else."""
     frame = sys._getframe().f_back
-    if frame is None:
-        return None
-    instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
-    return {"STORE_SUBSCR": True, "BINARY_SUBSCR": False}.get(instruction)
+    return None if frame is None else _compat.subscript_is_store(frame)
 
 
 C.connect_transforms(sys.modules[__name__])

@@ -145,8 +145,15 @@ class Back {
     }
     size_t index = 0;
     wrap_results([&](size_t, Tensor& result) {
-      // A view of an outside tensor is one too. Nested tensors cannot be wrapped.
-      if ((viewed_.defined() && !ours(viewed_)) || result.is_nested()) {
+      if (result.is_nested()) {
+        return;  // Nested tensors cannot be wrapped.
+      }
+      if (viewed_.defined() && !ours(viewed_)) {
+        // A view of an outside tensor is one too, but `detach()` may start a graph of this level.
+        if (facts_.detaches && level_.kind == Transform::kGrad) {
+          result = wrap_outsider(frame_.level, result);
+          ours(result)->fresh = true;
+        }
         return;
       }
       result = wrap_result(std::move(result), /*batched=*/false);

@@ -59,6 +59,7 @@ Operator::Operator(const OperatorHandle& op)
       reshapes_in_place(op.hasTag(at::Tag::inplace_view)) {
   const std::string name = name_of(op);
   moves_tangent = name == "aten::_make_dual" || name == "aten::_fw_primal";
+  detaches = name == "aten::detach";
   linear = name == "aten::linear";
   const auto& arguments = op.schema().arguments();
   bool has_out = false;

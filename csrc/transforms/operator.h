@@ -57,6 +57,8 @@ struct Operator {
   bool pure_rule;
   // Is `aten::linear`. See `linear.h`.
   bool linear;
+  // Is `aten::detach`.
+  bool detaches;
   // Attaches or removes a forward-mode tangent.
   bool moves_tangent;
   // The argument that the results are views of, or -1.

@@ -15,8 +15,8 @@ import pytest
 import torch
 
 import torchext.build
+from torchext._compat import TESTED_TORCH
 from torchext.build import BuildError, cache, ensure_built, extension_flags, fingerprint
-from torchext.build.compile import TESTED_TORCH
 
 TREE = {
     "core/prelude.h": '#define PUBLIC extern "C" __attribute__((visibility("default")))\n',
@@ -76,6 +76,7 @@ class Project:
         package = self.folder / "torchext"
         if not package.exists():
             shutil.copytree(Path(torchext.build.__file__).parent, package / "build")
+            shutil.copy(torchext._compat.__file__, package)
             (package / "__init__.py").write_text("from torchext.build import load\nC = load()\n")
             self.write("module.cpp", MODULE)
         with open(output, "w") as file:

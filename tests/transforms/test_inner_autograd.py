@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torchext import (
     autograd_fallback_mode,
+    debug,
     functional_call,
     grad,
     hessian,
@@ -172,6 +173,31 @@ def test_forces_inside_can_be_trained_outside():
         return torch.autograd.grad(net(position).sum(), position, create_graph=True)[0]
 
     assert_close(grads_after(vmap, force, net, x), grads_after(loop, force, net, x))
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_forces_on_an_argument_that_grad_does_not_differentiate(mapped):
+    def loss(weight, position):
+        position = position.detach().requires_grad_()
+        energy = (position @ weight).tanh().sum()
+        return torch.autograd.grad(energy, position, create_graph=True)[0].square().sum()
+
+    args = torch.randn(3, 2), torch.randn(4, 3)
+    ours, expected = grad(loss), gradient(loss)
+    if mapped:
+        ours, expected = vmap(ours, (None, 0)), loop(expected, (None, 0))
+    assert_close(ours(*args), expected(*args))
+
+
+def test_an_outsider_detached_in_grad_stays_its_plain_alias():
+    outside, kept = torch.zeros(3), []
+
+    def loss(x):
+        kept.append(outside.detach().add_(1))
+        return (x * outside).sum()
+
+    assert_close(grad(loss)(torch.randn(3)), torch.ones(3))
+    assert debug.level_of(kept[0]) is None and kept[0].data_ptr() == outside.data_ptr()
 
 
 def test_an_operator_with_no_derivative_but_a_kernel_of_torch_operators(define):

@@ -15,11 +15,11 @@ from pathlib import Path
 
 import torch
 
+from torchext._compat import TESTED_TORCH
 from torchext.build import cache, fingerprint, tools
 from torchext.build.fingerprint import Sources
 from torchext.build.tools import BuildError
 
-TESTED_TORCH = "2.11 to 2.13"
 PRELUDE = "core/prelude.h"
 
 

@@ -45,7 +45,10 @@ def extra_flags() -> list[str]:
 def compile_flags() -> list[str]:
     abi = int(torch.compiled_with_cxx11_abi())
     base = ["-std=c++20", "-O2", "-fPIC", "-DNDEBUG", f"-D_GLIBCXX_USE_CXX11_ABI={abi}"]
-    return [*base, "-fvisibility=hidden", "-Wall", "-Wno-attributes", *extra_flags()]
+    # GCC sees uninitialized reads in torch's `std::optional`s, where there are none. Clang does
+    # not know that warning.
+    quiet = ["-Wno-attributes", "-Wno-maybe-uninitialized", "-Wno-unknown-warning-option"]
+    return [*base, "-fvisibility=hidden", "-Wall", *quiet, *extra_flags()]
 
 
 def toolchain() -> str:

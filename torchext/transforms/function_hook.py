@@ -14,16 +14,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import Function, _SingleLevelFunction
-from torch.utils import checkpoint
 
+from torchext._compat import CHECKPOINT_INPUTS
 from torchext._native import C
 from torchext.transforms import trees
 from torchext.transforms.base import is_differentiable
 from torchext.transforms.function_nodes import Context, Mapping, Node, as_tuple, named_like
 from torchext.transforms.user_rules import VmapInfo, move_to_front
-
-# Older versions of `checkpoint` keep their inputs on this node, which no gradient ever crosses.
-_CHECKPOINT_INPUTS = getattr(checkpoint, "_NoopSaveInputs", None)
 
 
 def install() -> None:
@@ -44,7 +41,7 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
             "An autograd.Function cannot be used where transforms of torchext and of torch.func "
             "are nested. Use torchext for every transform in the nest."
         )
-    if cls is _CHECKPOINT_INPUTS:
+    if cls is CHECKPOINT_INPUTS:
         held = []
         with forward_ad._set_fwd_grad_enabled(False):
             C.run_with_adapted_hooks(lambda: held.append(_torch_apply(cls, *args, **kwargs)))

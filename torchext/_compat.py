@@ -3,12 +3,18 @@
 import dis
 from types import FrameType
 
+from torch.autograd import Function
 from torch.utils import checkpoint
 
 TESTED_TORCH = "2.11 to 2.16"
 
 # Older versions of `checkpoint` keep their inputs on this Function, which no gradient ever crosses.
 CHECKPOINT_INPUTS = getattr(checkpoint, "_NoopSaveInputs", None)
+
+
+def takes_boxed_grads(cls: type[Function]) -> bool:
+    """Whether its `backward` wants the gradients as one list, which older versions never give."""
+    return hasattr(Function, "boxed_grads_call") and getattr(cls, "boxed_grads_call", False)
 
 
 def subscript_is_store(frame: FrameType) -> bool | None:

@@ -21,7 +21,16 @@ auto raising(Function function) {
   return torch::wrap_pybind_function(function);
 }
 
+// Takes the result of a call to Python's C API.
+inline py::object steal_or_throw(PyObject* result) {
+  if (!result) {
+    throw py::error_already_set();
+  }
+  return py::reinterpret_steal<py::object>(result);
+}
+
 void bind_callbacks(py::module_& m);
+void bind_function_hook(py::module_& m);
 void bind_transforms(py::module_& m);
 
 }  // namespace torchext

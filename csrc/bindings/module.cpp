@@ -71,6 +71,7 @@ PYBIND11_MODULE(_C, m) {
     reinterpret_cast<PyTypeObject*>(type.ptr())->tp_as_sequence->sq_item = nullptr;
   });
   bind_callbacks(m);
+  bind_function_hook(m);
   bind_transforms(m);
   bind_autocast(m);
   bind_fallback(m);

@@ -29,11 +29,7 @@ PyLevel make_level(Transform kind) {
 }
 
 py::object call(py::handle function, py::handle args, py::handle kwargs) {
-  PyObject* result = PyObject_Call(function.ptr(), args.ptr(), kwargs ? kwargs.ptr() : nullptr);
-  if (!result) {
-    throw py::error_already_set();
-  }
-  return py::reinterpret_steal<py::object>(result);
+  return steal_or_throw(PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr()));
 }
 
 Tensor settled(Tensor tensor) {

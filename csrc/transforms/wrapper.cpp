@@ -5,6 +5,7 @@
 #include "core/arguments.h"
 #include "core/keys.h"
 #include "transforms/fresh.h"
+#include "transforms/front.h"
 #include "transforms/functional.h"
 #include "transforms/inner_autograd.h"
 #include "transforms/split.h"
@@ -32,6 +33,16 @@ bool is_constant_wrapper(const Tensor& tensor) {
   const Wrapper* wrapper = Wrapper::of(tensor);
   return wrapper && wrapper->level()->running() && !wrapper->batched() && !tensor.requires_grad() &&
          !has_tangent(tensor);
+}
+
+// Autograd's own shallow copies keep the history of the levels below, and `Tensor.data` cuts it at
+// every level. Only that and the kernel of a view such as `detach` ask for frozen metadata.
+bool is_for_data(bool mutable_metadata) {
+  if (mutable_metadata) {
+    return false;
+  }
+  const Pending* pending = thread_state().pending;
+  return !pending || !pending->facts.is_view();
 }
 
 }  // namespace
@@ -225,22 +236,18 @@ c10::intrusive_ptr<c10::TensorImpl> Wrapper::shallow_copy_and_detach(
   copy->fresh = fresh;
   copy->drawn = drawn;
   copy->lineage = lineage_of(const_cast<Wrapper&>(*this));
+  if (is_for_data(mutable_metadata) && level_->kind != Transform::kFunctionalize) {
+    copy->value_ = copy->value_.variable_data();
+    if (copy->lineage) {
+      copy->lineage = detached_lineage(std::move(copy->lineage));
+    }
+  }
   return copy;
 }
 
 c10::intrusive_ptr<c10::TensorImpl> Wrapper::shallow_copy_and_detach(c10::VariableVersion&& version,
                                                                      bool mutable_metadata) const {
-  auto copy = shallow_copy_and_detach(version, mutable_metadata);
-  // Autograd's own copies keep the history of the levels below. Only `Tensor.data` asks for this
-  // form, and it cuts the history at every level.
-  if (level_ && !mutable_metadata && level_->kind != Transform::kFunctionalize) {
-    auto& data = static_cast<Wrapper&>(*copy);
-    data.value_ = data.value_.variable_data();
-    if (data.lineage) {
-      data.lineage = detached_lineage(std::move(data.lineage));
-    }
-  }
-  return copy;
+  return shallow_copy_and_detach(version, mutable_metadata);
 }
 
 // `self.data = other`. The front has checked that both belong to one level.

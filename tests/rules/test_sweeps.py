@@ -30,6 +30,18 @@ RAISING = {
 if torch.__version__ < "2.13":
     RAISING |= {"nn.functional.grid_sample", "grid_sampler_2d", "grid_sampler_3d"}
 
+# With whether this torch must have it.
+NOT_IN_EVERY_TORCH = {
+    "cholesky": torch.__version__ < "2.14",
+    **dict.fromkeys(
+        ("_upsample_lanczos2d_aa", "_upsample_lanczos2d_aa_backward"), torch.__version__ >= "2.13"
+    ),
+    **dict.fromkeys(
+        ("_upsample_inter_area2d", "linalg_matrix_sqrth", "linalg_polar"),
+        torch.__version__ >= "2.16",
+    ),
+}
+
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_operator(name):
@@ -78,5 +90,4 @@ def test_every_rule_names_an_operator():
             _operators.by_name(name)
         except AttributeError:
             missing.add(name.removeprefix("aten::"))
-    added_since_2_11 = {"_upsample_lanczos2d_aa", "_upsample_lanczos2d_aa_backward"}
-    assert missing <= (added_since_2_11 if torch.__version__ < "2.13" else set())
+    assert missing <= {name for name, present in NOT_IN_EVERY_TORCH.items() if not present}

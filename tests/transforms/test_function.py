@@ -202,6 +202,60 @@ def test_a_function_as_an_autograd_kernel(define):
     check_gradients(op, randn(4, 3), randn(3), in_dims=(0, None))
 
 
+def test_keywords_take_their_positions():
+    class Scaled(Function):
+        @staticmethod
+        def forward(ctx, x, w, unused=None, *, named=None):
+            ctx.save_for_backward(x, w)
+            return x * w
+
+        @staticmethod
+        def backward(ctx, g):
+            return tuple(g * saved.cos() for saved in ctx.saved_tensors)
+
+    x, w = randn(3), randn(3)
+    if torch.__version__ < "2.13":
+        assert "no keyword" in message_of(grad(lambda x: Scaled.apply(x, w=w).sum()), x)
+        return
+    assert_close(grad(lambda w: Scaled.apply(x, w=w).sum())(w), w.cos())
+    assert "`named` has no position" in message_of(vmap(lambda x: Scaled.apply(x, w, named=x)), x)
+
+
+@pytest.mark.skipif(not hasattr(Function, "boxed_grads_call"), reason="torch is too old for it")
+def test_a_backward_that_takes_its_gradients_in_a_list():
+    class Boxed(Function):
+        boxed_grads_call = True
+
+        @staticmethod
+        def forward(ctx, x):
+            return x.sin(), x.cos()
+
+        @staticmethod
+        def backward(ctx, grads):
+            return 2 * grads.pop() + grads.pop()
+
+    check_gradients(lambda x: torch.mul(*Boxed.apply(x)), randn(2, 3))
+
+
+@pytest.mark.skipif(
+    not hasattr(Function, "set_output_grad_dtype"), reason="torch is too old for it"
+)
+def test_gradient_buffers_and_declared_gradient_dtypes():
+    class Declared(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.set_output_grad_dtype(torch.float32)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, g):
+            assert g.dtype == torch.float32 and ctx.input_grad_buffers == (None,)
+            return 2 * g.double()
+
+    x = randn(2, 3)
+    assert_close(vmap(grad(lambda x: Declared.apply(x).sum()))(x), torch.full_like(x, 2))
+
+
 def test_too_few_gradients():
     class Short(OldStyle):
         @staticmethod

@@ -32,7 +32,7 @@ _CPU = {
         linalg_eigvals linalg_eigvalsh linalg_householder_product linalg_inv linalg_inv_ex
         linalg_lstsq linalg_matrix_rank linalg_matrix_rank.atol_rtol_float
         linalg_matrix_rank.atol_rtol_tensor linalg_matrix_rank.tol_tensor linalg_qr linalg_solve
-        linalg_svd linalg_svdvals linalg_tensorinv linalg_tensorsolve
+        linalg_svd linalg_svdvals linalg_tensorinv linalg_tensorsolve linalg_matrix_sqrth
 
         cdist prod prod.dim_int prod.dim_Dimname quantile quantile.scalar nanquantile
         nanquantile.scalar fake_quantize_per_tensor_affine
@@ -56,6 +56,7 @@ _CUDA = {
 
         layer_norm native_layer_norm group_norm rms_norm renorm
         frobenius_norm.dim nuclear_norm nuclear_norm.dim cosine_similarity dist pdist cdist
+        linalg_matrix_sqrth
 
         binary_cross_entropy_with_logits cosine_embedding_loss hinge_embedding_loss huber_loss
         kl_div l1_loss margin_ranking_loss mse_loss multi_margin_loss multilabel_margin_loss

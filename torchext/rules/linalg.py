@@ -43,7 +43,7 @@ def stacks(*cores: int) -> Function:
 rule("""
     linalg_cholesky_ex cholesky cholesky_inverse linalg_inv_ex linalg_qr geqrf
     linalg_lu linalg_lu_factor_ex linalg_ldl_factor_ex linalg_eig _linalg_eigvals _linalg_eigh
-    _linalg_svd _linalg_det _linalg_slogdet
+    _linalg_svd _linalg_det _linalg_slogdet linalg_matrix_sqrth linalg_polar
 """)(stacks(2))
 rule("cholesky_solve _cholesky_solve_helper linalg_solve_triangular triangular_solve")(stacks(2, 2))
 rule("_cdist_forward _euclidean_dist")(stacks(2, 2))

@@ -24,18 +24,10 @@ from torchext.transforms.user_rules import VmapInfo, move_to_front
 
 
 def install() -> None:
-    # `Function.apply` ends by calling this, so references to `apply` taken earlier get here too.
-    _SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]
+    C.hook_function_apply(_apply)
 
 
-def _torch_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
-
-
-def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    frame = C.current_frame()
-    if frame is None:
-        return _torch_apply(cls, *args, **kwargs)
+def _apply(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
     if torch._C._are_functorch_transforms_active():
         raise RuntimeError(
             "An autograd.Function cannot be used where transforms of torchext and of torch.func "
@@ -44,14 +36,24 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     if cls is CHECKPOINT_INPUTS:
         held = []
         with forward_ad._set_fwd_grad_enabled(False):
-            C.run_with_adapted_hooks(lambda: held.append(_torch_apply(cls, *args, **kwargs)))
+            C.run_with_adapted_hooks(lambda: held.append(C.unhooked_apply(cls, args)))
         return held[0]
-    if kwargs:
-        context = () if _has_setup_context(cls) else (None,)
-        bound = inspect.signature(cls.forward).bind(*context, *args, **kwargs)
-        bound.apply_defaults()
-        args = bound.args[len(context) :]
-    return _Application(cls, frame, args).run()
+    if kwargs or _has_setup_context(cls):
+        args = _by_position(cls, args, kwargs or {})
+    return _Application(cls, C.current_frame(), args).run()
+
+
+def _by_position(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    context = () if _has_setup_context(cls) else (None,)
+    bound = inspect.signature(cls.forward).bind(*context, *args, **kwargs)
+    if not context:
+        bound.apply_defaults()  # `setup_context` expects every input.
+    if unplaced := [name for name in bound.kwargs if name in kwargs]:
+        raise TypeError(
+            f"{cls.__name__}.apply: `{unplaced[0]}` has no position among the inputs. Make it a "
+            "positional parameter of forward, and pass every argument before it."
+        )
+    return bound.args[len(context) :]
 
 
 def _has_setup_context(cls: Any) -> bool:
@@ -129,7 +131,8 @@ class _Application:
 
         def run_rule() -> tuple[list[Any], list[bool], trees.Structure]:
             info = VmapInfo(level.batch_size, level.randomness.name)
-            answer = self.cls.vmap(info, in_dims, *trees.unflatten(structure, peeled.values[-1]))
+            args = trees.unflatten(structure, peeled.values[-1])
+            answer = self.cls.vmap(info, in_dims, *args)
             return move_to_front(f"{self.cls.__name__}.vmap", answer, level.batch_size)
 
         values, batched, result_structure = self._at_depth(depth + 1, run_rule)
@@ -237,8 +240,9 @@ class _Application:
             node.saved, node.saved_for_forward = saved.values[depth], for_forward.values[depth]
 
             def attach(depth: int = depth, node: Node = node) -> None:
+                inputs = node, *self._variables_at(depth)
                 with forward_ad._set_fwd_grad_enabled(self._has_tangents_at(depth)):
-                    _torch_apply(named_like(self.cls.__name__), node, *self._variables_at(depth))
+                    C.unhooked_apply(named_like(self.cls.__name__), inputs)
 
             self._at_depth(depth, attach)
             node.forget_tensors()

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import Function, FunctionCtx
 
+from torchext._compat import takes_boxed_grads
 from torchext.transforms.base import is_differentiable
 from torchext.transforms.tangents import transpose
 
@@ -29,6 +30,12 @@ class Context(FunctionCtx):
     saved_tensors: Sequence[Any] = ()
     needs_input_grad: Sequence[bool] = ()
     materialize_grads = True
+    output_grad_dtypes: Any = None
+
+    @property
+    def _input_grad_buffers(self) -> tuple[None, ...]:
+        # A buffer would hold one level's physical gradient, and a backward must cope with none.
+        return (None,) * len(self.needs_input_grad)
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,8 @@ class Node:
     def _user_backward(self, context: Context, grads: Any) -> list[Any]:
         cls, needs = self.cls, context.needs_input_grad
         method = cls.backward if cls.vjp is Function.vjp else cls.vjp
+        if takes_boxed_grads(cls):
+            grads = [list(grads)]
         results = as_tuple(method(context, *grads))
         if len(results) < len(needs) or any(x is not None for x in results[len(needs) :]):
             raise RuntimeError(
@@ -162,6 +171,8 @@ class _AtOneLevel(Function):
         ctx.save_for_backward(*node.saved)
         ctx.set_materialize_grads(node.context.materialize_grads)
         ctx.mark_non_differentiable(*(y for y, c in zip(node.outputs, node.constant) if c))
+        if node.context.output_grad_dtypes is not None:
+            ctx.set_output_grad_dtype(*node.context.output_grad_dtypes)
         written = (y for y, dirty in zip(node.outputs, node.dirty) if dirty)
         ctx.mark_dirty(*(y for y in written if any(y is x for x in inputs)))
         return tuple(node.outputs)

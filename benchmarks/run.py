@@ -45,6 +45,7 @@ def main() -> None:
     if options.device != "cpu":
         torch.set_default_device(options.device)
     warnings.filterwarnings("ignore", module="torch")  # The peer's notes on its own fallback.
+    warnings.filterwarnings("ignore", "Full backward hook")  # torch's on how Opacus works.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
     print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads\n")

@@ -1,11 +1,12 @@
 """What the C++ calls in Python. The bindings look these names up in this module."""
 
 import sys
+import threading
 
 from torchext import _call_site, _compat, _native
 from torchext._native import C
 from torchext.rules.recipes import find_recipes
-from torchext.transforms import function_hook, loops
+from torchext.transforms import function_hook, loops, probes
 from torchext.transforms.batch import Abandon
 from torchext.transforms.loops import conclude as end_loop
 from torchext.transforms.saved_tensors import push_adapted_hooks
@@ -22,11 +23,16 @@ __all__ = [
     "tangent_from_backward",
 ]
 
+_probed = threading.Lock()
+
 
 def start() -> None:
     """Before the first transform. Until then, torch is as it would be without us."""
     _native.require("transforms")
     function_hook.install()
+    # The probes are transforms, and so come here themselves.
+    if _compat.TORCH_IS_NEWER and _probed.acquire(blocking=False):
+        probes.warn_of_failures()
 
 
 def begin_loop(operator: str) -> loops.Event:

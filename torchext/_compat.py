@@ -3,10 +3,12 @@
 import dis
 from types import FrameType
 
+import torch
 from torch.autograd import Function
 from torch.utils import checkpoint
 
 TESTED_TORCH = "2.11 to 2.16"
+TORCH_IS_NEWER = torch.__version__ >= "2.17.0.dev0"
 
 # Older versions of `checkpoint` keep their inputs on this Function, which no gradient ever crosses.
 CHECKPOINT_INPUTS = getattr(checkpoint, "_NoopSaveInputs", None)

@@ -233,6 +233,23 @@ except RuntimeError as error:
     assert "the dispatch key AutocastPrivateUse1 is already held by a fallback (previous" in output
 
 
+@pytest.mark.parametrize("hooked", [True, False])
+def test_a_newer_torch_is_probed_at_the_first_transform(hooked):
+    run_script(f"""
+import warnings, torch, torchext
+torchext._compat.TORCH_IS_NEWER = True
+if not {hooked}:
+    # As if `Function.apply` had found another route.
+    torchext.transforms.function_hook.install = lambda: None
+with warnings.catch_warnings(record=True) as caught, torch.inference_mode():
+    warnings.simplefilter("always")
+    for _ in range(2):
+        assert torchext.vmap(torch.neg)(torch.ones(2)).tolist() == [-1, -1]
+found = ["raise for autograd.Function. Use torch" in str(each.message) for each in caught]
+assert found == ([] if {hooked} else [True]), [str(each.message) for each in caught]
+""")
+
+
 def test_importing_changes_nothing_and_exit_is_clean():
     run_script("""
 import torch

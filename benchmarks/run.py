@@ -14,7 +14,11 @@ for _more in ("language_model", "clipping", "compiled", "sizes"):
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.3g} µs" if seconds < 1e-3 else f"{seconds * 1e3:.3g} ms"
+    # Below 999.5, three digits need no exponent.
+    for unit, scale in (("µs", 1e6), ("ms", 1e3)):
+        if seconds * scale < 999.5:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds:.3g} s"
 
 
 def draw(ratios: dict[str, tuple[float, float | None]], path: str) -> None:
@@ -44,8 +48,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.device != "cpu":
         torch.set_default_device(options.device)
-    warnings.filterwarnings("ignore", module="torch")  # The peer's notes on its own fallback.
-    warnings.filterwarnings("ignore", "Full backward hook")  # torch's on how Opacus works.
+    # torch's notes on its own fallback, and on how Opacus works.
+    warnings.filterwarnings("ignore", "There is a performance drop|Full backward hook")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
     print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads\n")

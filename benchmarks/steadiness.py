@@ -3,6 +3,7 @@
 import contextlib
 import os
 import resource
+import statistics
 import subprocess
 import sys
 
@@ -12,14 +13,15 @@ from workloads import convolutions, hessians, lstm, mlp, small_mlp, transformer
 
 import torchext
 
+# Times itself whenever it reads a line.
 _PLAIN_CODE = """
-import timeit, torch
+import sys, timeit, torch
 x = torch.ones(4)
-def best(): return min(timeit.repeat(lambda: (x * x).sin_().sum(), number=2000, repeat=50))
-before = best()
-import torchext
-torchext.vmap(torch.sin)(x)
-print(f"{best() / before:.2f}")
+if sys.argv[1] == "with":
+    import torchext
+    torchext.vmap(torch.sin)(x)
+for _ in sys.stdin:
+    print(timeit.timeit(lambda: (x * x).sin_().sum(), number=2000), flush=True)
 """
 
 
@@ -58,11 +60,27 @@ def memory_over_many_calls() -> None:
         print(f"100,000 calls{label}: the process grew by {peaks[1] - peaks[0]} KiB")
 
 
+def plain_code_beside_torchext() -> None:
+    def start(which: str) -> subprocess.Popen[str]:
+        command = [sys.executable, "-c", _PLAIN_CODE, which]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def turn(process: subprocess.Popen[str]) -> float:
+        print(file=process.stdin, flush=True)
+        return float(process.stdout.readline())
+
+    # A process's memory layout alone moves its speed by a few percent, so there are several pairs.
+    ratios = []
+    for _ in range(5):
+        with start("with") as ours, start("without") as plain:
+            ratios += [turn(ours) / turn(plain) for _ in range(100)]
+    print(f"plain torch code after using torchext: {statistics.median(ratios):.2f} times the time")
+
+
 if __name__ == "__main__":
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     # First, while the process's peak is still its present size.
     memory_over_many_calls()
     growth_with_the_batch()
     chunks_bound_memory()
-    ratio = subprocess.check_output([sys.executable, "-c", _PLAIN_CODE], text=True).strip()
-    print(f"plain torch code after importing and using torchext: {ratio} times the time")
+    plain_code_beside_torchext()

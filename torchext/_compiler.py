@@ -37,7 +37,11 @@ _lock = threading.Lock()
 def eagerly(function: Callable[P, T]) -> Callable[P, T]:
     """For a transform. Compiled functions inside it run eagerly too, as they would get wrappers."""
 
-    def with_stance(*args: P.args, **kwargs: P.kwargs) -> T:
+    # One frame, where `never_compiled` would add a second to every call.
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if is_dynamo_compiling() or get_eval_frame_callback() is not None:
+            return disabled(*args, **kwargs)
         frames: Any = sys.modules.get("torch._dynamo.eval_frame")
         if frames is None:
             return function(*args, **kwargs)
@@ -54,4 +58,5 @@ def eagerly(function: Callable[P, T]) -> Callable[P, T]:
                 if not _stance.running:
                     frames._stance = _stance.outer
 
-    return never_compiled(functools.wraps(function)(with_stance))
+    disabled = torch._disable_dynamo(call)
+    return call

@@ -51,6 +51,44 @@ Tensor wrap_input(const LevelPtr& level, const Tensor& tensor, std::optional<int
   return wrapped;
 }
 
+// A new level, and `leaves` with each tensor that has a dimension in `dims` wrapped for it.
+py::tuple start_vmap(const py::list& leaves, const py::list& dims, SymInt size,
+                     std::string_view randomness, std::optional<std::shared_ptr<Seeds>> seeds) {
+  PyLevel made = make_level(Transform::kVmap);
+  Level& level = *made.level;
+  level.batch_size = std::move(size);
+  level.randomness = randomness == "error"  ? Randomness::kError
+                     : randomness == "same" ? Randomness::kSame
+                                            : Randomness::kDifferent;
+  if (seeds) {
+    level.seeds = std::move(*seeds);
+    rewind(*level.seeds);
+  }
+  level.splittable = true;
+  py::list inputs(leaves.size());
+  for (size_t i = 0; i < leaves.size(); ++i) {
+    const bool mapped = !dims[i].is_none() && THPVariable_Check(leaves[i].ptr());
+    inputs[i] = mapped ? py::cast(wrap_input(made.level, THPVariable_Unpack(leaves[i].ptr()),
+                                             dims[i].cast<int64_t>()))
+                       : py::object(leaves[i]);
+  }
+  return py::make_tuple(std::move(made), std::move(inputs));
+}
+
+py::object run(const LevelPtr& level, py::handle function, py::handle args, py::handle kwargs) {
+  // Only the first run of a level is the mapped function's, which can be repeated.
+  const bool first = level->splittable;
+  const auto done = c10::make_scope_exit([&] { level->splittable = false; });
+  py::object result;
+  run_in_level(level, [&] { result = call(function, args, kwargs); });
+  if (first && (level->split || level->failure)) {
+    // The function caught our signal, or an error that may be one example's alone.
+    level->split = level->split ? level->split : level->failure;
+    host().abandon_run();
+  }
+  return result;
+}
+
 Operand peel(const Level& level, const Tensor& tensor) {
   // A tensor of a transform that ended inside this one may hide one of ours.
   if (const Wrapper* other = Wrapper::of(tensor);
@@ -123,11 +161,8 @@ void bind_levels(py::module_& m) {
       .def_property_readonly("outside_write",
                              [](PyLevel& self) { return self.level->outside_write; })
       .def("take_split",
-           [](PyLevel& self, bool returned) -> py::object {
-             auto split = std::exchange(self.level->split, std::nullopt);
-             if (!split && returned) {
-               split = self.level->failure;
-             }
+           [](PyLevel& self) -> py::object {
+             const auto split = std::exchange(self.level->split, std::nullopt);
              if (!split) {
                return py::none();
              }
@@ -137,18 +172,6 @@ void bind_levels(py::module_& m) {
       .def("wrap_input",
            raising([](PyLevel& self, const Tensor& tensor, std::optional<int64_t> dim) {
              return wrap_input(self.level, tensor, dim);
-           }))
-      // Leaves alone whatever has no dimension or is no tensor.
-      .def("wrap_inputs", raising([](PyLevel& self, const py::list& leaves, const py::list& dims) {
-             py::list inputs(leaves.size());
-             for (size_t i = 0; i < leaves.size(); ++i) {
-               const bool mapped = !dims[i].is_none() && THPVariable_Check(leaves[i].ptr());
-               inputs[i] =
-                   mapped ? py::cast(wrap_input(self.level, THPVariable_Unpack(leaves[i].ptr()),
-                                                dims[i].cast<int64_t>()))
-                          : py::object(leaves[i]);
-             }
-             return inputs;
            }))
       .def("wrap", raising([](PyLevel& self, const Tensor& value, bool batched) {
              return wrap_fresh(self.level, value, batched);
@@ -167,26 +190,10 @@ void bind_levels(py::module_& m) {
              write_back(*Wrapper::of(wrapped), input);
            }))
       .def("run", raising([](PyLevel& self, py::object function, py::tuple args, py::dict kwargs) {
-             py::object result;
-             // Only the first run of a level is the mapped function's, which can be repeated.
-             const auto done = c10::make_scope_exit([&] { self.level->splittable = false; });
-             run_in_level(self.level, [&] { result = call(function, args, kwargs); });
-             return result;
+             return run(self.level, function, args, kwargs);
            }));
 
-  m.def("vmap_level",
-        [](SymInt size, Randomness randomness, std::optional<std::shared_ptr<Seeds>> seeds) {
-          PyLevel made = make_level(Transform::kVmap);
-          Level& level = *made.level;
-          level.batch_size = std::move(size);
-          level.randomness = randomness;
-          if (seeds) {
-            level.seeds = std::move(*seeds);
-            rewind(*level.seeds);
-          }
-          level.splittable = true;
-          return made;
-        });
+  m.def("start_vmap", raising(start_vmap));
   m.def("common_size", raising(common_size));
   m.def("grad_level", [] { return make_level(Transform::kGrad); });
   m.def("jvp_level", [] { return make_level(Transform::kJvp); });

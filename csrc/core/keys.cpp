@@ -43,4 +43,10 @@ void install(DispatchKey key, torch::CppFunction kernel) {
   library->fallback(std::move(kernel));
 }
 
+void install(DispatchKey key, const OperatorHandle& op, c10::KernelFunction kernel) {
+  static auto* registrations = new std::vector<c10::RegistrationHandleRAII>();
+  registrations->push_back(c10::Dispatcher::singleton().registerImpl(
+      op.operator_name(), key, std::move(kernel), std::nullopt, nullptr, "torchext"));
+}
+
 }  // namespace torchext::keys

@@ -24,4 +24,7 @@ void check_free(DispatchKey key, const char* layer);
 // Registers the boxed kernel that `key` runs for every operator, for the life of the process.
 void install(DispatchKey key, torch::CppFunction kernel);
 
+// The same for one operator.
+void install(DispatchKey key, const OperatorHandle& op, c10::KernelFunction kernel);
+
 }  // namespace torchext::keys

@@ -216,7 +216,7 @@ class Back {
   }
 
   // A deferred value has no history, so nothing below may be looking.
-  bool may_defer(const Call& call) const {
+  bool may_defer(Call& call) const {
     if (level_.deferral == Deferral::kNone || frame_.parent || c10::GradMode::is_enabled() ||
         c10::impl::dispatch_mode_enabled()) {
       return false;
@@ -224,9 +224,14 @@ class Back {
     if (level_.deferral == Deferral::kAll) {
       return true;
     }
-    // Only where the product dwarfs both its factors and the cost of a call to Python.
-    static const OperatorHandle mm = find_operator("mm");
+    static const OperatorHandle mm = find_operator("mm"),
+                                embedding = find_operator("embedding_dense_backward");
     const Operand a = call.operand(0), b = call.operand(1);
+    if (op_ == embedding) {
+      // If the table is tied to an output layer, its few rows then go into that gradient.
+      return a.rank() > 0 && call[2].toSymInt() * a.shape().back() * call.batch_size >= 1 << 22;
+    }
+    // Only where the product dwarfs both its factors and the cost of a call to Python.
     if (op_ != mm || a.rank() != 2 || b.rank() != 2) {
       return false;
     }

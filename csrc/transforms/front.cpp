@@ -10,6 +10,7 @@
 #include "transforms/inner_autograd.h"
 #include "transforms/intercepts.h"
 #include "transforms/linear.h"
+#include "transforms/plain_pointwise.h"
 #include "transforms/shortcuts.h"
 #include "transforms/wrapper.h"
 
@@ -308,18 +309,15 @@ void front_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   }
   // Autocast sits below the front, but must see `linear` before it is taken apart. It comes back.
   if (const auto autocast = ks & c10::autocast_dispatch_keyset;
-      !autocast.empty() && std::exchange(thread.offered, nullptr) != stack) {
-    thread.offered = stack;
+      !autocast.empty() && std::exchange(thread.offered, nullptr) != &facts) {
+    thread.offered = &facts;
     const auto withdraw = c10::make_scope_exit([&] { thread.offered = nullptr; });
     return op.redispatchBoxed(autocast, stack);
   }
-  if (!frame->level->differentiates() && torch::autograd::get_current_graph_task_id() >= 0) {
+  if (!frame->level->differentiates() && is_accumulating()) {
     watch_accumulation(op, arguments, *frame);
   }
   if (C10_UNLIKELY(ks.has(DispatchKey::ZeroTensor)) && skip_lazy_zeros(op, *stack)) {
-    return;
-  }
-  if (facts.plain_pointwise && run_plain_pointwise(op, facts, *stack, *frame)) {
     return;
   }
   AdaptedHooks hooks(thread, *frame);
@@ -405,6 +403,7 @@ void install_transforms() {
   register_intercepts();
   keys::install(keys::kFront, torch::CppFunction::makeFromBoxedFunction<&front_kernel>());
   keys::install(keys::kBack, torch::CppFunction::makeFromBoxedFunction<&back_kernel>());
+  install_plain_pointwise(c10::KernelFunction::makeFromBoxedFunction<&front_kernel>());
 }
 
 }  // namespace torchext

@@ -164,11 +164,16 @@ void connect_leaf(const Tensor& tensor, const Level& level) {
   }
 }
 
+bool is_accumulating() {
+  if (torch::autograd::get_current_graph_task_id() < 0) {
+    return false;
+  }
+  const auto node = torch::autograd::get_current_node();
+  return node && typeid(*node) == typeid(torch::autograd::AccumulateGrad);
+}
+
 void watch_accumulation(const OperatorHandle& op, Values arguments, Frame& frame) {
   const auto node = torch::autograd::get_current_node();
-  if (!node || typeid(*node) != typeid(torch::autograd::AccumulateGrad)) {
-    return;
-  }
   Tensor leaf = static_cast<torch::autograd::AccumulateGrad&>(*node).variable;
   if (const Wrapper* owner = Wrapper::of(leaf); owner && !frame.find(*owner->level())) {
     return;  // It belongs to a level above, which is handing us its work.

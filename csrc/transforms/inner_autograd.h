@@ -19,6 +19,8 @@ void connect_leaf(const Tensor& tensor, const Level& level);
 // Called for each operator of a backward pass. If it is filling `.grad` of an outside leaf, sets
 // the old `.grad` aside, so that each example sees its own gradient.
 void watch_accumulation(const OperatorHandle& op, Values arguments, Frame& frame);
+// Whether a backward pass on this thread is adding to a leaf's `.grad`.
+bool is_accumulating();
 
 // Remembers any hooks on `wrapper`, before it dies or its history is rewritten.
 void note_hooks(const Wrapper& wrapper);

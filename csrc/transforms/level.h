@@ -148,6 +148,7 @@ struct Frame : c10::intrusive_ptr_target {
 
 using FramePtr = c10::intrusive_ptr<Frame>;
 
+struct Operator;
 struct Pending;
 
 struct ThreadState {
@@ -156,8 +157,8 @@ struct ThreadState {
   bool known = false;
   // The operator on its way from the front to the back.
   Pending* pending = nullptr;
-  // The arguments that autocast has already been offered.
-  const Stack* offered = nullptr;
+  // The operator that autocast has been offered, and is about to send back.
+  const Operator* offered = nullptr;
   bool hooks_adapted = false;
   bool index_deferred = false;
 };

@@ -105,8 +105,7 @@ Operator::Operator(const OperatorHandle& op)
   decomposition = std::move(recipes.decomposition);
   if (!rule && !decomposition && aten && !composite && !has_out && !random && is_pointwise(op)) {
     rule = rules::pointwise;
-    plain_pointwise = written.empty() && result_count == 1 && recipes.faulty == Faulty::kNone &&
-                      op.schema().returns()[0].type()->kind() == c10::TensorType::Kind;
+    plain_pointwise = recipes.faulty == Faulty::kNone && !intercept;
   }
   pure_rule = aten && rule && !from_python && written.empty() && !is_view();
   if (!rule) {

@@ -51,7 +51,7 @@ struct Operator {
   bool random;
   // Changes the shape of its first argument, and not its memory.
   bool reshapes_in_place;
-  // Has the pointwise rule, one new result, and nothing else special about it.
+  // Has the pointwise rule, and nothing else special about it.
   bool plain_pointwise = false;
   // Has one of our C++ rules, and neither writes nor returns a view.
   bool pure_rule;

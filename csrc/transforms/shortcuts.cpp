@@ -1,81 +1,39 @@
 #include "transforms/shortcuts.h"
 
 #include <ATen/ExpandUtils.h>
-#include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/_efficientzerotensor.h>
 
 #include "core/keys.h"
-#include "transforms/split.h"
+#include "transforms/wrapper.h"
 
 namespace torchext {
+namespace {
 
-bool is_unobserved(Values arguments, const Frame& frame) {
+bool is_ordinary(DispatchKeySet ks) {
   constexpr DispatchKeySet ordinary =
       DispatchKeySet({DispatchKey::Dense, DispatchKey::BackendSelect, DispatchKey::ADInplaceOrView,
                       DispatchKey::AutogradFunctionality, keys::kFront, keys::kAutocast,
                       keys::kFallback}) |
       DispatchKeySet(DispatchKeySet::RAW, c10::full_backend_mask) | c10::autocast_dispatch_keyset;
-  const auto is_ordinary = [=](DispatchKeySet ks) { return (ks | ordinary) == ordinary; };
-  if (frame.parent || !is_ordinary(c10::impl::tls_local_dispatch_key_set().included_)) {
-    return false;
-  }
-  return !any_tensor(arguments, [&](const Tensor& tensor) {
-    const Wrapper* wrapper = Wrapper::of(tensor);
-    const Tensor& value = wrapper ? wrapper->value() : tensor;
-    return !is_ordinary(value.key_set()) || has_tangent(value) ||
-           (value.requires_grad() && c10::GradMode::is_enabled());
-  });
+  return (ks | ordinary) == ordinary;
 }
 
-bool run_plain_pointwise(const OperatorHandle& op, const Operator& facts, Stack& stack,
-                         Frame& frame) {
-  Level& level = *frame.level;
-  if (!level.is_vmap() || level.has_drawn || level.deferral == Deferral::kAll ||
-      level.batch_size == 0) {
-    return false;
-  }
-  const Values arguments = last(stack, facts.arity);
-  int64_t rank = -1;
-  for (const IValue& argument : arguments) {
-    if (!argument.isTensor()) {
-      continue;
-    }
-    const Tensor& tensor = argument.toTensor();
-    const Wrapper* wrapper = Wrapper::of(tensor, level);
-    if (!wrapper) {
-      if (!tensor.defined() || !tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
-        return false;
-      }
-      continue;
-    }
-    // A scalar example would promote differently once it is a vector.
-    const int64_t own = wrapper->value().dim();
-    if (wrapper->requires_grad() || !wrapper->batched() || own < 2 || (rank >= 0 && own != rank)) {
-      return false;
-    }
-    rank = own;
-  }
-  if (rank < 0 || !at::SavedTensorDefaultHooks::get_tls_state().stack.empty()) {
-    return false;
-  }
-  const bool unobserved = is_unobserved(arguments, frame);
-  for (IValue& argument : arguments) {
-    if (const Wrapper* wrapper = argument.isTensor() ? Wrapper::of(argument.toTensor()) : nullptr) {
-      argument.toTensor() = Tensor(wrapper->value());
-    }
-  }
-  try {
-    Descend below(frame);
-    // Autocast has had its say.
-    below.exclude(unobserved ? kTorchAutocast | kTorchAutograd : kTorchAutocast);
-    op.callBoxed(&stack);
-  } catch (const std::exception& error) {
-    note_failure(level, error);
-    throw;
-  }
-  Tensor& result = stack.back().toTensor();
-  result = wrap_fresh(frame.level, std::move(result), /*batched=*/true);
-  return true;
+}  // namespace
+
+bool is_unobserved(const Frame& frame) {
+  return !frame.parent && is_ordinary(c10::impl::tls_local_dispatch_key_set().included_);
+}
+
+bool is_unobserved(const Tensor& value) {
+  return is_ordinary(value.key_set()) && !has_tangent(value) &&
+         !(value.requires_grad() && c10::GradMode::is_enabled());
+}
+
+bool is_unobserved(Values arguments, const Frame& frame) {
+  return is_unobserved(frame) && !any_tensor(arguments, [](const Tensor& tensor) {
+           const Wrapper* wrapper = Wrapper::of(tensor);
+           return !is_unobserved(wrapper ? wrapper->value() : tensor);
+         });
 }
 
 bool skip_lazy_zeros(const OperatorHandle& op, Stack& stack) {

@@ -159,6 +159,17 @@ def test_a_large_reused_weight_is_one_product_under_plain_vmap_of_grad(built):
     assert built == [(8, 128, 128)]
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_large_table_is_built_once_under_plain_vmap_of_grad(tied, built):
+    def loss(table, ids):
+        hidden = F.embedding(ids, table, padding_idx=3).tanh()
+        return (F.linear(hidden, table) if tied else hidden).logsumexp(-1).sum()
+
+    args = randn(8192, 128), torch.randint(6, (4, 5))
+    assert_close(vmap(grad(loss), (None, 0))(*args), loop(gradient(loss), (None, 0))(*args))
+    assert built == [(4, 8192, 128)]
+
+
 def test_bad_arguments():
     for bad in (0, -1.0, float("nan"), None, True):
         assert "max_norm must be a positive number" in message_of(clipped_grad, abs, bad, (None, 0))

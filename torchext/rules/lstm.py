@@ -55,7 +55,7 @@ class Recurrence(torch.autograd.Function):
         return hidden[1:].clone(), cs[-1]
 
     @staticmethod
-    def backward(ctx: Any, grad_hidden: Tensor, dc: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad_hidden: Tensor, dc: Tensor) -> Any:
         *inputs, hidden, memory, gates, new = ctx.saved_tensors
         if any(C.derivatives_of([*inputs, grad_hidden, dc])):
             return None, *vjp(ctx.stepwise, *inputs)[1]((grad_hidden, dc))

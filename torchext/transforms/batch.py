@@ -14,8 +14,6 @@ from torchext.lazy import Lazy
 from torchext.transforms import loops, trees
 from torchext.transforms.stand_ins import built, now_or_later, when_built
 
-RANDOMNESS = C.Randomness.__members__
-
 
 class Abandon(BaseException):
     """Ends a run whose examples disagree. Not an `Exception`, so that user code lets it pass."""
@@ -77,8 +75,7 @@ class Batch:
 
     def run(self, leaves: list[Any], size: int, seeds: Any) -> Outputs | Disagreement:
         """Runs the function once, vectorized over `size` examples."""
-        level = C.vmap_level(size, RANDOMNESS[self.randomness], seeds)
-        inputs = level.wrap_inputs(leaves, self.dims)
+        level, inputs = C.start_vmap(leaves, self.dims, size, self.randomness, seeds)
         if self.has_stand_ins:
             inputs = [
                 when_built(x, partial(_wrap, level, dim))
@@ -89,17 +86,13 @@ class Batch:
         try:
             result = level.run(self.func, trees.unflatten(self.structure, inputs), self.kwargs)
         except (Abandon, Exception) as error:
-            if (split := level.take_split(False)) is not None:
+            if (split := level.take_split()) is not None:
                 return _abandoned(level, *split)
             # With one example, the memory must be that of an enclosing vmap.
             if not isinstance(error, RuntimeError) or C.NO_MEMORY not in str(error) or size == 1:
                 raise
             return _abandoned(level, None, "a tensor's memory is read directly", _site_of(error))
-        if (split := level.take_split(True)) is not None:
-            # The function caught our signal, or an error that may be one example's alone.
-            return _abandoned(level, *split)
-        outputs = self._flatten(result)
-        outputs.level = level
+        outputs = self._flatten(result, level)
         for i in level.peel_batched(outputs.leaves, outputs.dims):
             leaf = outputs.leaves[i]
             if outputs.dims[i] is None:
@@ -117,16 +110,16 @@ class Batch:
                 outputs.leaves[i] = leaf.unsqueeze(0)
         return outputs
 
-    def _flatten(self, result: Any) -> Outputs:
+    def _flatten(self, result: Any, level: Any = None) -> Outputs:
         dims = self.out_dims
         if type(result) is Tensor and type(dims) is int:
-            return Outputs([result], [dims], None)
+            return Outputs([result], [dims], None, level)
         if isinstance(result, Tensor) and isinstance(dims, tuple) and len(dims) == 1:
             dims = dims[0]
         try:
-            outputs = Outputs(*trees.flatten_beside(result, dims))
+            outputs = Outputs(*trees.flatten_beside(result, dims), level)
             if Lazy in map(type, outputs.leaves):
-                outputs = Outputs(*trees.flatten_beside(built(result), dims))
+                outputs = Outputs(*trees.flatten_beside(built(result), dims), level)
             return outputs
         except trees.Mismatch as error:
             raise ValueError(

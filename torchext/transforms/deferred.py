@@ -47,20 +47,18 @@ def _as(term: Term, dtype: torch.dtype) -> Term:
     return Term(*(x if _is_ids(x) else x.to(dtype) for x in term))
 
 
-def _multiply(term: Term, rows: int, columns: int) -> Tensor:
-    left, right = term
-    if _is_ids(right):
-        return _multiply(Term(right, left), columns, rows).mT
-    if _is_ids(left):
-        zeros = right.new_zeros(len(right), rows, columns)
-        return zeros.scatter_add_(1, left[..., None].expand_as(right), right)
-    return left.mT * right if left.shape[1] == 1 else left.mT @ right
-
-
 def _sum_of_products(terms: Sequence[Term], rows: int, columns: int) -> Tensor:
-    total = _multiply(terms[0], rows, columns)
-    for term in terms[1:]:
-        total += _multiply(term, rows, columns)
+    dense = [term for term in terms if not any(map(_is_ids, term))]
+    total = None
+    for left, right in dense:
+        product = left.mT * right if left.shape[1] == 1 else left.mT @ right
+        total = product if total is None else total.add_(product)
+    for left, right in (term for term in terms if any(map(_is_ids, term))):
+        ids, values = (left, right) if _is_ids(left) else (right, left)
+        total = values.new_zeros(len(values), rows, columns) if total is None else total
+        target = total if _is_ids(left) else total.mT
+        target.scatter_add_(1, ids[..., None].expand_as(values), values)
+    assert total is not None
     return total
 
 

@@ -10,11 +10,10 @@ from torchext._compiler import eagerly
 from torchext._scopes import check_choice
 from torchext.transforms import trees
 from torchext.transforms.base import check_chunk_size
-from torchext.transforms.batch import RANDOMNESS
 from torchext.transforms.differentiated import Argnums, Derivative, Differentiated, flatten_outputs
 from torchext.transforms.forward import push_forward
 from torchext.transforms.reverse import Recording
-from torchext.transforms.vmap import Randomness, vmap
+from torchext.transforms.vmap import RANDOMNESS, Randomness, vmap
 
 
 def jacrev(

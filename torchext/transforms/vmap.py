@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from torch import Tensor
 
@@ -17,10 +17,11 @@ from torchext.transforms.base import (
     check_chunk_size,
     describe,
 )
-from torchext.transforms.batch import RANDOMNESS, Batch
+from torchext.transforms.batch import Batch
 from torchext.transforms.stand_ins import built, when_built
 
 Randomness = Literal["error", "same", "different"]
+RANDOMNESS = get_args(Randomness)
 
 
 def vmap(

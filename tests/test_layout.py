@@ -11,7 +11,8 @@ PACKAGE = Path(torchext.__file__).parent
 PARTS = [
     {"_call_site", "_compat", "_operators"},
     {"build"},
-    {"_native", "_compiler"},
+    {"_native"},
+    {"_compiler"},
     {"_scopes", "lazy"},
     {"transforms", "amp", "autograd_fallback"},
     {"rules", "debug"},

@@ -18,8 +18,8 @@ __all__ = [
     "end_loop",
     "find_recipes",
     "push_adapted_hooks",
+    "running_subscript",
     "start",
-    "subscript_is_store",
     "tangent_from_backward",
 ]
 
@@ -45,9 +45,11 @@ def abandon_run() -> None:
     raise Abandon
 
 
-def subscript_is_store() -> bool | None:
+def running_subscript() -> tuple[bool, int, int] | None:
     frame = sys._getframe().f_back
-    return None if frame is None else _compat.subscript_is_store(frame)
+    if frame is None or (store := _compat.subscript_is_store(frame)) is None:
+        return None
+    return store, id(frame), frame.f_lasti
 
 
 C.connect_transforms(sys.modules[__name__])

@@ -1,10 +1,12 @@
 """Every difference between the supported versions of torch and of Python."""
 
 import dis
+from collections.abc import Sequence
 from types import FrameType
+from typing import Any
 
 import torch
-from torch.autograd import Function
+from torch.autograd.function import Function, FunctionCtx
 from torch.utils import checkpoint
 
 TESTED_TORCH = "2.11 to 2.16"
@@ -12,6 +14,23 @@ TORCH_IS_NEWER = torch.__version__ >= "2.17.0.dev0"
 
 # Older versions of `checkpoint` keep their inputs on this Function, which no gradient ever crosses.
 CHECKPOINT_INPUTS = getattr(checkpoint, "_NoopSaveInputs", None)
+
+
+class PortableContext(FunctionCtx):
+    """A `ctx` of our own, with what the methods of newer versions look for in it."""
+
+    needs_input_grad: Sequence[bool] = ()
+    output_grad_dtypes: Any = None
+
+    @property
+    def _input_grad_buffers(self) -> tuple[None, ...]:
+        # A buffer would hold one level's physical gradient, and a backward must cope with none.
+        return (None,) * len(self.needs_input_grad)
+
+    def declare_grad_dtypes(self, ctx: Any) -> None:
+        """Repeats the user's `set_output_grad_dtype` on a `ctx` of torch's."""
+        if self.output_grad_dtypes is not None:
+            ctx.set_output_grad_dtype(*self.output_grad_dtypes)
 
 
 def takes_boxed_grads(cls: type[Function]) -> bool:

@@ -4,12 +4,13 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.compiler import is_dynamo_compiling
+
+from torchext._native import C
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -29,9 +30,27 @@ def never_compiled(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-# The compiler's stance belongs to the process, so the last transform to end puts it back.
-_stance = SimpleNamespace(running=0, eager=None, outer=None)
-_lock = threading.Lock()
+class _Thread(threading.local):
+    in_transform = False
+
+
+_thread = _Thread()
+
+
+class _EagerInTransforms:
+    """The compiler's stance, which belongs to the process, made to depend on the thread."""
+
+    def __init__(self, outer: Any) -> None:
+        self._outer = outer
+
+    @property
+    def stance(self) -> str:
+        # Autograd's worker threads have a frame, but no call of their own.
+        inside = _thread.in_transform or C.current_frame() is not None
+        return "force_eager" if inside else self._outer.stance
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_outer"), name)
 
 
 def eagerly(function: Callable[P, T]) -> Callable[P, T]:
@@ -43,20 +62,17 @@ def eagerly(function: Callable[P, T]) -> Callable[P, T]:
         if is_dynamo_compiling() or get_eval_frame_callback() is not None:
             return disabled(*args, **kwargs)
         frames: Any = sys.modules.get("torch._dynamo.eval_frame")
-        if frames is None:
+        # Another thread may be importing it.
+        stance = getattr(frames, "_stance", None)
+        if stance is None:
             return function(*args, **kwargs)
+        if type(stance) is not _EagerInTransforms:
+            frames._stance = _EagerInTransforms(stance)
+        outer, _thread.in_transform = _thread.in_transform, True
         try:
-            with _lock:
-                _stance.running += 1
-                if _stance.running == 1:
-                    _stance.eager = _stance.eager or frames.DynamoStance("force_eager")
-                    _stance.outer, frames._stance = frames._stance, _stance.eager
             return function(*args, **kwargs)
         finally:
-            with _lock:
-                _stance.running -= 1
-                if not _stance.running:
-                    frames._stance = _stance.outer
+            _thread.in_transform = outer
 
     disabled = torch._disable_dynamo(call)
     return call

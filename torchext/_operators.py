@@ -30,7 +30,9 @@ def overloads_of(caller: str, op: Any) -> list[OpOverload]:
     if isinstance(found, OpOverloadPacket):
         overloads = (getattr(found, name) for name in found.overloads())
         # TorchScript adds overloads that the dispatcher has never heard of.
-        return [each for each in overloads if torch._C._dispatch_has_kernel(each.name())]
+        if known := [each for each in overloads if torch._C._dispatch_has_kernel(each.name())]:
+            return known
+        raise ValueError(f"{caller}: {op!r} is TorchScript's, and no operator of the dispatcher")
     raise TypeError(
         f'{caller}: op must be an operator such as torch.ops.aten.mm, a name such as "mylib::op" '
         f"or the result of torch.library.custom_op, not {op!r}"

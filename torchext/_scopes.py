@@ -1,4 +1,4 @@
-"""Shared by the context managers: restoring a thread's state, and checking a named choice."""
+"""Shared by the context managers: restoring a thread's state, and checking arguments."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -41,3 +41,10 @@ def check_choice(caller: str, argument: str, value: Any, choices: Iterable[str])
     if not isinstance(value, str) or value not in choices:
         listed = ", ".join(f'"{choice}"' for choice in choices)
         raise ValueError(f"{caller}: {argument} must be one of {listed}, not {value!r}")
+
+
+def check_callable(caller: str, func: Any, usage: str) -> None:
+    if not callable(func):
+        raise TypeError(
+            f"{caller}: func must be callable, not {type(func).__name__}. Write {usage}."
+        )

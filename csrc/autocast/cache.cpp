@@ -34,10 +34,6 @@ bool is_ordinary(const Tensor& tensor) {
          tensor.has_storage();
 }
 
-int64_t version_of(const Tensor& tensor) {
-  return tensor.is_inference() ? -1 : tensor._version();
-}
-
 c10::StreamId stream_of(c10::Device device) {
   return device.is_cpu() ? 0 : c10::impl::VirtualGuardImpl(device.type()).getStream(device).id();
 }
@@ -79,8 +75,7 @@ bool CastCache::accepts(const Tensor& source) {
   // Tracers and selective checkpointing count on seeing every cast.
   constexpr DispatchKeySet watchers({DispatchKey::Tracer, DispatchKey::Functionalize,
                                      DispatchKey::FuncTorchDynamicLayerFrontMode});
-  return is_ordinary(source) && !has_tangent(source) &&
-         (source.is_view() ? source._base().is_leaf() : source.is_leaf()) &&
+  return is_ordinary(source) && !has_tangent(source) && base_of(source).is_leaf() &&
          !c10::impl::dispatch_mode_enabled() &&
          !c10::impl::tls_local_dispatch_key_set().included_.has_any(watchers);
 }

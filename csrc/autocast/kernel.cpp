@@ -1,5 +1,5 @@
-// The kernel on our autocast key. It casts what the policy lists, and shows every write to the
-// cache.
+#include "autocast/kernel.h"
+
 #include <c10/util/ScopeExit.h>
 
 #include "autocast/cache.h"
@@ -23,6 +23,7 @@ struct Facts {
       : name(Name::of(name_of(op))),
         collective(op.operator_name().name.find("c10d") < op.operator_name().name.find("::")),
         in_place(is_aten(op) && op.schema().is_mutable()),
+        // torch's kernel for cuDNN's RNN also repacks the weights, so it keeps the job.
         foreign(!is_aten(op) || op.operator_name().name == "aten::_cudnn_rnn") {
     // Collectives and batch norm write without saying so in their schemas.
     const auto& arguments = op.schema().arguments();

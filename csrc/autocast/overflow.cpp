@@ -11,7 +11,8 @@ namespace torchext::autocast {
 namespace {
 
 thread_local bool inside_checked_operator = false;
-// The operator being cast, where it is checked by its parts because its arguments are wrappers.
+// The operator being cast, where it is checked by its parts: its arguments are wrappers, or not
+// finite.
 thread_local const OperatorHandle* enclosing = nullptr;
 
 // Wrappers and subclasses are checked when their contents come by.

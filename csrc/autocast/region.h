@@ -40,7 +40,4 @@ std::string running_formula();
 // Whether any thread is looking for overflow.
 bool anyone_detects_overflow();
 
-// Claims the key and registers the kernel. Throws if the key is taken.
-void install();
-
 }  // namespace torchext::autocast

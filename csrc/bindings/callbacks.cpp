@@ -1,7 +1,6 @@
 // The C++'s ways of calling back into Python.
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
-#include <torch/csrc/utils/tensor_memoryformats.h>
 
 #include "bindings/bindings.h"
 #include "core/call_site.h"
@@ -77,7 +76,13 @@ Substitute to_substitute(py::object function) {
 
 Decomposition to_decomposition(py::object function) {
   const Substitute substitute = to_substitute(std::move(function));
-  return substitute ? Decomposition(substitute) : Decomposition();
+  if (!substitute) {
+    return {};
+  }
+  return [substitute](const OperatorHandle& op, Stack& stack) {
+    const bool done = substitute(op, stack);
+    TORCH_CHECK(done, "vmap: the decomposition of ", name_of(op), " declined its arguments");
+  };
 }
 
 // `function(batch_size, randomness, in_dims, arguments)` gives the results and which of them are
@@ -165,10 +170,17 @@ void connect_transforms(py::object callbacks) {
     py::gil_scoped_acquire gil;
     python.attr("abandon_run")();
   };
-  host().subscript_is_store = [python]() -> std::optional<bool> {
+  host().running_subscript = [python]() -> std::optional<SubscriptSite> {
     // torch keeps the GIL while it applies an index, and drops it for `item()` and `__index__`.
-    return PyGILState_Check() ? python.attr("subscript_is_store")().cast<std::optional<bool>>()
-                              : std::nullopt;
+    if (!PyGILState_Check()) {
+      return std::nullopt;
+    }
+    const py::object site = python.attr("running_subscript")();
+    if (site.is_none()) {
+      return std::nullopt;
+    }
+    const auto [store, frame, instruction] = site.cast<std::tuple<bool, uint64_t, uint64_t>>();
+    return SubscriptSite{store, frame, instruction};
   };
   host().tangent_from_backward = [python](const OperatorHandle& op, Stack& stack) {
     py::gil_scoped_acquire gil;

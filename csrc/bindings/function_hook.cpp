@@ -11,6 +11,7 @@ namespace {
 PyMethodDef torch_apply;
 PyObject* our_apply = nullptr;
 
+// Whether the entry takes keywords depends on the version, and only its flags tell.
 PyObject* call_torch(PyObject* cls, PyObject* args, PyObject* kwargs) {
   if (torch_apply.ml_flags & METH_KEYWORDS) {
     const auto untyped = reinterpret_cast<void (*)()>(torch_apply.ml_meth);

@@ -1,5 +1,6 @@
 // The Python module, and the settings of autocast and of the autograd fallback.
 #include "autocast/cache.h"
+#include "autocast/kernel.h"
 #include "autocast/region.h"
 #include "bindings/bindings.h"
 #include "fallback/mode.h"
@@ -60,10 +61,7 @@ void bind_fallback(py::module_& m) {
 }  // namespace
 
 PYBIND11_MODULE(_C, m) {
-  m.def("install_transforms", raising([] {
-          fallback::install_for_levels();
-          install_transforms();
-        }));
+  m.def("install_transforms", raising([] { install_transforms(fallback::kernel_for_levels()); }));
   m.def("install_autocast", raising([] { autocast::install(); }));
   m.def("install_fallback", raising([] { fallback::install(); }));
   // Leaves a class subscriptable, but not a sequence to C code, which Python cannot express.

@@ -4,12 +4,15 @@
 
 #include "bindings/bindings.h"
 #include "core/carried.h"
-#include "transforms/front.h"
+#include "core/operators.h"
+#include "transforms/adapted_hooks.h"
 #include "transforms/functional.h"
 #include "transforms/host.h"
 #include "transforms/inner_autograd.h"
 #include "transforms/layers.h"
+#include "transforms/level_autograd.h"
 #include "transforms/random.h"
+#include "transforms/run.h"
 
 namespace torchext {
 namespace {
@@ -137,6 +140,14 @@ py::list peel_batched(const Level& level, py::list leaves, const py::list& dims)
   return others;
 }
 
+const Wrapper& argument_of(const Level& level, const Tensor& wrapped) {
+  const Wrapper* wrapper = Wrapper::of(wrapped, level);
+  TORCH_CHECK(wrapper && !wrapper->fresh, level.name(),
+              ": an argument was swapped for another tensor, which cannot be repeated on the "
+              "caller's. Use copy_().");
+  return *wrapper;
+}
+
 void bind_levels(py::module_& m) {
   py::enum_<Randomness>(m, "Randomness", py::module_local())
       .value("error", Randomness::kError)
@@ -184,10 +195,10 @@ void bind_levels(py::module_& m) {
              return peel_batched(*self.level, std::move(leaves), dims);
            }))
       .def("has_changed", raising([](PyLevel& self, const Tensor& wrapped, const Tensor& input) {
-             return has_changed(*Wrapper::of(wrapped), input);
+             return has_changed(argument_of(*self.level, wrapped), input);
            }))
       .def("write_back", raising([](PyLevel& self, const Tensor& wrapped, const Tensor& input) {
-             write_back(*Wrapper::of(wrapped), input);
+             write_back(argument_of(*self.level, wrapped), input);
            }))
       .def("run", raising([](PyLevel& self, py::object function, py::tuple args, py::dict kwargs) {
              return run(self.level, function, args, kwargs);

@@ -105,4 +105,13 @@ inline bool has_tangent(const Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->autograd_meta() && tensor._fw_grad(/*level=*/0).defined();
 }
 
+// An inference tensor counts no writes.
+inline int64_t version_of(const Tensor& tensor) {
+  return tensor.is_inference() ? 0 : tensor._version();
+}
+
+inline Tensor base_of(const Tensor& tensor) {
+  return tensor.is_view() ? Tensor(tensor._base()) : tensor;
+}
+
 }  // namespace torchext

@@ -1,4 +1,4 @@
-// Every difference between the supported versions of torch.
+// Every difference between the supported versions of torch that can be told while compiling.
 #pragma once
 
 #include <ATen/ThreadLocalPythonObjects.h>

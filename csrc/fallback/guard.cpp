@@ -99,17 +99,9 @@ struct WrittenLeaf : torch::autograd::FunctionPreHook {
   std::atomic<bool> raises{false};
 };
 
-int64_t version_of(const Tensor& tensor) {
-  return tensor.is_inference() ? 0 : tensor._version();
-}
-
 // -1 if there is no tangent.
 int64_t tangent_version(const Tensor& tensor) {
   return has_tangent(tensor) ? version_of(tensor._fw_grad(/*level=*/0)) : -1;
-}
-
-Tensor base_of(const Tensor& tensor) {
-  return tensor.is_view() ? Tensor(tensor._base()) : tensor;
 }
 
 class Guard {

@@ -3,6 +3,7 @@
 #include "core/arguments.h"
 #include "core/carried.h"
 #include "core/keys.h"
+#include "core/operators.h"
 #include "fallback/guard.h"
 
 namespace torchext::fallback {
@@ -60,14 +61,9 @@ void level_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
 
 // Lets aten operators skip our key without being boxed.
 void exempt_aten() {
-  auto& dispatcher = c10::Dispatcher::singleton();
-  auto* handles = new std::vector<c10::RegistrationHandleRAII>();
-  for (const auto& name : dispatcher.getAllOpNames()) {
-    const auto op = dispatcher.findSchema(name);
-    if (op && is_aten(*op) && has_autograd_kernel(*op, DispatchKeySet(DispatchKey::CPU))) {
-      handles->push_back(dispatcher.registerImpl(name, keys::kFallback,
-                                                 c10::KernelFunction::makeFallthrough(),
-                                                 std::nullopt, nullptr, "torchext"));
+  for (const OperatorHandle& op : aten_operators()) {
+    if (has_autograd_kernel(op, DispatchKeySet(DispatchKey::CPU))) {
+      keys::install(keys::kFallback, op, c10::KernelFunction::makeFallthrough());
     }
   }
 }
@@ -95,9 +91,8 @@ void install() {
   keys::install(keys::kFallback, torch::CppFunction::makeFromBoxedFunction<&kernel>());
 }
 
-void install_for_levels() {
-  keys::check_free(keys::kLevelAutograd, "transforms");
-  keys::install(keys::kLevelAutograd, torch::CppFunction::makeFromBoxedFunction<&level_kernel>());
+torch::CppFunction kernel_for_levels() {
+  return torch::CppFunction::makeFromBoxedFunction<&level_kernel>();
 }
 
 }  // namespace torchext::fallback

@@ -14,7 +14,7 @@ void set_mode(std::optional<Mode> mode);
 // Claims the key and registers the kernel. Throws if the key is taken.
 void install();
 
-// Registers the same kernel where a transform's level looks for an autograd kernel.
-void install_for_levels();
+// For a transform's level to run where an operator has no autograd kernel.
+torch::CppFunction kernel_for_levels();
 
 }  // namespace torchext::fallback

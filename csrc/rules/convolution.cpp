@@ -82,7 +82,9 @@ bool prefers_unfolding(const Geometry& geometry, const Tensor& grad, SymIntArray
 Tensor weight_gradient_by_unfolding(const Geometry& geometry, const Tensor& grad, Tensor input,
                                     SymIntArrayRef filter) {
   const int64_t rank = filter.size() - 2;
-  const auto along = [](const Shape& values, int64_t d) {
+  const auto along = [rank](const Shape& values, int64_t d) {
+    TORCH_CHECK(values.size() == 1 || std::ssize(values) == rank,
+                "convolution_backward: stride, padding and dilation need 1 or ", rank, " numbers");
     return values[values.size() > 1 ? d : 0];
   };
   Shape padding;
@@ -107,6 +109,9 @@ Tensor weight_gradient_by_unfolding(const Geometry& geometry, const Tensor& grad
 
 void convolution_backward(Call& call) {
   const Operand input = call.operand(1), weight = call.operand(2);
+  check_rank(call, 2, 3, 5);
+  check_rank(call, 0, weight.rank(), weight.rank());
+  check_rank(call, 1, weight.rank(), weight.rank());
   const Tensor grad = call.batched(0);
   const Geometry geometry(call);
   const SymInt& size = call.batch_size;

@@ -1,6 +1,5 @@
 // Operators that make a tensor: copies, joins, factories and random numbers.
 #include <ATen/ops/_new_zeros_with_same_feature_meta.h>
-#include <ATen/ops/arange.h>
 
 #include "rules/support.h"
 
@@ -141,9 +140,5 @@ const RegisterRules registered({
 });
 
 }  // namespace
-
-Tensor example_numbers(const Call& call, const Tensor& like, int64_t rank) {
-  return pad_rank(at::arange(call.batch_size, like.options().dtype(at::kLong)), rank);
-}
 
 }  // namespace torchext::rules

@@ -1,7 +1,6 @@
 // Advanced indexing. The example's number is one more index, and never an offset added to another,
 // so torch checks each index against one example's bounds.
 #include "rules/support.h"
-#include "transforms/operator.h"
 
 namespace torchext::rules {
 namespace {

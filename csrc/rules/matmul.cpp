@@ -63,7 +63,14 @@ Rule multiply(int64_t left, int64_t right) {
 // beta * self + alpha * product
 void add_to_product(Call& call, Tensor result, bool batched, int64_t rank) {
   const Operand self = call.operand(0);
-  const at::Scalar beta = call[3].toScalar(), alpha = call[4].toScalar();
+  // The kernel converts these to the tensors' dtype.
+  const auto factor = [&](size_t i) {
+    const at::Scalar given = call[i].toScalar();
+    return at::isIntegralType(result.scalar_type(), /*includeBool=*/false)
+               ? at::Scalar(given.toLong())
+               : given;
+  };
+  const at::Scalar beta = factor(3), alpha = factor(4);
   TORCH_CHECK(self.value.scalar_type() == result.scalar_type(), call.op.operator_name().name,
               ": cannot add ", self.value.scalar_type(), " to a product of ", result.scalar_type());
   result = call.batched({alpha.equal(1) ? result : result.mul(alpha), batched});

@@ -1,4 +1,3 @@
-#include <ATen/ExpandUtils.h>
 #include <ATen/native/TypeProperties.h>
 
 #include "rules/support.h"
@@ -192,19 +191,6 @@ void pointwise(Call& call) {
     }
   }
   run_aligned(call, operands, rank);
-}
-
-void broadcast_operands(Call& call) {
-  const Operands operands = tensors_of(call);
-  at::SymDimVector shape;
-  for (const Placed& x : operands) {
-    shape = at::infer_size_symdimvector(shape, x.shape());
-  }
-  for (const Placed& x : operands) {
-    const bool ready = x.batched && x.shape() == SymIntArrayRef(shape);
-    call[x.position] =
-        ready ? x.value : aligned(x, shape.size()).expand_symint(call.batch_of(shape));
-  }
 }
 
 }  // namespace torchext::rules

@@ -1,17 +1,9 @@
 // Reductions, scans, softmax, sorting: whatever works along dimensions that its arguments name.
+#include "core/operators.h"
 #include "rules/support.h"
-#include "transforms/operator.h"
 
 namespace torchext::rules {
 namespace {
-
-bool names_dims(const std::string& name) {
-  return name.starts_with("dim") && (name.size() <= 4 || name == "dimension");
-}
-
-bool is_none_or_empty(const IValue& dims) {
-  return dims.isNone() || (dims.isList() && dims.toListRef().empty());
-}
 
 bool takes_list(const c10::Argument& argument) {
   const auto optional = argument.type()->cast<c10::OptionalType>();
@@ -131,35 +123,5 @@ const RegisterRules registered({
 });
 
 }  // namespace
-
-void along_dims(Call& call, Along how) {
-  const int64_t rank = call.operand(0).rank();
-  const bool scalar_results = call.operand(how.like).rank() == 0;
-  TORCH_CHECK_INDEX(how.takes_scalars || rank > 0, call.op.operator_name().name,
-                    ": cannot be applied to a tensor with no dimensions");
-  for (size_t i = 0; i < call.arity(); ++i) {
-    if (call.is_tensor(i)) {
-      if (static_cast<int>(i) != how.skip) {
-        call[i] = pad_rank(call.batched(i), 1);
-      }
-    } else if (names_dims(call.name_of_argument(i))) {
-      if (how.none_means_all && is_none_or_empty(call[i])) {
-        call[i] = at::IntArrayRef(dims_between(1, std::max<int64_t>(rank, 1) + 1));
-      } else if (call[i].isList()) {
-        at::DimVector dims = call[i].toDimVector();
-        for (int64_t& dim : dims) {
-          dim = physical_dim(dim, rank);
-        }
-        call[i] = at::IntArrayRef(dims);
-      } else if (call[i].isInt()) {
-        call[i] = physical_dim(call[i].toInt(), rank);
-      }
-    }
-  }
-  call.run();
-  if (scalar_results) {
-    edit_tensors(call.results(), [](Tensor& t) { t = t.dim() > 1 ? t.squeeze(1) : t; });
-  }
-}
 
 }  // namespace torchext::rules

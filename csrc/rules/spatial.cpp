@@ -35,6 +35,7 @@ void fold_around(Call& call, void (*run)(Call&)) {
       call[i] = (inside ? value.transpose(0, 1) : value).flatten(0, 1);
     } else if (call.name_of_argument(i) == "input_size") {
       Shape sizes = call.shape(i);
+      TORCH_CHECK(!sizes.empty(), call.op.operator_name().name, ": `input_size` is empty");
       sizes[0] *= call.batch_size;
       call[i] = SymIntArrayRef(sizes);
     }

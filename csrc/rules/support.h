@@ -84,6 +84,10 @@ inline void expand_kernel(Call& call) {
   expand_kernel_of(call, DispatchKey::CompositeExplicitAutograd);
 }
 
+inline bool is_none_or_empty(const IValue& dims) {
+  return dims.isNone() || (dims.isList() && dims.toListRef().empty());
+}
+
 // Gives every tensor argument the batch dimension and their common shape.
 void broadcast_operands(Call& call);
 

@@ -1,5 +1,4 @@
 // Operators whose result is a Python value, or has a shape that depends on the data.
-#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/isclose.h>
 
 #include "rules/support.h"

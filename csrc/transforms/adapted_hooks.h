@@ -33,4 +33,10 @@ class AdaptedHooks {
   bool active_;
 };
 
+// For code inside a transform that saves tensors for backward and is no operator.
+inline void run_with_adapted_hooks(c10::function_ref<void()> body) {
+  AdaptedHooks hooks(thread_state(), *current_frame());
+  body();
+}
+
 }  // namespace torchext

@@ -3,12 +3,14 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/ScopeExit.h>
 
+#include "core/operators.h"
 #include "transforms/fresh.h"
 #include "transforms/functional.h"
 #include "transforms/loop.h"
 #include "transforms/random.h"
-#include "transforms/shortcuts.h"
 #include "transforms/split.h"
+#include "transforms/unobserved.h"
+#include "transforms/view_copies.h"
 
 namespace torchext {
 namespace {
@@ -66,7 +68,7 @@ class Back {
     if (!level_.is_vmap()) {
       return;
     }
-    check_stand_ins(level_, target);
+    check_view_copies(level_, target);
     const bool fresh = wrapper && wrapper->fresh;
     if (per_example && !batched_here(target)) {
       TORCH_CHECK(fresh, "vmap: ", name_of(op_), " would write per-example values into `",
@@ -150,7 +152,7 @@ class Back {
       }
       if (viewed_.defined() && !ours(viewed_)) {
         // A view of an outside tensor is one too, but `detach()` may start a graph of this level.
-        if (facts_.detaches && level_.kind == Transform::kGrad) {
+        if (facts_.detaches && level_.differentiates()) {
           result = wrap_outsider(frame_.level, result);
           ours(result)->fresh = true;
         }

@@ -3,6 +3,7 @@
 #include "transforms/loop.h"
 #include "transforms/operator.h"
 #include "transforms/split.h"
+#include "transforms/view_copies.h"
 #include "transforms/wrapper.h"
 
 namespace torchext {
@@ -135,7 +136,7 @@ void Call::separate(const char* reason) const {
 }
 
 void Call::stands_in_for_view(const Tensor& copy, const Tensor& source) const {
-  note_stand_in(*frame_.level, copy, source, Tensor());
+  note_view_copy(*frame_.level, copy, source, Tensor());
 }
 
 }  // namespace torchext

@@ -26,9 +26,9 @@ struct Operand {
   SymIntArrayRef shape() const { return value.sym_sizes().slice(batched); }
 };
 
-// One call of an operator with at least one batched argument. The rule edits the arguments and
-// calls `run`, or computes the results itself and calls `returns`. Results are batched in their
-// first dimension. Arguments that the operator writes are always batched.
+// One call of an operator that has a batched argument, or draws for each example. The rule edits
+// the arguments and calls `run`, or computes the results itself and calls `returns`. Results are
+// batched in their first dimension. Arguments that the operator writes are always batched.
 class C10_EXPORT Call {
  public:
   Call(const OperatorHandle& op, const Operator& facts, Stack& stack, Frame& frame);

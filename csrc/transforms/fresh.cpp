@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "core/operators.h"
 #include "transforms/back.h"
 #include "transforms/operator.h"
 #include "transforms/split.h"

@@ -1,4 +1,3 @@
-// The first kernel that every operator meets inside a transform. It handles the innermost level.
 #include "transforms/front.h"
 
 #include <c10/util/ScopeExit.h>
@@ -9,9 +8,10 @@
 #include "transforms/host.h"
 #include "transforms/inner_autograd.h"
 #include "transforms/intercepts.h"
+#include "transforms/lazy_zeros.h"
+#include "transforms/level_autograd.h"
 #include "transforms/linear.h"
 #include "transforms/plain_pointwise.h"
-#include "transforms/shortcuts.h"
 #include "transforms/wrapper.h"
 
 namespace torchext {
@@ -19,33 +19,6 @@ namespace {
 
 constexpr DispatchKeySet kAutogradKernel(keys::kLevelAutograd);
 constexpr DispatchKeySet kAliasKernel(DispatchKey::ADInplaceOrView);
-
-bool requires_grad(const Tensor& tensor) {
-  return tensor.requires_grad();
-}
-
-bool has_autograd_kernel(const OperatorHandle& op) {
-  return op.hasKernelForDispatchKey(DispatchKey::Autograd) ||
-         op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd);
-}
-
-template <class Test>
-bool any_layer_of_any(Values values, Test&& test) {
-  return any_tensor(values, [&](const Tensor& tensor) { return any_layer(tensor, test); });
-}
-
-bool is_differentiated(Values values) {
-  return (c10::GradMode::is_enabled() && any_layer_of_any(values, requires_grad)) ||
-         any_layer_of_any(values, has_tangent);
-}
-
-bool is_differentiated_below(Values values, const Level& level) {
-  return any_tensor(values, [&](const Tensor& tensor) {
-    const Wrapper* wrapper = Wrapper::of(tensor, level);
-    IValue below(wrapper ? wrapper->inner() : tensor);
-    return is_differentiated({&below, 1});
-  });
-}
 
 // Computes the operator another way if any level would use a formula that torch gets wrong.
 bool avoid_faulty_derivative(const OperatorHandle& op, const Operator& facts, Stack& stack) {
@@ -198,9 +171,10 @@ class Front {
     const Stack original(stack_);
     try {
       through_autograd(op_, stack_, frame_, kernels);
-      // A custom operator's autograd kernel may ignore tangents without a word.
       const Values results = last(stack_, facts_.result_count);
-      if (facts_.aten || !has_autograd_kernel(op_) || any_tensor(results, has_tangent) ||
+      for_each_tensor(results, fill_lazy_tangent);
+      // A custom operator's autograd kernel may ignore tangents without a word.
+      if (facts_.aten || !has_kernel_for_levels(op_) || any_tensor(results, has_tangent) ||
           !any_tensor(results, is_differentiable)) {
         return;
       }
@@ -222,55 +196,6 @@ class Front {
   bool reverse_ = false;
   bool forward_ = false;
 };
-
-void back_kernel(const OperatorHandle& op, DispatchKeySet, Stack* stack) {
-  Pending* pending = thread_state().pending;
-  TORCH_CHECK(pending, "torchext: ", name_of(op),
-              " was redispatched with the keys of a call that has returned.");
-  pending->descended = true;
-
-  auto& autograd = c10::AutogradState::get_tls_state();
-  const auto restore = c10::make_scope_exit([&autograd, grad = autograd.get_grad_mode(),
-                                             fw = autograd.get_fw_grad_mode(),
-                                             replay = autograd.get_view_replay_enabled()] {
-    autograd.set_grad_mode(grad);
-    autograd.set_fw_grad_mode(fw);
-    autograd.set_view_replay_enabled(replay);
-  });
-  autograd.set_grad_mode(pending->grad_mode);
-  autograd.set_fw_grad_mode(pending->fw_grad_mode);
-  autograd.set_view_replay_enabled(pending->view_replay);
-  // The caller's keys and not the defaults, or tracers would lose the operator.
-  c10::impl::ForceDispatchKeyGuard keys(pending->keys);
-
-  const Operator& facts = op == pending->op ? pending->facts : Operator::of(op);
-  if (!facts.aten && !has_autograd_kernel(op)) {
-    // A derivative below this level needs to see the operator itself, if only to report it.
-    const Level& level = *pending->frame.level;
-    const bool ours_alone =
-        level.differentiates() || !is_differentiated_below(last(*stack, facts.arity), level);
-    if (ours_alone && run_kernel_on_wrappers(op, *stack)) {
-      return;
-    }
-  }
-  back(op, facts, *stack, pending->frame);
-}
-
-// Some autograd kernels go on with a new call, where most redispatch. That call is the back's.
-bool resume_pending(const Pending& pending, const OperatorHandle& op, Stack& stack) {
-  if (pending.descended || (op != pending.op && !pending.facts.moves_tangent)) {
-    return false;
-  }
-  // `_make_dual` and `_fw_primal` call `alias`. That is all that the levels below a derivative
-  // should see, but any other level has no tangent of its own to remove.
-  if (pending.facts.moves_tangent && !pending.frame.level->differentiates()) {
-    stack.emplace_back(/*level=*/0);
-    back_kernel(pending.op, {}, &stack);
-  } else {
-    back_kernel(op, {}, &stack);
-  }
-  return true;
-}
 
 void front_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   ThreadState& thread = thread_state();
@@ -326,82 +251,13 @@ void front_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
 
 }  // namespace
 
-void drop_ended_levels(Tensor& tensor, Frame* frame) {
-  while (const Wrapper* wrapper = Wrapper::of(tensor)) {
-    const Level& level = *wrapper->level();
-    if (frame && frame->find(level)) {
-      return;
-    }
-    TORCH_CHECK(!wrapper->batched() || level.running(),
-                "vmap: a per-example tensor was used after its vmap had ended. It escaped through "
-                "an attribute, a global or a closure. Return it from the mapped function instead.");
-    TORCH_CHECK(!level.running() || !(wrapper->batched() || tensor.requires_grad()), level.name(),
-                ": a tensor of this transform was used where the transform does not apply, such "
-                "as inside a batching rule or an operator's kernel. Pass it as an argument.");
-    tensor = wrapper->inner();
+void install_transforms(torch::CppFunction autograd_fallback) {
+  for (const DispatchKey key : {keys::kFront, keys::kLevelAutograd, keys::kBack}) {
+    keys::check_free(key, "transforms");
   }
-}
-
-void through_autograd(const OperatorHandle& op, Stack& stack, Frame& frame,
-                      DispatchKeySet kernels) {
-  auto& autograd = c10::AutogradState::get_tls_state();
-  const Operator& facts = Operator::of(op);
-  Pending pending{op,
-                  facts,
-                  frame,
-                  c10::impl::tls_local_dispatch_key_set(),
-                  autograd.get_grad_mode(),
-                  autograd.get_fw_grad_mode(),
-                  autograd.get_view_replay_enabled()};
-  ThreadState& thread = thread_state();
-  const auto restore = c10::make_scope_exit([&, outer = std::exchange(thread.pending, &pending)] {
-    thread.pending = outer;
-    autograd.set_fw_grad_mode(pending.fw_grad_mode);
-    autograd.set_view_replay_enabled(pending.view_replay);
-  });
-  const bool custom = !facts.aten && op.hasKernelForDispatchKey(DispatchKey::Autograd);
-  const bool needed_below =
-      custom && is_differentiated_below(last(stack, facts.arity), *frame.level);
-  // Strides mean little on a wrapper, so views are replayed and not rebuilt with `as_strided`.
-  autograd.set_view_replay_enabled(true);
-  autograd.set_fw_grad_mode(pending.fw_grad_mode && (frame.level->differentiates() || custom));
-  op.redispatchBoxed(kernels | DispatchKeySet(keys::kBack), &stack);
-
-  const Values results = last(stack, facts.result_count);
-  TORCH_CHECK(!needed_below || pending.descended || !any_tensor(results, requires_grad) ||
-                  is_differentiated_below(results, *frame.level),
-              frame.level->name(), ": the autograd kernel of ", name_of(op),
-              " hides its work from the enclosing derivative, which would be lost. Have its "
-              "forward call the operator itself below autograd.");
-}
-
-void run_with_adapted_hooks(c10::function_ref<void()> body) {
-  AdaptedHooks hooks(thread_state(), *current_frame());
-  body();
-}
-
-void run_without_autograd(c10::function_ref<void()> body) {
-  c10::AutoGradMode no_history(false);
-  c10::AutoFwGradMode no_tangents(false);
-  // The Function may be a custom operator's autograd kernel, whose forward goes on to the back.
-  Pending* pending = thread_state().pending;
-  if (!pending) {
-    return body();
-  }
-  const auto restore =
-      c10::make_scope_exit([pending, grad = std::exchange(pending->grad_mode, false),
-                            fw = std::exchange(pending->fw_grad_mode, false)] {
-        pending->grad_mode = grad;
-        pending->fw_grad_mode = fw;
-      });
-  body();
-}
-
-void install_transforms() {
-  keys::check_free(keys::kFront, "transforms");
-  keys::check_free(keys::kBack, "transforms");
   register_intercepts();
   keys::install(keys::kFront, torch::CppFunction::makeFromBoxedFunction<&front_kernel>());
+  keys::install(keys::kLevelAutograd, std::move(autograd_fallback));
   keys::install(keys::kBack, torch::CppFunction::makeFromBoxedFunction<&back_kernel>());
   install_plain_pointwise(c10::KernelFunction::makeFromBoxedFunction<&front_kernel>());
 }

@@ -16,7 +16,7 @@ Tensor functional_contents(const Wrapper& wrapper) {
   auto* functional = pass::unsafeGetFunctionalWrapper(wrapper.value());
   if (!functional->is_up_to_date()) {
     // Catching up replays views and writes, which are work for the levels below.
-    const Frame* frame = current_frame() ? current_frame()->find(*wrapper.level()) : nullptr;
+    const Frame* frame = frame_of(*wrapper.level());
     std::optional<Descend> below;
     if (frame) {
       below.emplace(*frame);

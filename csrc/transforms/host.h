@@ -6,6 +6,15 @@
 
 namespace torchext {
 
+struct SubscriptSite {
+  // Whether it is assigned to.
+  bool store = false;
+  // Python's frame and instruction.
+  uint64_t frame = 0, instruction = 0;
+
+  bool operator==(const SubscriptSite&) const = default;
+};
+
 struct Host {
   // Called with the GIL, before the first level is made.
   std::function<void()> start;
@@ -14,8 +23,8 @@ struct Host {
   std::function<void(const OperatorHandle&, const std::function<void()>& loop)> run_loop;
   // Throws the signal that only `vmap` catches.
   std::function<void()> abandon_run;
-  // Whether torch is evaluating `tensor[index]` for Python code, and whether to assign to it.
-  std::function<std::optional<bool>()> subscript_is_store;
+  // The `tensor[index]` that torch is evaluating for Python code, if any.
+  std::function<std::optional<SubscriptSite>()> running_subscript;
   // Computes an operator with no forward-mode formula, with tangents taken from its backward.
   Decomposition tangent_from_backward;
   // Runs a backward pass, which must not hold the GIL.

@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/functions/utils.h>
 
 #include "transforms/host.h"
+#include "transforms/run.h"
 
 namespace torchext {
 namespace {
@@ -32,7 +33,7 @@ struct InputBackward : torch::autograd::Node {
   std::string name() const override { return "TransformInputBackward"; }
 
   variable_list apply(variable_list&& grads) override {
-    Frame* frame = current_frame() ? current_frame()->find(*level) : nullptr;
+    Frame* frame = frame_of(*level);
     if (!batched || !grads[0].defined()) {
       return grads;
     }
@@ -40,8 +41,7 @@ struct InputBackward : torch::autograd::Node {
     Descend below(*frame);
     const Tensor grad = per_example(operand_of(grads[0], *level), *level);
     const auto* only_these = torch::autograd::get_current_graph_task_exec_info();
-    const Tensor base = source.is_view() ? Tensor(source._base()) : source;
-    if (base.is_leaf() && (!only_these || only_these->empty())) {
+    if (base_of(source).is_leaf() && (!only_these || only_these->empty())) {
       std::lock_guard lock(level->mutex);
       level->debts.inputs.emplace_back(source, grad);
       return {Tensor()};
@@ -148,7 +148,7 @@ void connect_input(const Tensor& wrapped, const Tensor& value) {
   const Wrapper& wrapper = *Wrapper::of(wrapped);
   torch::autograd::set_history(wrapped,
                                make_node<InputBackward>(wrapper.level(), value, wrapper.batched()));
-  if (value.is_leaf() || (value.is_view() && value._base().is_leaf())) {
+  if (value.is_leaf() || base_of(value).is_leaf()) {
     wrapped.retain_grad();
   }
 }

@@ -4,9 +4,8 @@
 #include <ATen/ops/_unpack_dual.h>
 
 #include "core/keys.h"
-#include "transforms/back.h"
 #include "transforms/fresh.h"
-#include "transforms/front.h"
+#include "transforms/level_autograd.h"
 #include "transforms/subscript.h"
 
 namespace torchext {
@@ -42,6 +41,9 @@ bool can_take_data(const OperatorHandle& op, Stack& stack, Frame*) {
   TORCH_CHECK(to && from && to->level() == from->level(),
               "torchext: `.data =` cannot move a tensor into or out of a transform. Use "
               "functional_call to swap parameters, or copy_() to change their values.");
+  TORCH_CHECK(to->fresh || to->level()->kind != Transform::kFunctionalize,
+              "functionalize: `.data =` on an argument cannot be repeated on the caller's tensor. "
+              "Use copy_().");
   return finish(op, stack, true);
 }
 
@@ -58,11 +60,10 @@ bool resolve_neg(const OperatorHandle& op, Stack& stack, Frame* frame) {
     return false;
   }
   const Tensor result = self.is_neg() ? self.clone() : self.alias();
-  any_layer(result, [](const Tensor& layer) {
+  for_each_layer(result, [](const Tensor& layer) {
     if (Wrapper* wrapper = Wrapper::of(layer)) {
       wrapper->being_read = true;
     }
-    return false;
   });
   return finish(op, stack, result);
 }
@@ -163,28 +164,6 @@ bool intercept(const OperatorHandle& op, const Operator& facts, Stack& stack, Fr
     return true;
   }
   return facts.intercept && facts.intercept(op, stack, frame);
-}
-
-bool run_kernel_on_wrappers(const OperatorHandle& op, Stack& stack) {
-  const Values arguments = arguments_of(op, stack);
-  const auto is_tracked = [](const Tensor& t) { return t.requires_grad() || has_tangent(t); };
-  if (!any_tensor(arguments, is_tracked)) {
-    return false;
-  }
-  DispatchKeySet backend;
-  for_each_tensor(arguments, [&](const Tensor& t) { backend = backend | t.key_set(); });
-  // Tracers and subclasses are below this, so they see the kernel's parts and not the operator.
-  Stack original(stack);
-  try {
-    op.redispatchBoxed(backend & c10::backend_functionality_keys, &stack);
-    return true;
-  } catch (const std::exception& error) {
-    if (op.schema().is_mutable() || !std::strstr(error.what(), kNoMemory)) {
-      throw;
-    }
-  }
-  stack = std::move(original);
-  return false;
 }
 
 }  // namespace torchext

@@ -66,7 +66,7 @@ struct Reshape {
 
 // A copy that was handed out where a loop would give a view. That is exact until it, its source or
 // another copy of that source is written.
-struct StandIn {
+struct ViewCopy {
   c10::weak_intrusive_ptr<c10::StorageImpl> source, copy;
   Tensor keys;
 };
@@ -100,7 +100,7 @@ struct Level : c10::intrusive_ptr_target {
   // A level runs again when a backward pass needs it.
   std::atomic<int> runs{0};
 
-  // Guards `wrappers` and `debts`, which autograd's threads reach too.
+  // Guards `wrappers`, `debts` and `view_copies`, which autograd's threads reach too.
   SpinLock mutex;
   Wrapper* wrappers = nullptr;
   Debts debts;
@@ -118,7 +118,7 @@ struct Level : c10::intrusive_ptr_target {
   // Whether any wrapper, and whether the running operator, depends on numbers drawn per example.
   bool has_drawn = false;
   bool reading_draws = false;
-  std::vector<StandIn> stand_ins;
+  std::vector<ViewCopy> view_copies;
   // The first operator that changed a tensor made outside this run, which a rerun would repeat.
   std::string outside_write;
 
@@ -149,7 +149,19 @@ struct Frame : c10::intrusive_ptr_target {
 using FramePtr = c10::intrusive_ptr<Frame>;
 
 struct Operator;
-struct Pending;
+
+// An operator inside one level's autograd kernels, with the caller's state for the back to restore.
+struct Pending {
+  const OperatorHandle& op;
+  const Operator& facts;
+  Frame& frame;
+  c10::impl::LocalDispatchKeySet keys;
+  bool grad_mode;
+  bool fw_grad_mode;
+  bool view_replay;
+  // Whether the levels below have been given their part.
+  bool descended = false;
+};
 
 struct ThreadState {
   // Until it is `known`, as on autograd's worker threads, the frame is the carried one.
@@ -167,6 +179,9 @@ ThreadState& thread_state();
 
 // The innermost transform of this thread; null outside all of them.
 Frame* current_frame();
+
+// Where `level` is on this thread's stack; null if it is not.
+Frame* frame_of(const Level& level);
 
 // Makes `frame` current, for Python code and for any backward pass that it starts.
 class FrameScope {
@@ -209,22 +224,5 @@ class Descend {
   const c10::impl::PODLocalDispatchKeySet saved_keys_;
   const bool grad_mode_, fw_grad_mode_;
 };
-
-// Adds a wrapper-visible run to `level` for the life of the scope.
-class Running {
- public:
-  explicit Running(LevelPtr level);
-  Running(const Running&) = delete;
-  ~Running();
-
- private:
-  LevelPtr level_;
-};
-
-// Calls `body` inside `level`, on top of the thread's current stack.
-void run_in_level(const LevelPtr& level, c10::function_ref<void()> body);
-
-// Calls `body` on the stack that `frame` was the top of, even if its levels have ended since.
-void run_in_frame(const FramePtr& frame, c10::function_ref<void()> body);
 
 }  // namespace torchext

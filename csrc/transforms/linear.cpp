@@ -21,8 +21,9 @@ Tensor as_rows(const Tensor& x) {
                             {c10::multiply_integers(sizes.slice(0, x.dim() - 1)), sizes.back()});
 }
 
-struct LinearBackward : torch::autograd::Node {
-  using Node::Node;
+// Of the class of torch's own formulas, which autocast leaves in their forward's dtypes.
+struct LinearBackward : torch::autograd::TraceableFunction {
+  using TraceableFunction::TraceableFunction;
 
   std::string name() const override { return "LinearBackward"; }
 

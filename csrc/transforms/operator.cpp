@@ -1,6 +1,7 @@
 #include "transforms/operator.h"
 
 #include "core/operator_table.h"
+#include "core/operators.h"
 #include "transforms/host.h"
 
 namespace torchext {
@@ -17,16 +18,6 @@ template <class Entry>
 Entry registered(const std::string& name) {
   const auto found = registry<Entry>().find(name);
   return found == registry<Entry>().end() ? Entry() : found->second;
-}
-
-std::string qualified(std::string_view name) {
-  return name.find("::") == name.npos ? "aten::" + std::string(name) : std::string(name);
-}
-
-std::optional<OperatorHandle> try_find(const std::string& name) {
-  const size_t dot = name.find('.');
-  return c10::Dispatcher::singleton().findSchema(
-      {name.substr(0, dot), dot == name.npos ? "" : name.substr(dot + 1)});
 }
 
 bool is_composite(const OperatorHandle& op) {
@@ -124,18 +115,12 @@ void Operator::forget(const OperatorHandle& op) {
   OperatorTable<Operator>::forget(op);
 }
 
-OperatorHandle find_operator(std::string_view name) {
-  const auto op = try_find(qualified(name));
-  TORCH_CHECK(op, "torchext: this torch has no operator ", qualified(name));
-  return *op;
-}
-
 RegisterRules::RegisterRules(std::initializer_list<Family> families) {
   for (const auto& [names, rule] : families) {
     for (const char* name : names) {
       registry<Rule>()[qualified(name)] = rule;
       // Another library may register a rule after the operator has been used.
-      if (const auto op = host().find_recipes ? try_find(qualified(name)) : std::nullopt) {
+      if (const auto op = host().find_recipes ? try_find_operator(qualified(name)) : std::nullopt) {
         Operator::forget(*op);
       }
     }

@@ -79,9 +79,6 @@ struct Operator {
   Substitute differentiable_form;
 };
 
-// An aten operator by its name, such as "add.Tensor".
-OperatorHandle find_operator(std::string_view name);
-
 void register_intercept(const char* name, Intercept intercept);
 
 // The aten operators that were given a rule by name, for the audit.

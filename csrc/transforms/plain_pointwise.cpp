@@ -3,9 +3,11 @@
 #include <ATen/SavedTensorHooks.h>
 
 #include "core/keys.h"
+#include "core/operators.h"
 #include "transforms/inner_autograd.h"
-#include "transforms/shortcuts.h"
+#include "transforms/operator.h"
 #include "transforms/split.h"
+#include "transforms/unobserved.h"
 
 namespace torchext {
 namespace {
@@ -126,13 +128,10 @@ void install_one_of(const OperatorHandle& op, const c10::KernelFunction& front) 
 
 void install_plain_pointwise(c10::KernelFunction front) {
   using at::Scalar;
-  auto& dispatcher = c10::Dispatcher::singleton();
-  for (const auto& name : dispatcher.getAllOpNames()) {
-    const auto op = dispatcher.findSchema(name);
-    if (op && is_aten(*op) && op->hasTag(at::Tag::pointwise) &&
-        returns_one_new_tensor(op->schema())) {
+  for (const OperatorHandle& op : aten_operators()) {
+    if (op.hasTag(at::Tag::pointwise) && returns_one_new_tensor(op.schema())) {
       install_one_of<Kernel<Tensor>, Kernel<Tensor, Tensor>, Kernel<Tensor, Scalar>,
-                     Kernel<Tensor, Tensor, Scalar>, Kernel<Tensor, Tensor, Tensor, Scalar>>(*op,
+                     Kernel<Tensor, Tensor, Scalar>, Kernel<Tensor, Tensor, Tensor, Scalar>>(op,
                                                                                              front);
     }
   }

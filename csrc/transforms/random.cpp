@@ -88,7 +88,7 @@ void draw_same(Call& call, const Operator& facts) {
   // These take nothing but the shape from their first argument, so one draw serves all.
   const bool fills = call.in_place() && !call.op.operator_name().name.starts_with("aten::rrelu");
   const bool copies_shape = call.op.operator_name().name.ends_with("_like");
-  if (facts.aten && only_self_is_batched && (fills || (copies_shape && facts.written.empty()))) {
+  if (only_self_is_batched && (fills || (copies_shape && facts.written.empty()))) {
     const Operand self = call.operand(0);
     call[0] = self.value.new_empty_symint(self.shape());
     call.run();

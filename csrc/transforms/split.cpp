@@ -3,13 +3,6 @@
 #include "transforms/host.h"
 
 namespace torchext {
-namespace {
-
-c10::weak_intrusive_ptr<c10::StorageImpl> memory_of(const Tensor& tensor) {
-  return innermost(tensor).storage().getWeakStorageImpl();
-}
-
-}  // namespace
 
 void split_batch(Level& level, Tensor keys, const std::string& reason) {
   TORCH_CHECK(level.running() && level.splittable, "vmap: cannot go on, because ", reason,
@@ -52,42 +45,12 @@ void note_failure(Level& level, const std::exception& error) {
 void require_same_values(const Wrapper& wrapper) {
   Level& level = *wrapper.level();
   const char* reason = "the examples differ in a value that is read";
-  Frame* frame = current_frame() ? current_frame()->find(level) : nullptr;
+  Frame* frame = frame_of(level);
   if (!frame || level.batch_size == 0 || wrapper.drawn) {
     split_batch(level, Tensor(), reason);
   }
   Descend below(*frame);
   require_agreement(level, wrapper.value(), reason);
-}
-
-void note_stand_in(Level& level, const Tensor& copy, const Tensor& source, Tensor keys) {
-  std::lock_guard lock(level.mutex);
-  StandIn added{memory_of(source), memory_of(copy), std::move(keys)};
-  std::erase_if(level.stand_ins, [](const StandIn& old) { return old.copy.expired(); });
-  for (const StandIn& old : level.stand_ins) {
-    if (old.copy == added.source) {
-      added.source = old.source;
-      added.keys.reset();
-    }
-  }
-  level.stand_ins.push_back(std::move(added));
-}
-
-void check_stand_ins(Level& level, const Tensor& target) {
-  if (level.stand_ins.empty() || !innermost(target).has_storage()) {
-    return;
-  }
-  const auto memory = memory_of(target);
-  for (const StandIn& pair : level.stand_ins) {
-    const auto is_sibling = [&](const StandIn& other) {
-      return &other != &pair && other.source == pair.source && !other.copy.expired();
-    };
-    if ((pair.source == memory && !pair.copy.expired()) ||
-        (pair.copy == memory &&
-         (!pair.source.expired() || std::ranges::any_of(level.stand_ins, is_sibling)))) {
-      split_batch(level, pair.keys, "a tensor is written while a per-example view of it is in use");
-    }
-  }
 }
 
 }  // namespace torchext

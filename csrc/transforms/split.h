@@ -18,11 +18,4 @@ void require_same_values(const Wrapper& wrapper);
 // A batched operator is raising `error`. If the function catches it, every example reruns alone.
 void note_failure(Level& level, const std::exception& error);
 
-// `copy` was returned in place of a view of `source`. `keys` groups the examples for which a real
-// view would do.
-void note_stand_in(Level& level, const Tensor& copy, const Tensor& source, Tensor keys);
-
-// Splits the batch if a write to `target` would tell a stand-in from the view it stands for.
-void check_stand_ins(Level& level, const Tensor& target);
-
 }  // namespace torchext

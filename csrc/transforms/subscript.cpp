@@ -1,8 +1,9 @@
 #include "transforms/subscript.h"
 
-#include "transforms/front.h"
+#include "core/operators.h"
 #include "transforms/host.h"
-#include "transforms/split.h"
+#include "transforms/view_copies.h"
+#include "transforms/wrapper.h"
 
 namespace torchext {
 namespace {
@@ -15,7 +16,7 @@ struct Gathered {
 struct Subscript {
   // Read by `item`, and waiting for its `select`.
   Tensor index;
-  bool store = false;
+  SubscriptSite site;
   // In an assignment, torch writes into gathered rows, which must then be put back.
   std::vector<Gathered> gathered;
 };
@@ -48,18 +49,17 @@ void gather(Stack& stack, Subscript state) {
   const int64_t dim = arguments[1].toInt();
   const Tensor index = state.index.to(at::kLong);
   const Tensor rows = source.index(indices_at(dim, index));
-  if (state.store) {
+  if (state.site.store) {
     state.index.reset();
     state.gathered.push_back({source, index, rows, dim});
     subscript() = std::move(state);
     thread_state().index_deferred = true;
   } else {
-    any_layer(index, [&](const Tensor& layer) {
+    for_each_layer(index, [&](const Tensor& layer) {
       if (is_batched(layer)) {
         const Wrapper& wrapper = *Wrapper::of(layer);
-        note_stand_in(*wrapper.level(), rows, source, wrapper.value());
+        note_view_copy(*wrapper.level(), rows, source, wrapper.value());
       }
-      return false;
     });
   }
   torch::jit::drop(stack, 3);
@@ -75,15 +75,15 @@ bool defer_index(const OperatorHandle& op, Stack& stack, Frame* frame) {
       index.scalar_type() == at::kByte || !any_layer(index, is_batched)) {
     return false;
   }
-  const std::optional<bool> store = host().subscript_is_store();
-  if (!store || examples_agree(index)) {
+  const std::optional<SubscriptSite> site = host().running_subscript();
+  if (!site || examples_agree(index)) {
     return false;
   }
   if (!thread_state().index_deferred) {
     subscript() = {};
   }
   subscript().index = std::move(index);
-  subscript().store = *store;
+  subscript().site = *site;
   thread_state().index_deferred = true;
   stack.back() = at::Scalar(int64_t{0});
   return true;
@@ -97,13 +97,15 @@ bool resume_subscript(const OperatorHandle& op, const Operator& facts, Stack& st
   }
   Subscript state = std::exchange(subscript(), {});
   thread_state().index_deferred = false;
-  if (waits_for_select && op == select) {
+  if (waits_for_select && op == select && host().running_subscript() == state.site) {
     gather(stack, std::move(state));
     return true;
   }
   // Otherwise the subscript has raised, and this is some later operator.
-  const Tensor target = facts.targets.empty() ? Tensor() : last(stack, facts.arity)[0].toTensor();
-  if (waits_for_select || !innermost(target).is_alias_of(innermost(state.gathered.back().rows))) {
+  const auto is_gathered = [&](const Tensor& target) {
+    return innermost(target).is_alias_of(innermost(state.gathered.back().rows));
+  };
+  if (waits_for_select || !any_tensor(last(stack, facts.arity)[facts.targets[0]], is_gathered)) {
     return false;
   }
   op.callBoxed(&stack);

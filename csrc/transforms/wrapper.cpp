@@ -5,9 +5,9 @@
 #include "core/arguments.h"
 #include "core/keys.h"
 #include "transforms/fresh.h"
-#include "transforms/front.h"
 #include "transforms/functional.h"
 #include "transforms/inner_autograd.h"
+#include "transforms/operator.h"
 #include "transforms/split.h"
 
 namespace torchext {
@@ -237,6 +237,7 @@ c10::intrusive_ptr<c10::TensorImpl> Wrapper::shallow_copy_and_detach(
   copy->drawn = drawn;
   copy->lineage = lineage_of(const_cast<Wrapper&>(*this));
   if (is_for_data(mutable_metadata) && level_->kind != Transform::kFunctionalize) {
+    Descend below_all;  // A subclass detaches by calling operators.
     copy->value_ = copy->value_.variable_data();
     if (copy->lineage) {
       copy->lineage = detached_lineage(std::move(copy->lineage));
@@ -347,6 +348,22 @@ Tensor wrap_fresh(const LevelPtr& level, Tensor value, bool batched) {
   Tensor wrapped = wrap(level, std::move(value), batched);
   static_cast<Wrapper*>(wrapped.unsafeGetTensorImpl())->fresh = true;
   return wrapped;
+}
+
+void drop_ended_levels(Tensor& tensor, Frame* frame) {
+  while (const Wrapper* wrapper = Wrapper::of(tensor)) {
+    const Level& level = *wrapper->level();
+    if (frame && frame->find(level)) {
+      return;
+    }
+    TORCH_CHECK(!wrapper->batched() || level.running(),
+                "vmap: a per-example tensor was used after its vmap had ended. It escaped through "
+                "an attribute, a global or a closure. Return it from the mapped function instead.");
+    TORCH_CHECK(!level.running() || !(wrapper->batched() || tensor.requires_grad()), level.name(),
+                ": a tensor of this transform was used where the transform does not apply, such "
+                "as inside a batching rule or an operator's kernel. Pass it as an argument.");
+    tensor = wrapper->inner();
+  }
 }
 
 Tensor innermost(Tensor tensor) {

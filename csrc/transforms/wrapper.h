@@ -124,6 +124,9 @@ inline Operand operand_of(const Tensor& tensor, const Level& level) {
   return wrapper ? Operand{wrapper->inner(), wrapper->batched()} : Operand{tensor};
 }
 
+// Replaces wrappers whose level is not on `frame`'s stack with their values, or raises.
+void drop_ended_levels(Tensor& tensor, Frame* frame);
+
 // The plain tensor under every wrapper.
 Tensor innermost(Tensor tensor);
 
@@ -132,6 +135,20 @@ template <class Test>
 bool any_layer(const Tensor& tensor, Test&& test) {
   const Wrapper* wrapper = Wrapper::of(tensor);
   return test(tensor) || (wrapper && any_layer(wrapper->inner(), test));
+}
+
+template <class Test>
+bool any_layer_of_any(Values values, Test&& test) {
+  return any_tensor(values, [&](const Tensor& tensor) { return any_layer(tensor, test); });
+}
+
+// Calls `visit` on `tensor` and on each value under it.
+template <class Visit>
+void for_each_layer(const Tensor& tensor, Visit&& visit) {
+  any_layer(tensor, [&](const Tensor& layer) {
+    visit(layer);
+    return false;
+  });
 }
 
 inline bool is_batched(const Tensor& tensor) {

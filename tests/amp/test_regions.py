@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from amp.explicit import BF16, FP16, FP32, assert_same, gradients, in_thread, linear
 from expecttest import assert_expected_inline
+from oracles import gradient, loop, parameters_of
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
@@ -346,8 +347,8 @@ def test_derivatives_in_either_order_are_those_of_explicit_casts():
 
     w_leaf = w.clone().requires_grad_()
     want = torch.stack([torch.autograd.grad(explicit(w_leaf, row), w_leaf)[0] for row in rows])
-    for gradient in both_orders(torchext.grad, loss):
-        assert_same(gradient(w, rows[0]), want[0])
+    for each in both_orders(torchext.grad, loss):
+        assert_same(each(w, rows[0]), want[0])
     for each in both_orders(lambda f: torchext.vmap(torchext.grad(f), (None, 0)), loss):
         assert_same(each(w, rows), want)
     for forward in both_orders(
@@ -363,3 +364,21 @@ def test_backward_after_vmap_reaches_a_cached_weight():
     total.backward()
     assert_same(w.grad, 3 * rows.sum(0).expand(3, 4))
     assert torchext.amp.cache_info().hits > 0
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: nn.Linear(3, 2), lambda: nn.Linear(3, 1 << 16), lambda: nn.LSTM(3, 2)],
+    ids=["linear", "large linear", "lstm"],
+)
+def test_a_derivative_in_a_region_keeps_a_float32_forwards_precision(make):
+    model, x = torchext.amp.keep_float32(make()), torch.randn(2, 1, 3)
+
+    def loss(params, x):
+        output = torchext.functional_call(model, params, (x,))
+        return (output[0] if isinstance(output, tuple) else output).sin().sum()
+
+    expected = loop(gradient(loss), (None, 0))(parameters_of(model), x)
+    with torchext.autocast("cpu"):
+        got = torchext.vmap(torchext.grad(loss), (None, 0))(parameters_of(model), x)
+    torch.testing.assert_close(got, expected)

@@ -18,7 +18,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torchext
-from torchext.amp import Policy, tables
+from torchext.amp import Policy
 
 KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU"}
 # Listed by us and not by torch. docs/autocast.md gives the reasons.
@@ -26,8 +26,7 @@ OURS_ONLY = {
     "cpu": {"aten::lstm.input", "aten::_transformer_encoder_layer_fwd"},
     "cuda": set(),
 }
-
-
+LEFT_TO_TORCH = {"aten::_cudnn_rnn"}
 CAST_BY_NEWER_TORCH = {"aten::rms_norm"} if torch.__version__ < "2.13" else set()
 
 
@@ -40,7 +39,7 @@ def cast_by_torch(device):
 def test_table_has_all_that_torch_casts(device):
     theirs = cast_by_torch(device)
     assert "aten::mm" in theirs
-    assert theirs - set(Policy().table(device)) <= tables.LEFT_TO_TORCH
+    assert theirs - set(Policy().table(device)) <= LEFT_TO_TORCH
 
 
 @pytest.mark.parametrize("device", OURS_ONLY)

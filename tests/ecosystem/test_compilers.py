@@ -1,4 +1,6 @@
-"""`make_fx` and `torch.compile`."""
+"""`make_fx`, `torch.compile` and `torch.export`."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -136,3 +138,49 @@ def test_compile_with_autocast(backend, where, policy):
         assert_close(*(torch.autograd.grad(y.sum(), weight) for y, _ in (got, expected)))
         # The second pass shows whether a stale cast was kept.
         weight.data.mul_(0.5)
+
+
+def test_other_threads_compile_while_one_is_in_a_transform():
+    graphs = []
+    compiled = torch.compile(energy, backend=lambda graph, _: graphs.append(graph) or graph)
+
+    def waits(x):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(lambda: compiled(torch.ones(3))).result()
+        return compiled(x)
+
+    x = torch.randn(2, 3)
+    assert_close(vmap(waits)(x), loop(energy)(x))
+    assert len(graphs) == 1
+
+
+class Mixed(nn.Module):
+    def __init__(self, policy=None):
+        super().__init__()
+        self.low, self.high = nn.Linear(3, 3), torchext.amp.keep_float32(nn.Linear(3, 3))
+        self.policy = policy
+
+    def forward(self, x):
+        with torchext.autocast("cpu", policy=self.policy):
+            return self.low(x), self.high(self.low(x))
+
+
+def test_export_keeps_autocast():
+    model, x = Mixed(), torch.randn(2, 3)
+    got = torch.export.export(model, (x,)).module()(x)
+    assert [y.dtype for y in got] == [torch.bfloat16, torch.float32]
+    assert_close(got, model(x), rtol=0, atol=0)
+
+
+def test_export_takes_a_policy_only_once_traced():
+    model, x = Mixed(torchext.amp.Policy().move("linear", "float32")), torch.randn(2, 3)
+    with pytest.raises(RuntimeError, match="cannot record a policy"):
+        torch.export.export(model, (x,))
+    assert_close(torch.export.export(make_fx(model)(x), (x,)).module()(x), model(x))
+
+
+def test_a_traced_transform_can_be_exported():
+    x = torch.randn(4, 3)
+    exported = torch.export.export(make_fx(vmap(grad(energy)))(x), (x,))
+    x = torch.randn(4, 3)
+    assert_close(exported.module()(x), loop(gradient(energy))(x))

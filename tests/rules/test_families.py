@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from oracles import check_every_mix, check_map, check_per_sample, floats, integers, loop
+from oracles import check_every_mix, check_map, check_per_sample, floats, gradient, integers, loop
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -248,6 +248,51 @@ def test_a_half_tensor_is_scaled_by_a_float_that_half_cannot_hold():
     check_map(torch.mul, torch.full((2, 3), 1e-3, dtype=torch.float16), torch.tensor([1e5, 2e5]))
 
 
+INF, NAN = torch.inf, torch.nan
+EDGES = {
+    "bag with a NaN": (
+        lambda table: F.embedding_bag(torch.tensor([[0, 1]]), table, mode="max"),
+        torch.tensor([[[NAN, NAN], [1.0, -1.0]]] * 2),
+    ),
+    "boolean addr": (
+        torch.addr,
+        *(torch.ones(2, *shape, dtype=torch.bool) for shape in ((2, 2), (2,), (2,))),
+    ),
+    "integer addmv": (
+        lambda *args: torch.addmv(*args, alpha=2.0, beta=3.0),
+        *(torch.ones(2, *shape, dtype=torch.long) for shape in ((2,), (2, 2), (2,))),
+    ),
+    "isin a wider number": (
+        torch.isin,
+        torch.full((2, 3), 0.1),
+        torch.tensor([0.1, 0.2], dtype=torch.float64),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", EDGES.values(), ids=EDGES)
+def test_edge_values_and_dtypes(case):
+    check_map(*case)
+
+
+@pytest.mark.parametrize("func", [torch.median, lambda x: torch.logaddexp(x[1], x[0])])
+def test_gradients_at_infinity(func):
+    x = torch.tensor([[1, INF, INF], [3, 1, 2]])
+    assert_close(vmap(grad(func))(x), loop(gradient(func))(x))
+
+
+@pytest.mark.parametrize("unique", [torch.unique, torch.unique_consecutive])
+def test_unique_passes_gradients_to_what_it_keeps(unique):
+    x = torch.randn(2, 3, requires_grad=True)
+    vmap(lambda row: unique(row).square().sum())(x).sum().backward()
+    assert_close(x.grad, 2 * x.detach())
+
+
+def test_a_permutation_too_long_for_its_dtype():
+    with pytest.raises(RuntimeError, match="too large"):
+        vmap(lambda _: torch.randperm(300, dtype=torch.int8), randomness="different")(torch.ones(2))
+
+
 REFUSED = {
     "id past the table": (F.embedding, torch.tensor([[4], [0]]), torch.randn(2, 4, 2)),
     "negative id": (F.embedding, torch.tensor([[0], [-1]]), torch.randn(2, 4, 2)),
@@ -283,6 +328,16 @@ REFUSED = {
     "singular": (torch.linalg.inv, torch.stack([torch.eye(2), torch.zeros(2, 2)])),
     "mask shape": (lambda x, m: x[m], torch.randn(2, 3), torch.ones(2, 2, dtype=torch.bool)),
     "ambiguous truth": (lambda x: x if x else -x, torch.ones(2, 2)),
+    "empty input size": (
+        lambda g: torch.ops.aten.upsample_nearest1d_backward(g, [2], []),
+        torch.ones(2, 1, 1, 2),
+    ),
+    "gradient of convolving a number": (
+        lambda x: torch.ops.aten.convolution_backward(
+            x, x, torch.ones(1, 1, 1), None, [1], [0], [1], False, [0], 1, [True] * 3
+        ),
+        torch.ones(2),
+    ),
 }
 
 

@@ -170,6 +170,25 @@ def test_a_large_table_is_built_once_under_plain_vmap_of_grad(tied, built):
     assert built == [(4, 8192, 128)]
 
 
+def double_through_a_view(g):
+    g.view(-1).mul_(2)
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [double_through_a_view, lambda g: (g.t().mul_(2), g)[1], lambda g: g * g.data.norm()],
+    ids=["view", "transpose", "data"],
+)
+def test_hooks_on_a_gradient_that_is_not_built_yet(hook):
+    def loss(weight, x):
+        alias = weight.view_as(weight)
+        alias.register_hook(hook)
+        return F.linear(x, alias).sin().sum()
+
+    args = randn(1024, 128), randn(2, 128)
+    assert_close(vmap(grad(loss), (None, 0))(*args), loop(gradient(loss), (None, 0))(*args))
+
+
 def test_bad_arguments():
     for bad in (0, -1.0, float("nan"), None, True):
         assert "max_norm must be a positive number" in message_of(clipped_grad, abs, bad, (None, 0))

@@ -1,3 +1,4 @@
+import collections
 import weakref
 
 import pytest
@@ -176,6 +177,72 @@ def test_writes_inside_a_derivative():
     x = randn(3)
     for second in (hessian(func), jacrev(jacrev(func)), jacfwd(jacfwd(func)), jacrev(jacfwd(func))):
         assert_close(second(x), jacobian(gradient(func))(x))
+
+
+def test_an_output_that_is_a_view_of_a_tensor_written_later():
+    def func(x):
+        y = x * x
+        first, _ = y[0], y.unbind()
+        y.mul_(x.sum())
+        return first
+
+    x = randn(3)
+    assert_close(grad(func)(x), gradient(func)(x))
+    assert_close(jacrev(jacrev(func))(x), jacobian(gradient(func))(x))
+
+
+def test_writes_to_a_tensor_whose_tangent_is_known_to_be_zero():
+    def in_place(x):
+        return ((x * 2).mul_(2).sin() + (x * 2).add_(1).square() + x.sgn().mul_(x).sin()).sum()
+
+    def plain(x):
+        return ((x * 4).sin() + (x * 2 + 1).square() + x.abs().sin()).sum()
+
+    x = randn(3)
+    assert_close(jacfwd(jacfwd(in_place))(x), jacobian(gradient(plain))(x))
+
+
+def test_overwriting_a_saved_view_is_noticed():
+    def func(x):
+        y = x * 1
+        product = y.t() @ x
+        y.mul_(2)
+        return product.sum()
+
+    assert "modified by an inplace operation" in message_of(grad(func), torch.ones(2, 2))
+
+
+def test_tangents_follow_their_keys():
+    def table(**values):
+        return collections.defaultdict(list, {k: torch.tensor(v) for k, v in values.items()})
+
+    primals, tangents = table(a=0.0, b=0.0, c=0.0), table(c=3.0, b=2.0, a=1.0)
+    assert jvp(lambda d: d["a"] * 1, (primals,), (tangents,))[1] == 1
+    assert vjp(lambda d: d, primals)[1](tangents)[0] == tangents
+
+
+def test_bad_functions_and_tangents():
+    x = torch.ones(2)
+    assert_expected_inline(
+        message_of(jvp, torch.sin, (x,), (x.long(),)),
+        """ValueError: jvp: tangents[0] is an int64 tensor of shape [2], but must be a float32 tensor of shape [2], like primals[0]""",
+    )
+    assert_expected_inline(
+        message_of(vjp(torch.sin, x)[1], x * 1j),
+        """ValueError: vjp: cotangents is a complex64 tensor of shape [2], but must be a float32 tensor of shape [2], like output""",
+    )
+    assert_expected_inline(
+        message_of(vjp, x.sin(), x),
+        """TypeError: vjp: func must be callable, not Tensor. Write vjp(f, x), and not vjp(f(x), x).""",
+    )
+    assert_expected_inline(
+        message_of(jvp, x.sin(), (x,), (x,)),
+        """TypeError: jvp: func must be callable, not Tensor. Write jvp(f, (x,), (v,)), and not jvp(f(x), ...).""",
+    )
+    assert_expected_inline(
+        message_of(jacfwd(lambda a, b: b), {}, x),
+        """ValueError: jacfwd: the arguments at argnums=0 hold no tensor""",
+    )
 
 
 def test_a_write_that_would_lose_a_derivative_is_refused():

@@ -202,6 +202,11 @@ def test_a_function_as_an_autograd_kernel(define):
     check_gradients(op, randn(4, 3), randn(3), in_dims=(0, None))
 
 
+def test_the_tangent_of_a_written_input_follows_from_the_backward():
+    x = randn(3)
+    assert_close(jacfwd(lambda x: Incremented.apply(x.sin()))(x), (3 * x.cos()).diag())
+
+
 def test_keywords_take_their_positions():
     class Scaled(Function):
         @staticmethod

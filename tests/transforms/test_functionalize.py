@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from expecttest import assert_expected_inline
 from oracles import check_map, gradient, message_of
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -108,3 +109,21 @@ def test_a_bad_choice_lists_the_good_ones():
 
 def test_writes_to_a_storage_are_refused():
     assert "Use clone()" in message_of(functionalize(lambda x: copy.deepcopy(x * 2)), torch.ones(3))
+
+
+def test_replacing_an_arguments_contents_is_refused():
+    def swap(x):
+        torch.utils.swap_tensors(x, outside)
+
+    def assign(x):
+        x.data = x * 2
+
+    outside = torch.zeros(2)
+    assert_expected_inline(
+        message_of(functionalize(swap), torch.ones(2)),
+        """RuntimeError: functionalize: an argument was swapped for another tensor, which cannot be repeated on the caller's. Use copy_().""",
+    )
+    assert_expected_inline(
+        message_of(functionalize(assign), torch.ones(2)),
+        """RuntimeError: functionalize: `.data =` on an argument cannot be repeated on the caller's tensor. Use copy_().""",
+    )

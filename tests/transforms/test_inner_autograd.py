@@ -17,6 +17,7 @@ from torchext import (
     hessian,
     jacfwd,
     jacrev,
+    jvp,
     loop_fallback,
     vmap,
 )
@@ -187,6 +188,17 @@ def test_forces_on_an_argument_that_grad_does_not_differentiate(mapped):
     if mapped:
         ours, expected = vmap(ours, (None, 0)), loop(expected, (None, 0))
     assert_close(ours(*args), expected(*args))
+
+
+def test_forces_on_a_captured_tensor_under_jvp():
+    captured, one = torch.tensor(2.0), torch.tensor(1.0)
+
+    def force(a):
+        y = captured.detach().requires_grad_()
+        return torch.autograd.grad((y * a) ** 2, y, create_graph=True)[0]
+
+    # 2 y a^2, and its derivative by a.
+    assert jvp(force, (one,), (one,)) == (4, 8)
 
 
 def test_an_outsider_detached_in_grad_stays_its_plain_alias():

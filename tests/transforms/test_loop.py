@@ -116,6 +116,9 @@ class TestRegisterVmap:
         op = define("twice(Tensor x) -> Tensor", lambda x: x * 2)
         register_vmap(op, lambda info, in_dims, x: x)
         assert "must return a pair (outputs, out_dims)" in message_of(vmap(op), torch.ones(2, 3))
+        register_vmap(op, lambda info, in_dims, x: (None, None))
+        assert "must return a tensor" in message_of(vmap(op), torch.ones(2, 3))
+        assert "no operator of the dispatcher" in message_of(register_vmap, "len", print)
         register_vmap(op, lambda info, in_dims, x: (x, 1))
         assert "but the batch size is 2" in message_of(vmap(op), torch.ones(2, 3))
         assert_expected_inline(

@@ -1,5 +1,6 @@
 """Reading per-example values."""
 
+import contextlib
 import math
 import warnings
 
@@ -294,3 +295,20 @@ class TestReruns:
 
         x = torch.randn(12, 2)
         assert_close(vmap(grad(func))(x), loop(gradient(func))(x))
+
+
+def test_a_subscript_that_raised_leaves_no_trace(may_loop):
+    def read(x, i):
+        with contextlib.suppress(IndexError):
+            torch.empty(0)[i]
+        return x[0]
+
+    def write(x, i):
+        y = x.clone()
+        with contextlib.suppress(RuntimeError):
+            y[i, :] = torch.ones(5)
+        torch._foreach_add_([y], 1)
+        return y
+
+    for func in (read, write):
+        check_map(func, torch.randn(2, 3, 2), torch.tensor([1, 2]))

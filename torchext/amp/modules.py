@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_any, tree_map
 
 from torchext._compiler import never_compiled
-from torchext.amp.region import read_switches, set_switches
+from torchext.amp.region import flip_switches, read_switches
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -32,9 +32,8 @@ def keep_float32(module: M) -> M:
 @never_compiled
 def _switch_off(module: nn.Module, args: Any, kwargs: Any) -> Any:
     switches = read_switches()
-    _thread.__dict__.setdefault("running", []).append((module, switches))
     casting = {device: (False, dtype) for device, (enabled, dtype) in switches.items() if enabled}
-    set_switches(casting)
+    _thread.__dict__.setdefault("running", []).append((module, flip_switches(casting)))
 
     def is_low(x: Any) -> bool:
         return (
@@ -59,4 +58,4 @@ def _switch_back(module: nn.Module, args: Any, output: Any) -> None:
     # This also runs when an earlier hook raised, before `_switch_off` had its turn.
     running = getattr(_thread, "running", None)
     if running and running[-1][0] is module:
-        set_switches(running.pop()[1])
+        running.pop()[1]()

@@ -1,5 +1,6 @@
 """Autocast regions. They set torch's own switches, which libraries read, and our kernels obey."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -8,7 +9,7 @@ import torch
 
 from torchext._compiler import never_compiled
 from torchext._native import C, require
-from torchext._scopes import Scope, check_choice
+from torchext._scopes import Scope, check_callable, check_choice
 from torchext.amp import tables
 from torchext.amp.policy import Policy, compiled
 
@@ -26,31 +27,49 @@ def read_switches(devices: Any = tables.DEFAULTS) -> Switches:
     return {d: (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices}
 
 
-def set_switches(switches: Switches) -> None:
+def _set_switches(switches: Switches) -> None:
     for device, (enabled, dtype) in switches.items():
         torch.set_autocast_enabled(device, enabled)
         torch.set_autocast_dtype(device, dtype)
 
 
+def _is_exporting() -> bool:
+    """`torch.export` traces above every autocast key, and so sees no cast."""
+    return torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch)
+
+
+def flip_switches(switches: Switches) -> Callable[[], None]:
+    """Returns the function that flips them back."""
+    outer = read_switches(switches)
+    if not _is_exporting():
+        _set_switches(switches)
+        return lambda: _set_switches(outer)
+    # It does record torch's own regions.
+    regions = contextlib.ExitStack()
+    for device, (enabled, dtype) in switches.items():
+        regions.enter_context(torch.autocast(device, dtype, enabled))
+    return regions.close
+
+
 @never_compiled
 def _enter(region: Any, switches: Switches, cache_enabled: bool) -> Callable[[], None]:
     """Puts a state in force, and returns the function that brings back the one before."""
-    outer_switches, outer_cache = read_switches(switches), torch.is_autocast_cache_enabled()
+    outer_cache = torch.is_autocast_cache_enabled()
     # Before the exchange, which notes this count to recognise blocks opened later.
     torch.autocast_increment_nesting()
     outer_region = C.exchange_region(region)
-    set_switches(switches)
+    flip_back = flip_switches(switches)
     torch.set_autocast_cache_enabled(cache_enabled)
 
-    return lambda: _leave(outer_region, outer_switches, outer_cache)
+    return lambda: _leave(outer_region, flip_back, outer_cache)
 
 
 @never_compiled
-def _leave(region: Any, switches: Switches, cache_enabled: bool) -> None:
+def _leave(region: Any, flip_back: Callable[[], None], cache_enabled: bool) -> None:
+    flip_back()
     if torch.autocast_decrement_nesting() == 0:
         torch.clear_autocast_cache()
     torch.set_autocast_cache_enabled(cache_enabled)
-    set_switches(switches)
     C.exchange_region(region)
 
 
@@ -103,6 +122,11 @@ class autocast(Scope):
     def _apply(self) -> Callable[[], object]:
         require("autocast")
         device, cache = self._device, self._cache_enabled
+        if self._policy and self._policy != _DEFAULT_POLICY and _is_exporting():
+            raise RuntimeError(
+                "autocast: torch.export cannot record a policy. Trace the function with make_fx "
+                "first, which records the casts, and export that."
+            )
         region = C.copy_region()
         if self._policy or not region.has_policy(device):
             region.set_policy(device, compiled(self._policy or _DEFAULT_POLICY, device))
@@ -134,6 +158,7 @@ def bind(func: Callable[P, T]) -> Callable[P, T]:
     A checkpoint recomputes during backward, after the region has ended, and restores only torch's
     switches. `checkpoint(bind(block), x)` recomputes exactly as the forward pass ran.
     """
+    check_callable("bind", func, "bind(f)(x), and not bind(f(x))")
     require("autocast")
     region, switches, cache = C.copy_region(), read_switches(), torch.is_autocast_cache_enabled()
 

@@ -87,9 +87,6 @@ BAN_REASONS = {
     ),
 }
 
-# torch's kernel also repacks the weights into the one buffer that cuDNN wants, so it keeps the job.
-LEFT_TO_TORCH = {"aten::_cudnn_rnn"}
-
 
 def _by_operator(table: dict[str, str]) -> dict[str, str]:
     return {f"aten::{name}": cast for cast, names in table.items() for name in names.split()}

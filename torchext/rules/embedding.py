@@ -62,7 +62,8 @@ def _first_largest(rows: Tensor, bags: Tensor, zeros: Tensor) -> Tensor:
     index = bags[:, None].expand_as(rows)
     largest = zeros.scatter_reduce(0, index, rows.detach(), "amax", include_self=False)
     positions = torch.arange(len(rows), device=rows.device)[:, None]
-    candidates = torch.where(rows >= largest.gather(0, index), positions, len(rows))
+    wins = (rows >= largest.gather(0, index)) | rows.isnan()
+    candidates = torch.where(wins, positions, len(rows))
     first = torch.full_like(zeros, len(rows), dtype=torch.long)
     return F.pad(rows, (0, 0, 0, 1)).gather(0, first.scatter_reduce(0, index, candidates, "amin"))
 

@@ -12,10 +12,8 @@ from torchext.rules.support import (
     aten,
     composite_kernel,
     flatten_examples,
-    fold,
     map_results,
     pad_rank,
-    unfold,
 )
 
 
@@ -112,14 +110,6 @@ def cdist_backward(call: Call, *_: Any) -> Any:
     )
 
 
-@rule("affine_grid_generator")
-def affine_grid(call: Call, theta: Tensor, size: list[int], align_corners: bool) -> Any:
-    call.check_rank(0, 3, 3)
-    return unfold(
-        call.run((fold(theta), [call.size * size[0], *size[1:]], align_corners)), call.size
-    )
-
-
 for _name in ("block_diag", "dist", "conv_tbc", "_chunk_cat"):
     decomposition(_name)(
         composite_kernel(getattr(aten, _name).default, DispatchKey.CompositeExplicitAutograd)
@@ -140,9 +130,13 @@ def vdot(self: Tensor, other: Tensor) -> Tensor:
 
 @decomposition("addr")
 def addr(self: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any) -> Tensor:
-    outer = torch.outer(left, right) * alpha
+    def scaled(x: Tensor, factor: Any) -> Tensor:
+        return x if factor == 1 else x * factor  # Multiplying would make booleans integers.
+
+    outer = scaled(torch.outer(left, right), alpha)
     # With beta = 0, even a NaN in `self` is ignored.
-    kept = self * beta if beta else self.masked_fill(torch.tensor(True, device=self.device), 0)
+    everywhere = torch.tensor(True, device=self.device)
+    kept = scaled(self, beta) if beta else self.masked_fill(everywhere, 0)
     return kept.expand_as(outer) + outer
 
 
@@ -191,18 +185,3 @@ def renorm(self: Tensor, p: Any, dim: int, maxnorm: Any) -> Tensor:
 def pdist(self: Tensor, p: float) -> Tensor:
     first, second = torch.triu_indices(len(self), len(self), 1, device=self.device)
     return torch.linalg.vector_norm(self[first] - self[second], p, dim=-1)
-
-
-def _norm_except(v: Tensor, dim: int) -> Tensor:
-    others = [d for d in range(v.dim()) if d != dim % v.dim()]
-    return torch.linalg.vector_norm(v, 2, others, keepdim=True) if others else v.abs()
-
-
-@decomposition("_weight_norm_interface")
-def weight_norm(v: Tensor, g: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    low = v.dtype in (torch.float16, torch.bfloat16)
-    norm = _norm_except(v.float() if low else v, dim)
-    return (v * (g.reshape(norm.shape) / norm)).to(v.dtype), norm.reshape(g.shape)
-
-
-decomposition("_weight_norm_interface_backward")(aten._weight_norm_differentiable_backward.default)

@@ -10,19 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._native import C
 from torchext.rules.support import aten
-from torchext.transforms.reverse import vjp
+from torchext.transforms.reverse import is_differentiated, is_first_derivative, vjp
 
 
 def applies(*tensors: Tensor) -> bool:
-    """Whether the innermost level is a `grad`, and no other derivative is being taken."""
-    frame, first = C.current_frame(), tensors[0]
+    first = tensors[0]
     return (
-        frame is not None
-        and frame.level.kind == "grad"
-        and C.derivatives_of(tensors) == (True, False)
-        and not any(C.derivatives_of([frame.level.peel(x)[0] for x in tensors]))
+        is_first_derivative(tensors)
         and first.dtype in (torch.float32, torch.float64)
         and all(x.dtype == first.dtype for x in tensors)
         and not (first.is_meta or torch.is_autocast_enabled(first.device.type))
@@ -56,8 +51,14 @@ class Recurrence(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_hidden: Tensor, dc: Tensor) -> Any:
+        # The forward pass was not cast.
+        with torch._C._DisableAutocast():
+            return Recurrence._backward(ctx, grad_hidden, dc)
+
+    @staticmethod
+    def _backward(ctx: Any, grad_hidden: Tensor, dc: Tensor) -> Any:
         *inputs, hidden, memory, gates, new = ctx.saved_tensors
-        if any(C.derivatives_of([*inputs, grad_hidden, dc])):
+        if is_differentiated([*inputs, grad_hidden, dc]):
             return None, *vjp(ctx.stepwise, *inputs)[1]((grad_hidden, dc))
         weight = inputs[3]
         admit, keep, _, show = gates.chunk(4, -1)

@@ -94,7 +94,11 @@ def rrelu_in_place(x: Tensor, *arguments: Any) -> Tensor:
 @rule("randperm randperm.generator")
 def randperm(call: Call, n: int, *options: Any) -> Tensor:
     *generator, dtype, _, device, _ = options
+    dtype = dtype or torch.long
+    exact = 2 / torch.finfo(dtype).eps if dtype.is_floating_point else torch.iinfo(dtype).max
+    if n - 1 > exact:
+        raise RuntimeError(f"randperm: n is {n}, which is too large for {dtype}")
     keys = torch.rand(
         call.size, n, dtype=torch.float64, device=device, generator=(*generator, None)[0]
     )
-    return keys.argsort().to(dtype or torch.long)
+    return keys.argsort().to(dtype)

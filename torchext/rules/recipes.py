@@ -17,18 +17,20 @@ from torchext.rules import (  # noqa: F401 (importing a family registers it)
     embedding,
     linalg,
     losses,
-    pooling,
+    normalization,
     random,
     recurrent,
     searching,
     selection,
     signal,
+    spatial,
     variants,
 )
 from torchext.rules import registry as tables
 from torchext.rules.registry import Function
 from torchext.rules.support import Call, Shared, composite_kernel
 from torchext.transforms import trees
+from torchext.transforms.base import describe
 from torchext.transforms.user_rules import VmapInfo, move_to_front
 
 # The results and the positions of the shared ones, or None to ask for the loop.
@@ -101,7 +103,7 @@ def _user_rule(op: OpOverload, find: Callable[[], Function | None]) -> Function:
         if rule is None:
             return None
         args, kwargs = _operators.split_keywords(op, values)
-        if any(trees.flatten(dims[len(args) :])[0].count(0) for _ in kwargs):
+        if 0 in trees.flatten(dims[len(args) :])[0]:
             return None  # The contract has no `in_dims` for keyword-only arguments.
         answer = rule(VmapInfo(size, randomness.name), dims[: len(args)], *args, **kwargs)
         if count == 0:
@@ -114,6 +116,9 @@ def _user_rule(op: OpOverload, find: Callable[[], Function | None]) -> Function:
         results = trees.unflatten(structure, leaves)
         if count > 1 and (not isinstance(results, tuple | list) or len(results) != count):
             raise ValueError(f"{who} must return {count} outputs")
+        for result, declared in zip([results] if count == 1 else results, op._schema.returns):
+            if str(declared.type) == "Tensor" and not isinstance(result, torch.Tensor):
+                raise TypeError(f"{who} must return a tensor, but its output is {describe(result)}")
         return results, []
 
     return run

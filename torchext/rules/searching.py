@@ -46,9 +46,11 @@ def bucketize(values: Any, boundaries: Tensor, int32: bool, right: bool) -> Tens
 
 @rule("isin.Tensor_Tensor")
 def isin(call: Call, elements: Tensor, tests: Tensor, assume_unique: bool, invert: bool) -> Tensor:
+    # An example with no dimensions counts for less in promotion than its batch would.
+    pair = enumerate((elements, tests))
+    dtype = torch.result_type(*(torch.empty([0][: call.rank(i)], dtype=x.dtype) for i, x in pair))
     if not call.is_batched(1):
-        return call.run((elements, tests, False, invert))
-    dtype = torch.promote_types(elements.dtype, tests.dtype)
+        return call.run((elements.to(dtype), tests.to(dtype), False, invert))
     elements = call.batched(0)
     rows, table = flatten_examples(elements).to(dtype), flatten_examples(tests).to(dtype)
     if table.shape[1] == 0:
@@ -83,7 +85,9 @@ def _evenly_among_ties(self: Tensor, chosen: Tensor) -> Tensor:
         return chosen
     ties = (self == chosen) | (self.isnan() & chosen.isnan())
     change = torch.where(ties & self.isfinite(), self - self.detach(), 0)
-    return chosen.detach() + change.sum() / ties.sum()
+    # The mean of equal finite numbers may be rounded, and that of infinite ones is exact.
+    mean = torch.where(ties, self, 0).sum() / ties.sum()
+    return torch.where(chosen.isfinite(), chosen.detach() + change.sum() / ties.sum(), mean)
 
 
 @decomposition("median")
@@ -158,7 +162,7 @@ def _runs(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _unique(self: Tensor, dim: int | None, sort: bool, inverse: bool, counts: bool) -> Any:
-    rows = self.detach().flatten() if dim is None else self.detach().movedim(dim, 0)
+    rows = self.flatten() if dim is None else self.movedim(dim, 0)
     order = torch.arange(len(rows), device=self.device)
     if sort and rows.numel():
         # Stable sorts from the last column to the first put the rows in lexical order.

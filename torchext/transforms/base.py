@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchext._native import C
+from torchext._scopes import check_callable
 from torchext.transforms import trees
 
 
@@ -17,11 +18,7 @@ class Transformed:
     """A transformed function. Unlike a closure, it can be pickled and deep-copied."""
 
     def __init__(self, name: str, func: Callable[..., Any]) -> None:
-        if not callable(func):
-            raise TypeError(
-                f"{name}: func must be callable, not {type(func).__name__}. "
-                f"Write {name}(f)(x), and not {name}(f(x))."
-            )
+        check_callable(name, func, f"{name}(f)(x), and not {name}(f(x))")
         functools.update_wrapper(self, func, updated=())
         self._name = name
         self._func = func

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from torchext._compiler import eagerly
+from torchext._scopes import check_choice
 from torchext.transforms import trees
-from torchext.transforms.base import Transformed
+from torchext.transforms.base import Transformed, check_chunk_size
 from torchext.transforms.deferred import Deferred
 from torchext.transforms.reverse import Gradient
-from torchext.transforms.vmap import Mapped, Randomness
+from torchext.transforms.vmap import RANDOMNESS, Mapped, Randomness
 
 
 def clipped_grad(
@@ -61,6 +62,8 @@ class ClippedGradient(Transformed):
                 "clipped_grad: in_dims must be a tuple that starts with None, for the argument "
                 f"that all examples share, as in (None, 0, 0). It is {in_dims!r}."
             )
+        check_choice("clipped_grad", "randomness", randomness, RANDOMNESS)
+        check_chunk_size("clipped_grad", chunk_size)
         gradient = Gradient("clipped_grad", func, 0, has_aux=False, deferred=True)
         self._mapped = Mapped(gradient, in_dims, 0, randomness, chunk_size)
         self._max_norm = float(max_norm)
@@ -74,8 +77,8 @@ class ClippedGradient(Transformed):
             leaves, structure = trees.flatten(grads)
             del grads
             dtypes = [leaf.dtype for leaf in leaves]
-            devices = {leaf.device.type for leaf in leaves} - {"meta"}
-            sums, chunk_norms = _without_autocast(devices, self._clip_and_sum, leaves, chunk_losses)
+            with torch._C._DisableAutocast():
+                sums, chunk_norms = self._clip_and_sum(leaves, chunk_losses)
             total = [a + b for a, b in zip(total, sums)] if total else sums
             norms.append(chunk_norms)
             losses.append(chunk_losses)
@@ -96,13 +99,6 @@ class ClippedGradient(Transformed):
         return sums[::-1], squares.sqrt()
 
 
-def _without_autocast(devices: set[str], function: Callable[..., Any], *args: Any) -> Any:
-    if not devices:
-        return function(*args)
-    with torch.autocast(devices.pop(), enabled=False):
-        return _without_autocast(devices, function, *args)
-
-
 def _rows(grad: Tensor, dtype: torch.dtype) -> Tensor:
     built = grad.build() if isinstance(grad, Deferred) else grad
     flat = built.reshape(len(built), built.shape[1:].numel())
@@ -110,14 +106,14 @@ def _rows(grad: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _squared_norms(grad: Tensor, dtype: torch.dtype) -> Tensor:
-    deferred = isinstance(grad, Deferred) and grad.built is None
+    deferred = isinstance(grad, Deferred) and not grad.is_built
     if deferred and (squares := grad.squared_norms(dtype)) is not None:  # type: ignore[attr-defined]
         return squares
     return torch.linalg.vector_norm(_rows(grad, dtype), dim=1).square()
 
 
 def _weighted_sum(grad: Tensor, weights: Tensor) -> Tensor:
-    if isinstance(grad, Deferred) and grad.built is None:
+    if isinstance(grad, Deferred) and not grad.is_built:
         return grad.weighted_sum(weights.to(grad.device))
     rows = _rows(grad, weights.dtype)
     return (weights.to(rows) @ rows).view(grad.shape[1:])

@@ -8,6 +8,7 @@ builds itself when any other operator wants it.
 
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -71,6 +72,14 @@ def _overlaps(one: Tensor, other: Tensor) -> Tensor:
     return one @ other.mT
 
 
+@dataclass
+class _Memory:
+    """What a `Deferred` shares with its views, so that a write through one is seen by all."""
+
+    # B,rows,columns, once any of them has been built.
+    matrices: Tensor | None = None
+
+
 class Deferred(Tensor):
     """A batch of `rows` by `columns` matrices, each a sum of terms, viewed in any shape."""
 
@@ -78,7 +87,9 @@ class Deferred(Tensor):
     alive: ClassVar[weakref.WeakValueDictionary[int, "Deferred"]] = weakref.WeakValueDictionary()
     terms: list[Term]
     matrix: tuple[int, int]
-    built: Tensor | None
+    memory: _Memory
+    # Whether our matrices are the transposes of the memory's.
+    flipped: bool
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -87,19 +98,26 @@ class Deferred(Tensor):
         cls: Any, terms: list[Term], matrix: tuple[int, int], shape: Sequence[int], dtype: Any
     ) -> Any:
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=terms[0].left.device)
-        self.terms, self.matrix, self.built = terms, matrix, None
+        self.terms, self.matrix, self.memory, self.flipped = terms, matrix, _Memory(), False
         cls.alive[id(self)] = self
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.build())
 
+    @property
+    def is_built(self) -> bool:
+        return self.memory.matrices is not None
+
     def build(self) -> Tensor:
-        if self.built is None:
-            terms = [_as(term, self.dtype) for term in _merged(self.terms)]
-            self.built = _sum_of_products(terms, *self.matrix).contiguous().view(self.shape)
-            self.terms = []
-        return self.built
+        memory = self.memory
+        if memory.matrices is None:
+            with torch._C._DisableAutocast():
+                terms = [_as(term, self.dtype) for term in _merged(self.terms)]
+                built = _sum_of_products(terms, *self.matrix).contiguous()
+            memory.matrices = built.mT if self.flipped else built
+        self.terms = []
+        return (memory.matrices.mT if self.flipped else memory.matrices).reshape(self.shape)
 
     def squared_norms(self, dtype: torch.dtype) -> Tensor | None:
         """For each example: from the factors' rows or by building it, whichever is cheaper.
@@ -145,9 +163,15 @@ class Deferred(Tensor):
             terms.append(Term(*(x.flatten(0, 1)[None] for x in factors)))
         return _sum_of_products(terms, *self.matrix).contiguous().view(self.shape[1:])
 
+    def _view(self, shape: Sequence[int], flip: bool) -> "Deferred":
+        terms = [Term(right, left) for left, right in self.terms] if flip else self.terms
+        view = Deferred(terms, self.matrix[::-1] if flip else self.matrix, shape, self.dtype)
+        view.memory, view.flipped = self.memory, self.flipped != flip
+        return view
+
     def _reshaped(self, shape: Sequence[int]) -> "Deferred | None":
         keeps_batch = len(shape) > 0 and shape[0] == len(self) and -1 not in shape
-        return Deferred(self.terms, self.matrix, shape, self.dtype) if keeps_batch else None
+        return self._view(shape, flip=False) if keeps_batch else None
 
     def _permuted(self, order: Sequence[int]) -> "Deferred | None":
         order = [dim % self.dim() for dim in order]
@@ -156,14 +180,13 @@ class Deferred(Tensor):
         if order[0] == 0 and moved == sorted(moved):
             return self._reshaped(shape)
         if order[0] == 0 and [self.shape[dim] for dim in reversed(moved)] == list(self.matrix):
-            swapped = [Term(right, left) for left, right in self.terms]
-            return Deferred(swapped, (self.matrix[1], self.matrix[0]), shape, self.dtype)
+            return self._view(shape, flip=True)
         return None
 
     def _follow(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Deferred | None":
         if op is aten.add.Tensor:
             other = args[1]
-            alike = isinstance(other, Deferred) and other.built is None and not kwargs
+            alike = isinstance(other, Deferred) and not other.is_built and not kwargs
             if alike and (other.matrix, other.shape, other.dtype) == (
                 self.matrix,
                 self.shape,
@@ -189,19 +212,20 @@ class Deferred(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if args and isinstance(args[0], Deferred) and args[0].built is None:
+        if args and isinstance(args[0], Deferred) and not args[0].is_built:
             result = args[0]._follow(op, args, kwargs)
             if result is not None:
                 return result
         args, kwargs = trees.map_tensors(
             lambda x: x.build() if isinstance(x, Deferred) else x, (args, kwargs)
         )
-        return op(*args, **kwargs)
+        # Our strides are those of a contiguous tensor, and a transpose that is built has others.
+        return (aten.reshape if op in _VIEWS else op)(*args, **kwargs)
 
 
+_VIEWS = {aten.view.default, aten._unsafe_view.default}
 _RESHAPES = {
-    aten.view.default,
-    aten._unsafe_view.default,
+    *_VIEWS,
     aten.squeeze.dim,
     aten.squeeze.dims,
     aten.unsqueeze.default,

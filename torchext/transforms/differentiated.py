@@ -131,7 +131,8 @@ def flatten_matching(
             f"{', '.join(trees.paths(structure, what))}, but got {', '.join(given) or 'nothing'}."
         )
     for i, (leaf, partner) in enumerate(zip(leaves, like)):
-        if not isinstance(leaf, Tensor) or leaf.shape != partner.shape:
+        usable = is_differentiable(leaf) and leaf.is_complex() <= partner.is_complex()
+        if not usable or leaf.shape != partner.shape:
             raise ValueError(
                 f"{name}: {trees.paths(structure, what)[i]} is {describe(leaf)}, but must be "
                 f"{describe(partner)}, like {trees.paths(structure, of)[i]}"

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 from torchext._compiler import eagerly
 from torchext._native import C
+from torchext._scopes import check_callable
 from torchext.transforms import trees
 from torchext.transforms.differentiated import (
     Differentiated,
@@ -102,6 +103,7 @@ def jvp(
         strict: Raise if an output does not depend on the primals.
         has_aux: `func` returns `(output, aux)`, and `aux` is returned third.
     """
+    check_callable("jvp", func, "jvp(f, (x,), (v,)), and not jvp(f(x), ...)")
     if not isinstance(primals, tuple) or not primals:
         raise TypeError(
             "jvp: primals must be a non-empty tuple of func's arguments: jvp(func, (x,), (v,))"

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.autograd.function import Function, FunctionCtx
+from torch.autograd.function import Function
 
-from torchext._compat import takes_boxed_grads
+from torchext._compat import PortableContext, takes_boxed_grads
 from torchext.transforms.base import is_differentiable
 from torchext.transforms.tangents import transpose
 
@@ -20,7 +20,7 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-class Context(FunctionCtx):
+class Context(PortableContext):
     """The `ctx` that the user's methods see. The nodes copy what they need from it."""
 
     to_save: Any = ()
@@ -28,14 +28,7 @@ class Context(FunctionCtx):
     dirty_tensors: Any = ()
     non_differentiable: Any = ()
     saved_tensors: Sequence[Any] = ()
-    needs_input_grad: Sequence[bool] = ()
     materialize_grads = True
-    output_grad_dtypes: Any = None
-
-    @property
-    def _input_grad_buffers(self) -> tuple[None, ...]:
-        # A buffer would hold one level's physical gradient, and a backward must cope with none.
-        return (None,) * len(self.needs_input_grad)
 
 
 @dataclass(frozen=True)
@@ -125,7 +118,8 @@ class Node:
         with forward_ad._set_fwd_grad_enabled(True):
             if self.cls.jvp is Function.jvp:
                 given = {"saved": primals(self.saved), "inputs": tangents}
-                return _inside(self.between, given | {"outputs": self.outputs}, "outputs", derived)
+                found = _inside(self.between, given | {"outputs": self.outputs}, "outputs", derived)
+                return [self._in_place(*pair, tangents) for pair in zip(self.outputs, found)]
             if self.context.materialize_grads:
                 tangents = [
                     torch.zeros_like(x) if t is None and isinstance(x, Tensor) else t
@@ -133,6 +127,13 @@ class Node:
                 ]
             given = {"saved_for_forward": primals(self.saved_for_forward), "inputs": tangents}
             return _inside(self.between, given, "outputs", own)
+
+    def _in_place(self, output: Any, found: Any, tangents: Sequence[Any]) -> Any:
+        """torch wants the tangent of an input that was written to be written too."""
+        for x, tangent in zip(self.inputs, tangents):
+            if x is output and tangent is not None and found is not None:
+                return tangent.copy_(found)
+        return found
 
 
 def _inside(
@@ -171,8 +172,7 @@ class _AtOneLevel(Function):
         ctx.save_for_backward(*node.saved)
         ctx.set_materialize_grads(node.context.materialize_grads)
         ctx.mark_non_differentiable(*(y for y, c in zip(node.outputs, node.constant) if c))
-        if node.context.output_grad_dtypes is not None:
-            ctx.set_output_grad_dtype(*node.context.output_grad_dtypes)
+        node.context.declare_grad_dtypes(ctx)
         written = (y for y, dirty in zip(node.outputs, node.dirty) if dirty)
         ctx.mark_dirty(*(y for y in written if any(y is x for x in inputs)))
         return tuple(node.outputs)

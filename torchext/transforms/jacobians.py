@@ -127,6 +127,8 @@ class ForwardJacobian(Derivative):
         name, has_aux = self._name, self._has_aux
         inputs = Differentiated(name, self._func, args, self._argnums)
         _refuse_complex(name, inputs.leaves, inputs.path)
+        if not inputs.leaves:
+            raise ValueError(f"{name}: the arguments at argnums={self._argnums} hold no tensor")
 
         def column(*tangents: Tensor) -> Any:
             return push_forward(name, self._func, inputs, tangents, kwargs, has_aux)[1:]

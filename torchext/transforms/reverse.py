@@ -9,6 +9,7 @@ from torch.autograd.graph import _engine_run_backward
 
 from torchext._compiler import eagerly
 from torchext._native import C
+from torchext._scopes import check_callable
 from torchext.lazy import Lazy
 from torchext.transforms import trees
 from torchext.transforms.base import describe
@@ -33,6 +34,22 @@ def _materialized(grad: Tensor) -> Tensor:
         level.wrap(C.run_in_frame(None, value.build, ()), batched)
         if isinstance(value, Deferred)
         else grad
+    )
+
+
+def is_differentiated(tensors: Sequence[Tensor]) -> bool:
+    """In either mode, and at any level."""
+    return any(C.derivatives_of(tensors))
+
+
+def is_first_derivative(tensors: Sequence[Tensor]) -> bool:
+    """Whether the innermost level is a `grad` of `tensors`, and no other derivative is taken."""
+    frame = C.current_frame()
+    return (
+        frame is not None
+        and frame.level.kind == "grad"
+        and C.derivatives_of(tensors) == (True, False)
+        and not is_differentiated([frame.level.peel(x)[0] for x in tensors])
     )
 
 
@@ -142,6 +159,7 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     `vjp_fn(cotangents)` takes the structure of the output, and returns a tuple with the
     vector-Jacobian product for each primal. It can be called many times.
     """
+    check_callable("vjp", func, "vjp(f, x), and not vjp(f(x), x)")
     if not primals:
         raise TypeError("vjp: pass the arguments to differentiate after func: vjp(func, x)")
     inputs = Differentiated("vjp", func, primals, tuple(range(len(primals))), keep_stand_ins=True)

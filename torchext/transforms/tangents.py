@@ -50,15 +50,25 @@ def _uneven_like(tensor: Tensor) -> Tensor:
     return counts.view(tensor.shape).sin().to(tensor.dtype)
 
 
+def has_own_tangent(value: Any) -> bool:
+    """Whether `value` is a dual tensor of the innermost level."""
+    frame = C.current_frame()
+    return (
+        frame is not None
+        and frame.level.kind in ("jvp", "grad")
+        and is_differentiable(value)
+        and frame.level.peel(value)[0] is not value
+        and C.tangent_of(value) is not None
+    )
+
+
 def tangent_from_backward(name: str, arguments: tuple[Any, ...]) -> Any:
     """Calls an operator on dual tensors of the current level, with no forward-mode formula."""
     op = _operators.by_name(name)
-    level = C.current_frame().level
     leaves, structure = trees.flatten(arguments)
     tangents = {}
     for i, leaf in enumerate(leaves):
-        ours = is_differentiable(leaf) and level.peel(leaf)[0] is not leaf
-        if ours and C.tangent_of(leaf) is not None:
+        if has_own_tangent(leaf):
             leaves[i], tangents[i] = torch._unpack_dual(leaf, 0)
 
     def run(primals: list[Tensor]) -> Any:

@@ -5,6 +5,7 @@ walked here directly, since flattening is most of the cost of calling a transfor
 """
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -60,13 +61,23 @@ def _close(kind: Any, context: Any, children: list[Any]) -> Any:
     return pytree.SUPPORTED_NODES[kind].unflatten_fn(children, context)
 
 
-def _labels(kind: Any, context: Any, count: int) -> list[str]:
+def _names(kind: Any, context: Any, count: int) -> list[str] | None:
+    """What Python calls each child of a node, or None if only the node's own code knows."""
+    if kind is tuple or kind is list:
+        return [f"[{i}]" for i in range(count)]
     if kind is dataclasses.dataclass:
         return [f".{name}" for name in context[1]]
     if hasattr(context, "_fields"):
         return [f".{name}" for name in context._fields]
-    keyed = isinstance(kind, type) and issubclass(kind, Mapping) and len(context) == count
-    return [f"[{key!r}]" for key in (context if keyed else range(count))]
+    keys = context[1] if kind is defaultdict else context
+    mapping = isinstance(kind, type) and issubclass(kind, Mapping)
+    if mapping and isinstance(keys, tuple | list) and len(keys) == count:
+        return [f"[{key!r}]" for key in keys]
+    return None
+
+
+def _labels(kind: Any, context: Any, count: int) -> list[str]:
+    return _names(kind, context, count) or [f"[{i}]" for i in range(count)]
 
 
 def _flatten(tree: Any, leaves: list[Any]) -> Structure:
@@ -163,11 +174,23 @@ def paths(structure: Structure, root: str) -> list[str]:
     return [path for label, child in zip(labels, children) for path in paths(child, root + label)]
 
 
+def _opaque_nodes(structure: Structure, root: str) -> dict[str, Any]:
+    if structure is None:
+        return {}
+    kind, context, children = structure
+    found = {root: (kind, context)} if _names(kind, context, len(children)) is None else {}
+    for label, child in zip(_labels(kind, context, len(children)), children):
+        found |= _opaque_nodes(child, root + label)
+    return found
+
+
 def flatten_like(tree: Any, structure: Structure) -> list[Any] | None:
     """The leaves of `tree` in the order of `structure`, or None if it is built otherwise."""
     leaves, own = flatten(tree)
     if own == structure:
         return leaves
+    if _opaque_nodes(own, "") != _opaque_nodes(structure, ""):
+        return None  # Their children could be in another order, and nothing would tell.
     # The keys of a dict may come in another order, and a list may stand for a tuple.
     by_path, wanted = dict(zip(paths(own, ""), leaves)), paths(structure, "")
     return [by_path[path] for path in wanted] if set(wanted) == set(by_path) else None

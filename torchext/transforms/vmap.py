@@ -166,6 +166,11 @@ class Mapped(Transformed):
 
 
 def _size_along(leaf: Any, dim: int, func: Any, structure: trees.Structure, position: int) -> int:
+    if isinstance(leaf, Tensor) and leaf.is_nested:
+        raise ValueError(
+            f"vmap: cannot map {argument_paths(func, structure)[position]}, which is a nested "
+            "tensor. Pad it with to_padded_tensor, or put None in in_dims to leave it unmapped."
+        )
     shape = leaf.shape if isinstance(leaf, Tensor) else ()
     if not -len(shape) <= dim < len(shape):
         fix = f"Use an int from {-len(shape)} to {len(shape) - 1}, or" if shape else "Use"

@@ -1,40 +1,20 @@
-#include "transforms/shortcuts.h"
+#include "transforms/lazy_zeros.h"
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/_efficientzerotensor.h>
 
-#include "core/keys.h"
+#include "core/operators.h"
 #include "transforms/wrapper.h"
 
 namespace torchext {
 namespace {
 
-bool is_ordinary(DispatchKeySet ks) {
-  constexpr DispatchKeySet ordinary =
-      DispatchKeySet({DispatchKey::Dense, DispatchKey::BackendSelect, DispatchKey::ADInplaceOrView,
-                      DispatchKey::AutogradFunctionality, keys::kFront, keys::kAutocast,
-                      keys::kFallback}) |
-      DispatchKeySet(DispatchKeySet::RAW, c10::full_backend_mask) | c10::autocast_dispatch_keyset;
-  return (ks | ordinary) == ordinary;
+bool can_multiply(const Tensor& a, const Tensor& b, int64_t rank) {
+  return a.dim() == rank && b.dim() == rank && a.sym_size(-1) == b.sym_size(-2) &&
+         (rank == 2 || a.sym_size(0) == b.sym_size(0));
 }
 
 }  // namespace
-
-bool is_unobserved(const Frame& frame) {
-  return !frame.parent && is_ordinary(c10::impl::tls_local_dispatch_key_set().included_);
-}
-
-bool is_unobserved(const Tensor& value) {
-  return is_ordinary(value.key_set()) && !has_tangent(value) &&
-         !(value.requires_grad() && c10::GradMode::is_enabled());
-}
-
-bool is_unobserved(Values arguments, const Frame& frame) {
-  return is_unobserved(frame) && !any_tensor(arguments, [](const Tensor& tensor) {
-           const Wrapper* wrapper = Wrapper::of(tensor);
-           return !is_unobserved(wrapper ? wrapper->value() : tensor);
-         });
-}
 
 bool skip_lazy_zeros(const OperatorHandle& op, Stack& stack) {
   static const OperatorHandle add = find_operator("add.Tensor"), mul = find_operator("mul.Tensor"),
@@ -56,8 +36,10 @@ bool skip_lazy_zeros(const OperatorHandle& op, Stack& stack) {
   at::SymDimVector shape(a.sym_sizes());
   if (op == add || op == mul) {
     shape = at::infer_size_symdimvector(shape, b.sym_sizes());
-  } else {
+  } else if (can_multiply(a, b, op == mm ? 2 : 3)) {
     shape.back() = b.sym_size(-1);
+  } else {
+    return false;
   }
   const Tensor result =
       op == add && !other._is_zerotensor()
@@ -67,6 +49,14 @@ bool skip_lazy_zeros(const OperatorHandle& op, Stack& stack) {
   torch::jit::drop(stack, arguments.size());
   stack.emplace_back(result);
   return true;
+}
+
+void fill_lazy_tangent(const Tensor& result) {
+  if (const Tensor tangent = result._fw_grad(/*level=*/0);
+      tangent.defined() && tangent._is_zerotensor()) {
+    torch::autograd::impl::get_autograd_meta(result)->fw_grad_->reset(/*level=*/0);
+    result._set_fw_grad(tangent.clone(), /*level=*/0, /*is_inplace_op=*/false);
+  }
 }
 
 }  // namespace torchext

@@ -1,6 +1,8 @@
-"""Fractional max pooling, whose random samples have a batch dimension even if no image has."""
+"""Pooling and sampling grids. The common ones are in C++."""
 
 from typing import Any
+
+from torch import Tensor
 
 from torchext.rules.registry import rule
 from torchext.rules.support import Call, fold, map_results, unfold
@@ -8,6 +10,7 @@ from torchext.rules.support import Call, fold, map_results, unfold
 
 @rule("fractional_max_pool2d fractional_max_pool3d")
 def fractional_max_pool(call: Call, _: Any, kernel_size: Any, output_size: Any, __: Any) -> Any:
+    # The random samples have a batch dimension even if no image has.
     spatial = 2 if call.op._opname.endswith("2d") else 3
     call.check_rank(0, spatial + 1, spatial + 2)
     images, samples = call.batched(0), call.batched(3)
@@ -16,3 +19,11 @@ def fractional_max_pool(call: Call, _: Any, kernel_size: Any, output_size: Any, 
     samples = fold(samples[:, : images.shape[1]]).contiguous()
     results = call.run((fold(images), kernel_size, output_size, samples))
     return map_results(lambda result: unfold(result, call.size), results)
+
+
+@rule("affine_grid_generator")
+def affine_grid(call: Call, theta: Tensor, size: list[int], align_corners: bool) -> Any:
+    call.check_rank(0, 3, 3)
+    return unfold(
+        call.run((fold(theta), [call.size * size[0], *size[1:]], align_corners)), call.size
+    )

@@ -1,0 +1,64 @@
+#include "rules/support.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/arange.h>
+
+namespace torchext::rules {
+namespace {
+
+bool names_dims(const std::string& name) {
+  return name.starts_with("dim") && (name.size() <= 4 || name == "dimension");
+}
+
+}  // namespace
+
+Tensor example_numbers(const Call& call, const Tensor& like, int64_t rank) {
+  return pad_rank(at::arange(call.batch_size, like.options().dtype(at::kLong)), rank);
+}
+
+void broadcast_operands(Call& call) {
+  at::SymDimVector shape;
+  for (size_t i = 0; i < call.arity(); ++i) {
+    if (call.is_tensor(i)) {
+      shape = at::infer_size_symdimvector(shape, call.operand(i).shape());
+    }
+  }
+  for (size_t i = 0; i < call.arity(); ++i) {
+    if (const Operand x = call.operand(i); x.defined()) {
+      const bool ready = x.batched && x.shape() == SymIntArrayRef(shape);
+      call[i] = ready ? x.value : aligned(x, shape.size()).expand_symint(call.batch_of(shape));
+    }
+  }
+}
+
+void along_dims(Call& call, Along how) {
+  const int64_t rank = call.operand(0).rank();
+  const bool scalar_results = call.operand(how.like).rank() == 0;
+  TORCH_CHECK_INDEX(how.takes_scalars || rank > 0, call.op.operator_name().name,
+                    ": cannot be applied to a tensor with no dimensions");
+  for (size_t i = 0; i < call.arity(); ++i) {
+    if (call.is_tensor(i)) {
+      if (static_cast<int>(i) != how.skip) {
+        call[i] = pad_rank(call.batched(i), 1);
+      }
+    } else if (names_dims(call.name_of_argument(i))) {
+      if (how.none_means_all && is_none_or_empty(call[i])) {
+        call[i] = at::IntArrayRef(dims_between(1, std::max<int64_t>(rank, 1) + 1));
+      } else if (call[i].isList()) {
+        at::DimVector dims = call[i].toDimVector();
+        for (int64_t& dim : dims) {
+          dim = physical_dim(dim, rank);
+        }
+        call[i] = at::IntArrayRef(dims);
+      } else if (call[i].isInt()) {
+        call[i] = physical_dim(call[i].toInt(), rank);
+      }
+    }
+  }
+  call.run();
+  if (scalar_results) {
+    edit_tensors(call.results(), [](Tensor& t) { t = t.dim() > 1 ? t.squeeze(1) : t; });
+  }
+}
+
+}  // namespace torchext::rules

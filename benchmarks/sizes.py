@@ -20,8 +20,8 @@ def _convolutions(channels: int, kernel: int, **options: int) -> Callable[[], nn
     )
 
 
-def _recurrent(kind: type[nn.RNNBase], *sizes: int) -> Callable[[], nn.Module]:
-    return lambda: Pooled(kind(*sizes, batch_first=True), sizes[1])
+def _lstm(*sizes: int) -> Callable[[], nn.Module]:
+    return lambda: Pooled(nn.LSTM(*sizes, batch_first=True), sizes[1])
 
 
 _SHAPES = {
@@ -41,10 +41,8 @@ _SHAPES = {
     ),
     "Transformer of 256, length 128, batch 8": _gradients(lambda: encoder(256, 8, 1), 8, 128, 256),
     "Transformer of 32, length 4, batch 256": _gradients(lambda: encoder(32, 2, 2), 256, 4, 32),
-    "LSTM 8 to 16, length 100, batch 8": _gradients(_recurrent(nn.LSTM, 8, 16), 8, 100, 8),
-    "LSTM 128 to 256, 2 layers, length 8, batch 16": _gradients(
-        _recurrent(nn.LSTM, 128, 256, 2), 16, 8, 128
-    ),
+    "LSTM 8 to 16, length 100, batch 8": _gradients(_lstm(8, 16), 8, 100, 8),
+    "LSTM 128 to 256, 2 layers, length 8, batch 16": _gradients(_lstm(128, 256, 2), 16, 8, 128),
     "4 CNNs, 64 images of 32x32": lambda scale: training(
         [cnn() for _ in range(4 * scale)], torch.randn(64, 3, 32, 32), None
     ),

@@ -94,14 +94,11 @@ void addmm(Call& call) {
   const Operand self = call.operand(0), a = call.operand(1), b = call.operand(2);
   if (a.rank() == 2 && b.rank() == 2 && self.rank() <= 2) {
     const at::Scalar beta = call[3].toScalar(), alpha = call[4].toScalar();
-    if (a.batched && !b.batched && !self.batched && self.rank() <= 1) {
-      const Tensor rows = self.value.addmm(merge_into(a.value, 0), b.value, beta, alpha);
-      return call.returns(split_out(rows, 0, call.batch_size));
-    }
-    if (a.batched && !b.batched && self.batched && self.rank() == 2 &&
-        self.shape()[0] == a.shape()[0]) {
-      const Tensor rows =
-          merge_into(self.value, 0).addmm(merge_into(a.value, 0), b.value, beta, alpha);
+    const bool adds_to_rows =
+        self.batched ? self.rank() == 2 && self.shape()[0] == a.shape()[0] : self.rank() <= 1;
+    if (a.batched && !b.batched && adds_to_rows) {
+      const Tensor addend = self.batched ? merge_into(self.value, 0) : self.value;
+      const Tensor rows = addend.addmm(merge_into(a.value, 0), b.value, beta, alpha);
       return call.returns(split_out(rows, 0, call.batch_size));
     }
     if (b.batched && (a.batched || !may_need_gradient(a.value))) {

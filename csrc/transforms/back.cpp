@@ -79,7 +79,7 @@ class Back {
       gain_batch_dimension(*wrapper, frame_);
     }
     if (drawn_ && wrapper) {
-      Wrapper* base = target.is_view() ? ours(Tensor(target._base())) : nullptr;
+      Wrapper* base = ours(base_of(target));
       wrapper->drawn = (base ? base : wrapper)->drawn = true;
     }
     if (!fresh && level_.outside_write.empty() && !target.is_meta()) {

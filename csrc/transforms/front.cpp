@@ -239,7 +239,7 @@ void front_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
     const auto withdraw = c10::make_scope_exit([&] { thread.offered = nullptr; });
     return op.redispatchBoxed(autocast, stack);
   }
-  if (!frame->level->differentiates() && is_accumulating()) {
+  if (!frame->level->differentiates()) {
     watch_accumulation(op, arguments, *frame);
   }
   if (C10_UNLIKELY(ks.has(DispatchKey::ZeroTensor)) && skip_lazy_zeros(op, *stack)) {

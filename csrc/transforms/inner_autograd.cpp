@@ -173,6 +173,9 @@ bool is_accumulating() {
 }
 
 void watch_accumulation(const OperatorHandle& op, Values arguments, Frame& frame) {
+  if (!is_accumulating()) {
+    return;
+  }
   const auto node = torch::autograd::get_current_node();
   Tensor leaf = static_cast<torch::autograd::AccumulateGrad&>(*node).variable;
   if (const Wrapper* owner = Wrapper::of(leaf); owner && !frame.find(*owner->level())) {

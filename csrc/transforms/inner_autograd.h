@@ -16,9 +16,10 @@ void connect_input(const Tensor& wrapped, const Tensor& value);
 // If `tensor` is a leaf made inside the level, lets a backward pass after the level reach it.
 void connect_leaf(const Tensor& tensor, const Level& level);
 
-// Called for each operator of a backward pass. If it is filling `.grad` of an outside leaf, sets
+// Called for each operator. If a backward pass is filling `.grad` of an outside leaf, sets
 // the old `.grad` aside, so that each example sees its own gradient.
 void watch_accumulation(const OperatorHandle& op, Values arguments, Frame& frame);
+
 // Whether a backward pass on this thread is adding to a leaf's `.grad`.
 bool is_accumulating();
 

@@ -15,8 +15,7 @@ bool requires_grad(const Tensor& tensor) {
 
 bool is_differentiated_below(Values values, const Level& level) {
   return any_tensor(values, [&](const Tensor& tensor) {
-    const Wrapper* wrapper = Wrapper::of(tensor, level);
-    IValue below(wrapper ? wrapper->inner() : tensor);
+    IValue below(operand_of(tensor, level).value);
     return is_differentiated({&below, 1});
   });
 }

@@ -30,8 +30,6 @@ class Derivative(Transformed):
 
 
 def positions_of(name: str, argnums: Argnums, count: int) -> list[int]:
-    if type(argnums) is int and 0 <= argnums < count:
-        return [argnums]
     numbers = argnums if isinstance(argnums, tuple) else (argnums,)
     if not all(-count <= number < count for number in numbers):
         raise ValueError(
@@ -67,7 +65,7 @@ class Differentiated:
             self.leaves, self.structure = trees.flatten(built(chosen))
             self.has_stand_ins = False
         for i, leaf in enumerate(self.leaves):
-            if type(leaf) is not Lazy and not is_differentiable(leaf):
+            if type(leaf) is not Lazy:
                 self.check(leaf, i)
 
     def check(self, leaf: Any, position: int) -> None:

@@ -99,8 +99,8 @@ class _Parts:
         return outcome
 
     def _refuse_aliases(self, written: Tensor) -> None:
-        inputs = trees.flatten((self._batch.leaves, self._batch.kwargs))[0]
-        if sum(isinstance(x, Tensor) and overlap(x, written) for x in inputs) > 1:
+        inputs = trees.tensors_in((self._batch.leaves, self._batch.kwargs))
+        if sum(overlap(x, written) for x in inputs) > 1:
             raise RuntimeError(
                 "vmap: after the batch has split, the function writes to an argument that shares "
                 "memory with another argument, which would not see the write. Pass a clone()."

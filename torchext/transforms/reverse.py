@@ -123,9 +123,8 @@ class Recording:
         if pairs and self._inputs:
             roots, seeds = zip(*pairs)
             if create_graph is None:
-                reverse, forward = C.derivatives_of([*map(self.peel, roots), *seeds])
                 # Without grad mode, torch picks backward kernels that have no tangent either.
-                create_graph = reverse or forward
+                create_graph = is_differentiated([*map(self.peel, roots), *seeds])
             # Even a caller who wants tensors gains: a reused weight's gradient is one product.
             deferral = C.Deferral.none if create_graph else _DEFERRALS[deferred]
             outer = C.exchange_deferral(deferral)

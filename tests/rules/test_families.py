@@ -258,6 +258,10 @@ EDGES = {
         torch.addr,
         *(torch.ones(2, *shape, dtype=torch.bool) for shape in ((2, 2), (2,), (2,))),
     ),
+    "scaled boolean addr": (
+        lambda *args: torch.addr(*args, beta=0, alpha=2),
+        *(torch.ones(2, *shape, dtype=torch.bool) for shape in ((2, 2), (2,), (2,))),
+    ),
     "integer addmv": (
         lambda *args: torch.addmv(*args, alpha=2.0, beta=3.0),
         *(torch.ones(2, *shape, dtype=torch.long) for shape in ((2,), (2, 2), (2,))),

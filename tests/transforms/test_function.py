@@ -207,6 +207,16 @@ def test_the_tangent_of_a_written_input_follows_from_the_backward():
     assert_close(jacfwd(lambda x: Incremented.apply(x.sin()))(x), (3 * x.cos()).diag())
 
 
+def test_the_tangent_of_an_input_returned_as_it_is_follows_from_the_backward():
+    class Reversed(Clipped):
+        @staticmethod
+        def backward(ctx, g):
+            return -3 * g
+
+    x = randn(3)
+    assert_close(jacfwd(lambda x: Reversed.apply(x) + x)(x), -2 * torch.eye(3, dtype=x.dtype))
+
+
 def test_keywords_take_their_positions():
     class Scaled(Function):
         @staticmethod

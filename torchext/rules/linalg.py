@@ -130,13 +130,11 @@ def vdot(self: Tensor, other: Tensor) -> Tensor:
 
 @decomposition("addr")
 def addr(self: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any) -> Tensor:
-    def scaled(x: Tensor, factor: Any) -> Tensor:
-        return x if factor == 1 else x * factor  # Multiplying would make booleans integers.
-
-    outer = scaled(torch.outer(left, right), alpha)
+    if self.dtype == left.dtype == right.dtype == torch.bool:
+        beta, alpha = bool(beta), bool(alpha)  # An integer would promote the result.
+    outer = torch.outer(left, right) * alpha
     # With beta = 0, even a NaN in `self` is ignored.
-    everywhere = torch.tensor(True, device=self.device)
-    kept = scaled(self, beta) if beta else self.masked_fill(everywhere, 0)
+    kept = self * beta if beta else self.masked_fill(torch.tensor(True, device=self.device), 0)
     return kept.expand_as(outer) + outer
 
 

@@ -112,7 +112,9 @@ class _Application:
                 self.inputs = _Peeled.of(self.args, self.levels)
         if not any(map(self._records_at, depths)):
             return result
-        outputs = C.run_without_autograd(lambda: self._own_outputs(as_tuple(result)))
+        # Asked here, since no tangent shows while autograd is off.
+        has_tangents = any(map(self._has_tangents_at, range(len(self.frames))))
+        outputs = C.run_without_autograd(lambda: self._own_outputs(as_tuple(result), has_tangents))
         C.run_with_adapted_hooks(lambda: self._attach(outputs, depths))
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
@@ -175,11 +177,10 @@ class _Application:
         reverse = any(x is not None and x.requires_grad for x in self._variables_at(depth))
         return (reverse and self.modes[depth][0]) or self._has_tangents_at(depth)
 
-    def _own_outputs(self, outputs: Sequence[Any]) -> list[Any]:
+    def _own_outputs(self, outputs: Sequence[Any], has_tangents: bool) -> list[Any]:
         """Makes each output a tensor that can be given history at every level."""
         context = self.context
         saved = _Peeled.of([*context.to_save, *context.saved_for_forward, *outputs], self.levels)
-        has_tangents = any(map(self._has_tangents_at, range(len(self.frames))))
 
         def own(output: Any) -> Any:
             if not is_differentiable(output) or any(output is x for x in context.dirty_tensors):

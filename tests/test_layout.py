@@ -9,6 +9,7 @@ import torchext
 PACKAGE = Path(torchext.__file__).parent
 # A part may import those on the lines above its own.
 PARTS = [
+    {"_errors"},
     {"_call_site", "_compat", "_operators"},
     {"build"},
     {"_native"},

@@ -12,11 +12,11 @@ from torchext.autograd_fallback import (
 from torchext.debug.explain import explain
 from torchext.lazy import lazy, realize_all
 from torchext.rules.registry import register_vmap
+from torchext.transforms.batching.loops import loop_fallback
 from torchext.transforms.clipping import clipped_grad
 from torchext.transforms.forward import jvp
 from torchext.transforms.functionalize import functionalize
 from torchext.transforms.jacobians import hessian, jacfwd, jacrev
-from torchext.transforms.loops import loop_fallback
 from torchext.transforms.modules import functional_call
 from torchext.transforms.reverse import grad, grad_and_value, vjp
 from torchext.transforms.vmap import vmap

@@ -6,11 +6,12 @@ import threading
 from torchext import _call_site, _compat, _native
 from torchext._native import C
 from torchext.rules.recipes import find_recipes
-from torchext.transforms import function_hook, loops, probes
-from torchext.transforms.batch import Abandon
-from torchext.transforms.loops import conclude as end_loop
-from torchext.transforms.saved_tensors import push_adapted_hooks
-from torchext.transforms.tangents import tangent_from_backward
+from torchext.transforms.autograd.saved_tensors import push_adapted_hooks
+from torchext.transforms.autograd.tangents import tangent_from_backward
+from torchext.transforms.batching import loops
+from torchext.transforms.batching.batch import Abandon
+from torchext.transforms.batching.loops import conclude as end_loop
+from torchext.transforms.hooks import function_hook, probes
 
 __all__ = [
     "abandon_run",

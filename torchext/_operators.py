@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
+from torchext import _errors
+
 
 def by_name(name: str) -> OpOverload:
     """One overload, from the dispatcher's name for it, such as "aten::add.Tensor"."""
@@ -24,7 +26,7 @@ def overloads_of(caller: str, op: Any) -> list[OpOverload]:
                 by_name(qualified) if "." in base else getattr(getattr(torch.ops, namespace), base)
             )
         except AttributeError:
-            raise ValueError(f"{caller}: there is no operator named {op!r}") from None
+            raise _errors.ValueError(f"{caller}: there is no operator named {op!r}") from None
     if isinstance(found, OpOverload):
         return [found]
     if isinstance(found, OpOverloadPacket):
@@ -32,8 +34,10 @@ def overloads_of(caller: str, op: Any) -> list[OpOverload]:
         # TorchScript adds overloads that the dispatcher has never heard of.
         if known := [each for each in overloads if torch._C._dispatch_has_kernel(each.name())]:
             return known
-        raise ValueError(f"{caller}: {op!r} is TorchScript's, and no operator of the dispatcher")
-    raise TypeError(
+        raise _errors.ValueError(
+            f"{caller}: {op!r} is TorchScript's, and no operator of the dispatcher"
+        )
+    raise _errors.TypeError(
         f'{caller}: op must be an operator such as torch.ops.aten.mm, a name such as "mylib::op" '
         f"or the result of torch.library.custom_op, not {op!r}"
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ContextDecorator
 from typing import Any, Self
 
+from torchext import _errors
 from torchext._compiler import never_compiled
 
 _thread = threading.local()
@@ -40,11 +41,11 @@ def check_choice(caller: str, argument: str, value: Any, choices: Iterable[str])
     choices = list(choices)
     if not isinstance(value, str) or value not in choices:
         listed = ", ".join(f'"{choice}"' for choice in choices)
-        raise ValueError(f"{caller}: {argument} must be one of {listed}, not {value!r}")
+        raise _errors.ValueError(f"{caller}: {argument} must be one of {listed}, not {value!r}")
 
 
 def check_callable(caller: str, func: Any, usage: str) -> None:
     if not callable(func):
-        raise TypeError(
+        raise _errors.TypeError(
             f"{caller}: func must be callable, not {type(func).__name__}. Write {usage}."
         )

@@ -7,7 +7,7 @@ import torch
 from torch._library.custom_ops import OPDEFS
 from torch.autograd.forward_ad import unpack_dual
 
-from torchext import _operators
+from torchext import _errors, _operators
 from torchext._native import C, require
 from torchext._scopes import Scope, check_choice
 
@@ -62,7 +62,7 @@ def mark_non_differentiable(op: Any, *, lib: torch.library.Library | None = None
     This registers an autograd kernel, which lasts as long as `lib`, or else as the process.
     """
     if not (lib is None or isinstance(lib, torch.library.Library)):
-        raise TypeError(
+        raise _errors.TypeError(
             f"mark_non_differentiable: lib must be a torch.library.Library, not {lib!r}"
         )
     overloads = _operators.overloads_of("mark_non_differentiable", op)
@@ -74,7 +74,7 @@ def mark_non_differentiable(op: Any, *, lib: torch.library.Library | None = None
             if definition
             else torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "Autograd")
         ):
-            raise ValueError(
+            raise _errors.ValueError(
                 f"mark_non_differentiable: {overload.name()} already has an autograd kernel"
             )
     for overload, definition in zip(overloads, definitions):

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import torchext
 from torchext import clipped_grad, functional_call, grad, vmap
-from torchext.transforms.deferred import Deferred
+from torchext.transforms.batching.deferred import Deferred
 
 pytestmark = pytest.mark.usefixtures("no_loop")
 

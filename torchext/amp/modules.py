@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_any, tree_map
 
+from torchext import _errors
 from torchext._compiler import never_compiled
 from torchext.amp.region import flip_switches, read_switches
 
@@ -22,7 +23,7 @@ def keep_float32(module: M) -> M:
     region it behaves as before.
     """
     if not isinstance(module, nn.Module):
-        raise TypeError(f"keep_float32: module must be a torch.nn.Module, not {module!r}")
+        raise _errors.TypeError(f"keep_float32: module must be a torch.nn.Module, not {module!r}")
     if _switch_off not in module._forward_pre_hooks.values():
         module.register_forward_pre_hook(_switch_off, prepend=True, with_kwargs=True)
         module.register_forward_hook(_switch_back, always_call=True)

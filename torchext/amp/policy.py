@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from torch._ops import OpOverload
 
-from torchext import _operators
+from torchext import _errors, _operators
 from torchext._native import C
 from torchext._scopes import check_choice
 from torchext.amp import tables
@@ -48,7 +48,9 @@ class Policy:
         names = [name for name, obstacle in obstacles.items() if obstacle is None]
         if not names:
             name, obstacle = next(iter(obstacles.items()))
-            raise ValueError(f'Policy.move: cannot move {name} to "{to}", because {obstacle}')
+            raise _errors.ValueError(
+                f'Policy.move: cannot move {name} to "{to}", because {obstacle}'
+            )
         moves = {(device, name): cast for device, name, cast in self._moves}
         for device in [device_type] if device_type else tables.DEFAULTS:
             moves.update({(device, name): to for name in names})

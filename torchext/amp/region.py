@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from torchext import _errors
 from torchext._compiler import never_compiled
 from torchext._native import C, require
 from torchext._scopes import Scope, check_callable, check_choice
@@ -99,20 +100,22 @@ class autocast(Scope):
     ) -> None:
         check_choice("autocast", "device_type", device_type, tables.DEFAULTS)
         if not isinstance(enabled, bool):
-            raise TypeError(f"autocast: enabled must be True or False, not {enabled!r}")
+            raise _errors.TypeError(f"autocast: enabled must be True or False, not {enabled!r}")
         if not (cache_enabled is None or isinstance(cache_enabled, bool)):
-            raise TypeError(
+            raise _errors.TypeError(
                 f"autocast: cache_enabled must be True, False or None, not {cache_enabled!r}"
             )
         if not (
             dtype is None or dtype in _DTYPES or (isinstance(dtype, torch.dtype) and not enabled)
         ):
-            raise ValueError(
+            raise _errors.ValueError(
                 f"autocast: dtype must be torch.bfloat16 or torch.float16, not {dtype!r}. For "
                 "full precision, pass enabled=False."
             )
         if not (policy is None or isinstance(policy, Policy)):
-            raise TypeError(f"autocast: policy must be a torchext.amp.Policy, not {policy!r}")
+            raise _errors.TypeError(
+                f"autocast: policy must be a torchext.amp.Policy, not {policy!r}"
+            )
         self._device = device_type
         self._dtype = dtype if dtype in _DTYPES else None
         self._enabled = enabled

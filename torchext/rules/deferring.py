@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchext.rules.registry import deferring_rule
 from torchext.rules.support import Call
-from torchext.transforms.deferred import Deferred, Term
+from torchext.transforms.batching.deferred import Deferred, Term
 
 
 def _product(left: Tensor, right: Tensor, shape: Any) -> Any:

@@ -13,8 +13,8 @@ from torch import Tensor
 from torchext.rules.linalg import pdist
 from torchext.rules.registry import differentiable_form
 from torchext.rules.support import aten
+from torchext.transforms.autograd.tangents import has_own_tangent, tangent_from_backward
 from torchext.transforms.reverse import vjp
-from torchext.transforms.tangents import has_own_tangent, tangent_from_backward
 
 # ---- Distances
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from torchext.rules.support import aten
-from torchext.transforms.reverse import is_differentiated, is_first_derivative, vjp
+from torchext.transforms.autograd.recording import is_differentiated, is_first_derivative
+from torchext.transforms.reverse import vjp
 
 
 def applies(*tensors: Tensor) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import DispatchKey
 from torch._ops import OpOverload
 
-from torchext import _operators
+from torchext import _errors, _operators
 from torchext._native import C
 from torchext.rules import (  # noqa: F401 (importing a family registers it)
     attention,
@@ -29,9 +29,9 @@ from torchext.rules import (  # noqa: F401 (importing a family registers it)
 from torchext.rules import registry as tables
 from torchext.rules.registry import Function
 from torchext.rules.support import Call, Shared, composite_kernel
-from torchext.transforms import trees
-from torchext.transforms.base import describe
-from torchext.transforms.user_rules import VmapInfo, move_to_front
+from torchext.transforms.batching.user_rules import VmapInfo, move_to_front
+from torchext.transforms.value import trees
+from torchext.transforms.value.base import describe
 
 # The results and the positions of the shared ones, or None to ask for the loop.
 Answer = tuple[Any, list[int]] | None
@@ -115,10 +115,12 @@ def _user_rule(op: OpOverload, find: Callable[[], Function | None]) -> Function:
         ]
         results = trees.unflatten(structure, leaves)
         if count > 1 and (not isinstance(results, tuple | list) or len(results) != count):
-            raise ValueError(f"{who} must return {count} outputs")
+            raise _errors.ValueError(f"{who} must return {count} outputs")
         for result, declared in zip([results] if count == 1 else results, op._schema.returns):
             if str(declared.type) == "Tensor" and not isinstance(result, torch.Tensor):
-                raise TypeError(f"{who} must return a tensor, but its output is {describe(result)}")
+                raise _errors.TypeError(
+                    f"{who} must return a tensor, but its output is {describe(result)}"
+                )
         return results, []
 
     return run

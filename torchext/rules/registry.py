@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchext import _operators
+from torchext import _errors, _operators
 from torchext._native import C
 
 Function = Callable[..., Any]
@@ -29,11 +29,11 @@ def register_vmap(op: Any, rule: Function | None = None, /) -> Any:
     chosen = [each for each in overloads if each._overloadname == "default"] or overloads
     if len(chosen) != 1:
         names = ", ".join(each.name() for each in overloads)
-        raise ValueError(f"register_vmap: op has several overloads. Name one of: {names}")
+        raise _errors.ValueError(f"register_vmap: op has several overloads. Name one of: {names}")
 
     def register(rule: Function) -> Function:
         if not callable(rule):
-            raise TypeError(f"register_vmap: rule must be callable, not {rule!r}")
+            raise _errors.TypeError(f"register_vmap: rule must be callable, not {rule!r}")
         user_rules[chosen[0].name()] = rule
         C.forget_operator(chosen[0].name())
         return rule

@@ -10,7 +10,7 @@ from torchext import _operators
 from torchext._native import C
 from torchext.rules.registry import Function
 from torchext.rules.support import aten, composite_kernel
-from torchext.transforms import trees
+from torchext.transforms.value import trees
 
 
 def derive(op: OpOverload) -> Function | None:

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchext import _errors
 from torchext._compiler import eagerly
 from torchext._scopes import check_choice
-from torchext.transforms import trees
-from torchext.transforms.base import Transformed, check_chunk_size
-from torchext.transforms.deferred import Deferred
+from torchext.transforms.batching.deferred import Deferred
 from torchext.transforms.reverse import Gradient
+from torchext.transforms.value import trees
+from torchext.transforms.value.base import Transformed, check_chunk_size
 from torchext.transforms.vmap import RANDOMNESS, Mapped, Randomness
 
 
@@ -56,15 +57,17 @@ class ClippedGradient(Transformed):
     ) -> None:
         super().__init__("clipped_grad", func)
         if isinstance(max_norm, bool) or not isinstance(max_norm, Real) or not max_norm > 0:
-            raise ValueError(f"clipped_grad: max_norm must be a positive number, not {max_norm!r}")
+            raise _errors.ValueError(
+                f"clipped_grad: max_norm must be a positive number, not {max_norm!r}"
+            )
         if not isinstance(in_dims, tuple | list) or not in_dims or in_dims[0] is not None:
-            raise ValueError(
+            raise _errors.ValueError(
                 "clipped_grad: in_dims must be a tuple that starts with None, for the argument "
                 f"that all examples share, as in (None, 0, 0). It is {in_dims!r}."
             )
         check_choice("clipped_grad", "randomness", randomness, RANDOMNESS)
         check_chunk_size("clipped_grad", chunk_size)
-        gradient = Gradient("clipped_grad", func, 0, has_aux=False, deferred=True)
+        gradient = Gradient("clipped_grad", func, 0, has_aux=False, with_value=True, deferred=True)
         self._mapped = Mapped(gradient, in_dims, 0, randomness, chunk_size)
         self._max_norm = float(max_norm)
         self._return_details = return_details

@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from torchext import _errors
 from torchext._compiler import eagerly
 from torchext._native import C
 from torchext._scopes import check_callable
-from torchext.transforms import trees
-from torchext.transforms.differentiated import (
+from torchext.transforms.autograd.differentiated import (
     Differentiated,
     flatten_matching,
     flatten_outputs,
     split_aux,
 )
+from torchext.transforms.value import trees
 
 _lock = threading.Lock()
 _users = 0
@@ -105,7 +106,7 @@ def jvp(
     """
     check_callable("jvp", func, "jvp(f, (x,), (v,)), and not jvp(f(x), ...)")
     if not isinstance(primals, tuple) or not primals:
-        raise TypeError(
+        raise _errors.TypeError(
             "jvp: primals must be a non-empty tuple of func's arguments: jvp(func, (x,), (v,))"
         )
     inputs = Differentiated("jvp", func, primals, tuple(range(len(primals))))

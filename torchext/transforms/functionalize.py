@@ -8,9 +8,9 @@ from torch import Tensor
 from torchext._compiler import eagerly
 from torchext._native import C
 from torchext._scopes import check_choice
-from torchext.transforms import trees
-from torchext.transforms.base import Transformed, overlap
-from torchext.transforms.stand_ins import built, now_or_later
+from torchext.transforms.value import trees
+from torchext.transforms.value.base import Transformed, overlap
+from torchext.transforms.value.stand_ins import built, now_or_later
 
 Removal = Literal["mutations", "mutations_and_views"]
 

@@ -6,13 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchext import _errors
 from torchext._compiler import eagerly
 from torchext._scopes import check_choice
-from torchext.transforms import trees
-from torchext.transforms.base import check_chunk_size
-from torchext.transforms.differentiated import Argnums, Derivative, Differentiated, flatten_outputs
+from torchext.transforms.autograd.differentiated import (
+    Argnums,
+    Derivative,
+    Differentiated,
+    flatten_outputs,
+)
+from torchext.transforms.autograd.recording import Recording
 from torchext.transforms.forward import push_forward
-from torchext.transforms.reverse import Recording
+from torchext.transforms.value import trees
+from torchext.transforms.value.base import check_chunk_size
 from torchext.transforms.vmap import RANDOMNESS, Randomness, vmap
 
 
@@ -54,7 +60,7 @@ def hessian(func: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any
 def _refuse_complex(name: str, tensors: Sequence[Tensor], path: Callable[[int], str]) -> None:
     for i, tensor in enumerate(tensors):
         if tensor.is_complex():
-            raise TypeError(
+            raise _errors.TypeError(
                 f"{name}: {path(i)} is complex, and a complex function has no single Jacobian. "
                 "Use torch.view_as_real, or vjp and jvp."
             )
@@ -128,7 +134,9 @@ class ForwardJacobian(Derivative):
         inputs = Differentiated(name, self._func, args, self._argnums)
         _refuse_complex(name, inputs.leaves, inputs.path)
         if not inputs.leaves:
-            raise ValueError(f"{name}: the arguments at argnums={self._argnums} hold no tensor")
+            raise _errors.ValueError(
+                f"{name}: the arguments at argnums={self._argnums} hold no tensor"
+            )
 
         def column(*tangents: Tensor) -> Any:
             return push_forward(name, self._func, inputs, tangents, kwargs, has_aux)[1:]

@@ -1,154 +1,24 @@
-"""Reverse mode: a level whose wrappers carry an ordinary autograd graph."""
+"""Reverse mode: `grad` and `vjp`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import _engine_run_backward
 
+from torchext import _errors
 from torchext._compiler import eagerly
-from torchext._native import C
 from torchext._scopes import check_callable
-from torchext.lazy import Lazy
-from torchext.transforms import trees
-from torchext.transforms.base import describe
-from torchext.transforms.deferred import Deferred
-from torchext.transforms.differentiated import (
+from torchext.transforms.autograd.differentiated import (
     Argnums,
     Derivative,
     Differentiated,
     flatten_matching,
     flatten_outputs,
-    split_aux,
 )
-from torchext.transforms.stand_ins import built, when_built
-
-_DEFERRALS = {False: C.Deferral.large, True: C.Deferral.all}
-
-
-def _materialized(grad: Tensor) -> Tensor:
-    level = C.current_frame().level
-    value, batched = level.peel(grad)
-    return (
-        level.wrap(C.run_in_frame(None, value.build, ()), batched)
-        if isinstance(value, Deferred)
-        else grad
-    )
-
-
-def is_differentiated(tensors: Sequence[Tensor]) -> bool:
-    """In either mode, and at any level."""
-    return any(C.derivatives_of(tensors))
-
-
-def is_first_derivative(tensors: Sequence[Tensor]) -> bool:
-    """Whether the innermost level is a `grad` of `tensors`, and no other derivative is taken."""
-    frame = C.current_frame()
-    return (
-        frame is not None
-        and frame.level.kind == "grad"
-        and C.derivatives_of(tensors) == (True, False)
-        and not is_differentiated([frame.level.peel(x)[0] for x in tensors])
-    )
-
-
-class Recording:
-    """A function's run in a new level, whose graph can be pulled back after the level has ended.
-
-    By then the saved wrappers act as their values, so a backward pass is work for the levels below
-    alone, and builds a graph only if one of those needs it.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        func: Callable[..., Any],
-        inputs: Differentiated,
-        kwargs: dict[str, Any],
-        has_aux: bool,
-    ) -> None:
-        self._level = level = C.grad_level()
-        self._leaves = [
-            self._when_used(leaf, inputs, i) if type(leaf) is Lazy else level.wrap_input(leaf, None)
-            for i, leaf in enumerate(inputs.leaves)
-        ]
-        result = level.run(func, inputs.replaced(self._leaves), kwargs)
-        self._sources = inputs.leaves if inputs.has_stand_ins else None
-        self._inputs: tuple[Any, ...] = tuple(self._leaves)
-        if self._sources:
-            result = built(result)
-            used = [x.unwrap() if type(x) is Lazy else x for x in self._leaves]
-            self._used, self._used_structure = trees.flatten(used)
-            self._inputs = tuple(x for x in self._used if type(x) is not Lazy)
-        self.output, aux = split_aux(name, result, has_aux)
-        self.aux = trees.map_tensors(self.peel, aux) if has_aux else None
-
-    def _when_used(self, stand_in: Lazy[Any], inputs: Differentiated, position: int) -> Lazy[Any]:
-        level = self._level
-
-        def wrap(leaf: Any) -> Tensor:
-            inputs.check(leaf, position)
-            return level.wrap_input(leaf, None)
-
-        return when_built(stand_in, wrap)
-
-    def _with_stand_ins(self, grads: list[Tensor], sources: list[Any]) -> list[Any]:
-        """The gradient of a stand-in that was never used is a stand-in for zeros."""
-        given = iter(grads)
-        merged = [x if type(x) is Lazy else next(given) for x in self._used]
-        return [
-            when_built(source, torch.zeros_like) if type(grad) is Lazy else grad
-            for grad, source in zip(trees.unflatten(self._used_structure, merged), sources)
-        ]
-
-    def peel(self, tensor: Tensor) -> Tensor:
-        return self._level.peel(tensor)[0]
-
-    def depends(self, output: Tensor) -> bool:
-        """Whether `output` has any history at this level."""
-        return output.requires_grad and self.peel(output) is not output
-
-    def pull_back(
-        self,
-        outputs: Sequence[Tensor],
-        cotangents: Sequence[Tensor],
-        retain_graph: bool,
-        create_graph: bool | None = None,
-        deferred: bool = False,
-    ) -> list[Tensor]:
-        """With `deferred`, a gradient under vmap may hold a `Deferred`, for the caller to use."""
-        pairs = [pair for pair in zip(outputs, cotangents) if self.depends(pair[0])]
-        grads: Sequence[Tensor | None] = [None] * len(self._inputs)
-        if pairs and self._inputs:
-            roots, seeds = zip(*pairs)
-            if create_graph is None:
-                # Without grad mode, torch picks backward kernels that have no tangent either.
-                create_graph = is_differentiated([*map(self.peel, roots), *seeds])
-            # Even a caller who wants tensors gains: a reused weight's gradient is one product.
-            deferral = C.Deferral.none if create_graph else _DEFERRALS[deferred]
-            outer = C.exchange_deferral(deferral)
-            try:
-                grads = _engine_run_backward(
-                    roots,
-                    seeds,
-                    retain_graph or create_graph,
-                    create_graph,
-                    self._inputs,
-                    allow_unreachable=True,
-                    accumulate_grad=False,
-                )
-            finally:
-                if outer is not None:
-                    C.exchange_deferral(outer)
-            if outer is not None and not deferred and Deferred.alive:
-                grads = [None if grad is None else _materialized(grad) for grad in grads]
-        self.reached_inputs = any(grad is not None for grad in grads)
-        found = [
-            torch.zeros_like(self.peel(leaf)) if grad is None else self.peel(grad)
-            for leaf, grad in zip(self._inputs, grads)
-        ]
-        return self._with_stand_ins(found, self._sources) if self._sources else found
+from torchext.transforms.autograd.recording import Recording
+from torchext.transforms.value import trees
+from torchext.transforms.value.base import describe
 
 
 @eagerly
@@ -160,7 +30,7 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     """
     check_callable("vjp", func, "vjp(f, x), and not vjp(f(x), x)")
     if not primals:
-        raise TypeError("vjp: pass the arguments to differentiate after func: vjp(func, x)")
+        raise _errors.TypeError("vjp: pass the arguments to differentiate after func: vjp(func, x)")
     inputs = Differentiated("vjp", func, primals, tuple(range(len(primals))), keep_stand_ins=True)
     recording = Recording("vjp", func, inputs, {}, has_aux)
     outputs, structure = flatten_outputs("vjp", recording.output)
@@ -193,7 +63,7 @@ def grad_and_value(
     func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
     """Like `grad`, but gives `(gradient, output)`, or `(gradient, (output, aux))`."""
-    return Gradient("grad_and_value", func, argnums, has_aux)
+    return Gradient("grad_and_value", func, argnums, has_aux, with_value=True)
 
 
 class Gradient(Derivative):
@@ -203,10 +73,17 @@ class Gradient(Derivative):
         func: Callable[..., Any],
         argnums: Argnums,
         has_aux: bool,
+        *,
+        with_value: bool = False,
         deferred: bool = False,
     ) -> None:
         super().__init__(name, func, argnums, has_aux)
+        self._with_value = with_value
         self._deferred = deferred
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The first release pickled no `_with_value`.
+        vars(self).update({"_with_value": state["_name"] != "grad"} | state)
 
     @eagerly
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -214,7 +91,7 @@ class Gradient(Derivative):
         recording = Recording(self._name, self._func, inputs, kwargs, self._has_aux)
         output = recording.output
         if not isinstance(output, Tensor) or output.dim() or not output.is_floating_point():
-            raise TypeError(
+            raise _errors.TypeError(
                 f"{self._name}: func must return one real number, as a floating-point tensor with "
                 f"no dimensions, but its output is {describe(output)}. Reduce it with .sum(), "
                 "return extras with has_aux=True, or use jacrev or vjp."
@@ -224,6 +101,6 @@ class Gradient(Derivative):
         gradient = inputs.shaped(
             recording.pull_back([output], [seed], False, deferred=self._deferred)
         )
-        if self._name == "grad":
+        if not self._with_value:
             return (gradient, recording.aux) if self._has_aux else gradient
         return gradient, ((value, recording.aux) if self._has_aux else value)

@@ -6,19 +6,21 @@ from typing import Any, Literal, get_args
 
 from torch import Tensor
 
+from torchext import _errors
 from torchext._compiler import eagerly
 from torchext._native import C
 from torchext._scopes import check_choice
 from torchext.lazy import Lazy
-from torchext.transforms import regroup, trees
-from torchext.transforms.base import (
+from torchext.transforms.batching import regroup
+from torchext.transforms.batching.batch import Batch
+from torchext.transforms.value import trees
+from torchext.transforms.value.base import (
     Transformed,
     argument_paths,
     check_chunk_size,
     describe,
 )
-from torchext.transforms.batch import Batch
-from torchext.transforms.stand_ins import built, when_built
+from torchext.transforms.value.stand_ins import built, when_built
 
 Randomness = Literal["error", "same", "different"]
 RANDOMNESS = get_args(Randomness)
@@ -59,7 +61,7 @@ class Mapped(Transformed):
         check_choice("vmap", "randomness", randomness, RANDOMNESS)
         check_chunk_size("vmap", chunk_size)
         if type(in_dims) is not int and not isinstance(in_dims, tuple | list):
-            raise ValueError(
+            raise _errors.ValueError(
                 "vmap: in_dims must be an int, or a tuple with an entry for each positional "
                 f"argument, not {in_dims!r}"
             )
@@ -80,7 +82,7 @@ class Mapped(Transformed):
         try:
             leaves, dims, structure = trees.flatten_beside(args, self._in_dims)
         except trees.Mismatch as error:
-            raise ValueError(
+            raise _errors.ValueError(
                 f"vmap: in_dims{error.path} {error}. It must mirror the positional arguments, "
                 "with an int or None for each tensor or container."
             ) from None
@@ -107,11 +109,11 @@ class Mapped(Transformed):
             if size is None:
                 size = own
             elif own != size:
-                raise ValueError(self._size_mismatch(leaves, dims, structure))
+                raise _errors.ValueError(self._size_mismatch(leaves, dims, structure))
         if waiting:
             size = self._check_when_built(leaves, dims, structure, waiting, size)
         if size is None:
-            raise ValueError(
+            raise _errors.ValueError(
                 "vmap: there is nothing to map. Pass at least one tensor by position, with an "
                 f"int for it in in_dims (which is {self._in_dims!r})."
             )
@@ -134,7 +136,7 @@ class Mapped(Transformed):
 
         def check(leaf: Any, i: int) -> Any:
             if _size_along(leaf, dims[i], self._func, structure, i) != size:
-                raise ValueError(
+                raise _errors.ValueError(
                     f"vmap: {argument_paths(self._func, structure)[i]} has shape "
                     f"{list(leaf.shape)}, but its dimension {dims[i]} must have size {size}, as "
                     "the other mapped dimensions do."
@@ -167,14 +169,14 @@ class Mapped(Transformed):
 
 def _size_along(leaf: Any, dim: int, func: Any, structure: trees.Structure, position: int) -> int:
     if isinstance(leaf, Tensor) and leaf.is_nested:
-        raise ValueError(
+        raise _errors.ValueError(
             f"vmap: cannot map {argument_paths(func, structure)[position]}, which is a nested "
             "tensor. Pad it with to_padded_tensor, or put None in in_dims to leave it unmapped."
         )
     shape = leaf.shape if isinstance(leaf, Tensor) else ()
     if not -len(shape) <= dim < len(shape):
         fix = f"Use an int from {-len(shape)} to {len(shape) - 1}, or" if shape else "Use"
-        raise ValueError(
+        raise _errors.ValueError(
             f"vmap: cannot map dimension {dim} of {argument_paths(func, structure)[position]}, "
             f"which is {describe(leaf)}. {fix} None in in_dims to leave it unmapped."
         )

@@ -12,8 +12,8 @@ from torch.autograd import forward_ad
 from torch.autograd.function import Function
 
 from torchext._compat import PortableContext, takes_boxed_grads
-from torchext.transforms.base import is_differentiable
-from torchext.transforms.tangents import transpose
+from torchext.transforms.autograd.tangents import transpose
+from torchext.transforms.value.base import is_differentiable
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext import _call_site
+from torchext import _call_site, _errors
 from torchext._native import C
 from torchext.lazy import Lazy
-from torchext.transforms import loops, trees
-from torchext.transforms.stand_ins import built, now_or_later, when_built
+from torchext.transforms.batching import loops
+from torchext.transforms.value import trees
+from torchext.transforms.value.stand_ins import built, now_or_later, when_built
 
 
 class Abandon(BaseException):
@@ -34,7 +35,7 @@ class Outputs:
         for i, dim in enumerate(self.dims):
             if dim and isinstance(leaf := leaves[i], Tensor):
                 if not -leaf.dim() <= dim < leaf.dim():
-                    raise ValueError(
+                    raise _errors.ValueError(
                         f"vmap: out_dims is {dim} for {trees.paths(self.structure, 'output')[i]}, "
                         f"which has shape {list(leaf.shape[1:])} in each example. Use an int from "
                         f"{-leaf.dim()} to {leaf.dim() - 1}."
@@ -122,7 +123,7 @@ class Batch:
                 outputs = Outputs(*trees.flatten_beside(built(result), dims), level)
             return outputs
         except trees.Mismatch as error:
-            raise ValueError(
+            raise _errors.ValueError(
                 f"vmap: out_dims{error.path} {error}. It must mirror what the function returns, "
                 "with an int or None for each tensor or container."
             ) from None
@@ -142,7 +143,7 @@ def _shared(level: Any, tree: Any, outputs: Outputs, position: int) -> Any:
     def peel(tensor: Tensor) -> Tensor:
         value, batched = level.peel(tensor)
         if batched:
-            raise ValueError(
+            raise _errors.ValueError(
                 f"vmap: out_dims is None for {trees.paths(outputs.structure, 'output')[position]}, "
                 "but it depends on the mapped inputs. Give it a dimension in out_dims."
             )

@@ -15,12 +15,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import Function, _SingleLevelFunction
 
+from torchext import _errors
 from torchext._compat import CHECKPOINT_INPUTS
 from torchext._native import C
-from torchext.transforms import trees
-from torchext.transforms.base import is_differentiable
-from torchext.transforms.function_nodes import Context, Mapping, Node, as_tuple, named_like
-from torchext.transforms.user_rules import VmapInfo, move_to_front
+from torchext.transforms.autograd.function_nodes import Context, Mapping, Node, as_tuple, named_like
+from torchext.transforms.batching.user_rules import VmapInfo, move_to_front
+from torchext.transforms.value import trees
+from torchext.transforms.value.base import is_differentiable
 
 
 def install() -> None:
@@ -49,7 +50,7 @@ def _by_position(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
     if not context:
         bound.apply_defaults()  # `setup_context` expects every input.
     if unplaced := [name for name in bound.kwargs if name in kwargs]:
-        raise TypeError(
+        raise _errors.TypeError(
             f"{cls.__name__}.apply: `{unplaced[0]}` has no position among the inputs. Make it a "
             "positional parameter of forward, and pass every argument before it."
         )

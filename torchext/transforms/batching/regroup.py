@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchext import _errors
 from torchext._native import C
-from torchext.transforms import loops, trees
-from torchext.transforms.base import overlap
-from torchext.transforms.batch import Batch, Disagreement, Outputs
+from torchext.transforms.batching import loops
+from torchext.transforms.batching.batch import Batch, Disagreement, Outputs
+from torchext.transforms.value import trees
+from torchext.transforms.value.base import overlap
 
 # A vectorized run costs as much as a few plain ones, so a smaller group runs example by example.
 _SMALLEST_GROUP = 4
@@ -140,7 +142,7 @@ class _Parts:
         (first_examples, first), *rest = self._done
         for examples, outputs in rest:
             if outputs.structure != first.structure:
-                raise ValueError(
+                raise _errors.ValueError(
                     f"vmap: examples {first_examples[0]} and {examples[0]} return differently "
                     f"built results: {', '.join(trees.paths(first.structure, 'output'))} against "
                     f"{', '.join(trees.paths(outputs.structure, 'output'))}."
@@ -172,7 +174,7 @@ class _Parts:
                 continue
             if stacked or not _same(value, values[0]):
                 fix = "Pad them to one shape." if stacked else "Return a tensor, with an out_dim."
-                raise ValueError(
+                raise _errors.ValueError(
                     f"vmap: {trees.paths(first.structure, 'output')[position]} "
                     f"{show(values[0])} for example {first_examples[0]}, but {show(value)} for "
                     f"example {examples[0]}, so the results cannot be stacked. {fix}"

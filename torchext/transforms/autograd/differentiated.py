@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+from torchext import _errors
 from torchext.lazy import Lazy
-from torchext.transforms import trees
-from torchext.transforms.base import Transformed, argument_paths, describe, is_differentiable
-from torchext.transforms.stand_ins import built
+from torchext.transforms.value import trees
+from torchext.transforms.value.base import Transformed, argument_paths, describe, is_differentiable
+from torchext.transforms.value.stand_ins import built
 
 Argnums = int | tuple[int, ...]
 
@@ -22,7 +23,7 @@ class Derivative(Transformed):
         super().__init__(name, func)
         numbers = argnums if isinstance(argnums, tuple) else (argnums,)
         if not numbers or any(type(number) is not int for number in numbers):
-            raise TypeError(
+            raise _errors.TypeError(
                 f"{name}: argnums must be an int or a non-empty tuple of ints, not {argnums!r}"
             )
         self._argnums = argnums
@@ -32,13 +33,13 @@ class Derivative(Transformed):
 def positions_of(name: str, argnums: Argnums, count: int) -> list[int]:
     numbers = argnums if isinstance(argnums, tuple) else (argnums,)
     if not all(-count <= number < count for number in numbers):
-        raise ValueError(
+        raise _errors.ValueError(
             f"{name}: argnums={argnums} is out of range for a call with {count} positional "
             "arguments. Pass what is to be differentiated by position."
         )
     positions = [number % count for number in numbers]
     if len(set(positions)) < len(positions):
-        raise ValueError(f"{name}: argnums={argnums} names an argument twice")
+        raise _errors.ValueError(f"{name}: argnums={argnums} names an argument twice")
     return positions
 
 
@@ -70,7 +71,7 @@ class Differentiated:
 
     def check(self, leaf: Any, position: int) -> None:
         if not is_differentiable(leaf):
-            raise TypeError(
+            raise _errors.TypeError(
                 f"{self._name}: {self.path(position)} is {describe(leaf)}, but only floating-point "
                 "and complex tensors have derivatives. Convert it, or pass it in an argument that "
                 "is not differentiated."
@@ -96,7 +97,7 @@ def split_aux(name: str, result: Any, has_aux: bool) -> tuple[Any, Any]:
     if not has_aux:
         return result, None
     if not isinstance(result, tuple) or len(result) != 2:
-        raise TypeError(
+        raise _errors.TypeError(
             f"{name}: with has_aux=True, func must return a pair (output, aux), but its result "
             f"is {describe(result)}"
         )
@@ -107,13 +108,13 @@ def flatten_outputs(name: str, output: Any) -> tuple[list[Tensor], trees.Structu
     leaves, structure = trees.flatten(built(output))
     for i, leaf in enumerate(leaves):
         if not is_differentiable(leaf):
-            raise TypeError(
+            raise _errors.TypeError(
                 f"{name}: {trees.paths(structure, 'output')[i]} is {describe(leaf)}, but only "
                 "floating-point and complex tensors have derivatives. Return it beside the "
                 "output, with has_aux=True."
             )
     if not leaves:
-        raise TypeError(f"{name}: func returned no tensors")
+        raise _errors.TypeError(f"{name}: func returned no tensors")
     return leaves, structure
 
 
@@ -124,14 +125,14 @@ def flatten_matching(
     leaves = trees.flatten_like(built(tree), structure)
     if leaves is None:
         given = trees.paths(trees.flatten(tree)[1], what)
-        raise ValueError(
+        raise _errors.ValueError(
             f"{name}: {what} must have the structure of the {of}. Expected "
             f"{', '.join(trees.paths(structure, what))}, but got {', '.join(given) or 'nothing'}."
         )
     for i, (leaf, partner) in enumerate(zip(leaves, like)):
         usable = is_differentiable(leaf) and leaf.is_complex() <= partner.is_complex()
         if not usable or leaf.shape != partner.shape:
-            raise ValueError(
+            raise _errors.ValueError(
                 f"{name}: {trees.paths(structure, what)[i]} is {describe(leaf)}, but must be "
                 f"{describe(partner)}, like {trees.paths(structure, of)[i]}"
             )

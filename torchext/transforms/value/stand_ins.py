@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from torchext.lazy import Lazy, realize_all
-from torchext.transforms import trees
+from torchext.transforms.value import trees
 
 
 def when_built(stand_in: Lazy[Any], change: Callable[[Any], Any]) -> Lazy[Any]:

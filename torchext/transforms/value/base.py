@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchext import _errors
 from torchext._native import C
 from torchext._scopes import check_callable
-from torchext.transforms import trees
+from torchext.transforms.value import trees
 
 
 class Transformed:
@@ -85,4 +86,6 @@ def overlap(one: Tensor, other: Tensor) -> bool:
 
 def check_chunk_size(name: str, chunk_size: int | None) -> None:
     if chunk_size is not None and (type(chunk_size) is not int or chunk_size < 1):
-        raise ValueError(f"{name}: chunk_size must be a positive int or None, not {chunk_size!r}")
+        raise _errors.ValueError(
+            f"{name}: chunk_size must be a positive int or None, not {chunk_size!r}"
+        )

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from torchext.transforms import trees
+from torchext.transforms.value import trees
 
 aten = torch.ops.aten
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from torchext import _operators
 from torchext._native import C
-from torchext.transforms import trees
-from torchext.transforms.base import is_differentiable
-from torchext.transforms.differentiated import Differentiated
-from torchext.transforms.reverse import Recording
+from torchext.transforms.autograd.differentiated import Differentiated
+from torchext.transforms.autograd.recording import Recording
+from torchext.transforms.value import trees
+from torchext.transforms.value.base import is_differentiable
 
 
 def _record(func: Callable[..., Any], tensors: Sequence[Tensor]) -> Recording:

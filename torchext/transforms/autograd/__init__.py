@@ -1,0 +1,1 @@
+"""What the derivatives share: recording a graph, and deriving one mode from the other."""

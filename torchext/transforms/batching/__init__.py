@@ -1,0 +1,1 @@
+"""How `vmap` runs a function: on the whole batch, in chunks, or in groups that agree."""

@@ -1,0 +1,1 @@
+"""Our hooks into the parts of torch that are not operators. Each is inert outside a transform."""

@@ -1,0 +1,1 @@
+"""What every transform handles: trees of tensors, stand-ins, and the function itself."""

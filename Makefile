@@ -10,7 +10,7 @@ SWEEP := PYTHONPATH=.:tests $(BIN)/python -m sweeps
 # torch looks for ninja on the PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint coverage derivatives bench sanitize clean
+.PHONY: demo test test-threads lint coverage derivatives bench sanitize clean
 # Two pips must not write to one environment, and timings need the machine to themselves.
 .NOTPARALLEL:
 
@@ -21,6 +21,9 @@ demo: $(VENV)/has-examples
 test: $(VENV)/has-test
 	$(BIN)/python -m torchext.build
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-threads:
+	$(MAKE) test ARGS='--device-threads $(ARGS)'
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -34,6 +34,6 @@ native = sorted(".".join(["torchext", *folder.relative_to(ROOT).parts]) for fold
 setup(
     packages=find_packages(include=["torchext", "torchext.*"]) + native,
     package_dir={"torchext.csrc": "csrc"},
-    package_data={"": ["*.h", "*.cpp", "py.typed"]},
+    package_data={"": ["*.h", "*.cpp", "*.pyi", "py.typed"]},
     cmdclass={"build_ext": BuildIntoCache, "build_py": CopyAfresh},
 )

@@ -2,8 +2,38 @@ import itertools
 
 import pytest
 import torch
+from device_threads import as_on_a_gpu
 
 import torchext
+from torchext import _shortcuts
+
+SHORTCUTS = ("if_it_pays", "never", "always")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device-threads",
+        action="store_true",
+        help="run every backward pass on another thread, as on a GPU",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    test = pyfuncitem.obj
+    if pyfuncitem.config.getoption("--device-threads"):
+        pyfuncitem.obj = lambda **fixtures: as_on_a_gpu(lambda: test(**fixtures))
+    try:
+        return (yield)
+    finally:
+        pyfuncitem.obj = test
+
+
+@pytest.fixture(params=SHORTCUTS)
+def each_way(request):
+    """Runs a test as usual, with no shortcut, and with every shortcut whatever the size."""
+    with _shortcuts.taken(request.param):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -2,8 +2,12 @@
 
 import sys
 import threading
+from collections.abc import Callable
+
+from torch.utils.checkpoint import _StopRecomputationError
 
 from torchext import _call_site, _compat, _native
+from torchext._compiler import eagerly
 from torchext._native import C
 from torchext.rules.recipes import find_recipes
 from torchext.transforms.autograd.saved_tensors import push_adapted_hooks
@@ -11,15 +15,16 @@ from torchext.transforms.autograd.tangents import tangent_from_backward
 from torchext.transforms.batching import loops
 from torchext.transforms.batching.batch import Abandon
 from torchext.transforms.batching.loops import conclude as end_loop
-from torchext.transforms.hooks import function_hook, probes
+from torchext.transforms.hooks import function_apply, functional_call, printing, probes, subscript
 
 __all__ = [
     "abandon_run",
     "begin_loop",
+    "call_eagerly",
     "end_loop",
     "find_recipes",
+    "is_signal",
     "push_adapted_hooks",
-    "running_subscript",
     "start",
     "tangent_from_backward",
 ]
@@ -30,7 +35,9 @@ _probed = threading.Lock()
 def start() -> None:
     """Before the first transform. Until then, torch is as it would be without us."""
     _native.require("transforms")
-    function_hook.install()
+    C.hook_memory_reads()
+    for hook in (function_apply, functional_call, printing, subscript):
+        hook.install()
     # The probes are transforms, and so come here themselves.
     if _compat.TORCH_IS_NEWER and _probed.acquire(blocking=False):
         probes.warn_of_failures()
@@ -46,11 +53,13 @@ def abandon_run() -> None:
     raise Abandon
 
 
-def running_subscript() -> tuple[bool, int, int] | None:
-    frame = sys._getframe().f_back
-    if frame is None or (store := _compat.subscript_is_store(frame)) is None:
-        return None
-    return store, id(frame), frame.f_lasti
+def is_signal(kind: type[BaseException]) -> bool:
+    return not issubclass(kind, Exception) or issubclass(kind, _StopRecomputationError)
+
+
+@eagerly
+def call_eagerly(function: Callable[[], None]) -> None:
+    function()
 
 
 C.connect_transforms(sys.modules[__name__])

@@ -1,8 +1,6 @@
 """Every difference between the supported versions of torch and of Python."""
 
-import dis
 from collections.abc import Sequence
-from types import FrameType
 from typing import Any
 
 import torch
@@ -36,9 +34,3 @@ class PortableContext(FunctionCtx):
 def takes_boxed_grads(cls: type[Function]) -> bool:
     """Whether its `backward` wants the gradients as one list, which older versions never give."""
     return hasattr(Function, "boxed_grads_call") and getattr(cls, "boxed_grads_call", False)
-
-
-def subscript_is_store(frame: FrameType) -> bool | None:
-    """Whether `frame` is running `a[i] = b` or `a[i]`; None if it is running anything else."""
-    instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
-    return {"STORE_SUBSCR": True, "BINARY_SUBSCR": False}.get(instruction)

@@ -35,10 +35,16 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+# The threads that are in a transform, and so need the stance below.
+_users = 0
+_lock = threading.Lock()
 
 
 class _EagerInTransforms:
-    """The compiler's stance, which belongs to the process, made to depend on the thread."""
+    """The compiler's stance, which belongs to the process, made to depend on the thread.
+
+    It stands in for the real one only while some thread is in a transform.
+    """
 
     def __init__(self, outer: Any) -> None:
         self._outer = outer
@@ -63,16 +69,22 @@ def eagerly(function: Callable[P, T]) -> Callable[P, T]:
             return disabled(*args, **kwargs)
         frames: Any = sys.modules.get("torch._dynamo.eval_frame")
         # Another thread may be importing it.
-        stance = getattr(frames, "_stance", None)
-        if stance is None:
+        if _thread.in_transform or not hasattr(frames, "_stance"):
             return function(*args, **kwargs)
-        if type(stance) is not _EagerInTransforms:
-            frames._stance = _EagerInTransforms(stance)
-        outer, _thread.in_transform = _thread.in_transform, True
+        global _users
+        with _lock:
+            _users += 1
+            if type(frames._stance) is not _EagerInTransforms:
+                frames._stance = _EagerInTransforms(frames._stance)
         try:
+            _thread.in_transform = True
             return function(*args, **kwargs)
         finally:
-            _thread.in_transform = outer
+            _thread.in_transform = False
+            with _lock:
+                _users -= 1
+                if not _users and type(frames._stance) is _EagerInTransforms:
+                    frames._stance = frames._stance._outer
 
     disabled = torch._disable_dynamo(call)
     return call

@@ -1,11 +1,15 @@
 """The compiled extension, as `C`, with each layer's dispatch keys claimed."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torchext import _call_site
 from torchext.build import load
 
-C: Any = load()
+if TYPE_CHECKING:
+    from torchext import _C as C
+else:
+    C = load()
+
 C.connect_core(_call_site.find, _call_site.warn_at)
 
 _refusals: dict[str, str] = {}

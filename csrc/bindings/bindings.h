@@ -4,16 +4,11 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "transforms/level.h"
+#include "core/prelude.h"
 
 namespace py = pybind11;
 
 namespace torchext {
-
-// pybind11 cannot hold an `intrusive_ptr`'s target by its own count.
-struct PyFrame {
-  FramePtr frame;
-};
 
 // Turns torch's errors and warnings into Python's.
 template <class Function>
@@ -29,8 +24,24 @@ inline py::object steal_or_throw(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
+// Python objects that C++ keeps are never released: it may outlive the interpreter.
+inline py::handle keep(py::object object) {
+  return object.release();
+}
+
+// Calls `function(*args, **kwargs)` inside `scope`, which takes the body to run.
+template <class Scope>
+py::object call_inside(Scope&& scope, py::handle function, py::handle args,
+                       py::handle kwargs = {}) {
+  py::object result;
+  scope([&] { result = steal_or_throw(PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr())); });
+  return result;
+}
+
 void bind_callbacks(py::module_& m);
-void bind_function_hook(py::module_& m);
-void bind_transforms(py::module_& m);
+void bind_hooks(py::module_& m);
+void bind_levels(py::module_& m);
+void bind_thread(py::module_& m);
+void bind_wrappers(py::module_& m);
 
 }  // namespace torchext

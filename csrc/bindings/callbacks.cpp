@@ -4,15 +4,12 @@
 
 #include "bindings/bindings.h"
 #include "core/call_site.h"
-#include "transforms/host.h"
+#include "core/operators.h"
+#include "transforms/ops/operator.h"
+#include "transforms/value/host.h"
 
 namespace torchext {
 namespace {
-
-// Python objects that C++ keeps are never released: it may outlive the interpreter.
-py::handle keep(py::object object) {
-  return object.release();
-}
 
 // ---- Boxed values
 
@@ -135,6 +132,7 @@ Rule to_rule(py::object function) {
 void connect_core(py::object find, py::object warn) {
   find_call_site = [find = keep(std::move(find))] {
     py::gil_scoped_acquire gil;
+    const py::error_scope pending;  // An exception may be on its way up.
     const auto [file, line] = find().cast<std::pair<std::string, int>>();
     return CallSite{file, line};
   };
@@ -145,9 +143,9 @@ void connect_core(py::object find, py::object warn) {
 }
 
 void connect_transforms(py::object callbacks) {
-  const py::handle python = keep(std::move(callbacks));
-  host().start = [python] { python.attr("start")(); };
-  host().find_recipes = [python](const OperatorHandle& op) {
+  static const py::handle python = keep(std::move(callbacks));
+  host().start = [] { python.attr("start")(); };
+  find_recipes = [](const OperatorHandle& op) {
     py::gil_scoped_acquire gil;
     const py::object found = python.attr("find_recipes")(name_of(op));
     return Recipes{to_rule(found.attr("rule")),
@@ -157,7 +155,7 @@ void connect_transforms(py::object callbacks) {
                    found.attr("faulty").cast<Faulty>(),
                    to_substitute(found.attr("differentiable_form"))};
   };
-  host().run_loop = [python](const OperatorHandle& op, const std::function<void()>& loop) {
+  host().run_loop = [](const OperatorHandle& op, Host::Body loop) {
     py::gil_scoped_acquire gil;
     const py::object started = python.attr("begin_loop")(name_of(op));
     {
@@ -166,44 +164,63 @@ void connect_transforms(py::object callbacks) {
     }
     python.attr("end_loop")(started);
   };
-  host().abandon_run = [python] {
+  host().abandon_run = [] {
     py::gil_scoped_acquire gil;
     python.attr("abandon_run")();
   };
-  host().running_subscript = [python]() -> std::optional<SubscriptSite> {
-    // torch keeps the GIL while it applies an index, and drops it for `item()` and `__index__`.
-    if (!PyGILState_Check()) {
-      return std::nullopt;
+  host().is_handling_signal = [] {
+    py::gil_scoped_acquire gil;
+    // A `python_error` may have left its exception with the interpreter, and must find it there.
+    const py::error_scope pending;
+    py::object type = py::reinterpret_borrow<py::object>(pending.type);
+    try {
+      throw;
+    } catch (py::error_already_set& error) {
+      type = error.type();
+    } catch (python_error& error) {
+      error.restore();
+      type = PyErr_Occurred() ? py::error_already_set().type() : type;
+    } catch (const std::exception&) {
+      return false;
     }
-    const py::object site = python.attr("running_subscript")();
-    if (site.is_none()) {
-      return std::nullopt;
-    }
-    const auto [store, frame, instruction] = site.cast<std::tuple<bool, uint64_t, uint64_t>>();
-    return SubscriptSite{store, frame, instruction};
+    return type && python.attr("is_signal")(type).cast<bool>();
   };
-  host().tangent_from_backward = [python](const OperatorHandle& op, Stack& stack) {
+  host().eagerly = [](Host::Body body) {
+    py::gil_scoped_acquire gil;
+    python.attr("call_eagerly")(py::cpp_function(raising([body] {
+      py::gil_scoped_release no_gil;
+      body();
+    })));
+  };
+  host().tangent_from_backward = [](const OperatorHandle& op, Stack& stack) {
     py::gil_scoped_acquire gil;
     const py::tuple arguments = arguments_to_python(op, arguments_of(op, stack));
     replace_arguments(op, stack, python.attr("tangent_from_backward")(name_of(op), arguments));
   };
-  host().without_gil = [](const std::function<void()>& body) {
+  host().without_gil = [](Host::Body body) {
     std::optional<py::gil_scoped_release> no_gil;
     if (PyGILState_Check()) {
       no_gil.emplace();
     }
     body();
   };
-  host().push_adapted_hooks = [python](FramePtr frame, FramePtr owner) {
+  host().push_adapted_hooks = [](FramePtr frame, FramePtr owner) {
     py::gil_scoped_acquire gil;
-    python.attr("push_adapted_hooks")(
-        PyFrame{std::move(frame)}, owner ? std::optional(PyFrame{std::move(owner)}) : std::nullopt);
+    python.attr("push_adapted_hooks")(std::move(frame), std::move(owner));
   };
 }
 
 }  // namespace
 
 void bind_callbacks(py::module_& m) {
+  py::enum_<Faulty>(m, "Faulty", py::module_local())
+      .value("none", Faulty::kNever)
+      .value("own_tangent", Faulty::kOwnTangent)
+      .value("forward", Faulty::kForward)
+      .value("all", Faulty::kAll);
+  m.def("forget_operator",
+        raising([](const std::string& name) { Operator::forget(find_operator(name)); }));
+  m.def("names_with_rules", names_with_rules);
   m.def("connect_core", connect_core);
   m.def("connect_transforms", connect_transforms);
 }

@@ -4,7 +4,7 @@
 #include "autocast/region.h"
 #include "bindings/bindings.h"
 #include "fallback/mode.h"
-#include "transforms/front.h"
+#include "transforms/dispatch/install.h"
 
 namespace torchext {
 namespace {
@@ -69,8 +69,10 @@ PYBIND11_MODULE(_C, m) {
     reinterpret_cast<PyTypeObject*>(type.ptr())->tp_as_sequence->sq_item = nullptr;
   });
   bind_callbacks(m);
-  bind_function_hook(m);
-  bind_transforms(m);
+  bind_hooks(m);
+  bind_levels(m);
+  bind_thread(m);
+  bind_wrappers(m);
   bind_autocast(m);
   bind_fallback(m);
 }

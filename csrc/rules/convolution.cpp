@@ -8,14 +8,16 @@ namespace torchext::rules {
 namespace {
 
 void convolution(Call& call) {
-  const Operand input = call.operand(0), weight = call.operand(1), bias = call.operand(2);
-  check_rank(call, 1, 3, 5);
-  check_rank(call, 0, weight.rank(), weight.rank());
-  const SymInt groups = call[8].toSymInt();
+  enum { kInput, kWeight, kBias, kTransposed = 6, kGroups = 8 };
+  const Operand input = call.operand(kInput), weight = call.operand(kWeight),
+                bias = call.operand(kBias);
+  check_rank(call, kWeight, 3, 5);
+  check_rank(call, kInput, weight.rank(), weight.rank());
+  const SymInt groups = call[kGroups].toSymInt();
   if (!weight.batched) {
     // B,N,C -> (B*N),C
-    call[0] = input.batched ? merge_into(input.value, 0) : input.value;
-    call[2] = bias.batched ? IValue() : call[2];
+    call[kInput] = input.batched ? merge_into(input.value, 0) : input.value;
+    call[kBias] = bias.batched ? IValue() : call[kBias];
     call.run();
     Tensor& output = call.result();
     output = input.batched ? split_out(output, 0, call.batch_size) : output;
@@ -27,14 +29,14 @@ void convolution(Call& call) {
     return;
   }
   // With one input and one group, the examples are simply more output channels.
-  if (input.batched || groups != 1 || call[6].toBool()) {
+  if (input.batched || groups != 1 || call[kTransposed].toBool()) {
     // B,N,C -> N,(B*C)
-    call[0] = merge_into(call.batched(input), 1);
-    call[8] = groups * call.batch_size;
+    call[kInput] = merge_into(call.batched(input), 1);
+    call[kGroups] = groups * call.batch_size;
   }
-  call[1] = merge_into(weight.value, 0);
+  call[kWeight] = merge_into(weight.value, 0);
   if (bias.defined()) {
-    call[2] = merge_into(call.batched(bias), 0).contiguous();
+    call[kBias] = merge_into(call.batched(bias), 0).contiguous();
   }
   call.run();
   call.result() = split_out(call.result(), 1, call.batch_size);
@@ -75,7 +77,7 @@ bool prefers_unfolding(const Geometry& geometry, const Tensor& grad, SymIntArray
   const SymInt positions = grad.sym_size(1) * c10::multiply_integers(grad.sym_sizes().slice(3));
   const SymInt patch = c10::multiply_integers(filter.slice(1));
   return grad.is_cpu() && !geometry.transposed && geometry.groups == 1 &&
-         (positions <= filter[0] || patch <= filter[0]);
+         takes(Shortcut::kUnfolding, positions <= filter[0] || patch <= filter[0]);
 }
 
 // B,N,O,(positions) x B,N,C,(positions),(taps) -> B,O,C,(taps)

@@ -7,9 +7,9 @@ namespace {
 // The CPU's kernel is vectorized only over channels, which repays two changes of layout.
 void max_pool_channels_last(Call& call) {
   const Tensor images = call[0].toTensor();
-  const bool repays = images.is_cpu() && images.dim() == 4 && images.is_contiguous() &&
-                      images.sym_size(1) >= 8 && images.sym_numel() >= 1 << 14;
-  if (!repays) {
+  const bool fits = images.is_cpu() && images.dim() == 4 && images.is_contiguous();
+  if (!fits ||
+      !takes(Shortcut::kChannelsLast, images.sym_size(1) >= 8 && images.sym_numel() >= 1 << 14)) {
     return call.run();
   }
   // Autograd would keep the copy alive, so it is shown a gather from the original.

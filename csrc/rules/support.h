@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "transforms/call.h"
+#include "transforms/ops/call.h"
 
 namespace torchext::rules {
 

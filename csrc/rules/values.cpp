@@ -56,9 +56,12 @@ void nonzero(Call& call) {
 }
 
 // torch's own argument checks: a loop would stop if any example failed.
-void about_all_examples(Call& call) {
-  call.run();
-  call.share_result(0);
+Rule check_passing_on(bool passing) {
+  return [passing](Call& call) {
+    call.run();
+    call.share_result(0);
+    call.decides_check(call.result(), passing);
+  };
 }
 
 void assert_true(Call& call) {
@@ -81,7 +84,8 @@ const RegisterRules registered({
     {{"equal"}, equal},
     {{"allclose"}, allclose},
     {{"nonzero"}, nonzero},
-    {{"_is_all_true", "_is_any_true"}, about_all_examples},
+    {{"_is_all_true"}, check_passing_on(true)},
+    {{"_is_any_true"}, check_passing_on(false)},
     {{"_assert_async", "_assert_async.msg"}, assert_true},
     {{"_linalg_check_errors"}, check_linalg_errors},
     {{"is_same_size"}, is_same_size},

@@ -1,14 +1,25 @@
 """Random nests of transforms, and random programs, against loops and plain autograd."""
 
+import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from oracles import check_gradients, check_map, gradient, jacobian, loop
+from torch.nn import functional as F
 from torch.testing import assert_close
 
 import torchext
 
-quick = settings(derandomize=True, deadline=None, database=None, max_examples=120)
+pytestmark = pytest.mark.usefixtures("each_way")
+
+# The fixture's setting is meant to hold for all of a test's examples.
+quick = settings(
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=120,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 WEIGHT = torch.tensor([[0.5, -1.0], [0.25, 0.75]], dtype=torch.float64)
 
 
@@ -35,6 +46,7 @@ BASES = [
     lambda x: x.softmax(0) * x.flip(0).exp(),
     lambda x: Cube.apply(x.sin()) + x.prod(),
     with_writes,
+    lambda x: F.linear(x, torch.outer(x, x.cos()) + WEIGHT, x).sin(),
 ]
 
 

@@ -240,7 +240,7 @@ import warnings, torch, torchext
 torchext._compat.TORCH_IS_NEWER = True
 if not {hooked}:
     # As if `Function.apply` had found another route.
-    torchext.transforms.hooks.function_hook.install = lambda: None
+    torchext.transforms.hooks.function_apply.install = lambda: None
 with warnings.catch_warnings(record=True) as caught, torch.inference_mode():
     warnings.simplefilter("always")
     for _ in range(2):

@@ -1,6 +1,6 @@
 """The stack of transforms, and a tensor's place in it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -16,10 +16,10 @@ class LevelInfo(NamedTuple):
     randomness: str | None
 
 
-def _info(level: Any) -> LevelInfo:
-    if level.kind == "vmap":
+def _info(level: C.Level) -> LevelInfo:
+    if isinstance(level, C.VmapLevel):
         return LevelInfo("vmap", level.id, level.batch_size, level.randomness.name)
-    return LevelInfo(level.kind, level.id, None, None)
+    return LevelInfo(level.name, level.id, None, None)
 
 
 def stack() -> list[LevelInfo]:

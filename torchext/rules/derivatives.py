@@ -13,7 +13,7 @@ from torch import Tensor
 from torchext.rules.linalg import pdist
 from torchext.rules.registry import differentiable_form
 from torchext.rules.support import aten
-from torchext.transforms.autograd.tangents import has_own_tangent, tangent_from_backward
+from torchext.transforms.autograd.tangents import tangent_from_backward
 from torchext.transforms.reverse import vjp
 
 # ---- Distances
@@ -122,11 +122,11 @@ def householder_product(a: Tensor, tau: Tensor) -> Any:
     return product
 
 
-@differentiable_form("_linalg_eigh", replaces="forward")
+@differentiable_form("_linalg_eigh", replaces="own_tangent")
 def eigh(a: Tensor, triangle: str, with_vectors: bool) -> Any:
     # torch's tangent divides by zero on the diagonal and then overwrites it, which gives NaN in
     # a later backward. Its backward does not.
-    if not has_own_tangent(a) or a.is_complex():
+    if a.is_complex():
         return NotImplemented
     return tangent_from_backward("aten::_linalg_eigh", (a, triangle, with_vectors))
 

@@ -16,9 +16,9 @@ Cell = Callable[[Tensor, Tensor, State], State]
 
 
 def lstm_cell(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-    admit, keep, new, show = (from_input + from_hidden).chunk(4, -1)
-    memory = torch.addcmul(keep.sigmoid() * state[1], admit.sigmoid(), new.tanh())
-    return show.sigmoid() * memory.tanh(), memory
+    input_gate, forget_gate, cell_gate, output_gate = (from_input + from_hidden).chunk(4, -1)
+    memory = torch.addcmul(forget_gate.sigmoid() * state[1], input_gate.sigmoid(), cell_gate.tanh())
+    return output_gate.sigmoid() * memory.tanh(), memory
 
 
 def gru_cell(from_input: Tensor, from_hidden: Tensor, state: State) -> State:

@@ -69,6 +69,7 @@ def differentiable_form(names: str, replaces: str) -> Function:
     """Registers `function(*arguments)` for use where torch's derivatives are missing or wrong.
 
     `replaces` is `"forward"` if only tangents are at fault, and `"all"` if the backward is too.
+    With `"own_tangent"` the function runs only at the level that the arguments' tangents belong to.
     The function may return `NotImplemented` for arguments that torch handles well.
     """
     return _into(differentiable_forms, names, lambda function: (replaces, function))

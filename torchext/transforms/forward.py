@@ -55,7 +55,7 @@ def push_forward(
     strict: bool = False,
 ) -> tuple[Any, Any, Any]:
     """Returns the output, its tangent, and `aux`."""
-    level = C.jvp_level()
+    level = C.JvpLevel()
 
     def run() -> tuple[Any, ...]:
         duals = [torch._make_dual(x, dx, 0) for x, dx in zip(inputs.leaves, tangents)]

@@ -32,7 +32,7 @@ class Functionalized(Transformed):
 
     @eagerly
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        level = C.functionalize_level(self._keep_views)
+        level = C.FunctionalizeLevel(self._keep_views)
         inputs: dict[int, tuple[Tensor, Tensor]] = {}
 
         def wrap(tensor: Any) -> Any:

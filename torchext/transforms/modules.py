@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchext._native import C
+from torchext.transforms.value import swaps
+
 # A module's table of parameters or of buffers, a key in it, and what it holds there.
 Slot = tuple[Any, str, Any]
 
@@ -35,6 +38,7 @@ def functional_call(
     """
     usual = (
         not torch.compiler.is_compiling()
+        and C.takes(C.Shortcut.functional_call)
         and tie_weights
         and not strict
         and isinstance(module, nn.Module)
@@ -46,7 +50,7 @@ def functional_call(
         _find_slots(module, "", slots)
         if (values := _by_original(given, slots)) is not None:
             args = args if isinstance(args, tuple) else () if args is None else (args,)
-            return call_swapped(module, given, slots, values, args, kwargs or {})
+            return _call_swapped(module, given, slots, values, args, kwargs or {})
     return torch.func.functional_call(
         module, parameter_and_buffer_dicts, args, kwargs, tie_weights=tie_weights, strict=strict
     )
@@ -81,7 +85,7 @@ def _by_original(given: dict[str, Tensor], slots: dict[str, Slot]) -> dict[int, 
     return values
 
 
-def call_swapped(
+def _call_swapped(
     module: nn.Module,
     parameters_and_buffers: dict[str, Tensor],
     slots: dict[str, Slot],
@@ -89,13 +93,14 @@ def call_swapped(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    """A checkpoint finds this call on the stack, and reads the first two arguments."""
     swapped = [slot for slot in slots.values() if id(slot[2]) in values]
+    outer = swaps.begin(module, parameters_and_buffers, tie_weights=True)
     try:
         for table, key, original in swapped:
             table[key] = values[id(original)]
         return module(*args, **kwargs)
     finally:
+        swaps.end(outer)
         # The module may have assigned to a buffer, and the caller's dict then gets the new one.
         for name in parameters_and_buffers:
             table, key, _ = slots[name]

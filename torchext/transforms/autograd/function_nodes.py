@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from torch.autograd.function import Function
 
 from torchext._compat import PortableContext, takes_boxed_grads
+from torchext._compiler import eagerly
 from torchext.transforms.autograd.tangents import transpose
 from torchext.transforms.value.base import is_differentiable
 
@@ -136,6 +137,7 @@ class Node:
         return found
 
 
+@eagerly
 def _inside(
     between: list[Mapping], groups: dict[str, Any], result_group: str, body: Callable[..., Any]
 ) -> list[Any]:

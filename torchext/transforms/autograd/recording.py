@@ -1,5 +1,6 @@
 """A run in a `grad` level, whose wrappers carry an ordinary autograd graph."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,21 +14,9 @@ from torchext.transforms.autograd.differentiated import (
     Differentiated,
     split_aux,
 )
-from torchext.transforms.batching.deferred import Deferred
+from torchext.transforms.batching import deferral
 from torchext.transforms.value import trees
 from torchext.transforms.value.stand_ins import built, when_built
-
-_DEFERRALS = {False: C.Deferral.large, True: C.Deferral.all}
-
-
-def _materialized(grad: Tensor) -> Tensor:
-    level = C.current_frame().level
-    value, batched = level.peel(grad)
-    return (
-        level.wrap(C.run_in_frame(None, value.build, ()), batched)
-        if isinstance(value, Deferred)
-        else grad
-    )
 
 
 def is_differentiated(tensors: Sequence[Tensor]) -> bool:
@@ -36,14 +25,12 @@ def is_differentiated(tensors: Sequence[Tensor]) -> bool:
 
 
 def is_first_derivative(tensors: Sequence[Tensor]) -> bool:
-    """Whether the innermost level is a `grad` of `tensors`, and no other derivative is taken."""
-    frame = C.current_frame()
-    return (
-        frame is not None
-        and frame.level.kind == "grad"
-        and C.derivatives_of(tensors) == (True, False)
-        and not is_differentiated([frame.level.peel(x)[0] for x in tensors])
-    )
+    """Whether one level takes a gradient with respect to `tensors`, and nothing else does."""
+    levels = {C.level_of(x) for x in tensors if x.requires_grad}
+    if len(levels) != 1 or (level := levels.pop()) is None:
+        return False
+    below = [level.peel(x)[0] for x in tensors]
+    return C.derivatives_of(tensors) == (True, False) and not is_differentiated(below)
 
 
 class Recording:
@@ -61,7 +48,7 @@ class Recording:
         kwargs: dict[str, Any],
         has_aux: bool,
     ) -> None:
-        self._level = level = C.grad_level()
+        self._level = level = C.GradLevel()
         self._leaves = [
             self._when_used(leaf, inputs, i) if type(leaf) is Lazy else level.wrap_input(leaf, None)
             for i, leaf in enumerate(inputs.leaves)
@@ -118,24 +105,18 @@ class Recording:
             if create_graph is None:
                 # Without grad mode, torch picks backward kernels that have no tangent either.
                 create_graph = is_differentiated([*map(self.peel, roots), *seeds])
-            # Even a caller who wants tensors gains: a reused weight's gradient is one product.
-            deferral = C.Deferral.none if create_graph else _DEFERRALS[deferred]
-            outer = C.exchange_deferral(deferral)
-            try:
-                grads = _engine_run_backward(
-                    roots,
-                    seeds,
-                    retain_graph or create_graph,
-                    create_graph,
-                    self._inputs,
-                    allow_unreachable=True,
-                    accumulate_grad=False,
-                )
-            finally:
-                if outer is not None:
-                    C.exchange_deferral(outer)
-            if outer is not None and not deferred and Deferred.alive:
-                grads = [None if grad is None else _materialized(grad) for grad in grads]
+            backward = functools.partial(
+                _engine_run_backward,
+                roots,
+                seeds,
+                retain_graph or create_graph,
+                create_graph,
+                self._inputs,
+                allow_unreachable=True,
+                accumulate_grad=False,
+            )
+            # A deferred value could not be differentiated.
+            grads = backward() if create_graph else deferral.run_backward(backward, deferred)
         self.reached_inputs = any(grad is not None for grad in grads)
         found = [
             torch.zeros_like(self.peel(leaf)) if grad is None else self.peel(grad)

@@ -50,12 +50,11 @@ def _uneven_like(tensor: Tensor) -> Tensor:
     return counts.view(tensor.shape).sin().to(tensor.dtype)
 
 
-def has_own_tangent(value: Any) -> bool:
+def _has_own_tangent(value: Any) -> bool:
     """Whether `value` is a dual tensor of the innermost level."""
     frame = C.current_frame()
     return (
         frame is not None
-        and frame.level.kind in ("jvp", "grad")
         and is_differentiable(value)
         and frame.level.peel(value)[0] is not value
         and C.tangent_of(value) is not None
@@ -68,7 +67,7 @@ def tangent_from_backward(name: str, arguments: tuple[Any, ...]) -> Any:
     leaves, structure = trees.flatten(arguments)
     tangents = {}
     for i, leaf in enumerate(leaves):
-        if has_own_tangent(leaf):
+        if _has_own_tangent(leaf):
             leaves[i], tangents[i] = torch._unpack_dual(leaf, 0)
 
     def run(primals: list[Tensor]) -> Any:

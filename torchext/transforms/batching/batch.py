@@ -27,7 +27,7 @@ class Outputs:
     leaves: list[Any]
     dims: list[int | None]
     structure: trees.Structure
-    level: Any = None
+    level: C.VmapLevel | None = None
 
     def placed(self) -> Any:
         """As the caller asked for them."""
@@ -74,7 +74,7 @@ class Batch:
             for leaf, dim in zip(self.leaves, self.dims)
         ]
 
-    def run(self, leaves: list[Any], size: int, seeds: Any) -> Outputs | Disagreement:
+    def run(self, leaves: list[Any], size: int, seeds: C.Seeds | None) -> Outputs | Disagreement:
         """Runs the function once, vectorized over `size` examples."""
         level, inputs = C.start_vmap(leaves, self.dims, size, self.randomness, seeds)
         if self.has_stand_ins:
@@ -89,8 +89,7 @@ class Batch:
         except (Abandon, Exception) as error:
             if (split := level.take_split()) is not None:
                 return _abandoned(level, *split)
-            # With one example, the memory must be that of an enclosing vmap.
-            if not isinstance(error, RuntimeError) or C.NO_MEMORY not in str(error) or size == 1:
+            if not (level.refused_memory and isinstance(error, RuntimeError)):
                 raise
             return _abandoned(level, None, "a tensor's memory is read directly", _site_of(error))
         outputs = self._flatten(result, level)
@@ -111,7 +110,7 @@ class Batch:
                 outputs.leaves[i] = leaf.unsqueeze(0)
         return outputs
 
-    def _flatten(self, result: Any, level: Any = None) -> Outputs:
+    def _flatten(self, result: Any, level: C.VmapLevel | None = None) -> Outputs:
         dims = self.out_dims
         if type(result) is Tensor and type(dims) is int:
             return Outputs([result], [dims], None, level)
@@ -129,7 +128,7 @@ class Batch:
             ) from None
 
 
-def _wrap(level: Any, dim: int, tensor: Tensor) -> Tensor:
+def _wrap(level: C.VmapLevel, dim: int, tensor: Tensor) -> Tensor:
     return level.wrap_input(tensor, dim)
 
 
@@ -139,7 +138,7 @@ def _repeated(value: Tensor, size: int) -> Tensor:
     return value.expand(size, *value.shape).clone(memory_format=torch.contiguous_format)
 
 
-def _shared(level: Any, tree: Any, outputs: Outputs, position: int) -> Any:
+def _shared(level: C.VmapLevel, tree: Any, outputs: Outputs, position: int) -> Any:
     def peel(tensor: Tensor) -> Tensor:
         value, batched = level.peel(tensor)
         if batched:
@@ -153,7 +152,7 @@ def _shared(level: Any, tree: Any, outputs: Outputs, position: int) -> Any:
 
 
 def _abandoned(
-    level: Any, keys: Tensor | None, reason: str, site: _call_site.CallSite
+    level: C.VmapLevel, keys: Tensor | None, reason: str, site: _call_site.CallSite
 ) -> Disagreement:
     event = loops.Event("split", reason, site)
     if level.batch_size == 0:

@@ -45,17 +45,18 @@ class Settings:
 
 
 _DEFAULT = Settings()
+_settings = C.Carried("torchext.loops")
 
 
 def settings() -> Settings:
-    return C.loop_settings() or _DEFAULT
+    return _settings.get() or _DEFAULT
 
 
 def change_settings(**changes: Any) -> Callable[[], None]:
     """Returns the function that changes them back."""
-    previous = C.loop_settings()
-    C.set_loop_settings(replace(settings(), **changes))
-    return lambda: C.set_loop_settings(previous)
+    previous = _settings.get()
+    _settings.set(replace(settings(), **changes))
+    return lambda: _settings.set(previous)
 
 
 class loop_fallback(Scope):

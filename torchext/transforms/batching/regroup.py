@@ -51,7 +51,7 @@ def _chunks(size: int, chunk_size: int | None) -> list[range]:
 
 
 class _Parts:
-    def __init__(self, batch: Batch, seeds: Any) -> None:
+    def __init__(self, batch: Batch, seeds: C.Seeds | None) -> None:
         self._batch = batch
         self._seeds = seeds
         self._done: list[tuple[Examples, Outputs]] = []
@@ -88,7 +88,7 @@ class _Parts:
             return copy
 
         outcome = batch.run(batch.sliced(gather), len(examples), self._seeds)
-        if isinstance(outcome, Outputs) and outcome.level.outside_write:
+        if isinstance(outcome, Outputs) and outcome.level and outcome.level.outside_write:
             for tensor, dim, copy, version in copies:
                 # A write through `.data` is not counted, and must not be recorded.
                 counted = copy._version != version

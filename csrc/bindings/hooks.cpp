@@ -1,0 +1,216 @@
+// Note [Hooks]
+// Some of torch's C functions are no operators, and do what a level must know of. We take their
+// entries in torch's tables of methods and slots. Replacing an attribute would miss any reference
+// that was taken earlier, such as `relu = MyRelu.apply`. Outside a transform, each hook calls
+// torch's function and nothing else. docs/architecture.md lists them all.
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "bindings/bindings.h"
+#include "transforms/vmap/level.h"
+#include "transforms/vmap/subscript.h"
+
+namespace torchext {
+namespace {
+
+py::object own_attribute(const char* type, const char* name) {
+  return py::module_::import("torch._C").attr(type).attr("__dict__").attr("get")(name);
+}
+
+void check_hookable(bool found, const char* name) {
+  TORCH_CHECK(found, "torchext's transforms cannot follow `", name,
+              "` in this torch, and would give wrong results. Use a torch that torchext is tested "
+              "with.");
+}
+
+// ---- Methods
+
+// Gives the call's result, or a null object to leave the call to torch.
+using Handler = py::object (*)(PyObject* self, PyObject* args, PyObject* kwargs);
+
+template <Handler handler>
+class MethodHook {
+ public:
+  static void install(const char* type, const char* name) {
+    const py::object method = own_attribute(type, name);
+    const bool in_table = Py_IS_TYPE(method.ptr(), &PyMethodDescr_Type) ||
+                          Py_IS_TYPE(method.ptr(), &PyClassMethodDescr_Type);
+    PyMethodDef* entry =
+        in_table ? reinterpret_cast<PyMethodDescrObject*>(method.ptr())->d_method : nullptr;
+    check_hookable(entry && (entry->ml_flags & (METH_VARARGS | METH_NOARGS)), name);
+    if (!torchs_.ml_meth) {
+      torchs_ = *entry;
+      entry->ml_meth = entry->ml_flags & METH_KEYWORDS
+                           ? reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(hook))
+                           : hook_without_keywords;
+    }
+  }
+
+  // Whether an entry takes keywords depends on the version, and only its flags tell.
+  static PyObject* call_torch(PyObject* self, PyObject* args, PyObject* kwargs) {
+    if (torchs_.ml_flags & METH_KEYWORDS) {
+      const auto untyped = reinterpret_cast<void (*)()>(torchs_.ml_meth);
+      return reinterpret_cast<PyCFunctionWithKeywords>(untyped)(self, args, kwargs);
+    }
+    return torchs_.ml_meth(self, args);
+  }
+
+ private:
+  static PyObject* hook(PyObject* self, PyObject* args, PyObject* kwargs) {
+    return current_frame() ? handle(self, args, kwargs) : call_torch(self, args, kwargs);
+  }
+
+  static PyObject* hook_without_keywords(PyObject* self, PyObject* args) {
+    return hook(self, args, nullptr);
+  }
+
+  static PyObject* handle(PyObject* self, PyObject* args, PyObject* kwargs) {
+    try {
+      py::object result = handler(self, args, kwargs);
+      return result ? result.release().ptr() : call_torch(self, args, kwargs);
+    } catch (py::error_already_set& error) {
+      error.restore();
+    } catch (const std::exception&) {
+      torch::translate_exception_to_python(std::current_exception());
+    }
+    return nullptr;
+  }
+
+  static inline PyMethodDef torchs_{};
+};
+
+// Set once, with the GIL.
+py::handle python_apply, python_get, python_set;
+
+py::object apply(PyObject* cls, PyObject* args, PyObject* kwargs) {
+  return python_apply(py::handle(cls), py::handle(args), kwargs ? py::handle(kwargs) : py::none());
+}
+
+// torch reads the elements through a pointer, which a batch cannot give.
+py::object tolist(PyObject* self, PyObject*, PyObject*) {
+  const Tensor& tensor = THPVariable_Unpack(self);
+  if (!any_layer(tensor, is_batched)) {
+    return {};
+  }
+  const Tensor agreed = agreed_value(tensor);
+  Descend below_all;
+  return py::cast(agreed).attr("tolist")();
+}
+
+// torch's own refusal would be an error that the function could catch.
+py::object data_ptr(PyObject* self, PyObject*, PyObject*) {
+  for_each_layer(THPVariable_Unpack(self), [](const Tensor& layer) {
+    if (Wrapper* wrapper = Wrapper::of(layer); is_batched(layer) && wrapper->level()->running()) {
+      wrapper->level()->will_lend_memory(*wrapper);
+    }
+  });
+  return {};
+}
+
+// torch refuses a tensor that requires grad, but sees only its outermost layer, and no tangent.
+py::object numpy(PyObject* self, PyObject* args, PyObject* kwargs) {
+  const bool forced = kwargs && py::bool_(py::handle(kwargs).attr("get")("force"));
+  const Tensor& tensor = THPVariable_Unpack(self);
+  const auto is_tracked = [](const Tensor& layer) {
+    const Wrapper* wrapper = Wrapper::of(layer);
+    return wrapper && wrapper->level()->running() &&
+           (has_tangent(layer) || (layer.requires_grad() && c10::GradMode::is_enabled()));
+  };
+  TORCH_CHECK(forced || !any_layer(tensor, is_tracked),
+              "numpy() was called on a tensor that is being differentiated, and NumPy would lose "
+              "its derivative. Use torch operators, or tensor.detach().numpy() for a constant.");
+  return data_ptr(self, args, kwargs);
+}
+
+// ---- Subscripts
+
+binaryfunc torch_get = nullptr;
+objobjargproc torch_set = nullptr;
+py::handle has_torch_function;
+
+bool is_ours(PyObject* self, PyObject* index) {
+  const auto varies = [](py::handle item) {
+    return THPVariable_Check(item.ptr()) && is_per_example_integer(THPVariable_Unpack(item.ptr()));
+  };
+  if (!current_frame()) {
+    return false;
+  }
+  bool found = varies(index);
+  for (Py_ssize_t i = 0; PyTuple_Check(index) && i < PyTuple_GET_SIZE(index); ++i) {
+    found = found || varies(PyTuple_GET_ITEM(index, i));
+  }
+  // A mode or a subclass has its turn first, and then sends the subscript here again.
+  return found && !has_torch_function(py::handle(self)).cast<bool>();
+}
+
+PyObject* get_item(PyObject* self, PyObject* index) {
+  return is_ours(self, index) ? PyObject_CallFunctionObjArgs(python_get.ptr(), self, index, nullptr)
+                              : torch_get(self, index);
+}
+
+int set_item(PyObject* self, PyObject* index, PyObject* value) {
+  if (!value || !is_ours(self, index)) {
+    return torch_set(self, index, value);
+  }
+  const auto result = py::reinterpret_steal<py::object>(
+      PyObject_CallFunctionObjArgs(python_set.ptr(), self, index, value, nullptr));
+  return result ? 0 : -1;
+}
+
+// A subclass copies its base's slots when it is made.
+void replace_slots(py::handle type) {
+  if (PyMappingMethods* slots = reinterpret_cast<PyTypeObject*>(type.ptr())->tp_as_mapping) {
+    slots->mp_subscript = slots->mp_subscript == torch_get ? get_item : slots->mp_subscript;
+    slots->mp_ass_subscript =
+        slots->mp_ass_subscript == torch_set ? set_item : slots->mp_ass_subscript;
+  }
+  for (const py::handle subclass :
+       py::handle(reinterpret_cast<PyObject*>(&PyType_Type)).attr("__subclasses__")(type)) {
+    replace_slots(subclass);
+  }
+}
+
+// What `Tensor.__getitem__` calls, and what later subclasses get their slots from.
+void*& function_behind(const char* name) {
+  const py::object method = own_attribute("TensorBase", name);
+  check_hookable(Py_IS_TYPE(method.ptr(), &PyWrapperDescr_Type), name);
+  return reinterpret_cast<PyWrapperDescrObject*>(method.ptr())->d_wrapped;
+}
+
+// Inside a transform, a subscript with a per-example integer then becomes `get(self, index)` or
+// `set(self, index, value)`.
+void hook_subscripts(py::object get, py::object set) {
+  python_get = keep(std::move(get));
+  python_set = keep(std::move(set));
+  if (!torch_get) {
+    has_torch_function =
+        keep(py::module_::import("torch.overrides").attr("has_torch_function_unary"));
+    void *&getter = function_behind("__getitem__"), *&setter = function_behind("__setitem__");
+    torch_get =
+        reinterpret_cast<binaryfunc>(std::exchange(getter, reinterpret_cast<void*>(get_item)));
+    torch_set =
+        reinterpret_cast<objobjargproc>(std::exchange(setter, reinterpret_cast<void*>(set_item)));
+    function_behind("__delitem__") = setter;
+    replace_slots(py::module_::import("torch._C").attr("TensorBase"));
+  }
+}
+
+}  // namespace
+
+void bind_hooks(py::module_& m) {
+  // Inside a transform, `apply` then becomes `function(cls, args, kwargs or None)`.
+  m.def("hook_function_apply", raising([](py::object function) {
+          python_apply = keep(std::move(function));
+          MethodHook<apply>::install("_FunctionBase", "apply");
+        }));
+  m.def("unhooked_apply", [](py::type cls, py::tuple args) {
+    return steal_or_throw(MethodHook<apply>::call_torch(cls.ptr(), args.ptr(), nullptr));
+  });
+  m.def("hook_memory_reads", raising([] {
+          MethodHook<tolist>::install("TensorBase", "tolist");
+          MethodHook<numpy>::install("TensorBase", "numpy");
+          MethodHook<data_ptr>::install("TensorBase", "data_ptr");
+        }));
+  m.def("hook_subscripts", raising(hook_subscripts));
+}
+
+}  // namespace torchext

@@ -1,0 +1,163 @@
+// The kinds of level, as Python sees them.
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "bindings/bindings.h"
+#include "transforms/autograd/derivative_level.h"
+#include "transforms/functionalize/level.h"
+#include "transforms/value/host.h"
+#include "transforms/value/run.h"
+#include "transforms/vmap/level.h"
+
+namespace torchext {
+namespace {
+
+template <class Kind, class... Bases>
+using LevelClass = py::class_<Kind, Bases..., std::shared_ptr<Kind>>;
+
+Tensor wrap_input(Level& level, const Tensor& tensor, std::optional<int64_t> dim) {
+  Tensor value = dim.value_or(0) ? tensor.movedim(*dim, 0) : tensor;
+  drop_ended_levels(value, current_frame());
+  if (dim && value.requires_grad() && value.is_leaf() && c10::GradMode::is_enabled()) {
+    value = value.alias();  // A node for hooks to go on.
+  }
+  return level.wrap_input(value, dim.has_value());
+}
+
+// A new level, and `leaves` with each tensor that has a dimension in `dims` wrapped for it.
+py::tuple start_vmap(const py::list& leaves, const py::list& dims, SymInt size,
+                     std::string_view randomness, std::optional<std::shared_ptr<Seeds>> seeds) {
+  auto level = std::make_shared<VmapLevel>(std::move(size),
+                                           randomness == "error"  ? Randomness::kError
+                                           : randomness == "same" ? Randomness::kSame
+                                                                  : Randomness::kDifferent,
+                                           std::move(seeds).value_or(nullptr));
+  py::list inputs(leaves.size());
+  for (size_t i = 0; i < leaves.size(); ++i) {
+    const bool mapped = !dims[i].is_none() && THPVariable_Check(leaves[i].ptr());
+    inputs[i] = mapped ? py::cast(wrap_input(*level, THPVariable_Unpack(leaves[i].ptr()),
+                                             dims[i].cast<int64_t>()))
+                       : py::object(leaves[i]);
+  }
+  return py::make_tuple(std::move(level), std::move(inputs));
+}
+
+Operand peel(const Level& level, const Tensor& tensor) {
+  // A tensor of a transform that ended inside this one may hide one of ours.
+  if (const Wrapper* other = Wrapper::of(tensor);
+      other && other->level().get() != &level && !other->level()->running() && !other->batched()) {
+    return peel(level, other->inner());
+  }
+  return operand_of(tensor, level);
+}
+
+// The size that `leaves` have along their `dims`. None unless all that are mapped are tensors that
+// agree on one.
+std::optional<SymInt> common_size(const py::list& leaves, const py::list& dims) {
+  std::optional<SymInt> size;
+  for (size_t i = 0; i < leaves.size(); ++i) {
+    if (dims[i].is_none()) {
+      continue;
+    }
+    int overflow = 0;
+    const int64_t dim = PyLong_AsLongLongAndOverflow(dims[i].ptr(), &overflow);
+    if (overflow || !THPVariable_Check(leaves[i].ptr())) {
+      return std::nullopt;
+    }
+    const Tensor& tensor = THPVariable_Unpack(leaves[i].ptr());
+    if (dim < -tensor.dim() || dim >= tensor.dim() || tensor.is_nested() ||
+        (size && *size != tensor.sym_size(dim))) {
+      return std::nullopt;
+    }
+    size = size ? size : tensor.sym_size(dim);
+  }
+  return size;
+}
+
+// In `leaves`, each tensor that has a dimension in `dims` becomes its value, if that is batched.
+// Returns the positions of all the other leaves.
+py::list peel_batched(const Level& level, py::list leaves, const py::list& dims) {
+  py::list others;
+  for (size_t i = 0; i < leaves.size(); ++i) {
+    const bool mapped = !dims[i].is_none() && THPVariable_Check(leaves[i].ptr());
+    const Operand operand = mapped ? peel(level, THPVariable_Unpack(leaves[i].ptr())) : Operand();
+    if (operand.batched) {
+      leaves[i] = operand.value;
+    } else {
+      others.append(i);
+    }
+  }
+  return others;
+}
+
+py::object run(Level& level, py::object function, py::tuple args, py::dict kwargs) {
+  // Guarded by the GIL.
+  static bool started = false;
+  if (!started) {
+    host().start();
+    started = true;
+  }
+  const auto scope = [&](auto&& body) { run_in_level(level.shared_from_this(), body); };
+  return call_inside(scope, function, args, kwargs);
+}
+
+py::object take_split(VmapLevel& level) {
+  const std::optional<Split> split = level.splitter.take();
+  if (!split) {
+    return py::none();
+  }
+  return py::make_tuple(split->keys, split->reason,
+                        py::make_tuple(split->site.file, split->site.line));
+}
+
+void bind_vmap(py::module_& m) {
+  py::enum_<Randomness>(m, "Randomness", py::module_local())
+      .value("error", Randomness::kError)
+      .value("same", Randomness::kSame)
+      .value("different", Randomness::kDifferent);
+  py::class_<Seeds, std::shared_ptr<Seeds>>(m, "Seeds", py::module_local()).def(py::init());
+  LevelClass<VmapLevel, Level>(m, "VmapLevel", py::module_local())
+      .def_property_readonly("batch_size", [](VmapLevel& self) { return self.batch_size; })
+      .def_property_readonly("randomness", [](VmapLevel& self) { return self.randomness; })
+      .def_readonly("outside_write", &VmapLevel::outside_write)
+      .def_readonly("refused_memory", &VmapLevel::refused_memory)
+      .def("take_split", take_split)
+      .def("peel_batched", raising([](VmapLevel& self, py::list leaves, const py::list& dims) {
+             return peel_batched(self, std::move(leaves), dims);
+           }));
+  m.def("start_vmap", raising(start_vmap));
+  m.def("common_size", raising(common_size));
+}
+
+}  // namespace
+
+void bind_levels(py::module_& m) {
+  LevelClass<Level>(m, "Level", py::module_local())
+      .def_readonly("id", &Level::id)
+      .def_readonly("name", &Level::name)
+      .def_property_readonly("running", &Level::running)
+      .def("wrap_input", raising(wrap_input))
+      .def("wrap", raising([](Level& self, const Tensor& value, bool batched) {
+             return wrap_fresh(self.shared_from_this(), value, batched);
+           }))
+      .def("peel", raising([](Level& self, const Tensor& tensor) {
+             const Operand operand = peel(self, tensor);
+             return std::pair(operand.value, operand.batched);
+           }))
+      .def("run", raising(run));
+
+  LevelClass<DerivativeLevel, Level>(m, "DerivativeLevel", py::module_local());
+  LevelClass<GradLevel, DerivativeLevel>(m, "GradLevel", py::module_local()).def(py::init());
+  LevelClass<JvpLevel, DerivativeLevel>(m, "JvpLevel", py::module_local()).def(py::init());
+
+  LevelClass<FunctionalizeLevel, Level>(m, "FunctionalizeLevel", py::module_local())
+      .def(py::init<bool>(), py::arg("keep_views"))
+      .def("has_changed",
+           raising([](FunctionalizeLevel& self, const Tensor& wrapped, const Tensor& input) {
+             return self.has_changed(wrapped, input);
+           }))
+      .def("write_back", raising([](FunctionalizeLevel& self, const Tensor& wrapped,
+                                    const Tensor& input) { self.write_back(wrapped, input); }));
+  bind_vmap(m);
+}
+
+}  // namespace torchext

@@ -1,0 +1,111 @@
+// The thread's stack of levels, the scopes that Python opens on it, and the shortcuts' switches.
+#include <ATen/SavedTensorHooks.h>
+
+#include "bindings/bindings.h"
+#include "core/carried.h"
+#include "transforms/autograd/adapted_hooks.h"
+#include "transforms/autograd/kernels.h"
+#include "transforms/value/run.h"
+#include "transforms/vmap/deferral.h"
+
+namespace torchext {
+namespace {
+
+// A Python object for each thread, which follows a backward pass onto autograd's threads.
+class CarriedObject {
+ public:
+  explicit CarriedObject(const std::string& key) : carried_(key.c_str()) {}
+
+  py::object get() const {
+    const auto* held = carried_.get();
+    return held ? py::reinterpret_borrow<py::object>(held->get()) : py::none();
+  }
+
+  void set(py::object value) const {
+    // The last holder may be one of autograd's threads, or a thread that outlives Python.
+    const auto release = [](PyObject* object) {
+      if (Py_IsInitialized()) {
+        py::gil_scoped_acquire gil;
+        Py_DECREF(object);
+      }
+    };
+    carried_.set(value.is_none()
+                     ? std::nullopt
+                     : std::optional(std::shared_ptr<PyObject>(value.release().ptr(), release)));
+  }
+
+ private:
+  const Carried<std::shared_ptr<PyObject>> carried_;
+};
+
+void bind_frames(py::module_& m) {
+  py::class_<Frame, FramePtr>(m, "Frame", py::module_local())
+      .def_readonly("level", &Frame::level)
+      .def_readonly("parent", &Frame::parent)
+      .def_readonly("grad_mode", &Frame::grad_mode)
+      .def_readonly("fw_grad_mode", &Frame::fw_grad_mode);
+  m.def("current_frame", [] { return share(current_frame()); });
+  m.def("run_in_frame", raising([](Frame* frame, py::object function, py::tuple args) {
+          return call_inside([&](auto&& body) { run_in_frame(share(frame), body); }, function,
+                             args);
+        }));
+}
+
+void bind_scopes(py::module_& m) {
+  py::enum_<Deferral>(m, "Deferral", py::module_local())
+      .value("none", Deferral::kNone)
+      .value("where_large", Deferral::kWhereLarge)
+      .value("all", Deferral::kAll);
+  m.def("run_deferring", raising([](Deferral deferral, py::object function) {
+          py::object result;
+          run_deferring(deferral, [&] { result = function(); });
+          return result;
+        }));
+  m.def("run_with_adapted_hooks", raising([](py::object function) {
+          const AdaptedHooks hooks(*current_frame());
+          return function();
+        }));
+  m.def("run_without_autograd", raising([](py::object function) {
+          py::object result;
+          AutogradCall::run_without_autograd([&] { result = function(); });
+          return result;
+        }));
+  m.def("saved_tensor_hook_count",
+        [] { return at::SavedTensorDefaultHooks::get_tls_state().stack.size(); });
+  py::class_<CarriedObject>(m, "Carried", py::module_local())
+      .def(py::init<const std::string&>())
+      .def("get", &CarriedObject::get)
+      .def("set", &CarriedObject::set);
+}
+
+void bind_shortcuts(py::module_& m) {
+  py::enum_<Shortcut>(m, "Shortcut", py::module_local())
+      .value("plain_pointwise", Shortcut::kPlainPointwise)
+      .value("unobserved", Shortcut::kUnobserved)
+      .value("scratch_views", Shortcut::kScratchViews)
+      .value("lazy_zeros", Shortcut::kLazyZeros)
+      .value("whole_linear", Shortcut::kWholeLinear)
+      .value("deferral", Shortcut::kDeferral)
+      .value("unfolding", Shortcut::kUnfolding)
+      .value("channels_last", Shortcut::kChannelsLast)
+      .value("lstm_backward", Shortcut::kLstmBackward)
+      .value("functional_call", Shortcut::kFunctionalCall);
+  py::enum_<Taken>(m, "Taken", py::module_local())
+      .value("if_it_pays", Taken::kIfItPays)
+      .value("never", Taken::kNever)
+      .value("always", Taken::kAlways);
+  m.def("takes", takes, py::arg("shortcut"), py::arg("pays") = true);
+  m.def("set_taken", [](Shortcut shortcut, Taken taken) {
+    return shortcut_settings.at(static_cast<int>(shortcut)).exchange(taken);
+  });
+}
+
+}  // namespace
+
+void bind_thread(py::module_& m) {
+  bind_frames(m);
+  bind_scopes(m);
+  bind_shortcuts(m);
+}
+
+}  // namespace torchext

@@ -1,0 +1,207 @@
+#include "transforms/autograd/derivative_level.h"
+
+#include <c10/core/InferenceMode.h>
+
+#include "transforms/autograd/kernels.h"
+#include "transforms/autograd/lazy_zeros.h"
+#include "transforms/autograd/linear.h"
+#include "transforms/ops/back.h"
+#include "transforms/value/host.h"
+
+namespace torchext {
+namespace {
+
+constexpr DispatchKeySet kWithAliasKernel(DispatchKey::ADInplaceOrView);
+
+// Which of the level's derivatives a call takes part in.
+struct Modes {
+  Modes(const Step& step, DispatchKeySet ks) {
+    if (!ks.has(DispatchKey::AutogradFunctionality)) {
+      return;
+    }
+    for_each_tensor(step.arguments(), [&](const Tensor& tensor) {
+      if (tensor.unsafeGetTensorImpl()->autograd_meta() && step.ours(tensor)) {
+        reverse = reverse || tensor.requires_grad();
+        forward = forward || has_tangent(tensor);
+      }
+    });
+    reverse = reverse && c10::GradMode::is_enabled();
+  }
+
+  bool any() const { return reverse || forward; }
+
+  bool reverse = false;
+  bool forward = false;
+};
+
+// What the levels below differentiate is a constant here. With `all`, every outsider is wrapped.
+void wrap_constants(const Step& step, bool all) {
+  edit_tensors(step.arguments(), [&](Tensor& tensor) {
+    if (!step.ours(tensor) && !tensor.unsafeGetTensorImpl()->is_wrapped_number() &&
+        (all || tensor.requires_grad() || has_tangent(tensor))) {
+      tensor = wrap_outsider(step.frame.level, tensor);
+    }
+  });
+}
+
+// A tangent lives at the innermost derivative, and is invisible to the levels below.
+bool move_tangent(const Step& step) {
+  const bool attaches = step.schema.known == Schema::Known::kMakeDual;
+  if (!attaches && step.schema.known != Schema::Known::kPrimal) {
+    return false;
+  }
+  const Tensor self = step.arguments()[0].toTensor();
+  if (attaches || (step.ours(self) && has_tangent(self))) {
+    wrap_constants(step, /*all=*/true);
+    AutogradCall::record(step, Graph::kOwn, kWithAliasKernel);
+  } else {
+    step.returns(self);
+  }
+  return true;
+}
+
+bool run_linear_whole(const Step& step, Modes modes) {
+  if (step.schema.known != Schema::Known::kLinear || (modes.reverse && modes.forward) ||
+      !takes(Shortcut::kWholeLinear) || !is_usual_linear(step.arguments())) {
+    return false;
+  }
+  if (modes.any()) {
+    wrap_constants(step, modes.forward);
+    (modes.reverse ? linear_with_history : linear_with_tangent)(step);
+  } else {
+    step.level.back(step);
+  }
+  return true;
+}
+
+void refuse_write_to_outsider(const Step& step) {
+  const bool loses = std::ranges::any_of(step.schema.targets, [&](int i) {
+    return any_tensor(step.arguments()[i], is_differentiable);
+  });
+  TORCH_CHECK(!loses, step.level.name, ": ", name_of(step.op),
+              " would write a value that is being differentiated into a tensor from outside the "
+              "function, which cannot carry its derivative. Create that tensor inside the "
+              "function, or write a .detach()ed value.");
+}
+
+// Where torch has no forward-mode formula, the backward one implies it.
+void record_with_tangents(const Step& step, DispatchKeySet ks) {
+  const Stack original(step.stack);
+  try {
+    AutogradCall::record(step, Graph::kOwn, ks);
+    const Values results = step.results();
+    for_each_tensor(results, fill_lazy_tangent);
+    // A custom operator's autograd kernel may ignore tangents without a word.
+    if (step.schema.aten || !has_kernel_for_levels(step.op) || any_tensor(results, has_tangent) ||
+        !any_tensor(results, is_differentiable)) {
+      return;
+    }
+  } catch (const c10::NotImplementedError&) {
+    // If it is the operator itself that is missing, the call below raises this again.
+  }
+  step.stack = original;
+  host().tangent_from_backward(step.op, step.stack);
+}
+
+// Autograd gives a view new history, after its base has been written, only when someone asks for
+// it. It does so by replaying the view, which needs the level to be running.
+void renew_views(Level& level) {
+  std::vector<Tensor> stale;
+  {
+    std::lock_guard lock(level.mutex);
+    for (Wrapper* wrapper = level.wrappers; wrapper; wrapper = wrapper->next()) {
+      const auto* meta = static_cast<torch::autograd::AutogradMeta*>(wrapper->autograd_meta());
+      const auto* view = meta && meta->is_view_
+                             ? static_cast<const torch::autograd::DifferentiableViewMeta*>(meta)
+                             : nullptr;
+      // For the other kinds of view, asking is an error.
+      if (view && view->has_bw_view() &&
+          view->get_creation_meta() == torch::autograd::CreationMeta::DEFAULT &&
+          view->get_attr_version() != wrapper->version_counter().current_version()) {
+        stale.emplace_back(
+            c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(wrapper));
+      }
+    }
+  }
+  for (const Tensor& view : stale) {
+    view.grad_fn();
+  }
+}
+
+}  // namespace
+
+void DerivativeLevel::run(Frame& frame, c10::function_ref<void()> body) {
+  // Whatever switched autograd off outside applies to the levels below, and not to this one.
+  const auto caller = c10::impl::tls_local_dispatch_key_set();
+  const bool below_autograd = caller.excluded_.has(DispatchKey::AutogradFunctionality);
+  frame.grad_mode = c10::GradMode::is_enabled() && !below_autograd;
+  frame.fw_grad_mode = c10::AutogradState::get_tls_state().get_fw_grad_mode() && !below_autograd;
+
+  c10::InferenceMode autograd_on(false);
+  c10::impl::tls_set_dispatch_key_excluded(DispatchKey::ADInplaceOrView, false);
+  FrameScope scope(share(&frame));
+  run_function(frame, body);
+}
+
+void DerivativeLevel::front(const Step& step, DispatchKeySet ks) {
+  if (move_tangent(step)) {
+    return;
+  }
+  const Modes modes(step, ks);
+  if (modes.forward && step.rules.faulty == Faulty::kOwnTangent &&
+      step.rules.differentiable_form(step.op, step.stack)) {
+    return;
+  }
+  if (run_linear_whole(step, modes) || expand_composite(step, ks, modes.any())) {
+    return;
+  }
+  if (!aliases_only_ours(step)) {
+    if (modes.any() && !step.schema.is_view()) {
+      refuse_write_to_outsider(step);
+    }
+    return back(step);
+  }
+  if (!modes.any()) {
+    return AutogradCall::skip_recording(step, Graph::kOwn, ks);
+  }
+  wrap_constants(step, modes.forward);
+  if (modes.forward && step.schema.written.empty() && !step.schema.is_view()) {
+    return record_with_tangents(step, ks);
+  }
+  AutogradCall::record(step, Graph::kOwn, ks);
+}
+
+void DerivativeLevel::back(const Step& step) {
+  if (reshape_by_viewing(step)) {
+    return;
+  }
+  Back back(step);
+  back.pass_down();
+  back.edit_results([&](size_t, Tensor& result) {
+    // A view of an outsider is one too, but `detach()` may start a graph of this level.
+    if (!back.wrap(result) && step.schema.known == Schema::Known::kDetach && !result.is_nested()) {
+      result = wrap_outsider(step.frame.level, result);
+      step.ours(result)->fresh = true;
+    }
+  });
+}
+
+Tensor GradLevel::wrap_input(const Tensor& value, bool) {
+  return wrap_outsider(shared_from_this(), value).set_requires_grad(true);
+}
+
+void GradLevel::run_function(const Frame&, c10::function_ref<void()> body) {
+  body();
+  renew_views(*this);
+}
+
+Tensor JvpLevel::wrap_input(const Tensor& value, bool) {
+  return wrap_outsider(shared_from_this(), value);
+}
+
+void JvpLevel::run_function(const Frame& frame, c10::function_ref<void()> body) {
+  c10::GradMode::set_enabled(frame.grad_mode);
+  body();
+}
+
+}  // namespace torchext

@@ -1,0 +1,93 @@
+#include "transforms/autograd/tensor_hooks.h"
+
+#include "transforms/value/host.h"
+#include "transforms/value/run.h"
+
+namespace torchext {
+namespace {
+
+using torch::autograd::Edge;
+using torch::autograd::FunctionPreHook;
+using torch::autograd::variable_list;
+
+using Hooks = std::vector<std::unique_ptr<FunctionPreHook>>;
+
+// Runs a wrapper's hooks, inside its level again, on the gradient of its value.
+struct ReplayedHooks : FunctionPreHook {
+  variable_list operator()(const variable_list& grads) override {
+    TORCH_CHECK(!unsupported, level->name,
+                ": a hook on an autograd node, such as a module's full backward hook, was "
+                "registered inside the transform, and cannot run in a backward pass outside it. "
+                "Use Tensor.register_hook, or take the gradient inside the transform.");
+    variable_list changed = grads;
+    if (!grads[outer_index].defined()) {
+      return changed;
+    }
+    TORCH_CHECK(batched || !level->examples(),
+                "vmap: a hook was registered on a tensor that all examples share, so a backward "
+                "pass outside the vmap has only their summed gradient for it. Register the hook "
+                "outside the mapped function, or take the gradient inside it.");
+    variable_list logical(inner_count);
+    logical[inner_index] = wrap_outsider(level, grads[outer_index], batched);
+    host().eagerly([&] {
+      run_in_level(level, [&] {
+        for (const auto& hook : *hooks) {
+          logical = (*hook)(logical);
+        }
+      });
+    });
+    changed[outer_index] = for_every_example(logical[inner_index], *level);
+    return changed;
+  }
+
+  LevelPtr level;
+  std::shared_ptr<Hooks> hooks;
+  size_t inner_index, inner_count, outer_index;
+  bool batched, unsupported;
+};
+
+bool has_node_hooks(torch::autograd::Node& node) {
+  return !node.pre_hooks().empty() || !node.post_hooks().empty();
+}
+
+}  // namespace
+
+std::optional<Hooked> find_hooks(const Wrapper& wrapper) {
+  const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(wrapper.autograd_meta());
+  if (!meta || !meta->grad_fn_ ||
+      (meta->grad_fn_->tensor_pre_hooks().empty() && !has_node_hooks(*meta->grad_fn_))) {
+    return std::nullopt;
+  }
+  const Tensor value = wrapper.inner();
+  if (!value.requires_grad() || !value.grad_fn()) {
+    return std::nullopt;
+  }
+  return Hooked{Edge(meta->grad_fn_, meta->output_nr_), torch::autograd::impl::gradient_edge(value),
+                wrapper.batched()};
+}
+
+void move_hooks_to_values(const LevelPtr& level, const std::vector<Hooked>& hooked) {
+  std::unordered_map<torch::autograd::Node*, std::shared_ptr<Hooks>> moved;
+  std::unordered_set<Edge> done;
+  for (const auto& [inner, outer, batched] : hooked) {
+    if (!done.insert(inner).second) {
+      continue;
+    }
+    auto& hooks = moved[inner.function.get()];
+    if (!hooks) {
+      // Moved out: holding the level's node would keep its whole graph alive.
+      hooks = std::make_shared<Hooks>(std::exchange(inner.function->tensor_pre_hooks(), {}));
+    }
+    auto replay = std::make_unique<ReplayedHooks>();
+    replay->level = level;
+    replay->hooks = hooks;
+    replay->inner_index = inner.input_nr;
+    replay->inner_count = inner.function->num_inputs();
+    replay->outer_index = outer.input_nr;
+    replay->batched = batched;
+    replay->unsupported = has_node_hooks(*inner.function);
+    outer.function->add_tensor_pre_hook(std::move(replay));
+  }
+}
+
+}  // namespace torchext

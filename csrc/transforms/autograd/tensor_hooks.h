@@ -1,0 +1,22 @@
+// Hooks that were registered inside a transform, in a backward pass after it. See Note [Two
+// graphs].
+#pragma once
+
+#include "transforms/value/wrapper.h"
+
+namespace torchext {
+
+// A wrapper with hooks: its edge in the level's graph, and its value's in the physical one.
+struct Hooked {
+  torch::autograd::Edge inner;
+  torch::autograd::Edge outer;
+  bool batched;
+};
+
+// Empty if `wrapper` has no hooks, or its value no history.
+std::optional<Hooked> find_hooks(const Wrapper& wrapper);
+
+// Puts the hooks on the physical graph, where they re-enter `level` to see one example's gradient.
+void move_hooks_to_values(const LevelPtr& level, const std::vector<Hooked>& hooked);
+
+}  // namespace torchext

@@ -1,0 +1,277 @@
+#include "transforms/autograd/transparent_level.h"
+
+#include <ATen/ops/_make_dual.h>
+#include <ATen/ops/_unpack_dual.h>
+#include <ATen/ops/eye.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros_like.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/functions/utils.h>
+
+#include "transforms/autograd/kernels.h"
+#include "transforms/value/host.h"
+
+namespace torchext {
+namespace {
+
+using torch::autograd::variable_list;
+
+// The edge from an input's wrapper to the tensor that the caller passed.
+struct InputBackward : torch::autograd::Node {
+  InputBackward(TransparentLevel& level, Tensor source, bool batched)
+      : Node(torch::autograd::collect_next_edges(source)),
+        level(level.shared_from_this(), &level),
+        source(std::move(source)),
+        batched(batched) {}
+
+  std::string name() const override { return "TransformInputBackward"; }
+
+  variable_list apply(variable_list&& grads) override {
+    Frame* frame = frame_of(*level);
+    if (!batched || !grads[0].defined()) {
+      return grads;
+    }
+    TORCH_CHECK(frame, "vmap: backward() was called on a tensor that escaped from its vmap.");
+    Descend below(*frame);
+    const Tensor grad = for_every_example(grads[0], *level);
+    const auto* only_these = torch::autograd::get_current_graph_task_exec_info();
+    if (base_of(source).is_leaf() && (!only_these || only_these->empty())) {
+      level->send_at_end(source, grad);
+      return {Tensor()};
+    }
+    // Each example's gradient for the whole batch is zero outside its own row: B,... -> B,B,...
+    Shape shape(grad.dim() + 1, 1);
+    shape[0] = shape[1] = grad.sym_size(0);
+    const Tensor own = at::eye_symint(shape[0], grad.options().dtype(at::kBool));
+    return {wrap_fresh(level, at::where(own.view_symint(shape), grad.unsqueeze(1), 0), true)};
+  }
+
+  const std::shared_ptr<TransparentLevel> level;
+  const Tensor source;
+  const bool batched;
+};
+
+// The physical history of a leaf made inside, such as a parameter that a module builds at first
+// use.
+struct LeafBackward : torch::autograd::Node {
+  explicit LeafBackward(const Tensor& leaf) : leaf(leaf.getIntrusivePtr()) {}
+
+  std::string name() const override { return "TransformLeafBackward"; }
+
+  variable_list apply(variable_list&& grads) override {
+    const Tensor target(leaf.lock());
+    if (target.defined() && target.requires_grad() && grads[0].defined()) {
+      host().without_gil([&] { target.backward(grads[0]); });
+    }
+    return {};
+  }
+
+  // Weak, because the leaf holds this node.
+  const c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> leaf;
+};
+
+// If `tensor` is a leaf made inside a vmap, lets a backward pass after the vmap reach it.
+void connect_leaf(const Tensor& tensor, const Level& level) {
+  const Wrapper* wrapper = Wrapper::of(tensor, level);
+  if (wrapper && wrapper->fresh && tensor.requires_grad() && tensor.is_leaf() &&
+      !tensor.is_view() && !any_layer(tensor, is_batched)) {
+    const Tensor plain = innermost(tensor);
+    if (!plain.requires_grad() && !plain.is_inference()) {
+      torch::autograd::set_history(plain, make_node<LeafBackward>(tensor));
+    }
+  }
+}
+
+// A tangent lives at the innermost derivative, so this level passes both halves down to it.
+void make_dual_below(const Step& step) {
+  const Level& level = step.level;
+  const Values arguments = step.arguments();
+  const Tensor &primal = arguments[0].toTensor(), &tangent = arguments[1].toTensor();
+  const Operand p = operand_of(primal, level), t = operand_of(tangent, level);
+  const bool batched = p.batched || t.batched;
+  Tensor dual;
+  {
+    Descend below(step.frame);
+    const auto physical = [&](const Tensor& tensor, const Operand& operand) {
+      return batched && !operand.batched ? for_every_example(tensor, level).contiguous()
+                                         : operand.value;
+    };
+    dual = at::_make_dual(physical(primal, p), physical(tangent, t), arguments[2].toInt());
+  }
+  step.returns(wrap_outsider(step.frame.level, dual, batched));
+}
+
+void unpack_dual_below(const Step& step) {
+  const Tensor dual = step.arguments()[0].toTensor();
+  const int64_t dual_level = step.arguments()[1].toInt();
+  const Operand operand = operand_of(dual, step.level);
+  Tensor tangent;
+  {
+    Descend below(step.frame);
+    tangent = std::get<1>(at::_unpack_dual(operand.value, dual_level));
+  }
+  if (step.ours(dual) && tangent.defined()) {
+    tangent = wrap_outsider(step.frame.level, tangent, operand.batched);
+  }
+  step.returns(dual._fw_primal(dual_level), tangent);
+}
+
+// The views that one of torch's formulas makes, in a pass that is not recorded, never gain history
+// and are never saved, so nothing needs to know that they are views.
+bool is_scratch_view(const Step& step) {
+  if (!step.schema.is_view() || !step.schema.written.empty() || c10::GradMode::is_enabled() ||
+      !takes(Shortcut::kScratchViews)) {
+    return false;
+  }
+  const int pass = torch::autograd::get_current_graph_task_id();
+  return pass >= 0 && pass != step.frame.outer_pass &&
+         dynamic_cast<torch::autograd::TraceableFunction*>(
+             torch::autograd::get_current_node().get());
+}
+
+}  // namespace
+
+bool is_accumulating() {
+  if (torch::autograd::get_current_graph_task_id() < 0) {
+    return false;
+  }
+  const auto node = torch::autograd::get_current_node();
+  return node && typeid(*node) == typeid(torch::autograd::AccumulateGrad);
+}
+
+void TransparentLevel::run(Frame& frame, c10::function_ref<void()> body) {
+  // A run inside another leaves the end to that one.
+  const bool outermost = runs == 1;
+  try {
+    FrameScope scope(share(&frame));
+    body();
+  } catch (...) {
+    if (outermost) {
+      for (auto& [leaf, old] : held_.old_grads) {
+        leaf.mutable_grad() = old;
+      }
+    }
+    throw;
+  }
+  if (outermost) {
+    hand_over();
+  }
+}
+
+void TransparentLevel::stopped() {
+  take_held();
+}
+
+TransparentLevel::Held TransparentLevel::take_held() {
+  std::lock_guard lock(mutex);
+  return std::exchange(held_, {});
+}
+
+void TransparentLevel::front(const Step& step, DispatchKeySet ks) {
+  if (step.schema.known == Schema::Known::kMakeDual) {
+    return make_dual_below(step);
+  }
+  if (step.schema.known == Schema::Known::kUnpackDual) {
+    return unpack_dual_below(step);
+  }
+  if (is_accumulating()) {
+    set_old_grad_aside(step);
+  }
+  const bool recording =
+      ks.has(DispatchKey::AutogradFunctionality) && any_tensor(step.arguments(), records);
+  if (expand_composite(step, ks, recording)) {
+    return;
+  }
+  if (!aliases_only_ours(step) || is_scratch_view(step)) {
+    return back(step);
+  }
+  if (!recording) {
+    return AutogradCall::skip_recording(step, Graph::kCallers, ks);
+  }
+  if (examples()) {
+    for_each_tensor(step.arguments(), [&](const Tensor& tensor) { connect_leaf(tensor, *this); });
+  }
+  for (const int i : step.schema.targets) {
+    // The write gives these new history.
+    for_each_tensor(step.arguments()[i], [&](const Tensor& t) { note_hooks(*Wrapper::of(t)); });
+  }
+  AutogradCall::record(step, Graph::kCallers, ks);
+}
+
+Tensor TransparentLevel::wrap_input(const Tensor& value, bool batched) {
+  Tensor wrapped = wrap_outsider(shared_from_this(), value, batched);
+  if (value.requires_grad()) {
+    torch::autograd::set_history(wrapped, make_node<InputBackward>(*this, value, batched));
+    if (value.is_leaf() || base_of(value).is_leaf()) {
+      wrapped.retain_grad();
+    }
+  }
+  return wrapped;
+}
+
+void TransparentLevel::send_at_end(Tensor input, Tensor grad) {
+  std::lock_guard lock(mutex);
+  held_.input_grads.emplace_back(std::move(input), std::move(grad));
+}
+
+void TransparentLevel::set_old_grad_aside(const Step& step) {
+  const auto node = torch::autograd::get_current_node();
+  Tensor leaf = static_cast<torch::autograd::AccumulateGrad&>(*node).variable;
+  if (const Wrapper* owner = Wrapper::of(leaf); owner && !step.frame.find(*owner->level())) {
+    return;  // It belongs to a level above, which is handing us its work.
+  }
+  std::vector<TransparentLevel*> levels;
+  for (Frame* at = &step.frame; at && !Wrapper::of(leaf, *at->level); at = at->parent.get()) {
+    const auto known = [&](const auto& entry) { return entry.first.is_same(leaf); };
+    auto* level = dynamic_cast<TransparentLevel*>(at->level.get());
+    if (level && std::ranges::none_of(level->held_.old_grads, known)) {
+      levels.push_back(level);
+    }
+  }
+  if (levels.empty()) {
+    return;
+  }
+  const Tensor old = leaf.grad();
+  for (TransparentLevel* level : levels) {
+    std::lock_guard lock(level->mutex);
+    level->held_.old_grads.emplace_back(leaf, level == levels.back() ? old : Tensor());
+  }
+  if (old.defined()) {
+    // This call adds to the old gradient. Give it zeros that can gain a batch dimension instead.
+    leaf.mutable_grad() = at::zeros_like(old);
+    edit_tensors(step.arguments(), [&](Tensor& t) { t = t.is_same(old) ? leaf.grad() : t; });
+  }
+}
+
+void TransparentLevel::note_hooks(const Wrapper& wrapper) {
+  if (std::optional<Hooked> hooked = find_hooks(wrapper)) {
+    std::lock_guard lock(mutex);
+    held_.hooks.push_back(std::move(*hooked));
+  }
+}
+
+void TransparentLevel::hand_over() {
+  {
+    std::lock_guard lock(mutex);
+    for (const Wrapper* wrapper = wrappers; wrapper; wrapper = wrapper->next()) {
+      note_hooks(*wrapper);
+    }
+  }
+  Held held = take_held();
+  move_hooks_to_values(shared_from_this(), held.hooks);
+  for (auto& [leaf, old] : held.old_grads) {
+    if (leaf.grad().defined()) {
+      const Tensor each = for_every_example(leaf.grad(), *this);
+      const Tensor total = examples() ? each.sum(0) : each;
+      leaf.mutable_grad() = old.defined() ? old + total : total;
+    }
+  }
+  for (const auto& sent : held.input_grads) {
+    // The graph from a view to its leaf saves nothing, and others may need it again.
+    host().without_gil([&] {
+      sent.first.backward(sent.second, /*retain_graph=*/true, sent.second.requires_grad());
+    });
+  }
+}
+
+}  // namespace torchext

@@ -1,0 +1,66 @@
+#include "transforms/dispatch/intercepts.h"
+
+#include "core/keys.h"
+#include "transforms/ops/operator.h"
+#include "transforms/value/wrapper.h"
+
+namespace torchext {
+namespace {
+
+bool answer_yes(const OperatorHandle& op, Stack& stack) {
+  torch::jit::drop(stack, op.schema().arguments().size());
+  stack.emplace_back(true);
+  return true;
+}
+
+// `a.data = b` copies b's fields into a, which is sound only between wrappers of one level.
+bool can_take_data(const OperatorHandle& op, Stack& stack) {
+  const Values pair = arguments_of(op, stack);
+  const Wrapper* to = Wrapper::of(pair[0].toTensor());
+  Wrapper* from = Wrapper::of(pair[1].toTensor());
+  // A lazy module gives its parameters their first values this way.
+  while (!to && from && !from->lineage && from->leave_level()) {
+    from = Wrapper::of(pair[1].toTensor());
+  }
+  if (!to && !from) {
+    return false;
+  }
+  TORCH_CHECK(to && from && to->level() == from->level(),
+              "torchext: `.data =` cannot move a tensor into or out of a transform. Use "
+              "functional_call to swap parameters, or copy_() to change their values.");
+  to->level()->will_replace_data(*to);
+  return answer_yes(op, stack);
+}
+
+// Forward mode compares storages only to prepare for `as_strided`, and we replay views instead.
+bool same_storage_size(const OperatorHandle& op, Stack& stack) {
+  return any_tensor(arguments_of(op, stack), [](const Tensor& t) { return Wrapper::of(t); }) &&
+         answer_yes(op, stack);
+}
+
+bool detach_in_place(const OperatorHandle& op, Stack& stack) {
+  drop_ended_levels(stack.back().toTensor(), current_frame());
+  const Tensor self = stack.back().toTensor();
+  Wrapper* wrapper = Wrapper::of(self);
+  if (!wrapper) {
+    return false;
+  }
+  // torch's kernel only edits this level's metadata.
+  op.redispatchBoxed(DispatchKeySet(keys::kLevelAutograd), &stack);
+  const Tensor detached = self.detach();
+  if (const Wrapper* view = Wrapper::of(detached, *wrapper->level())) {
+    wrapper->rebind(view->value(), view->batched());
+    wrapper->lineage = view->lineage;
+  }
+  return true;
+}
+
+}  // namespace
+
+void register_intercepts() {
+  register_intercept("_has_compatible_shallow_copy_type", can_take_data);
+  register_intercept("_has_same_storage_numel", same_storage_size);
+  register_intercept("detach_", detach_in_place);
+}
+
+}  // namespace torchext

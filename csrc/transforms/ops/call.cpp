@@ -1,0 +1,90 @@
+#include "transforms/ops/call.h"
+
+#include "transforms/ops/step.h"
+
+namespace torchext {
+namespace {
+
+Operand to_operand(const IValue& value, const Level& level) {
+  return value.isTensor() ? operand_of(value.toTensor(), level) : Operand();
+}
+
+}  // namespace
+
+bool may_need_gradient(const Tensor& value) {
+  return c10::GradMode::is_enabled() &&
+         any_layer(value, [](const Tensor& layer) { return layer.requires_grad(); });
+}
+
+Call::Call(const Step& step, const SymInt& batch_size, Randomness randomness)
+    : op(step.op),
+      batch_size(batch_size),
+      randomness(randomness),
+      step_(step),
+      stack_(step.stack),
+      arity_(step.schema.arity),
+      base_(stack_.size() - arity_) {}
+
+bool Call::in_place() const {
+  return !step_.schema.targets.empty() && step_.schema.targets[0] == 0;
+}
+
+int Call::find(std::string_view name) const {
+  return op.schema().argumentIndexWithName(name).value_or(-1);
+}
+
+bool Call::is_tensor(size_t i) const {
+  return stack_[base_ + i].isTensor() && stack_[base_ + i].toTensor().defined();
+}
+
+Operand Call::operand(size_t i) const {
+  return to_operand(stack_[base_ + i], step_.level);
+}
+
+std::vector<Operand> Call::operands(size_t i) const {
+  std::vector<Operand> found;
+  for (const IValue& item : stack_[base_ + i].toListRef()) {
+    found.push_back(to_operand(item, step_.level));
+  }
+  return found;
+}
+
+Tensor Call::batched(const Operand& operand) const {
+  return operand.batched || !operand.defined() ? operand.value
+                                               : with_batch_dimension(operand.value, batch_size);
+}
+
+Shape Call::shape(size_t i) const {
+  Shape sizes;
+  for (const IValue& size : stack_[base_ + i].toListRef()) {
+    sizes.push_back(size.toSymInt());
+  }
+  return sizes;
+}
+
+Shape Call::batch_of(SymIntArrayRef shape) const {
+  Shape sizes{batch_size};
+  sizes.append(shape.begin(), shape.end());
+  return sizes;
+}
+
+void Call::run() {
+  edit_tensors(last(stack_, arity_), [&](Tensor& tensor) {
+    if (const Wrapper* wrapper = Wrapper::of(tensor, step_.level)) {
+      tensor = Tensor(wrapper->value());
+    }
+  });
+  op.callBoxed(&stack_);
+}
+
+void Call::returns_all(Stack results) {
+  stack_.resize(base_);
+  std::move(results.begin(), results.end(), std::back_inserter(stack_));
+}
+
+void Call::separate(const char* reason) const {
+  split_into_examples(c10::str(name_of(op), " ", reason));
+  throw std::logic_error("a split did not abandon the run");
+}
+
+}  // namespace torchext

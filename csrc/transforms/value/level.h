@@ -1,0 +1,116 @@
+// Note [Levels]
+// A level is one call of a transform. Each kind of level is a class with its own state, and shared
+// code knows only the interface below:
+//
+//   Level
+//   ├── DerivativeLevel        grad and jvp. Has an autograd graph of its own.
+//   └── TransparentLevel       Lets its caller's autograd through.
+//       ├── VmapLevel
+//       └── FunctionalizeLevel
+//
+// An operator meets the innermost level first. The level's *front* does what must see wrappers,
+// such as autograd. Its *back* takes the wrappers off, and calls the operator again one level down.
+//
+// A level outlives its call for as long as any of its wrappers does, and may run again: a backward
+// pass re-enters a vmap to run the hooks and `autograd.Function`s that were met inside it.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <mutex>
+#include <thread>
+
+#include "core/compat.h"
+
+namespace torchext {
+
+class Wrapper;
+struct Frame;
+struct Lineage;
+struct Step;
+
+// Taken twice for every operator, and almost never contended. Its holder may take it again.
+class SpinLock {
+ public:
+  void lock() {
+    const std::thread::id self = std::this_thread::get_id();
+    for (std::thread::id seen; !owner_.compare_exchange_strong(seen, self) && seen != self;
+         seen = {}) {
+      std::this_thread::yield();
+    }
+    ++depth_;
+  }
+  void unlock() {
+    if (--depth_ == 0) {
+      owner_.store({}, std::memory_order_release);
+    }
+  }
+
+ private:
+  std::atomic<std::thread::id> owner_;
+  int depth_ = 0;
+};
+
+class Level : public std::enable_shared_from_this<Level> {
+ public:
+  explicit Level(const char* name) : name(name) {}
+  virtual ~Level() = default;
+
+  // ---- Running
+
+  // Calls `body` with `frame`, a new frame of this level, on top of the stack.
+  virtual void run(Frame& frame, c10::function_ref<void()> body) = 0;
+  // The last of its runs has ended.
+  virtual void stopped() {}
+  bool running() const { return runs > 0; }
+
+  // ---- Operators. Each replaces the arguments on the stack with the results.
+
+  virtual void front(const Step& step, DispatchKeySet ks) = 0;
+  virtual void back(const Step& step) = 0;
+
+  // ---- Wrappers. The defaults are in `wrapper.cpp`.
+
+  // How many examples a batched wrapper holds; null if the level has no such wrappers.
+  virtual const SymInt* examples() const { return nullptr; }
+  // An argument of the transformed function.
+  virtual Tensor wrap_input(const Tensor& value, bool batched) = 0;
+  // What a wrapper holds for a value of the levels below, and the way back.
+  virtual Tensor to_held(Tensor value) const { return value; }
+  virtual Tensor unwrap(const Wrapper& wrapper) const;
+  // What `wrapper` shares with a new alias of it. See Note [Fresh tensors].
+  virtual c10::intrusive_ptr<Lineage> lineage_of(Wrapper& wrapper) const;
+  // Whether the memory of `wrapper`'s value holds more than the wrapper shows.
+  virtual bool hides_memory(const Wrapper&) { return false; }
+
+  // ---- What happens to wrappers outside operators
+
+  // Code that no level can follow, such as NumPy, is about to get the memory.
+  virtual void will_lend_memory(Wrapper&) {}
+  // `wrapper.data = ...`
+  virtual void will_replace_data(const Wrapper&) {}
+  // `copy` is becoming some wrapper's `.data`, and must lose its history at the levels below.
+  virtual void cut_history(Wrapper& copy) const;
+  // A level above writes to `target`, and will hand down only an out-of-place operator.
+  virtual void written_above(const Tensor& /*target*/) {}
+  // Called under `mutex`, for a wrapper that has autograd metadata.
+  virtual void wrapper_died(const Wrapper&) {}
+
+  const char* const name;
+  const int64_t id = next_id_++;
+  std::atomic<int> runs{0};
+  // How often a wrapper of this level was asked for memory that it could not show.
+  std::atomic<int> memory_refusals{0};
+
+  // Guards `wrappers`, and any state of a subclass that autograd's threads reach.
+  SpinLock mutex;
+  // The head of the list of this level's wrappers.
+  Wrapper* wrappers = nullptr;
+
+ private:
+  static inline std::atomic<int64_t> next_id_{1};
+};
+
+using LevelPtr = std::shared_ptr<Level>;
+
+}  // namespace torchext

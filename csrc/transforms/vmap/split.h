@@ -1,0 +1,52 @@
+// Note [Splits]
+// Python runs once for the whole batch, so a value that it reads must be the same in every example.
+// If it is, the function carries on. If not, the run is *abandoned*: a `Split` is left here and a
+// signal is thrown, and `regroup.py` repeats the function on groups of examples that do agree. The
+// record decides, and not the signal, so a function that catches everything is abandoned too.
+//
+// Note [Caught errors]
+// A batched operator raises if any one example would. If the error reaches the caller, a loop would
+// have raised it too. But if the user's code catches it, every example would take the path that is
+// meant for one. So any error is noted, and a run that returns in spite of one is repeated on each
+// example alone.
+#pragma once
+
+#include "core/call_site.h"
+#include "core/prelude.h"
+
+namespace torchext {
+
+struct Split {
+  // Examples with equal rows stay together. Undefined: every example runs alone.
+  Tensor keys;
+  std::string reason;
+  CallSite site;
+};
+
+// One vmap's means of abandoning its run.
+class Splitter {
+ public:
+  // Only the mapped function's own run can be repeated, and no later one.
+  bool can_split() const { return can_split_; }
+  void close() { can_split_ = false; }
+
+  [[noreturn]] void split(Tensor keys, const std::string& reason);
+
+  // `keys` is physical, with a row for each example, and the caller is below the level. `drawn` is
+  // whether they depend on random numbers.
+  void require_agreement(const Tensor& keys, bool drawn, const char* reason);
+
+  void note_error();
+
+  // When the function has returned: abandons the run if it caught our signal, or an error.
+  void check_nothing_was_caught();
+
+  std::optional<Split> take() { return std::exchange(split_, std::nullopt); }
+
+ private:
+  bool can_split_ = true;
+  std::optional<Split> split_;
+  std::optional<CallSite> error_;
+};
+
+}  // namespace torchext

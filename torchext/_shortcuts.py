@@ -1,0 +1,21 @@
+"""Forcing the shortcuts off or on, for tests and benchmarks. See Note [Shortcuts] in the C++."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Literal
+
+from torchext._native import C
+
+NAMES = tuple(C.Shortcut.__members__)
+
+
+@contextlib.contextmanager
+def taken(when: Literal["if_it_pays", "never", "always"], *names: str) -> Iterator[None]:
+    """For the named shortcuts, or else for all. It applies to the whole process."""
+    chosen = [C.Shortcut.__members__[name] for name in names or NAMES]
+    before = [C.set_taken(shortcut, C.Taken.__members__[when]) for shortcut in chosen]
+    try:
+        yield
+    finally:
+        for shortcut, setting in zip(chosen, before):
+            C.set_taken(shortcut, setting)

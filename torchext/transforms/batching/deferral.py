@@ -1,0 +1,28 @@
+"""Lets a backward pass under `vmap` keep its largest gradients as products. See `deferred.py`."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from torchext._native import C
+from torchext.transforms.batching.deferred import Deferred
+
+Gradients = Sequence[Tensor | None]
+
+
+def run_backward(backward: Callable[[], Gradients], keep_deferred: bool) -> Gradients:
+    """With `keep_deferred`, a gradient may hold a `Deferred`, for the caller to use."""
+    if keep_deferred:
+        return C.run_deferring(C.Deferral.all, backward)
+    # Even a caller who wants tensors gains: a reused weight's gradient is one product.
+    grads = C.run_deferring(C.Deferral.where_large, backward)
+    return [None if grad is None else _built(grad) for grad in grads] if Deferred.alive else grads
+
+
+def _built(grad: Tensor) -> Tensor:
+    if (level := C.level_of(grad)) is None:
+        return grad
+    value, batched = level.peel(grad)
+    if not isinstance(value, Deferred):
+        return grad
+    return level.wrap(C.run_in_frame(None, value.build, ()), batched)

@@ -1,0 +1,250 @@
+"""`autograd.Function` under transforms.
+
+`Function.apply` is not an operator. Left alone, it would record at the innermost level only, and
+every other level would lose its gradient. Our hook runs `forward` once with no level recording, and
+then gives each level a node of its own.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.autograd.function import Function, _SingleLevelFunction
+
+from torchext import _errors
+from torchext._compat import CHECKPOINT_INPUTS
+from torchext._native import C
+from torchext.transforms.autograd.function_nodes import Context, Mapping, Node, as_tuple, named_like
+from torchext.transforms.batching.user_rules import VmapInfo, move_to_front
+from torchext.transforms.value import trees
+from torchext.transforms.value.base import is_differentiable
+
+
+def install() -> None:
+    C.hook_function_apply(_apply)
+
+
+def _apply(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+    if torch._C._are_functorch_transforms_active():
+        raise RuntimeError(
+            "An autograd.Function cannot be used where transforms of torchext and of torch.func "
+            "are nested. Use torchext for every transform in the nest."
+        )
+    if cls is CHECKPOINT_INPUTS:
+        with forward_ad._set_fwd_grad_enabled(False):
+            return C.run_with_adapted_hooks(lambda: C.unhooked_apply(cls, args))
+    if kwargs or _has_setup_context(cls):
+        args = _by_position(cls, args, kwargs or {})
+    return _Application(cls, C.current_frame(), args).run()
+
+
+def _by_position(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    context = () if _has_setup_context(cls) else (None,)
+    bound = inspect.signature(cls.forward).bind(*context, *args, **kwargs)
+    if not context:
+        bound.apply_defaults()  # `setup_context` expects every input.
+    if unplaced := [name for name in bound.kwargs if name in kwargs]:
+        raise _errors.TypeError(
+            f"{cls.__name__}.apply: `{unplaced[0]}` has no position among the inputs. Make it a "
+            "positional parameter of forward, and pass every argument before it."
+        )
+    return bound.args[len(context) :]
+
+
+def _has_setup_context(cls: Any) -> bool:
+    return cls.setup_context is not _SingleLevelFunction.setup_context
+
+
+@dataclass(frozen=True)
+class _Peeled:
+    """Some values at each depth of the stack, and which of them each level had batched."""
+
+    values: list[list[Any]]
+    batched: list[list[bool]]
+
+    @staticmethod
+    def of(values: Sequence[Any], levels: Sequence[Any]) -> "_Peeled":
+        peeled = _Peeled([list(values)], [])
+        for level in levels:
+            pairs = [
+                level.peel(x) if isinstance(x, Tensor) else (x, False) for x in peeled.values[-1]
+            ]
+            peeled.values.append([value for value, _ in pairs])
+            peeled.batched.append([batched for _, batched in pairs])
+        return peeled
+
+
+class _Application:
+    """One call of `apply`. Depth 0 is the innermost level, and the last depth is plain autograd."""
+
+    def __init__(self, cls: Any, frame: Any, args: tuple[Any, ...]) -> None:
+        self.cls = cls
+        self.frames = [frame]
+        self.modes = [(torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled())]
+        while frame is not None:
+            grad, forward = self.modes[-1]
+            self.modes.append((grad and frame.grad_mode, forward and frame.fw_grad_mode))
+            self.frames.append(frame := frame.parent)
+        self.levels = [frame.level for frame in self.frames[:-1]]
+        self.args = tuple(C.without_ended_levels(x) if isinstance(x, Tensor) else x for x in args)
+        self.inputs = _Peeled.of(self.args, self.levels)
+        self.context = Context()
+        self.context.needs_input_grad = tuple(
+            isinstance(x, Tensor) and C.derivatives_of([x])[0] for x in self.args
+        )
+
+    def run(self) -> Any:
+        mapped = [depth for depth, batched in enumerate(self.inputs.batched) if any(batched)]
+        if mapped and self.cls.vmap is not Function.vmap and _has_setup_context(self.cls):
+            # The levels below are the business of the Function's own rule.
+            depths = range(mapped[0] + 1)
+            result = self._run_own_rule(mapped[0])
+        else:
+            depths = range(len(self.frames))
+            result = C.run_without_autograd(self._run_forward)
+            # Under `functionalize`, the nodes need the values from before the write.
+            functional = any(isinstance(x, C.FunctionalizeLevel) for x in self.levels)
+            if self.context.dirty_tensors and not functional:
+                # A written input may have gained its batch dimension, and with it a new value.
+                self.inputs = _Peeled.of(self.args, self.levels)
+        if not any(map(self._records_at, depths)):
+            return result
+        # Asked here, since no tangent shows while autograd is off.
+        has_tangents = any(map(self._has_tangents_at, range(len(self.frames))))
+        outputs = C.run_without_autograd(lambda: self._own_outputs(as_tuple(result), has_tangents))
+        C.run_with_adapted_hooks(lambda: self._attach(outputs, depths))
+        return tuple(outputs) if isinstance(result, tuple) else outputs[0]
+
+    def _run_forward(self) -> Any:
+        if not _has_setup_context(self.cls):
+            return self.cls.forward(self.context, *self.args)
+        result = self.cls.forward(*self.args)
+        self.cls.setup_context(self.context, self.args, result)
+        return result
+
+    def _run_own_rule(self, depth: int) -> Any:
+        level = self.levels[depth]
+        leaves, structure = trees.flatten(self.args)
+        peeled = _Peeled.of(leaves, self.levels[: depth + 1])
+        in_dims = trees.unflatten(structure, [0 if b else None for b in peeled.batched[-1]])
+
+        def run_rule() -> tuple[list[Any], list[bool], trees.Structure]:
+            info = VmapInfo(level.batch_size, level.randomness.name)
+            args = trees.unflatten(structure, peeled.values[-1])
+            answer = self.cls.vmap(info, in_dims, *args)
+            return move_to_front(f"{self.cls.__name__}.vmap", answer, level.batch_size)
+
+        values, batched, result_structure = self._at_depth(depth + 1, run_rule)
+        for upper in reversed(self.levels[: depth + 1]):
+            values = [
+                upper.wrap(x, b and upper is level) if isinstance(x, Tensor) else x
+                for x, b in zip(values, batched)
+            ]
+        result = trees.unflatten(result_structure, values)
+        C.run_without_autograd(lambda: self.cls.setup_context(self.context, self.args, result))
+        return result
+
+    def _at_depth(self, depth: int, body: Callable[[], Any]) -> Any:
+        grad, forward = self.modes[depth]
+        with torch.set_grad_enabled(grad), forward_ad._set_fwd_grad_enabled(forward):
+            return C.run_in_frame(self.frames[depth], body, ())
+
+    def _is_transparent(self, depth: int) -> bool:
+        return depth < len(self.levels) and not isinstance(self.levels[depth], C.DerivativeLevel)
+
+    def _variables_at(self, depth: int) -> list[Tensor | None]:
+        """The inputs that may have history at `depth`. To a derivative, outsiders are constants."""
+        values = self.inputs.values[depth]
+        if depth == len(self.levels) or self._is_transparent(depth):
+            return [x if isinstance(x, Tensor) else None for x in values]
+        return [
+            None if x is below else x for x, below in zip(values, self.inputs.values[depth + 1])
+        ]
+
+    def _has_tangents_at(self, depth: int) -> bool:
+        return (
+            self.modes[depth][1]
+            and not self._is_transparent(depth)
+            and any(
+                x is not None and C.tangent_of(x) is not None for x in self._variables_at(depth)
+            )
+        )
+
+    def _records_at(self, depth: int) -> bool:
+        reverse = any(x is not None and x.requires_grad for x in self._variables_at(depth))
+        return (reverse and self.modes[depth][0]) or self._has_tangents_at(depth)
+
+    def _own_outputs(self, outputs: Sequence[Any], has_tangents: bool) -> list[Any]:
+        """Makes each output a tensor that can be given history at every level."""
+        context = self.context
+        saved = _Peeled.of([*context.to_save, *context.saved_for_forward, *outputs], self.levels)
+
+        def own(output: Any) -> Any:
+            if not is_differentiable(output) or any(output is x for x in context.dirty_tensors):
+                return output
+            if any(output is x for x in self.args):
+                output = output.view_as(output)
+            layers = _Peeled.of([output], self.levels)
+            for depth, level in enumerate(self.levels):
+                # A custom backward may treat each example's gradient in its own way.
+                in_use = any(self.inputs.batched[depth]) or any(saved.batched[depth])
+                if in_use and not layers.batched[depth][0]:
+                    everywhere = self._at_depth(
+                        depth + 1,
+                        lambda level=level: torch.ones(  # type: ignore[misc]
+                            level.batch_size, dtype=torch.bool, device=output.device
+                        ),
+                    )
+                    return own(torch.where(level.wrap(everywhere, True), output, output))
+            outsider = any(a[0] is b[0] for a, b in zip(layers.values, layers.values[1:]))
+            return output.clone() if outsider or (has_tangents and output._is_view()) else output
+
+        owned = [own(output) for output in outputs]
+        new = {
+            id(old): now for old, now in zip(outputs, owned) if all(old is not x for x in self.args)
+        }
+        context.to_save = [new.get(id(x), x) for x in context.to_save]
+        context.saved_for_forward = [new.get(id(x), x) for x in context.saved_for_forward]
+        context.non_differentiable = [
+            now
+            for old, now in zip(outputs, owned)
+            if any(old is x for x in context.non_differentiable)
+        ]
+        return owned
+
+    def _attach(self, outputs: list[Any], depths: range) -> None:
+        context = self.context
+        results = _Peeled.of(outputs, self.levels)
+        saved = _Peeled.of(context.to_save, self.levels)
+        for_forward = _Peeled.of(context.saved_for_forward, self.levels)
+        constant = [any(y is x for x in context.non_differentiable) for y in outputs]
+        dirty = [any(y is x for x in context.dirty_tensors) for y in outputs]
+        # From here on the nodes hold these, and release them after the backward pass.
+        context.to_save = context.saved_for_forward = ()
+        context.dirty_tensors = context.non_differentiable = ()
+        mappings = [
+            Mapping(
+                level, *(peeled.batched[d] for peeled in (self.inputs, results, saved, for_forward))
+            )
+            for d, level in enumerate(self.levels)
+        ]
+        # Outermost first: an inner level's jvp may use an output, with its outer tangents.
+        for depth in reversed(depths):
+            if not self._records_at(depth):
+                continue
+            between = [m for m in reversed(mappings[:depth]) if any(m.inputs + m.outputs + m.saved)]
+            node = Node(self.cls, context, between, self.inputs.values[depth])
+            node.outputs, node.constant, node.dirty = results.values[depth], constant, dirty
+            node.saved, node.saved_for_forward = saved.values[depth], for_forward.values[depth]
+
+            def attach(depth: int = depth, node: Node = node) -> None:
+                inputs = node, *self._variables_at(depth)
+                with forward_ad._set_fwd_grad_enabled(self._has_tangents_at(depth)):
+                    C.unhooked_apply(named_like(self.cls.__name__), inputs)
+
+            self._at_depth(depth, attach)
+            node.forget_tensors()

@@ -4,11 +4,13 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 from oracles import check_per_sample, gradient, loop, message_of, parameters_of
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import torchext
 from torchext import clipped_grad, functional_call, grad, vmap
 from torchext.transforms.batching.deferred import Deferred
+from torchext.transforms.batching.factored import Factored
 
 pytestmark = pytest.mark.usefixtures("no_loop")
 
@@ -92,8 +94,10 @@ LINEAR_MAPS = {
 
 @pytest.mark.parametrize("use", LINEAR_MAPS.values(), ids=LINEAR_MAPS)
 def test_a_linear_map_is_never_built_however_it_is_written(use, built, monkeypatch):
-    summed, weighted_sum = [], Deferred.weighted_sum
-    monkeypatch.setattr(Deferred, "weighted_sum", lambda *a: summed.append(1) or weighted_sum(*a))
+    summed, weighted_sum = [], Factored._sum_from_factors
+    monkeypatch.setattr(
+        Factored, "_sum_from_factors", lambda *a: summed.append(1) or weighted_sum(*a)
+    )
     check(lambda p, x: use(p["w"], x).sin().sum(), {"w": randn(8, 9)}, randn(5, 2, 9))
     assert summed == [1] and (5, 8, 9) not in built
 
@@ -143,8 +147,7 @@ def test_under_autocast_the_norms_are_float32():
         grads = loop(gradient(loss), (None, 0))(parameters_of(net), x)
     norms = torch.cat([g.flatten(1) for g in grads.values()], 1).norm(dim=1)
     want = {name: torch.tensordot(1 / norms.clamp(min=1), g, 1) for name, g in grads.items()}
-    # The loop rounds each product to bfloat16, and we do not.
-    assert_close(got[:2], (want, norms), rtol=2e-2, atol=2e-2)
+    assert_close(got[:2], (want, norms))
 
 
 def test_an_empty_batch_gives_zeros():
@@ -206,3 +209,87 @@ def test_rows_that_nearly_cancel_are_still_clipped():
     )
     total, norms, _ = clipped(torch.zeros(64, 64), x)
     assert_close((total.norm(), norms), (torch.tensor(1.0), torch.tensor([32.0])))
+
+
+def check_in_float64(loss, max_norm, w, xs):
+    """Against float32 gradients that are clipped in float64, where their squares fit."""
+    grads = loop(gradient(loss), (None, 0))(w, xs).double()
+    norms = grads.flatten(1).norm(dim=1)
+    want = torch.tensordot((max_norm / norms).clamp(max=1), grads, 1)
+    total, got, _ = clipped_grad(loss, max_norm, (None, 0), return_details=True)(w, xs)
+    unit = want.abs().max()
+    assert_close((total / unit).float(), (want / unit).float())
+    # Relative alone, as the norms span the range of float32.
+    assert_close(got, norms.float(), rtol=1e-5, atol=0)
+
+
+# The norm then comes from the overlaps of the rows, from building, and from a plain tensor.
+@pytest.mark.parametrize(
+    ("length", "weight"),
+    [(2, lambda w: w), (40, lambda w: w), (2, lambda w: w.flip(0))],
+    ids=["short", "long", "built"],
+)
+@pytest.mark.parametrize(
+    ("size", "slope"),
+    [(1e20, 0), (1, 0), (1e25, 1), (1e25, 1e-25), (1e-24, 1e18), (1e-30, 1)],
+    ids=["huge and flat", "flat", "huge", "opposite", "underflows", "tiny"],
+)
+def test_one_extreme_example(length, weight, size, slope):
+    def loss(w, x):
+        return (F.linear(x[0], weight(w)) * x[1]).sum()
+
+    xs = torch.rand(4, 2, length, 8) + 1
+    xs[1, 0] *= size
+    xs[1, 1] *= slope
+    check_in_float64(loss, 1.0, torch.zeros(8, 8), xs)
+
+
+@pytest.mark.parametrize("length", [2, 40])
+def test_huge_rows_that_cancel_do_not_swallow_the_other_examples(length):
+    xs = torch.randn(3, length, 8)
+    xs[1] = 0
+    xs[1, :2] = 2.0**40
+    signs = torch.tensor([1.0, -1.0]).repeat(length // 2)
+    check_in_float64(lambda w, x: (signs @ (x @ w)).sum(), 1.0, torch.zeros(8, 8), xs)
+
+
+def test_examples_with_no_gradient_are_not_built(monkeypatch):
+    monkeypatch.delattr(Factored, "build")
+    xs = torch.randn(6, 8)
+    xs[::2] = 0
+    check_in_float64(lambda w, x: (w @ x).sin().sum(), 1.0, torch.randn(8, 8), xs)
+
+
+@pytest.mark.parametrize("max_norm", [1e-30, 1e30, 1e300, float("inf")])
+def test_extreme_max_norm(max_norm):
+    check_in_float64(lambda w, x: (w @ x).sin().sum(), max_norm, *torch.randn(2, 4, 4))
+
+
+def test_max_norm_beyond_any_float():
+    w, xs = torch.randn(2, 4, 4)
+    total = clipped_grad(lambda w, x: (w @ x).sum(), 10**400, (None, 0))(w, xs)
+    assert_close(total, xs.sum(0).expand(4, 4))
+
+
+@pytest.mark.parametrize("mode", ["real", "symbolic"])
+@pytest.mark.parametrize("chunk_size", [None, 4])
+def test_a_trace_never_leaves_examples_out(mode, chunk_size):
+    def loss(p, x):
+        return (p["w"] @ x).tanh().square().sum()
+
+    params, xs = {"w": randn(3, 6)}, randn(11, 6)
+    clipped = clipped_grad(loss, 1.0, (None, 0), chunk_size=chunk_size)
+    traced = make_fx(lambda p, x: clipped(p, x), tracing_mode=mode)(params, randn(9, 6))
+    assert_close(traced(params, xs[:9]), by_loop(loss, 1.0, params, xs[:9])[0])
+    if mode == "symbolic" and chunk_size is None:
+        assert_close(traced(params, xs), by_loop(loss, 1.0, params, xs)[0])
+    else:
+        with pytest.raises(RuntimeError):
+            traced(params, xs)
+
+
+def test_the_sum_has_a_derivative_beside_an_example_with_no_gradient():
+    w, xs = randn(3, 4).requires_grad_(), randn(5, 4)
+    xs[0] = 0
+    clipped = clipped_grad(lambda w, x: (w @ x).sin().sum(), 1.0, (None, 0))
+    assert torch.autograd.gradcheck(lambda w: clipped(w, xs), (w,), check_forward_ad=True)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from torchext.rules.registry import deferring_rule
 from torchext.rules.support import Call
-from torchext.transforms.batching.deferred import Deferred, Term
+from torchext.transforms.batching.deferred import Deferred
+from torchext.transforms.batching.factored import Factored
 
 
 def _product(left: Tensor, right: Tensor, shape: Any) -> Any:
@@ -21,7 +22,7 @@ def _product(left: Tensor, right: Tensor, shape: Any) -> Any:
         or not 0 < left.shape[1] == right.shape[1]
     ):
         return NotImplemented
-    return Deferred([Term(left, right)], matrix, shape, left.dtype)
+    return Deferred.of(Factored.product(left, right, *matrix), shape)
 
 
 @deferring_rule("mm")
@@ -61,10 +62,10 @@ def embedding(
 ) -> Any:
     grad = call.batched(0)
     ids = call.batched(1).reshape(call.size, -1).long()
-    if by_frequency or type(grad) is not Tensor or not grad.numel():
+    if by_frequency or type(grad) is not Tensor or not grad.is_floating_point() or not grad.numel():
         return NotImplemented
     grad = grad.reshape(*ids.shape, grad.shape[-1])
     if padding >= 0:
         grad = grad.masked_fill((ids == padding)[..., None], 0)
     matrix = rows, grad.shape[2]
-    return Deferred([Term(ids, grad)], matrix, (call.size, *matrix), grad.dtype)
+    return Deferred.of(Factored.product(ids, grad, *matrix), (call.size, *matrix))

@@ -1,6 +1,8 @@
 """`clipped_grad`: the sum of per-example gradients, each clipped, with few of them ever built."""
 
-from collections.abc import Callable
+import math
+import sys
+from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any
 
@@ -11,6 +13,8 @@ from torchext import _errors
 from torchext._compiler import eagerly
 from torchext._scopes import check_choice
 from torchext.transforms.batching.deferred import Deferred
+from torchext.transforms.batching.factored import Factored
+from torchext.transforms.batching.norms import is_traced, row_norms
 from torchext.transforms.reverse import Gradient
 from torchext.transforms.value import trees
 from torchext.transforms.value.base import Transformed, check_chunk_size
@@ -69,14 +73,14 @@ class ClippedGradient(Transformed):
         check_chunk_size("clipped_grad", chunk_size)
         gradient = Gradient("clipped_grad", func, 0, has_aux=False, with_value=True, deferred=True)
         self._mapped = Mapped(gradient, in_dims, 0, randomness, chunk_size)
-        self._max_norm = float(max_norm)
+        self._max_norm = float(max_norm) if max_norm <= sys.float_info.max else math.inf
         self._return_details = return_details
 
     @eagerly
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         total: list[Tensor] = []
         norms, losses = [], []
-        for grads, chunk_losses in self._mapped.chunks(args, kwargs):
+        for grads, chunk_losses in self._chunks(args, kwargs):
             leaves, structure = trees.flatten(grads)
             del grads
             dtypes = [leaf.dtype for leaf in leaves]
@@ -88,35 +92,62 @@ class ClippedGradient(Transformed):
         gradient = trees.unflatten(structure, [x.to(dtype) for x, dtype in zip(total, dtypes)])
         return (gradient, torch.cat(norms), torch.cat(losses)) if self._return_details else gradient
 
+    def _chunks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
+        mapped, size = self._mapped, 0
+        if mapped._chunk_size is None:
+            yield mapped(*args, **kwargs)
+            return
+        for chunk in mapped.chunks(args, kwargs):
+            size += chunk[1].shape[0]
+            yield chunk
+            del chunk
+        if is_traced():
+            # A trace has a fixed number of chunks. This makes it refuse a batch that they do not
+            # cover, whose last examples it would leave out.
+            leaves, dims, _ = trees.flatten_beside(args, mapped._in_dims)
+            for leaf, dim in zip(leaves, dims):
+                if isinstance(leaf, Tensor) and dim is not None:
+                    leaf.split_with_sizes([size], dim)
+
     def _clip_and_sum(self, grads: list[Tensor], losses: Tensor) -> tuple[list[Tensor], Tensor]:
         double = any(grad.dtype in (torch.float64, torch.complex128) for grad in grads)
         dtype = torch.float64 if double else torch.float32
-        squares = torch.zeros_like(losses, dtype=dtype)
-        for grad in grads:
-            squares = squares + _squared_norms(grad, dtype).to(squares.device)
-        # Clamped under the root, which has no derivative at 0.
-        scales = self._max_norm * squares.clamp(min=self._max_norm**2).rsqrt()
-        scales = torch.where(squares <= self._max_norm**2, 1, scales)
-        # Popped, so that each gradient's factors are freed as soon as they have been used.
-        sums = [_weighted_sum(grads.pop(), scales) for _ in range(len(grads))]
-        return sums[::-1], squares.sqrt()
+        shapes = [grad.shape[1:] for grad in grads]
+        # Popped, so that each gradient is freed as soon as it has been used.
+        values = [_value_of(grads.pop(0)) for _ in shapes]
+        columns = [_norms(value, dtype).to(losses.device, dtype) for value in values]
+        norms = row_norms(torch.stack(columns or [torch.zeros_like(losses, dtype=dtype)], 1))
+        scales = _scales(norms, self._max_norm)
+        sums = [_weighted_sum(values.pop(), scales).view(shape) for shape in reversed(shapes)]
+        return sums[::-1], norms
+
+
+def _value_of(grad: Tensor) -> Factored | Tensor:
+    """Its factors if it still has them; otherwise an ordinary tensor."""
+    if isinstance(grad, Deferred):
+        if (value := grad.factored()) is not None:
+            return value
+        grad = grad.build()
+    return grad
 
 
 def _rows(grad: Tensor, dtype: torch.dtype) -> Tensor:
-    built = grad.build() if isinstance(grad, Deferred) else grad
-    flat = built.reshape(len(built), built.shape[1:].numel())
+    flat = grad.flatten(1) if grad.dim() > 1 else grad[:, None]
     return flat.to(torch.promote_types(flat.dtype, dtype))
 
 
-def _squared_norms(grad: Tensor, dtype: torch.dtype) -> Tensor:
-    deferred = isinstance(grad, Deferred) and not grad.is_built
-    if deferred and (squares := grad.squared_norms(dtype)) is not None:  # type: ignore[attr-defined]
-        return squares
-    return torch.linalg.vector_norm(_rows(grad, dtype), dim=1).square()
+def _norms(value: Factored | Tensor, dtype: torch.dtype) -> Tensor:
+    return value.norms() if isinstance(value, Factored) else row_norms(_rows(value, dtype))
 
 
-def _weighted_sum(grad: Tensor, weights: Tensor) -> Tensor:
-    if isinstance(grad, Deferred) and not grad.is_built:
-        return grad.weighted_sum(weights.to(grad.device))
-    rows = _rows(grad, weights.dtype)
-    return (weights.to(rows) @ rows).view(grad.shape[1:])
+def _scales(norms: Tensor, max_norm: float) -> Tensor:
+    within = norms <= (max_norm if max_norm <= torch.finfo(norms.dtype).max else math.inf)
+    # The inner `where` keeps a norm of 0 out of the quotient, whose derivative would be NaN.
+    return torch.where(within, 1, max_norm / torch.where(within, 1, norms))
+
+
+def _weighted_sum(value: Factored | Tensor, weights: Tensor) -> Tensor:
+    if isinstance(value, Factored):
+        return value.weighted_sum(weights)
+    rows = _rows(value, weights.dtype)
+    return weights.to(rows) @ rows

@@ -34,6 +34,14 @@ bool is_ordinary(const Tensor& tensor) {
          tensor.has_storage();
 }
 
+// Others write to shared memory without telling anyone. torch forbids resizing what it borrowed
+// (from NumPy, DLPack or a file) or lent to NumPy, and what another process maps has a context.
+bool shows_every_write(const Tensor& tensor) {
+  const c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  return storage.resizable() && c10::impl::cow::has_simple_data_ptr(storage) &&
+         (Tripwire::kWorks || !tensor.is_inference());
+}
+
 c10::StreamId stream_of(c10::Device device) {
   return device.is_cpu() ? 0 : c10::impl::VirtualGuardImpl(device.type()).getStream(device).id();
 }
@@ -75,8 +83,8 @@ bool CastCache::accepts(const Tensor& source) {
   // Tracers and selective checkpointing count on seeing every cast.
   constexpr DispatchKeySet watchers({DispatchKey::Tracer, DispatchKey::Functionalize,
                                      DispatchKey::FuncTorchDynamicLayerFrontMode});
-  return is_ordinary(source) && !has_tangent(source) && base_of(source).is_leaf() &&
-         !c10::impl::dispatch_mode_enabled() &&
+  return is_ordinary(source) && shows_every_write(source) && !has_tangent(source) &&
+         base_of(source).is_leaf() && !c10::impl::dispatch_mode_enabled() &&
          !c10::impl::tls_local_dispatch_key_set().included_.has_any(watchers);
 }
 
@@ -84,13 +92,16 @@ Tensor CastCache::cast(const Tensor& source, at::ScalarType dtype) {
   View view(source, dtype);
   // Read before the cast, which another thread's write may overtake.
   const int64_t version = version_of(source);
+  // No source has this one, so a cast of memory that is not watched will not be stored.
   int64_t serial = 0;
   Tensor result;
   {
     std::lock_guard lock(mutex_);
     Source& known = source_of(source.storage());
-    serial = known.serial;
-    result = reuse(source, known, view, version);
+    if (watch(known, view, version)) {
+      serial = known.serial;
+      result = reuse(source, known, view, version);
+    }
     ++(result.defined() ? hits_ : misses_);
   }
   if (!result.defined()) {
@@ -120,6 +131,21 @@ CastCache::Source& CastCache::source_of(const c10::Storage& storage) {
   ++count_;
   Source fresh{storage.getWeakStorageImpl(), ++serials_};
   return sources_.emplace(storage.unsafeGetStorageImpl(), std::move(fresh)).first->second;
+}
+
+// Whether a write to this memory from now on will be noticed.
+bool CastCache::watch(Source& known, const View& view, int64_t version) {
+  if (known.wire.tripped(known.impl())) {
+    // A version is counted once the write is over. Otherwise the pointer may still be in use.
+    const auto entry = std::ranges::find(known.entries, view, &Entry::view);
+    known.trusted = entry != known.entries.end() && entry->version != version;
+    drop_entries(known);
+  }
+  if (!known.trusted || !known.wire.can_watch(known.impl())) {
+    return false;
+  }
+  known.wire.set(known.impl());
+  return true;
 }
 
 Tensor CastCache::reuse(const Tensor& source, Source& known, const View& view, int64_t version) {
@@ -157,7 +183,7 @@ void CastCache::keep(const Tensor& source, const Source& known, Entry& entry,
 void CastCache::store(const Tensor& source, int64_t serial, Entry entry) {
   std::lock_guard lock(mutex_);
   const auto found = sources_.find(source.storage().unsafeGetStorageImpl());
-  if (found == sources_.end() || found->second.serial != serial || !found->second.trusted) {
+  if (found == sources_.end() || found->second.serial != serial) {
     return;
   }
   auto& entries = found->second.entries;
@@ -185,6 +211,7 @@ void CastCache::drop_entries(Source& source) {
     --count_;
   }
   source.entries.clear();
+  source.wire.remove(source.impl());
   source.serial = ++serials_;
 }
 
@@ -238,6 +265,9 @@ void CastCache::clear() {
   decltype(sources_) dropped;
   std::lock_guard lock(mutex_);
   dropped.swap(sources_);
+  for (auto& [_, source] : dropped) {
+    source.wire.remove(source.impl());
+  }
   count_ = bytes_ = count_after_sweep_ = bytes_after_sweep_ = 0;
 }
 

@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include "autocast/tripwire.h"
 #include "core/prelude.h"
 
 namespace torchext::autocast {
@@ -65,12 +66,17 @@ class CastCache {
     int64_t serial;
     bool trusted = true;
     std::vector<Entry> entries;
+    Tripwire wire;
+
+    // Even a dead storage is still an object. Locking `storage` could wait for the GIL.
+    c10::StorageImpl& impl() const { return *storage._unsafe_get_target(); }
   };
 
   void store(const Tensor& source, int64_t serial, Entry entry);
 
   // These need the lock.
   Source& source_of(const c10::Storage& storage);
+  bool watch(Source& known, const View& view, int64_t version);
   Tensor reuse(const Tensor& source, Source& known, const View& view, int64_t version);
   void keep(const Tensor& source, const Source& known, Entry& entry, const c10::Storage& cast);
   void drop_entries(Source& source);

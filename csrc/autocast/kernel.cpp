@@ -22,6 +22,7 @@ struct Facts {
   explicit Facts(const OperatorHandle& op)
       : name(Name::of(name_of(op))),
         collective(op.operator_name().name.find("c10d") < op.operator_name().name.find("::")),
+        lazy_clone(op.operator_name().name == "aten::_lazy_clone"),
         in_place(is_aten(op) && op.schema().is_mutable()),
         // torch's kernel for cuDNN's RNN also repacks the weights, so it keeps the job.
         foreign(!is_aten(op) || op.operator_name().name == "aten::_cudnn_rnn") {
@@ -36,6 +37,7 @@ struct Facts {
 
   const Name& name;
   const bool collective;
+  const bool lazy_clone;
   // Or `out=`.
   const bool in_place;
   // Whether an autocast kernel other than ours may be the one to cast it.
@@ -170,6 +172,10 @@ void pass_on(const OperatorHandle& op, const Facts& facts, DispatchKeySet ks, St
   for (const size_t i : facts.written) {
     collect_tensors(arguments_of(op, stack)[i], written);
   }
+  if (facts.lazy_clone) {
+    // It needs the slot that holds the cache's tripwire.
+    cache().invalidate(arguments_of(op, stack)[0].toTensor());
+  }
   // Afterwards, since the kernel may itself use the old value; and also if it fails half-way.
   const auto invalidate = c10::make_scope_exit([&] {
     for (const Tensor& tensor : written) {
@@ -198,6 +204,7 @@ void pass_on(const OperatorHandle& op, const Facts& facts, DispatchKeySet ks, St
 
 void kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   const Facts& facts = OperatorTable<Facts>::lookup(op);
+  note_nesting();
   const bool of_interest = facts.name.listed || anyone_detects_overflow();
   const Region* current = of_interest ? current_region() : nullptr;
   if (!current) {

@@ -48,9 +48,21 @@ std::optional<Region> exchange_region(std::optional<Region> region) {
   return saved;
 }
 
+void note_nesting() {
+  if (entrance.backward_pass < 0) {
+    return;
+  }
+  const Entrance now = here();
+  if (now.backward_pass != entrance.backward_pass) {
+    const bool is_new = std::exchange(entrance.inner_pass, now.backward_pass) != now.backward_pass;
+    entrance.inner_nesting = is_new ? now.nesting : std::min(entrance.inner_nesting, now.nesting);
+  }
+}
+
 std::string running_formula() {
   const int pass = torch::autograd::get_current_graph_task_id();
-  if (pass < 0 || pass == entrance.backward_pass || here().nesting > entrance.nesting) {
+  const int outer_blocks = pass == entrance.inner_pass ? entrance.inner_nesting : entrance.nesting;
+  if (pass < 0 || pass == entrance.backward_pass || here().nesting > outer_blocks) {
     return {};
   }
   const auto node = torch::autograd::get_current_node();

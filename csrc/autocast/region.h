@@ -14,6 +14,10 @@ struct Entrance {
   int backward_pass = -1;
   // torch's count of open autocast blocks.
   int nesting = 0;
+  // The latest backward pass to run within `backward_pass`.
+  int inner_pass = -1;
+  // The least count seen in that pass, which is the one that it began with.
+  int inner_nesting = 0;
 };
 
 struct Region {
@@ -31,6 +35,10 @@ const Region* current_region();
 
 // Puts `region` in force on this thread, with our key, and returns what was in force.
 std::optional<Region> exchange_region(std::optional<Region> region);
+
+// Called for every operator in a region, so that `running_formula` can tell the autocast blocks
+// that were open when an inner backward pass began, as under `custom_bwd`, from those opened in it.
+void note_nesting();
 
 // The name of the built-in backward node whose formula is running; otherwise empty. A formula must
 // compute in the dtypes that its forward used. Code that switches autocast on anew during backward,

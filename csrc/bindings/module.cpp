@@ -33,10 +33,28 @@ void bind_autocast(py::module_& m) {
       .def_readwrite("detects_overflow", &Region::detects_overflow)
       .def("has_policy",
            [=](Region& self, const std::string& device) { return bool(slot_of(self, device)); })
+      .def("adopt_policies",
+           [](Region& self, const Region& other) {
+             for (size_t i = 0; i < kDevices.size(); ++i) {
+               self.policies[i] = other.policies[i] ? other.policies[i] : self.policies[i];
+             }
+           })
       .def("set_policy",
            [=](Region& self, const std::string& device, std::shared_ptr<Policy> policy) {
              slot_of(self, device) = std::move(policy);
            });
+  m.def("current_region",
+        [] { return current_region() ? std::optional(*current_region()) : std::nullopt; });
+  // Gives `type` an `__init__` that calls `notify(self)` inside a region. It is native so that
+  // outside one no Python runs, which the compiler would try to trace.
+  m.def("notify_of_instances_in_regions", [](py::type type, py::function notify) {
+    const auto init = [notify](py::handle self, const py::args&, const py::kwargs&) {
+      if (current_region()) {
+        notify(self);
+      }
+    };
+    type.attr("__init__") = py::cpp_function(init, py::is_method(type));
+  });
   m.def("copy_region", [] { return current_region() ? *current_region() : Region(); });
   m.def("exchange_region", exchange_region);
   m.def("clear_cache", [] {

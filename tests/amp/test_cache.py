@@ -1,10 +1,13 @@
 import concurrent.futures
 import contextlib
 import copy
+import ctypes
 import os
 import sys
 import threading
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -22,6 +25,12 @@ from torchext import autocast
 from torchext.amp import Policy, cache_info, clear_cache
 
 GRAD_MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
+
+_STORAGE_HEADER = Path(torch.__file__).parent / "include/c10/core/StorageImpl.h"
+needs_tripwire = pytest.mark.skipif(
+    "clear_materializer" not in _STORAGE_HEADER.read_text(),
+    reason="this torch cannot tell when a storage gives out a mutable pointer",
+)
 
 
 def warm(layer, x):
@@ -45,6 +54,7 @@ def test_weights_are_reused_until_the_outermost_region_ends(layer, x, trainable,
         assert cache_info().bytes == 0
 
 
+@needs_tripwire
 def test_weights_made_in_inference_mode(x):
     with torch.inference_mode(), autocast("cpu"):
         layer = nn.Linear(6, 6)
@@ -146,14 +156,106 @@ def test_write_that_fails_half_way(lib, layer, x):
         assert_same(layer(x), linear(layer, x))
 
 
-def test_raw_memory_write_needs_clear_cache(layer, x):
+def test_a_pointer_taken_before_the_first_cast_needs_clear_cache(layer, x):
+    pointer = layer.weight.data_ptr()
     with autocast("cpu"):
         warm(layer, x)
-        layer.weight.detach().numpy()[:] = 1
+        ctypes.memset(pointer, 0, layer.weight.nbytes)
         assert not torch.equal(layer(x), linear(layer, x))
         clear_cache()
         assert cache_info() == (0, 0, 0)
         assert_same(layer(x), linear(layer, x))
+
+
+def lent_to_numpy():
+    tensor = torch.zeros(6, 6)
+    return tensor, tensor.numpy()
+
+
+def borrowed(convert):
+    array = np.zeros((6, 6), np.float32)
+    return convert(array), array
+
+
+def shared_between_processes():
+    tensor = torch.zeros(6, 6).share_memory_()
+    # What another process does, unseen by this one.
+    return tensor, np.from_dlpack(tensor)
+
+
+@pytest.mark.parametrize("mode", GRAD_MODES)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lent_to_numpy,
+        lambda: borrowed(torch.from_numpy),
+        lambda: borrowed(torch.from_dlpack),
+        shared_between_processes,
+    ],
+    ids=["numpy", "from_numpy", "from_dlpack", "shared"],
+)
+def test_memory_that_others_refill_is_not_cached(layer, make, mode):
+    x, array = make()
+    with mode(), autocast("cpu"):
+        for step in range(4):
+            array[:] = step
+            assert_same(layer(x), linear(layer, x))
+        assert cache_info().bytes == 2 * (36 + 6)
+
+
+@needs_tripwire
+@pytest.mark.parametrize("lend", [torch.Tensor.numpy, np.from_dlpack])
+def test_memory_that_is_lent_after_its_first_cast(layer, x, lend):
+    with autocast("cpu"):
+        warm(layer, x)
+        array = lend(layer.weight.detach())
+        for step in range(4):
+            array[:] = step
+            assert_same(layer(x), linear(layer, x))
+
+
+def as_compiled_code_does(tensor):
+    ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)
+
+
+@needs_tripwire
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda m: as_compiled_code_does(m.weight),
+        lambda m: m.weight.data.apply_(abs),
+        lambda m: in_thread(torch.inference_mode()(lambda: m.weight.data.add_(1))),
+        lambda m: in_thread(torch.inference_mode()(lambda: WRITES["fused sgd"](m))),
+    ],
+    ids=["pointer", "apply_", "other thread's data", "other thread's fused step"],
+)
+def test_writes_that_no_version_counts(x, write, mode):
+    with mode(), autocast("cpu"):
+        layer = nn.Linear(6, 6)
+        old = linear(layer, x)
+        warm(layer, x)
+        write(layer)
+        assert_same(layer(x), linear(layer, x))
+        assert not torch.equal(layer(x), old)
+
+
+def test_caching_resumes_after_a_counted_write(layer, x):
+    with autocast("cpu"):
+        warm(layer, x.to(BF16))
+        WRITES["other thread"](layer)
+        warm(layer, x.to(BF16))
+
+
+def test_copy_on_write_clones_of_a_cached_weight(layer, x):
+    with torch.no_grad(), autocast("cpu"):
+        warm(layer, x)
+        old, clone = layer.weight.clone(), torch._lazy_clone(layer.weight)
+        layer(x), layer(x)
+        layer.weight.add_(1)
+        assert_same((layer(x), clone), (linear(layer, x), old))
+    # The cache has left nothing on the storage.
+    assert_same(torch._lazy_clone(layer.bias), layer.bias)
 
 
 @pytest.fixture

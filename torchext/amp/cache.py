@@ -20,7 +20,7 @@ def cache_info() -> CacheInfo:
 def clear_cache() -> None:
     """Drops every cached cast, and resets the counts.
 
-    Needed only after a write that torch cannot see, such as one through NumPy or a raw pointer,
-    to a weight that an open region has already used.
+    Needed only after a write that torch cannot see, through a raw pointer or DLPack, to a weight
+    that an open region has already used.
     """
     C.clear_cache()

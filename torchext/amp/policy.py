@@ -126,3 +126,17 @@ def compiled(policy: Policy, device_type: str) -> Any:
                 continue  # Not in this torch.
         native.set(name, _CASTS[cast], detail)
     return native
+
+
+@functools.cache
+def compiled_for_export(device_type: str) -> Any:
+    """The default policy, less the casts that an exported program would not repeat."""
+    native = compiled.__wrapped__(Policy(), device_type)
+    for name in tables.NOT_IN_TORCH.get(device_type, ()):
+        native.set(
+            name,
+            _CASTS["banned"],
+            "would not be cast in the exported program, which runs under torch.autocast. Trace "
+            "the function with make_fx first, which records the casts, and export that.",
+        )
+    return native

@@ -12,7 +12,8 @@ from torchext._compiler import never_compiled
 from torchext._native import C, require
 from torchext._scopes import Scope, check_callable, check_choice
 from torchext.amp import tables
-from torchext.amp.policy import Policy, compiled
+from torchext.amp.backward import install_hooks
+from torchext.amp.policy import Policy, compiled, compiled_for_export
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -45,16 +46,17 @@ def flip_switches(switches: Switches) -> Callable[[], None]:
     if not _is_exporting():
         _set_switches(switches)
         return lambda: _set_switches(outer)
-    # It does record torch's own regions.
+    # It does record torch's own regions. Their cache would sum gradients in low precision.
     regions = contextlib.ExitStack()
     for device, (enabled, dtype) in switches.items():
-        regions.enter_context(torch.autocast(device, dtype, enabled))
+        regions.enter_context(torch.autocast(device, dtype, enabled, cache_enabled=False))
     return regions.close
 
 
 @never_compiled
 def _enter(region: Any, switches: Switches, cache_enabled: bool) -> Callable[[], None]:
     """Puts a state in force, and returns the function that brings back the one before."""
+    install_hooks()
     outer_cache = torch.is_autocast_cache_enabled()
     # Before the exchange, which notes this count to recognise blocks opened later.
     torch.autocast_increment_nesting()
@@ -125,13 +127,16 @@ class autocast(Scope):
     def _apply(self) -> Callable[[], object]:
         require("autocast")
         device, cache = self._device, self._cache_enabled
-        if self._policy and self._policy != _DEFAULT_POLICY and _is_exporting():
+        exporting = _is_exporting()
+        if exporting and self._policy and self._policy != _DEFAULT_POLICY:
             raise RuntimeError(
                 "autocast: torch.export cannot record a policy. Trace the function with make_fx "
                 "first, which records the casts, and export that."
             )
         region = C.copy_region()
-        if self._policy or not region.has_policy(device):
+        if exporting:
+            region.set_policy(device, compiled_for_export(device))
+        elif self._policy or not region.has_policy(device):
             region.set_policy(device, compiled(self._policy or _DEFAULT_POLICY, device))
         region.keeps_cache |= self._enabled
         switches = {device: (self._enabled, self._dtype or torch.get_autocast_dtype(device))}
@@ -158,8 +163,8 @@ class detect_overflow(Scope):
 def bind(func: Callable[P, T]) -> Callable[P, T]:
     """Returns `func`, tied to the autocast state in force now, policy included.
 
-    A checkpoint recomputes during backward, after the region has ended, and restores only torch's
-    switches. `checkpoint(bind(block), x)` recomputes exactly as the forward pass ran.
+    It is for code that runs after the region has ended, or on another thread: a hook, a callback or
+    a task in a pool. Checkpoints need no binding.
     """
     check_callable("bind", func, "bind(f)(x), and not bind(f(x))")
     require("autocast")

@@ -79,6 +79,9 @@ _CUDA = {
     "banned": "binary_cross_entropy",
 }
 
+# What we cast and `torch.autocast` does not.
+NOT_IN_TORCH = {"cpu": ("aten::lstm.input", "aten::_transformer_encoder_layer_fwd")}
+
 BAN_REASONS = {
     "aten::binary_cross_entropy": (
         "is unsafe in low precision, where a probability rounds to 0 or 1. Pass the logits to "

@@ -1,11 +1,13 @@
 """What happens when a derivative is taken through an operator that has none."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 from torch._library.custom_ops import OPDEFS
 from torch.autograd.forward_ad import unpack_dual
+from torch.utils import checkpoint
 
 from torchext import _errors, _operators
 from torchext._native import C, require
@@ -34,7 +36,15 @@ def set_autograd_fallback_mode(mode: Mode | None) -> None:
     """Sets this thread's mode until it is set again. None hands back to torch's own fallback."""
     if mode is not None:
         check_choice("set_autograd_fallback_mode", "mode", mode, _MODES)
+        if torch.is_inference_mode_enabled():
+            _hook_leaving_inference_mode()
+    _set_mode(mode)
+
+
+def _set_mode(mode: Mode | None) -> None:
+    if mode is not None:
         require("fallback")
+        _hook_checkpoints()
     C.set_fallback_mode(None if mode is None else _MODES[mode])
 
 
@@ -52,8 +62,49 @@ class autograd_fallback_mode(Scope):
 
     def _apply(self) -> Callable[[], object]:
         previous = get_autograd_fallback_mode()
-        set_autograd_fallback_mode(self.mode)
-        return lambda: set_autograd_fallback_mode(previous)
+        _set_mode(self.mode)
+        return lambda: _set_mode(previous)
+
+
+def _in_present_mode(func: Callable[..., Any]) -> Callable[..., Any]:
+    mode = get_autograd_fallback_mode()
+    # The `partial` keeps the decorator from copying a module's attributes.
+    return func if mode is None else autograd_fallback_mode(mode)(functools.partial(func))
+
+
+@functools.cache
+def _hook_checkpoints() -> None:
+    """They call their function again during backward, when the mode may have ended."""
+    reentrant, frame = checkpoint.CheckpointFunction, checkpoint._CheckpointFrame
+    run_forward, initialize = reentrant.forward, frame.__init__
+
+    @functools.wraps(run_forward)
+    def forward(ctx: Any, func: Callable[..., Any], *args: Any) -> Any:
+        return run_forward(ctx, _in_present_mode(func), *args)
+
+    @functools.wraps(initialize)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(self, *args, **kwargs)
+        self.recompute_fn = _in_present_mode(self.recompute_fn)
+
+    reentrant.forward = staticmethod(forward)  # type: ignore[method-assign,assignment]
+    frame.__init__ = __init__  # type: ignore[method-assign,assignment]
+
+
+@functools.cache
+def _hook_leaving_inference_mode() -> None:
+    """It restores the thread's dispatch keys, which would end a mode that was set inside it."""
+    # Not `torch.inference_mode`, whose `__exit__` the open block has already looked up.
+    guard: Any = torch._C._InferenceMode
+    leave = guard.__exit__
+
+    def __exit__(self: Any, *exception: Any) -> None:
+        mode = C.fallback_mode()
+        leave(self, *exception)
+        if mode is not None:
+            C.set_fallback_mode(mode)
+
+    guard.__exit__ = __exit__
 
 
 def mark_non_differentiable(op: Any, *, lib: torch.library.Library | None = None) -> None:

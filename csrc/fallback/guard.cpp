@@ -110,7 +110,7 @@ class Guard {
       : op_(op),
         stack_(stack),
         mode_(mode),
-        strict_(recording == Recording::kTransform && mode != Mode::kWarn) {
+        strict_(mode == Mode::kError || (recording == Recording::kTransform && !mode)) {
     const bool records = recording != Recording::kOff;
     const Values arguments = arguments_of(op, stack);
     for (size_t i = 0; i < arguments.size(); ++i) {
@@ -146,11 +146,20 @@ class Guard {
     if (!edges_.empty()) {
       for (const Written& written : written_) {
         const auto is_it = [&](const Tensor& t) { return t.is_same(written.tensor); };
-        if (strict_ || mode_ == Mode::kError || any_tensor(results, is_it)) {
+        if (strict_ || any_tensor(results, is_it)) {
           mark_written(written);
         }
       }
       edit_tensors(results, [&](Tensor& result) { mark_result(result); });
+      // No backward pass will come by a buffer that has no history, so this is the last chance.
+      const auto is_untracked = [](const Tensor& t) {
+        return is_differentiable(t) && !t.requires_grad();
+      };
+      if (std::ranges::any_of(written_, is_untracked, &Written::tensor)) {
+        report_->issue(raises(/*surely_lost=*/true),
+                       "this operator wrote into a tensor that does not require grad",
+                       "no gradient will flow from that tensor to the other arguments");
+      }
     }
     // A tangent that survives may still lack the part that went through opaque code.
     if (reports_tangent) {

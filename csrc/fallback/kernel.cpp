@@ -71,7 +71,7 @@ void exempt_aten() {
 }  // namespace
 
 std::optional<Mode> current_mode() {
-  // A block that restores the key sets, as `inference_mode` does, ends a mode that was set in it.
+  // A guard that restores the key sets ends a mode that was set under it.
   const Mode* mode =
       c10::impl::tls_is_dispatch_key_included(keys::kFallback) ? carried_mode.get() : nullptr;
   return mode ? std::optional(*mode) : std::nullopt;

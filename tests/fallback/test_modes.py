@@ -48,10 +48,15 @@ def test_get_set_nest_and_decorate():
     assert get_autograd_fallback_mode() is None
 
 
-def test_get_tells_when_inference_mode_has_ended_a_mode(define):
+def test_a_mode_outlasts_the_inference_mode_that_it_was_set_in(define):
     try:
-        with torch.inference_mode():
+        with torch.inference_mode(), torch.inference_mode():
             set_autograd_fallback_mode("error")
+        assert get_autograd_fallback_mode() == "error"
+        with reported("error"):
+            define(opaque_double)(leaf()).sum().backward()
+        with torch.inference_mode():
+            set_autograd_fallback_mode(None)
         assert get_autograd_fallback_mode() is None
     finally:
         set_autograd_fallback_mode(None)
@@ -303,10 +308,14 @@ def test_checkpoint(mode, define, reentrant):
 @pytest.mark.parametrize("chosen", MODES)
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("opaque", [True, False])
-def test_checkpoint_recomputed_after_the_block(define, chosen, reentrant, opaque):
+@pytest.mark.parametrize("block", ["inside", "around"])
+def test_checkpoint_recomputed_after_the_block(define, chosen, reentrant, opaque, block):
     op, x = define(opaque_double if opaque else torch.sin), leaf()
-    block = autograd_fallback_mode(chosen)(lambda t: op(t).exp() + t)
-    y = checkpoint(block, x, use_reentrant=reentrant)
+    scope, func = autograd_fallback_mode(chosen), lambda t: op(t).exp() + t
+    if block == "inside":
+        y = checkpoint(scope(func), x, use_reentrant=reentrant)
+    else:
+        y = scope(checkpoint)(func, x, use_reentrant=reentrant)
     with reported(chosen):
         y.sum().backward()
         assert_close(x.grad, torch.ones(3) if opaque else x.cos() * x.sin().exp() + 1)

@@ -144,10 +144,30 @@ def test_in_place_on_a_view_whose_base_does_not_require_grad(mode, define):
 def test_in_place_on_a_tensor_that_does_not_require_grad(mode, define, returns, result):
     op = define(lambda x, y: result(x.add_(y.detach())), f"(Tensor(a!) x, Tensor y) -> {returns}")
     x, y = torch.zeros(3), leaf()
-    with silent():
+    with reported("warn" if mode == "warn" else "nothing"):
         op(x, y)
-    assert not x.requires_grad
+    assert x.requires_grad == (mode == "error")
     assert_close(x, y.detach())
+    with reported("error" if mode == "error" else "nothing"):
+        (x * y).sum().backward()
+
+
+def test_output_buffer_that_is_a_view(mode, define):
+    op = define(lambda x, y: (x.copy_(y.detach()), None)[1], "(Tensor(a!) x, Tensor y) -> ()")
+    buffer, y = torch.zeros(2, 3), leaf()
+    with reported(mode):
+        op(buffer[1], y)
+        (buffer * y).sum().backward()
+
+
+def test_buffers_that_lose_no_gradient(mode, define):
+    op = define(lambda x, y: (x.add_(1), None)[1], "(Tensor(a!) x, Tensor y) -> ()")
+    counter, buffer = torch.zeros(3, dtype=torch.long), torch.zeros(3)
+    with silent():
+        op(counter, leaf())
+        op(buffer, leaf().detach())
+        torch.no_grad()(op)(buffer, leaf())
+    assert not buffer.requires_grad
 
 
 @pytest.mark.parametrize("target", ["intermediate", "view", "leaf", "view of a leaf"])

@@ -8,6 +8,7 @@
 #include "core/arguments.h"
 #include "core/compat.h"
 #include "core/keys.h"
+#include "core/operators.h"
 
 namespace torchext::autocast {
 namespace {
@@ -64,6 +65,21 @@ Tensor make_cast(const Tensor& source, at::ScalarType dtype) {
   return source.to(dtype);
 }
 
+// Copy-on-write needs the slot that holds a tripwire, on any thread, and asserts if it is taken.
+void before_lazy_clone(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
+  cache().invalidate(stack->back().toTensor());
+  op.redispatchBoxed(ks & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect),
+                     stack);
+}
+
+void make_way_for_lazy_clones() {
+  static std::once_flag installed;
+  std::call_once(installed, [] {
+    keys::install(DispatchKey::BackendSelect, find_operator("_lazy_clone"),
+                  c10::KernelFunction::makeFromBoxedFunction<&before_lazy_clone>());
+  });
+}
+
 }  // namespace
 
 CastCache& cache() {
@@ -89,6 +105,9 @@ bool CastCache::accepts(const Tensor& source) {
 }
 
 Tensor CastCache::cast(const Tensor& source, at::ScalarType dtype) {
+  if constexpr (Tripwire::kWorks) {
+    make_way_for_lazy_clones();
+  }
   View view(source, dtype);
   // Read before the cast, which another thread's write may overtake.
   const int64_t version = version_of(source);

@@ -22,7 +22,6 @@ struct Facts {
   explicit Facts(const OperatorHandle& op)
       : name(Name::of(name_of(op))),
         collective(op.operator_name().name.find("c10d") < op.operator_name().name.find("::")),
-        lazy_clone(op.operator_name().name == "aten::_lazy_clone"),
         in_place(is_aten(op) && op.schema().is_mutable()),
         // torch's kernel for cuDNN's RNN also repacks the weights, so it keeps the job.
         foreign(!is_aten(op) || op.operator_name().name == "aten::_cudnn_rnn") {
@@ -37,7 +36,6 @@ struct Facts {
 
   const Name& name;
   const bool collective;
-  const bool lazy_clone;
   // Or `out=`.
   const bool in_place;
   // Whether an autocast kernel other than ours may be the one to cast it.
@@ -171,10 +169,6 @@ void pass_on(const OperatorHandle& op, const Facts& facts, DispatchKeySet ks, St
   c10::SmallVector<Tensor, 4> written;
   for (const size_t i : facts.written) {
     collect_tensors(arguments_of(op, stack)[i], written);
-  }
-  if (facts.lazy_clone) {
-    // It needs the slot that holds the cache's tripwire.
-    cache().invalidate(arguments_of(op, stack)[0].toTensor());
   }
   // Afterwards, since the kernel may itself use the old value; and also if it fails half-way.
   const auto invalidate = c10::make_scope_exit([&] {

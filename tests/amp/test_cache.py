@@ -2,6 +2,7 @@ import concurrent.futures
 import contextlib
 import copy
 import ctypes
+import operator
 import os
 import sys
 import threading
@@ -240,6 +241,15 @@ def test_writes_that_no_version_counts(x, write, mode):
         assert not torch.equal(layer(x), old)
 
 
+def test_reading_a_weight_does_not_stop_its_caching():
+    table, ids = nn.Embedding(6, 6), torch.arange(3)
+    with autocast("cpu"):
+        for _ in range(4):
+            F.linear(table(ids), table.weight).sum().backward()
+            table.weight.norm()
+        assert cache_info().hits >= 2
+
+
 def test_caching_resumes_after_a_counted_write(layer, x):
     with autocast("cpu"):
         warm(layer, x.to(BF16))
@@ -247,10 +257,11 @@ def test_caching_resumes_after_a_counted_write(layer, x):
         warm(layer, x.to(BF16))
 
 
-def test_copy_on_write_clones_of_a_cached_weight(layer, x):
+@pytest.mark.parametrize("run", [operator.call, in_thread], ids=["here", "other thread"])
+def test_copy_on_write_clones_of_a_cached_weight(layer, x, run):
     with torch.no_grad(), autocast("cpu"):
         warm(layer, x)
-        old, clone = layer.weight.clone(), torch._lazy_clone(layer.weight)
+        old, clone = layer.weight.clone(), run(lambda: torch._lazy_clone(layer.weight))
         layer(x), layer(x)
         layer.weight.add_(1)
         assert_same((layer(x), clone), (linear(layer, x), old))

@@ -176,3 +176,13 @@ def test_float16_overflows_where_a_grad_scaler_looks_for_it():
     assert vmap(grad(loss), (None, 0))(w, xs).isposinf().all()
     total, norms, _ = clipped_grad(loss, 1.0, (None, 0), return_details=True)(w, xs)
     assert norms.isposinf().all() and total.isnan().all()
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1, 4])
+def test_the_users_tensors_never_become_copy_on_write(chunk_size):
+    def loss(w, x):
+        return F.linear(x, w).sin().sum() + (F.linear(shared, w) * x).sum()
+
+    w, shared, xs = torch.randn(8, 8), torch.randn(2, 8), torch.randn(BATCH, 2, 8)
+    clipped_grad(loss, 1.0, (None, 0), chunk_size=chunk_size)(w, xs)
+    assert not any(map(torch._C._is_cow_tensor, (w, shared, xs)))

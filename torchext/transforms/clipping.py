@@ -15,6 +15,7 @@ from torchext._scopes import check_choice
 from torchext.transforms.batching.deferred import Deferred
 from torchext.transforms.batching.factored import Factored
 from torchext.transforms.batching.norms import is_traced, row_norms
+from torchext.transforms.batching.snapshots import copying_on_write
 from torchext.transforms.reverse import Gradient
 from torchext.transforms.value import trees
 from torchext.transforms.value.base import Transformed, check_chunk_size
@@ -80,46 +81,55 @@ class ClippedGradient(Transformed):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         total: list[Tensor] = []
         norms, losses = [], []
-        for grads, chunk_losses in self._chunks(args, kwargs):
-            leaves, structure = trees.flatten(grads)
-            del grads
-            dtypes = [leaf.dtype for leaf in leaves]
-            with torch._C._DisableAutocast():
-                sums, chunk_norms = self._clip_and_sum(leaves, chunk_losses)
-            total = [a + b for a, b in zip(total, sums)] if total else sums
-            norms.append(chunk_norms)
-            losses.append(chunk_losses)
+        inputs = self._mapped_inputs(args)
+        with copying_on_write([x for x, _ in inputs]):
+            for grads, chunk_losses in self._chunks(args, kwargs):
+                leaves, structure = trees.flatten(grads)
+                del grads
+                dtypes = [leaf.dtype for leaf in leaves]
+                with torch._C._DisableAutocast():
+                    sums, chunk_norms = self._clip_and_sum(leaves, chunk_losses)
+                total = [a + b for a, b in zip(total, sums)] if total else sums
+                norms.append(chunk_norms)
+                losses.append(chunk_losses)
+        if self._mapped._chunk_size is not None and is_traced():
+            _pin_batch_size(inputs, sum(chunk.shape[0] for chunk in losses))
         gradient = trees.unflatten(structure, [x.to(dtype) for x, dtype in zip(total, dtypes)])
         return (gradient, torch.cat(norms), torch.cat(losses)) if self._return_details else gradient
 
+    def _mapped_inputs(self, args: tuple[Any, ...]) -> list[tuple[Any, int]]:
+        try:
+            leaves, dims, _ = trees.flatten_beside(args[1:], tuple(self._mapped._in_dims[1:]))
+        except trees.Mismatch:
+            return []  # vmap will say what is wrong.
+        return [(leaf, dim) for leaf, dim in zip(leaves, dims) if dim is not None]
+
     def _chunks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
-        mapped, size = self._mapped, 0
-        if mapped._chunk_size is None:
-            yield mapped(*args, **kwargs)
-            return
-        for chunk in mapped.chunks(args, kwargs):
-            size += chunk[1].shape[0]
-            yield chunk
-            del chunk
-        if is_traced():
-            # A trace has a fixed number of chunks. This makes it refuse a batch that they do not
-            # cover, whose last examples it would leave out.
-            leaves, dims, _ = trees.flatten_beside(args, mapped._in_dims)
-            for leaf, dim in zip(leaves, dims):
-                if isinstance(leaf, Tensor) and dim is not None:
-                    leaf.split_with_sizes([size], dim)
+        if self._mapped._chunk_size is None:
+            # Not as one chunk, whose slice of the batch a trace would record.
+            yield self._mapped(*args, **kwargs)
+        else:
+            yield from self._mapped.chunks(args, kwargs)
 
     def _clip_and_sum(self, grads: list[Tensor], losses: Tensor) -> tuple[list[Tensor], Tensor]:
         double = any(grad.dtype in (torch.float64, torch.complex128) for grad in grads)
         dtype = torch.float64 if double else torch.float32
         shapes = [grad.shape[1:] for grad in grads]
-        # Popped, so that each gradient is freed as soon as it has been used.
-        values = [_value_of(grads.pop(0)) for _ in shapes]
+        values = [_value_of(grad) for grad in grads]
+        grads.clear()
         columns = [_norms(value, dtype).to(losses.device, dtype) for value in values]
         norms = row_norms(torch.stack(columns or [torch.zeros_like(losses, dtype=dtype)], 1))
         scales = _scales(norms, self._max_norm)
+        # Popped, so that each gradient is freed once it has been used.
         sums = [_weighted_sum(values.pop(), scales).view(shape) for shape in reversed(shapes)]
         return sums[::-1], norms
+
+
+def _pin_batch_size(inputs: list[tuple[Any, int]], size: int) -> None:
+    """Makes a trace refuse any other size: its fixed chunks would leave the last examples out."""
+    for leaf, dim in inputs:
+        if isinstance(leaf, Tensor):
+            leaf.split_with_sizes([size], dim)
 
 
 def _value_of(grad: Tensor) -> Factored | Tensor:

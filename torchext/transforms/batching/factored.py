@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from torchext.transforms.batching.norms import row_norms
+from torchext.transforms.batching.snapshots import snapshot
 
 # Elements of scratch space that an operation may take at a time.
 _SCRATCH = 1 << 19
@@ -49,7 +50,7 @@ class Factored:
     @classmethod
     def product(cls, left: Tensor, right: Tensor, rows: int, columns: int) -> Self:
         """Of the factors as they are now, whoever writes to them later."""
-        term = Term(_snapshot(left), _snapshot(right))
+        term = Term(snapshot(left), snapshot(right))
         return cls((term,), rows, columns, term.dtype)
 
     def __len__(self) -> int:
@@ -197,18 +198,6 @@ def _is_ids(factor: Tensor) -> bool:
 
 def _is_low(dtype: torch.dtype) -> bool:
     return dtype.itemsize < 4
-
-
-def _snapshot(factor: Tensor) -> Tensor:
-    """A copy, in which what was broadcast still is.
-
-    A version counter would miss a write through `.data`, and could only refuse. Copy-on-write
-    changes the storage of the user's own tensor, in a way that is not safe beside other threads.
-    """
-    if 0 not in factor.stride():
-        return factor.clone()
-    distinct = tuple(slice(None if stride else 1) for stride in factor.stride())
-    return factor[distinct].clone().expand_as(factor)
 
 
 def _merged(terms: tuple[Term, ...]) -> list[Term]:

@@ -87,8 +87,8 @@ def _hook_checkpoints() -> None:
         initialize(self, *args, **kwargs)
         self.recompute_fn = _in_present_mode(self.recompute_fn)
 
-    reentrant.forward = staticmethod(forward)  # type: ignore[method-assign,assignment]
-    frame.__init__ = __init__  # type: ignore[method-assign,assignment]
+    reentrant.forward = staticmethod(forward)  # type: ignore[method-assign]
+    frame.__init__ = __init__  # type: ignore[method-assign]
 
 
 @functools.cache

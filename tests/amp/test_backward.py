@@ -141,3 +141,20 @@ def test_a_hook_in_the_recomputed_graph_may_switch_autocast_on(layer, x, run):
         y = run(block, x.clone().requires_grad_())
     y.sum().backward()
     assert seen == [BF16]
+
+
+@pytest.mark.parametrize("run", [reentrant, non_reentrant], ids=["reentrant", "non-reentrant"])
+@pytest.mark.parametrize("where", ["around", "inside"])
+def test_with_compiled_code(layer, x, run, where):
+    def compiled(func):
+        return torch.compile(func, backend="aot_eager")
+
+    def block(t):
+        return layer(t).sin()
+
+    torch.compiler.reset()
+    want = gradients(block(x.requires_grad_()), [layer.weight])
+    with autocast("cpu", policy=PRECISE):
+        y = compiled(lambda t: run(block, t))(x) if where == "around" else run(compiled(block), x)
+    y.sin().sum().backward()
+    assert_close((layer.weight.grad,), want)

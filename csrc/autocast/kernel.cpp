@@ -198,6 +198,7 @@ void pass_on(const OperatorHandle& op, const Facts& facts, DispatchKeySet ks, St
 
 void kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   const Facts& facts = OperatorTable<Facts>::lookup(op);
+  note_nesting();
   const bool of_interest = facts.name.listed || anyone_detects_overflow();
   const Region* current = of_interest ? current_region() : nullptr;
   if (!current) {

@@ -1,8 +1,17 @@
 """A GPU's backward passes run on a thread of the device's. This has a CPU's do the same."""
 
+import ctypes
 import threading
 
 import torch
+
+
+def _python_thread():
+    if threading.current_thread() is not threading.main_thread():
+        # A device's thread keeps its Python state. One of the pool would drop it after each call,
+        # and any exception with it.
+        ctypes.pythonapi.PyGILState_Ensure()
+    return threading.get_ident()
 
 
 def as_on_a_gpu(body):
@@ -20,7 +29,7 @@ def as_on_a_gpu(body):
 
     def nest(_=None):
         threads = []
-        backward_calling(lambda _: threads.append(threading.get_ident()))
+        backward_calling(lambda _: threads.append(_python_thread()))
         if threads == [threading.get_ident()]:
             return backward_calling(nest)
         try:

@@ -58,7 +58,9 @@ def test_where_no_policy_can_help():
     assert "aten::copy_" in complaint(lambda: garbage.copy_(BIG * BIG))
 
 
-def test_in_backward():
+def test_in_backward(request):
+    if request.config.getoption("--device-threads"):
+        pytest.skip("a device's thread has no Python caller to name")
     w = torch.ones(2, 2, requires_grad=True)
     assert_expected_inline(
         complaint(lambda: ((BIG @ w).float() * 300).sum().backward()),

@@ -13,6 +13,9 @@ class DerivativeLevel : public Level {
   void run(Frame& frame, c10::function_ref<void()> body) final;
   void front(const Step& step, DispatchKeySet ks) final;
   void back(const Step& step) final;
+  bool prepare_to_record(const Tensor& input) const final {
+    return Wrapper::of(input, *this) && input.requires_grad() && c10::GradMode::is_enabled();
+  }
 
  private:
   // With autograd switched on, and `frame` current.

@@ -188,14 +188,19 @@ void TransparentLevel::front(const Step& step, DispatchKeySet ks) {
   if (!recording) {
     return AutogradCall::skip_recording(step, Graph::kCallers, ks);
   }
-  if (examples()) {
-    for_each_tensor(step.arguments(), [&](const Tensor& tensor) { connect_leaf(tensor, *this); });
-  }
+  for_each_tensor(step.arguments(), [&](const Tensor& tensor) { prepare_to_record(tensor); });
   for (const int i : step.schema.targets) {
     // The write gives these new history.
     for_each_tensor(step.arguments()[i], [&](const Tensor& t) { note_hooks(*Wrapper::of(t)); });
   }
   AutogradCall::record(step, Graph::kCallers, ks);
+}
+
+bool TransparentLevel::prepare_to_record(const Tensor& input) const {
+  if (records(input) && examples()) {
+    connect_leaf(input, *this);
+  }
+  return records(input);
 }
 
 Tensor TransparentLevel::wrap_input(const Tensor& value, bool batched) {

@@ -24,6 +24,7 @@ class TransparentLevel : public Level {
   void run(Frame& frame, c10::function_ref<void()> body) override;
   void stopped() override;
   void front(const Step& step, DispatchKeySet ks) override;
+  bool prepare_to_record(const Tensor& input) const override;
   Tensor wrap_input(const Tensor& value, bool batched) override;
   void wrapper_died(const Wrapper& wrapper) override { note_hooks(wrapper); }
 

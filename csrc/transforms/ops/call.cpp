@@ -1,6 +1,7 @@
 #include "transforms/ops/call.h"
 
-#include "transforms/ops/step.h"
+#include "transforms/ops/schema.h"
+#include "transforms/value/wrapper.h"
 
 namespace torchext {
 namespace {
@@ -16,17 +17,19 @@ bool may_need_gradient(const Tensor& value) {
          any_layer(value, [](const Tensor& layer) { return layer.requires_grad(); });
 }
 
-Call::Call(const Step& step, const SymInt& batch_size, Randomness randomness)
-    : op(step.op),
+Call::Call(const OperatorHandle& op, const Schema& schema, Stack& stack, const Level& level,
+           const SymInt& batch_size, Randomness randomness)
+    : op(op),
       batch_size(batch_size),
       randomness(randomness),
-      step_(step),
-      stack_(step.stack),
-      arity_(step.schema.arity),
+      schema_(schema),
+      level_(level),
+      stack_(stack),
+      arity_(schema.arity),
       base_(stack_.size() - arity_) {}
 
 bool Call::in_place() const {
-  return !step_.schema.targets.empty() && step_.schema.targets[0] == 0;
+  return !schema_.targets.empty() && schema_.targets[0] == 0;
 }
 
 int Call::find(std::string_view name) const {
@@ -38,13 +41,13 @@ bool Call::is_tensor(size_t i) const {
 }
 
 Operand Call::operand(size_t i) const {
-  return to_operand(stack_[base_ + i], step_.level);
+  return to_operand(stack_[base_ + i], level_);
 }
 
 std::vector<Operand> Call::operands(size_t i) const {
   std::vector<Operand> found;
   for (const IValue& item : stack_[base_ + i].toListRef()) {
-    found.push_back(to_operand(item, step_.level));
+    found.push_back(to_operand(item, level_));
   }
   return found;
 }
@@ -70,7 +73,7 @@ Shape Call::batch_of(SymIntArrayRef shape) const {
 
 void Call::run() {
   edit_tensors(last(stack_, arity_), [&](Tensor& tensor) {
-    if (const Wrapper* wrapper = Wrapper::of(tensor, step_.level)) {
+    if (const Wrapper* wrapper = Wrapper::of(tensor, level_)) {
       tensor = Tensor(wrapper->value());
     }
   });

@@ -11,7 +11,8 @@
 
 namespace torchext {
 
-struct Step;
+class Level;
+struct Schema;
 
 enum class Randomness { kError, kSame, kDifferent };
 
@@ -76,15 +77,16 @@ class C10_EXPORT Call {
   virtual void decides_check(const Tensor& verdict, bool passing) const = 0;
 
  protected:
-  Call(const Step& step, const SymInt& batch_size, Randomness randomness);
+  Call(const OperatorHandle& op, const Schema& schema, Stack& stack, const Level& level,
+       const SymInt& batch_size, Randomness randomness);
   ~Call() = default;
 
   // Throws the signal that abandons the run.
   virtual void split_into_examples(const std::string& reason) const = 0;
 
-  const Step& step_;
-
  private:
+  const Schema& schema_;
+  const Level& level_;
   Stack& stack_;
   const size_t arity_, base_;
   uint64_t shared_results_ = 0;

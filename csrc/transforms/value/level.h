@@ -68,6 +68,8 @@ class Level : public std::enable_shared_from_this<Level> {
 
   virtual void front(const Step& step, DispatchKeySet ks) = 0;
   virtual void back(const Step& step) = 0;
+  // For a node that is made by hand: whether the level's graph is to have one for a use of `input`.
+  virtual bool prepare_to_record(const Tensor& input) const = 0;
 
   // ---- Wrappers. The defaults are in `wrapper.cpp`.
 
@@ -99,6 +101,8 @@ class Level : public std::enable_shared_from_this<Level> {
   const char* const name;
   const int64_t id = next_id_++;
   std::atomic<int> runs{0};
+  // Whether any of its wrappers holds only some of the examples.
+  std::atomic<bool> narrowed{false};
   // How often a wrapper of this level was asked for memory that it could not show.
   std::atomic<int> memory_refusals{0};
 

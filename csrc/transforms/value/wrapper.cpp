@@ -80,6 +80,7 @@ void Wrapper::release_resources() {
   unlink();
   value_.reset();
   lineage.reset();
+  subset.reset();
   TensorImpl::release_resources();
 }
 
@@ -163,6 +164,7 @@ void Wrapper::dissolve() {
   refresh_numel();
   value_.reset();
   lineage.reset();
+  subset.reset();
   level_.reset();
 }
 
@@ -174,6 +176,7 @@ void Wrapper::sink() {
   level_ = other.level_;
   value_ = other.value_;
   fresh = other.fresh;
+  subset = other.subset;
   lineage = level_->lineage_of(other);
   link();
 }
@@ -217,6 +220,7 @@ c10::intrusive_ptr<c10::TensorImpl> Wrapper::shallow_copy_and_detach(
   copy->version_counter_ = version;
   copy->fresh = fresh;
   copy->drawn = drawn;
+  copy->subset = subset;
   copy->lineage = level_->lineage_of(const_cast<Wrapper&>(*this));
   if (is_for_data(mutable_metadata)) {
     level_->cut_history(*copy);
@@ -237,6 +241,7 @@ void Wrapper::shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& impl) {
   auto& other = static_cast<Wrapper&>(*impl);
   rebind(other.value(), other.batched());
   fresh = other.fresh;
+  subset = other.subset;
   lineage = level_->lineage_of(other);
 }
 

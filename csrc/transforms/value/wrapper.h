@@ -19,6 +19,9 @@
 
 namespace torchext {
 
+struct Subset;
+using SubsetPtr = std::shared_ptr<Subset>;
+
 class Wrapper final : public c10::TensorImpl {
  public:
   Wrapper(LevelPtr level, Tensor value, bool batched);
@@ -50,6 +53,8 @@ class Wrapper final : public c10::TensorImpl {
   bool fresh = false;
   // Set while this wrapper is fresh, has no batch dimension yet, and shares memory with another.
   LineagePtr lineage;
+  // The examples that it was made for; null for all.
+  SubsetPtr subset;
   // Depends on random numbers that were drawn for each example.
   bool drawn = false;
 

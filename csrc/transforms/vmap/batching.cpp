@@ -41,7 +41,10 @@ struct Dependence {
 class BatchedCall final : public Call {
  public:
   BatchedCall(const Step& step, VmapLevel& level, bool drawn)
-      : Call(step, level.batch_size, level.randomness), level_(level), drawn_(drawn) {}
+      : Call(step.op, step.schema, step.stack, level, level.batch_size, level.randomness),
+        step_(step),
+        level_(level),
+        drawn_(drawn) {}
 
   void loop() override { Loop(step_, *this).run(); }
   void decompose(const Decomposition& body) override;
@@ -67,6 +70,7 @@ class BatchedCall final : public Call {
     level_.splitter.split(Tensor(), reason);
   }
 
+  const Step& step_;
   VmapLevel& level_;
   const bool drawn_;
 };
@@ -125,7 +129,7 @@ void prepare_write(const Step& step, VmapLevel& level, Dependence dependence, co
                 "`, a tensor from outside the mapped function that all examples share. Create "
                 "it inside the function, pass it as a mapped argument (for BatchNorm "
                 "statistics: stack the buffers), or use the out-of-place operator.");
-    if (!gain_batch_dimension(*wrapper, step.frame)) {
+    if (!gain_batch_dimension(*wrapper, step.frame, level.batch_size)) {
       level.splitter.split(Tensor(), "a tensor whose memory is shared gets per-example values");
     }
   }

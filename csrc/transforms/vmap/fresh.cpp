@@ -59,7 +59,7 @@ void pin_lineage(Wrapper& wrapper) {
   }
 }
 
-bool gain_batch_dimension(Wrapper& wrapper, Frame& frame) {
+bool gain_batch_dimension(Wrapper& wrapper, Frame& frame, const SymInt& batch_size) {
   const auto root = LineagePtr::reclaim_copy(root_of(wrapper));
   // Memory that torch cannot resize came from elsewhere, as by `from_numpy`.
   const Tensor plain = innermost(root->value);
@@ -74,7 +74,7 @@ bool gain_batch_dimension(Wrapper& wrapper, Frame& frame) {
     // The write may be under `no_grad`, but the history so far must survive it.
     c10::AutoGradMode recording(true);
     Descend below(frame);
-    copies = replicate(root->value, *frame.level->examples());
+    copies = replicate(root->value, batch_size);
   }
   spread(*root, std::move(copies), frame);
   return true;

@@ -10,6 +10,6 @@ void pin_lineage(Wrapper& wrapper);
 
 // Gives a fresh wrapper, and all that shares its memory, a copy of its value for each example.
 // Returns false, with nothing done, if they cannot move.
-bool gain_batch_dimension(Wrapper& wrapper, Frame& frame);
+bool gain_batch_dimension(Wrapper& wrapper, Frame& frame, const SymInt& batch_size);
 
 }  // namespace torchext

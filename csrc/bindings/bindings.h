@@ -41,6 +41,7 @@ py::object call_inside(Scope&& scope, py::handle function, py::handle args,
 void bind_callbacks(py::module_& m);
 void bind_hooks(py::module_& m);
 void bind_levels(py::module_& m);
+void bind_regions(py::module_& m);
 void bind_thread(py::module_& m);
 void bind_wrappers(py::module_& m);
 

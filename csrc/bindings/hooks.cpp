@@ -6,7 +6,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/bindings.h"
-#include "transforms/vmap/level.h"
+#include "transforms/vmap/examples.h"
 #include "transforms/vmap/subscript.h"
 
 namespace torchext {

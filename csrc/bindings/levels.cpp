@@ -1,4 +1,5 @@
 // The kinds of level, as Python sees them.
+#include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/bindings.h"
@@ -73,6 +74,12 @@ std::optional<SymInt> common_size(const py::list& leaves, const py::list& dims) 
   return size;
 }
 
+void check_whole(const Level& level, const Tensor& output) {
+  TORCH_CHECK(!subset_of(output, level),
+              "vmap: the function returns a tensor that a branch of cond or while_loop made for "
+              "only some of the examples. Return it from that branch, and do not keep it aside.");
+}
+
 // In `leaves`, each tensor that has a dimension in `dims` becomes its value, if that is batched.
 // Returns the positions of all the other leaves.
 py::list peel_batched(const Level& level, py::list leaves, const py::list& dims) {
@@ -80,6 +87,9 @@ py::list peel_batched(const Level& level, py::list leaves, const py::list& dims)
   for (size_t i = 0; i < leaves.size(); ++i) {
     const bool mapped = !dims[i].is_none() && THPVariable_Check(leaves[i].ptr());
     const Operand operand = mapped ? peel(level, THPVariable_Unpack(leaves[i].ptr())) : Operand();
+    if (operand.batched && level.narrowed) {
+      check_whole(level, THPVariable_Unpack(leaves[i].ptr()));
+    }
     if (operand.batched) {
       leaves[i] = operand.value;
     } else {
@@ -105,7 +115,9 @@ py::object take_split(VmapLevel& level) {
   if (!split) {
     return py::none();
   }
-  return py::make_tuple(split->keys, split->reason,
+  const auto& [rows, subset] = split->keys;
+  const Tensor places = subset ? subset->places() : Tensor();
+  return py::make_tuple(subset && !places.defined() ? Tensor() : rows, places, split->reason,
                         py::make_tuple(split->site.file, split->site.line));
 }
 
@@ -115,12 +127,31 @@ void bind_vmap(py::module_& m) {
       .value("same", Randomness::kSame)
       .value("different", Randomness::kDifferent);
   py::class_<Seeds, std::shared_ptr<Seeds>>(m, "Seeds", py::module_local()).def(py::init());
+  py::class_<Tape, std::shared_ptr<Tape>>(m, "Tape", py::module_local())
+      .def(py::init())
+      .def("play", &Tape::play);
   LevelClass<VmapLevel, Level>(m, "VmapLevel", py::module_local())
-      .def_property_readonly("batch_size", [](VmapLevel& self) { return self.batch_size; })
+      .def_property_readonly("batch_size",
+                             [](VmapLevel& self) { return self.size_of(self.open_region()); })
       .def_property_readonly("randomness", [](VmapLevel& self) { return self.randomness; })
-      .def_readonly("outside_write", &VmapLevel::outside_write)
+      .def_readonly("has_read_draws", &VmapLevel::has_read_draws)
+      .def_property_readonly("narrowed", [](VmapLevel& self) { return self.narrowed.load(); })
+      .def_readwrite("tape", &VmapLevel::tape)
+      .def_property_readonly("has_written", [](VmapLevel& self) { return !self.undo_log.empty(); })
+      .def_property_readonly("irreversible_write",
+                             [](VmapLevel& self) { return self.undo_log.irreversible(); })
+      .def("undo_writes", raising([](VmapLevel& self) { self.undo_log.undo(); }))
+      .def("rewind_generators", raising([](VmapLevel& self) { self.seeds->rewind(); }))
+      .def("note_error", raising([](VmapLevel& self) { self.note_error(); }))
+      .def("each_example", raising([](VmapLevel& self) {
+             Descend below_all;
+             return wrap_fresh(self.shared(), at::empty_symint({self.batch_size}, at::kBool), true);
+           }))
+      .def("allow_split", [](VmapLevel& self) { self.splitter.reopen(); })
+      .def("split",
+           raising([](VmapLevel& self, const std::string& reason) { self.splitter.split(reason); }))
       .def_readonly("refused_memory", &VmapLevel::refused_memory)
-      .def("take_split", take_split)
+      .def("take_split", raising(take_split))
       .def("peel_batched", raising([](VmapLevel& self, py::list leaves, const py::list& dims) {
              return peel_batched(self, std::move(leaves), dims);
            }));

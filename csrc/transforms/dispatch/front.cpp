@@ -3,6 +3,8 @@
 #include "transforms/autograd/adapted_hooks.h"
 #include "transforms/autograd/kernels.h"
 #include "transforms/autograd/lazy_zeros.h"
+#include "transforms/vmap/alone.h"
+#include "transforms/vmap/narrowing.h"
 
 namespace torchext {
 namespace {
@@ -65,6 +67,7 @@ void front_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   }
   Frame* frame = current_frame();
   drop_ended_levels(last(*stack, known.schema.arity), frame);
+  ExampleAlone::watch(op, known.schema, last(*stack, known.schema.arity));
   if (!frame) {
     // The backward pass of a level that has ended comes here, and may be differentiated too.
     if (!avoid_faulty_derivative(op, known.rules, *stack)) {
@@ -84,9 +87,12 @@ void front_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   if (detours.saved_tensor_hooks) {
     hooks.emplace(*frame);
   }
-  if (!avoid_faulty_derivative(op, known.rules, *stack)) {
-    frame->level->front(Step(op, known, *stack, *frame), ks);
+  const Step step(op, known, *stack, *frame);
+  if (avoid_faulty_derivative(op, known.rules, *stack) ||
+      (has_regions(frame) && narrow_arguments(step))) {
+    return;
   }
+  frame->level->front(step, ks);
 }
 
 }  // namespace torchext

@@ -3,6 +3,7 @@
 #include "core/keys.h"
 #include "core/operators.h"
 #include "transforms/dispatch/front.h"
+#include "transforms/vmap/alone.h"
 #include "transforms/vmap/deferral.h"
 #include "transforms/vmap/level.h"
 #include "transforms/vmap/unobserved.h"
@@ -18,7 +19,7 @@ VmapLevel* level_with_nothing_to_add(const OperatorHandle& op, DispatchKeySet ks
   }
   const Rules& rules = Operator::of(op).rules;
   const bool straight = rules.pointwise && !rules.intercept && rules.faulty == Faulty::kNever &&
-                        !is_accumulating() && !level->tracks_draws() && !level->is_empty() &&
+                        !is_accumulating() && !level->is_empty() &&
                         !(rules.deferring_rule && deferral_at(*frame) == Deferral::kAll);
   return straight ? level : nullptr;
 }
@@ -26,7 +27,7 @@ VmapLevel* level_with_nothing_to_add(const OperatorHandle& op, DispatchKeySet ks
 // Is shown each argument in turn.
 class Survey {
  public:
-  explicit Survey(const Level& level) : level_(level) {}
+  explicit Survey(const VmapLevel& level) : level_(level) {}
 
   void add(const at::Scalar&) {}
   void add(const Tensor& tensor) {
@@ -35,21 +36,26 @@ class Survey {
       fits_ &= tensor.defined() && tensor.unsafeGetTensorImpl()->is_wrapped_number();
       return;
     }
-    // A scalar example would promote differently once it is a vector.
-    const int64_t rank = wrapper->value().dim();
-    fits_ &= wrapper->batched() && !VmapLevel::records(tensor) && VmapLevel::rules_accept(tensor) &&
-             rank >= 2 && (rank_ < 0 || rank == rank_);
-    rank_ = rank;
+    const Tensor& value = wrapper->value();
+    first_ = first_ ? first_ : &value;
+    // Examples with no dimensions would promote differently once they are vectors.
+    const bool alike = value.dim() == first_->dim() &&
+                       (value.dim() > 1 ||
+                        (value.dtype() == first_->dtype() && value.device() == first_->device()));
+    fits_ &= alike && wrapper->batched() && level_.is_open(wrapper->subset) &&
+             !VmapLevel::records(tensor) && VmapLevel::rules_accept(tensor);
+    drawn_ |= wrapper->drawn;
     unobserved_ &= is_unobserved(wrapper->value());
   }
 
-  bool fits() const { return fits_ && rank_ >= 0; }
+  bool fits() const { return fits_ && first_; }
+  bool drawn() const { return drawn_; }
   bool unobserved() const { return unobserved_; }
 
  private:
-  const Level& level_;
-  int64_t rank_ = -1;
-  bool fits_ = true, unobserved_ = true;
+  const VmapLevel& level_;
+  const Tensor* first_ = nullptr;
+  bool fits_ = true, unobserved_ = true, drawn_ = false;
 };
 
 const at::Scalar& physical(const at::Scalar& number) {
@@ -58,6 +64,21 @@ const at::Scalar& physical(const at::Scalar& number) {
 const Tensor& physical(const Tensor& tensor) {
   const Wrapper* wrapper = Wrapper::of(tensor);
   return wrapper ? wrapper->value() : tensor;
+}
+
+bool is_wrapper(const at::Scalar&) {
+  return false;
+}
+bool is_wrapper(const Tensor& tensor) {
+  return Wrapper::of(tensor);
+}
+
+// With no level, whether the front would only pass the call on.
+template <class... Args>
+bool is_plain_call(const OperatorHandle& op, const Args&... args) {
+  const Operator& known = Operator::of(op);
+  return !(is_wrapper(args) || ...) && known.rules.faulty == Faulty::kNever &&
+         !ExampleAlone::cares_about(known.schema);
 }
 
 template <class... Args>
@@ -74,6 +95,11 @@ class Kernel : public c10::OperatorKernel {
 
   Tensor operator()(DispatchKeySet ks, const Args&... args) {
     Frame* frame = current_frame();
+    if (!frame && takes(Shortcut::kPlainPointwise) && is_plain_call(op_, args...)) {
+      // An example that runs alone, and that has nothing here to be watched for.
+      c10::impl::ExcludeDispatchKeyGuard below(keys::kFront);
+      return op_.redispatch(ks & DispatchKeySet(DispatchKeySet::FULL_AFTER, keys::kFront), args...);
+    }
     if (VmapLevel* level = level_with_nothing_to_add(op_, ks, frame)) {
       Survey survey(*level);
       (survey.add(args), ...);
@@ -84,7 +110,11 @@ class Kernel : public c10::OperatorKernel {
           below.exclude(unobserved ? kTorchAutograd : DispatchKeySet());
           return op_.call(physical(args)...);
         });
-        return wrap_fresh(frame->level, std::move(result), /*batched=*/true);
+        result = wrap_fresh(frame->level, std::move(result), /*batched=*/true);
+        auto& wrapper = static_cast<Wrapper&>(*result.unsafeGetTensorImpl());
+        wrapper.subset = level->open_region();
+        wrapper.drawn = survey.drawn();
+        return result;
       }
     }
     return front_.call<Tensor, const Args&...>(op_, ks, args...);

@@ -1,7 +1,5 @@
 // The back of a vmap level: what an operator's writes and draws mean for the batch, and how it is
 // computed for every example.
-#include <c10/core/impl/TorchDispatchModeTLS.h>
-
 #include "transforms/ops/back.h"
 #include "transforms/vmap/deferral.h"
 #include "transforms/vmap/fresh.h"
@@ -12,6 +10,40 @@
 namespace torchext {
 namespace {
 
+// The front has narrowed the arguments to this subset, unless the call is a view.
+SubsetPtr find_subset(const Step& step, VmapLevel& level) {
+  if (step.schema.is_view() && step.arguments()[step.schema.viewed].isTensor()) {
+    return subset_of(step.arguments()[step.schema.viewed].toTensor(), level);
+  }
+  SubsetPtr subset = level.subset_for(step.arguments());
+  const auto is_astray = [&](const Tensor& tensor) {
+    return step.ours(tensor) && is_batched(tensor) && step.ours(tensor)->subset != subset;
+  };
+  if (any_tensor(step.arguments(), is_astray)) {
+    level.splitter.split(c10::str(name_of(step.op), " cannot run on only some of the examples"));
+  }
+  return subset;
+}
+
+Randomness prepare_to_draw(const Step& step, VmapLevel& level, const SubsetPtr& subset) {
+  if (level.randomness == Randomness::kError) {
+    refuse_to_draw(step.op);
+  }
+  const at::Generator generator = generator_of(step.arguments());
+  level.seeds->remember(generator);
+  if (level.randomness == Randomness::kDifferent &&
+      std::ranges::find(level.seeded, generator) == level.seeded.end()) {
+    return Randomness::kDifferent;
+  }
+  TORCH_CHECK(level.randomness != Randomness::kSame || level.seeds->complete(),
+              "vmap: randomness=\"same\" needs the generator's state, which cannot be read here.");
+  if (subset) {
+    // Each example's generator moves only with its own draws.
+    level.splitter.split("a branch draws random numbers that all examples share");
+  }
+  return Randomness::kSame;
+}
+
 // How the results of a call depend on the example.
 struct Dependence {
   Dependence(const Step& step, VmapLevel& level) {
@@ -21,58 +53,65 @@ struct Dependence {
         return wrapper && test(*wrapper);
       });
     };
+    subset = level.narrowed ? find_subset(step, level) : nullptr;
     drawing = step.schema.random && draws(step.op, step.arguments());
-    if (drawing) {
-      prepare_to_draw(step, level.randomness, level.seeds.get());
-      drawn = level.randomness == Randomness::kDifferent;
-      level.has_drawn |= drawn;
-    }
+    randomness = drawing ? prepare_to_draw(step, level, subset) : level.randomness;
+    drawn = draws_for_each();
+    level.has_drawn |= drawn;
     per_example = drawn || any_wrapper(std::mem_fn(&Wrapper::batched));
-    drawn = drawn || (level.tracks_draws() && any_wrapper(std::mem_fn(&Wrapper::drawn)));
+    drawn = drawn || (level.has_drawn && any_wrapper(std::mem_fn(&Wrapper::drawn)));
   }
 
+  bool draws_for_each() const { return drawing && randomness == Randomness::kDifferent; }
+
+  // The examples that it is for.
+  SubsetPtr subset;
   bool per_example;
-  // The call itself draws random numbers.
+  // The call itself draws random numbers, in this way.
   bool drawing;
+  Randomness randomness;
   // On numbers drawn for each example, by this call or an earlier one.
-  bool drawn = false;
+  bool drawn;
 };
 
 class BatchedCall final : public Call {
  public:
-  BatchedCall(const Step& step, VmapLevel& level, bool drawn)
-      : Call(step.op, step.schema, step.stack, level, level.batch_size, level.randomness),
+  BatchedCall(const Step& step, VmapLevel& level, const Dependence& dependence)
+      : Call(step.op, step.schema, step.stack, level, level.size_of(dependence.subset),
+             dependence.randomness),
         step_(step),
         level_(level),
-        drawn_(drawn) {}
+        dependence_(dependence) {}
 
   void loop() override { Loop(step_, *this).run(); }
   void decompose(const Decomposition& body) override;
 
   void require_agreement(const Tensor& keys, const char* reason) const override {
-    level_.splitter.require_agreement(keys, drawn_, reason);
+    if (dependence_.drawn) {
+      level_.read_draws();
+    }
+    level_.splitter.require_agreement({keys, dependence_.subset}, reason);
   }
 
   void stands_in_for_view(const Tensor& copy, const Tensor& source) const override {
-    level_.view_copies.add(copy, source, Tensor());
+    level_.view_copies.add(copy, source, {});
   }
 
   void decides_check(const Tensor& verdict, bool passing) const override {
     // Under a tracer the verdict has no value, and the caller's own read will say so.
-    const bool has_value = !c10::impl::dispatch_mode_enabled() && !verdict.is_meta();
-    if (has_value && batch_size > 1 && verdict.item<bool>() != passing) {
-      level_.splitter.note_error();
+    if (has_values(verdict) && verdict.item<bool>() != passing) {
+      level_.note_error();
     }
   }
 
  private:
   void split_into_examples(const std::string& reason) const override {
-    level_.splitter.split(Tensor(), reason);
+    level_.splitter.split(reason);
   }
 
   const Step& step_;
   VmapLevel& level_;
-  const bool drawn_;
+  const Dependence& dependence_;
 };
 
 void BatchedCall::decompose(const Decomposition& body) {
@@ -80,16 +119,21 @@ void BatchedCall::decompose(const Decomposition& body) {
   const LevelPtr& level = step_.frame.level;
   edit_tensors(step_.arguments(), [&](Tensor& tensor) {
     if (const Wrapper* wrapper = step_.ours(tensor)) {
-      const bool fresh = wrapper->fresh, drawn = wrapper->drawn;
-      tensor = wrap(level, wrapper->value(), wrapper->batched());
-      Wrapper::of(tensor)->fresh = fresh && is_batched(tensor);
-      Wrapper::of(tensor)->drawn = drawn;
+      Tensor twin = wrap(level, wrapper->value(), wrapper->batched());
+      Wrapper::of(twin)->fresh = wrapper->fresh && wrapper->batched();
+      Wrapper::of(twin)->drawn = wrapper->drawn;
+      Wrapper::of(twin)->subset = wrapper->subset;
+      tensor = std::move(twin);
     } else if (tensor.requires_grad()) {
       tensor = wrap(level, tensor, /*batched=*/false);
     }
   });
   {
     FrameScope scope(share(&step_.frame));
+    std::optional<VmapLevel::Reopened> region;
+    if (level_.narrowed) {
+      region.emplace(level_, dependence_.subset);
+    }
     body(op, step_.stack);
   }
   for (size_t i = 0; i < results().size(); ++i) {
@@ -118,8 +162,22 @@ void prepare_resize(const Step& step) {
   }
 }
 
-void prepare_write(const Step& step, VmapLevel& level, Dependence dependence, const Tensor& target,
-                   int position) {
+void save_for_undo(const Step& step, VmapLevel& level, const Tensor& target) {
+  if (step.schema.reshapes_in_place) {
+    return level.undo_log.give_up(step.op);
+  }
+  // An argument is saved whole, and so only once, however many of its views are written.
+  const Tensor base = base_of(target);
+  const Tensor value = operand_of(step.ours(base) ? base : target, level).value;
+  const bool differentiated = any_tensor(step.arguments(), [&](const Tensor& tensor) {
+    IValue below(operand_of(tensor, level).value);
+    return is_differentiated({&below, 1});
+  });
+  level.undo_log.save(step.op, value, differentiated, step.frame);
+}
+
+void prepare_write(const Step& step, VmapLevel& level, const Dependence& dependence,
+                   const Tensor& target, int position) {
   level.check_view_copies(target);
   Wrapper* wrapper = step.ours(target);
   const bool fresh = wrapper && wrapper->fresh;
@@ -129,21 +187,21 @@ void prepare_write(const Step& step, VmapLevel& level, Dependence dependence, co
                 "`, a tensor from outside the mapped function that all examples share. Create "
                 "it inside the function, pass it as a mapped argument (for BatchNorm "
                 "statistics: stack the buffers), or use the out-of-place operator.");
-    if (!gain_batch_dimension(*wrapper, step.frame, level.batch_size)) {
-      level.splitter.split(Tensor(), "a tensor whose memory is shared gets per-example values");
+    if (!gain_batch_dimension(*wrapper, step.frame, level.size_of(dependence.subset))) {
+      level.splitter.split("a tensor whose memory is shared gets per-example values");
     }
   }
   if (dependence.drawn && wrapper) {
     Wrapper* base = step.ours(base_of(target));
     wrapper->drawn = (base ? base : wrapper)->drawn = true;
   }
-  if (!fresh && level.outside_write.empty() && !target.is_meta()) {
-    level.outside_write = name_of(step.op);
+  if (!fresh && !target.is_meta() && level.splitter.can_split()) {
+    save_for_undo(step, level, target);
   }
 }
 
 // One call serves all examples. A view of a fresh tensor remembers how it was made.
-void compute_once(const Step& step, Back& back) {
+void compute_once(const Step& step, const SubsetPtr& subset, Back& back) {
   LineagePtr parent;
   Stack arguments;
   if (Wrapper* source = step.ours(back.viewed()); source && step.schema.viewed == 0) {
@@ -154,8 +212,9 @@ void compute_once(const Step& step, Back& back) {
   back.pass_down();
   size_t index = 0;
   back.edit_results([&](size_t, Tensor& result) {
-    if (Wrapper* wrapper = back.wrap(result); wrapper && parent) {
-      wrapper->lineage = Lineage::view(parent, step.op, arguments, index++);
+    if (Wrapper* wrapper = back.wrap(result)) {
+      wrapper->subset = subset;
+      wrapper->lineage = parent ? Lineage::view(parent, step.op, arguments, index++) : LineagePtr();
     }
   });
 }
@@ -177,7 +236,7 @@ void apply_rule(const Step& step, const VmapLevel& level, bool drawing, Call& ca
   if (try_to_defer(step, call)) {
     return;
   }
-  if (drawing && level.randomness == Randomness::kSame && schema.aten) {
+  if (drawing && call.randomness == Randomness::kSame && schema.aten) {
     draw_same(step, call);
   } else if (rules.rule) {
     if (rules.pure && is_unobserved(step.arguments(), step.frame)) {
@@ -191,16 +250,30 @@ void apply_rule(const Step& step, const VmapLevel& level, bool drawing, Call& ca
   }
 }
 
-void compute_for_each(const Step& step, VmapLevel& level, Dependence dependence, Back& back) {
-  BatchedCall call(step, level, dependence.drawn);
+void compute_for_each(const Step& step, VmapLevel& level, const Dependence& dependence,
+                      Back& back) {
+  BatchedCall call(step, level, dependence);
+  std::vector<Tensor> taped;
+  const bool tapes = level.tape && dependence.draws_for_each();
+  if (tapes) {
+    step.for_each_written([&](const Tensor& t, int) { taped.push_back(step.ours(t)->value()); });
+  }
   const auto compute = [&] { apply_rule(step, level, dependence.drawing, call); };
   // A view fails on shapes alone, and so for every example alike.
   step.schema.is_view() ? compute() : level.noting_errors(compute);
   back.edit_results([&](size_t i, Tensor& result) {
     if (Wrapper* wrapper = back.wrap(result, !call.is_shared(i))) {
       wrapper->drawn = dependence.drawn && !call.is_shared(i);
+      wrapper->subset = dependence.subset;
+      if (tapes && wrapper->batched()) {
+        taped.push_back(wrapper->value());
+      }
     }
   });
+  if (tapes) {
+    Descend below(step.frame);
+    level.tape->pass(step.op, taped, dependence.subset);
+  }
 }
 
 }  // namespace
@@ -218,7 +291,7 @@ void VmapLevel::back(const Step& step) {
   });
   Back back(step);
   dependence.per_example ? compute_for_each(step, *this, dependence, back)
-                         : compute_once(step, back);
+                         : compute_once(step, dependence.subset, back);
 }
 
 }  // namespace torchext

@@ -11,10 +11,9 @@ VmapLevel::VmapLevel(SymInt batch_size, Randomness randomness, std::shared_ptr<S
     : TransparentLevel("vmap"),
       batch_size(std::move(batch_size)),
       randomness(randomness),
-      seeds(std::move(seeds)) {
-  if (this->seeds) {
-    this->seeds->rewind();
-  }
+      seeds(seeds ? std::move(seeds) : std::make_shared<Seeds>()),
+      open_{nullptr, torch::autograd::get_current_graph_task_id()} {
+  this->seeds->rewind();
 }
 
 void VmapLevel::run(Frame& frame, c10::function_ref<void()> body) {
@@ -26,6 +25,41 @@ void VmapLevel::run(Frame& frame, c10::function_ref<void()> body) {
     body();
     splitter.check_nothing_was_caught();
   });
+}
+
+VmapLevel::Region VmapLevel::open(SubsetPtr subset) {
+  narrowed = narrowed || subset;
+  return std::exchange(open_, {std::move(subset), torch::autograd::get_current_graph_task_id()});
+}
+
+bool VmapLevel::is_open(const SubsetPtr& subset) const {
+  return subset == open_.subset &&
+         (!narrowed || open_.pass == torch::autograd::get_current_graph_task_id());
+}
+
+SubsetPtr VmapLevel::subset_for(Values arguments) const {
+  if (is_open(open_.subset)) {
+    return open_.subset;
+  }
+  SubsetPtr narrowest;
+  for_each_tensor(arguments, [&](const Tensor& tensor) {
+    const Wrapper* layer = layer_at(tensor, *this);
+    if (layer && depth_of(layer->subset.get()) > depth_of(narrowest.get())) {
+      narrowest = layer->subset;
+    }
+  });
+  return narrowest;
+}
+
+void VmapLevel::read_draws() {
+  if (!has_drawn || batch_size <= 1) {
+    return;
+  }
+  // With no way to draw the same again, the split must not depend on what was drawn.
+  if (!seeds->complete() && !has_read_draws) {
+    splitter.split("a value that depends on random numbers is read");
+  }
+  has_read_draws = true;
 }
 
 LineagePtr VmapLevel::lineage_of(Wrapper& wrapper) const {
@@ -46,41 +80,29 @@ bool VmapLevel::hides_memory(const Wrapper& wrapper) {
 void VmapLevel::will_lend_memory(Wrapper& wrapper) {
   // Whoever holds the memory can write to it, so examples that merely agree cannot share it.
   if (wrapper.batched() && batch_size != 1) {
-    splitter.split(Tensor(), "its memory was read directly, as by numpy()");
+    splitter.split("its memory was read directly, as by numpy()");
   }
   pin_lineage(wrapper);
 }
 
 void VmapLevel::check_view_copies(const Tensor& target) {
-  if (std::optional<Tensor> keys = view_copies.disturbed_by(target)) {
-    splitter.split(std::move(*keys),
-                   "a tensor is written while a per-example view of it is in use");
+  if (std::optional<Keys> keys = view_copies.disturbed_by(target)) {
+    splitter.split("a tensor is written while a per-example alias of it is in use",
+                   std::move(*keys));
+  }
+}
+
+void VmapLevel::note_error() {
+  if (batch_size > 1) {
+    splitter.note_error();
+    has_read_draws |= has_drawn;
   }
 }
 
 void VmapLevel::note_thrown() {
-  if (splitter.can_split() && batch_size > 1 && !host().is_handling_signal()) {
-    splitter.note_error();
+  if (splitter.can_split() && !host().is_handling_signal()) {
+    note_error();
   }
-}
-
-Tensor agreed_value(Tensor tensor) {
-  const char* reason = "the examples differ in a value that is read";
-  drop_ended_levels(tensor, current_frame());
-  while (const Wrapper* wrapper = Wrapper::of(tensor)) {
-    if (!wrapper->batched()) {
-      tensor = wrapper->inner();
-      continue;
-    }
-    VmapLevel& level = *VmapLevel::of(*wrapper->level());
-    if (level.is_empty()) {
-      level.splitter.split(Tensor(), reason);
-    }
-    Descend below(*frame_of(level));
-    level.splitter.require_agreement(wrapper->value(), wrapper->drawn, reason);
-    tensor = wrapper->value().select(0, 0);
-  }
-  return tensor;
 }
 
 }  // namespace torchext

@@ -3,19 +3,23 @@
 #include "transforms/autograd/transparent_level.h"
 #include "transforms/vmap/random.h"
 #include "transforms/vmap/split.h"
+#include "transforms/vmap/tape.h"
+#include "transforms/vmap/undo.h"
 #include "transforms/vmap/view_copies.h"
 
 namespace torchext {
 
 class VmapLevel final : public TransparentLevel {
  public:
-  // `seeds` is null unless the randomness is "same".
+  // `seeds` is null, unless earlier runs under `randomness="same"` have drawn.
   VmapLevel(SymInt batch_size, Randomness randomness, std::shared_ptr<Seeds> seeds);
 
   // Null for a level of another kind.
   static VmapLevel* of(Level& level) {
     return typeid(level) == typeid(VmapLevel) ? static_cast<VmapLevel*>(&level) : nullptr;
   }
+
+  std::shared_ptr<VmapLevel> shared() { return {shared_from_this(), this}; }
 
   void run(Frame& frame, c10::function_ref<void()> body) override;
   // In `batching.cpp`.
@@ -25,6 +29,47 @@ class VmapLevel final : public TransparentLevel {
   bool hides_memory(const Wrapper& wrapper) override;
   void will_lend_memory(Wrapper& wrapper) override;
   void written_above(const Tensor& target) override { check_view_copies(target); }
+
+  // ---- Regions. See Note [Regions].
+
+  struct Region {
+    SubsetPtr subset;
+    // The backward pass that opened it. In any other, operators go by their arguments.
+    int pass;
+  };
+
+  // Opens a region for as long as it lives.
+  class Reopened {
+   public:
+    Reopened(VmapLevel& level, SubsetPtr subset)
+        : level_(level), outer_(level.open(std::move(subset))) {}
+    Reopened(const Reopened&) = delete;
+    ~Reopened() { level_.go_back_to(std::move(outer_)); }
+
+   private:
+    VmapLevel& level_;
+    Region outer_;
+  };
+
+  // Returns the region that was open.
+  Region open(SubsetPtr subset);
+  void go_back_to(Region region) { open_ = std::move(region); }
+  const SubsetPtr& open_region() const { return open_.subset; }
+  // Whether operators here and now run on `subset`, whatever their arguments.
+  bool is_open(const SubsetPtr& subset) const;
+  // The subset that an operator with these arguments runs on.
+  SubsetPtr subset_for(Values arguments) const;
+  const SymInt& size_of(const SubsetPtr& subset) const {
+    return subset ? subset->size : batch_size;
+  }
+
+  // ---- Abandoning a run
+
+  // The function is about to be steered by random numbers. See Note [Reading draws].
+  void read_draws();
+
+  // Something has raised that may be one example's doing. See Note [Caught errors].
+  void note_error();
 
   // See Note [Copies for views].
   void check_view_copies(const Tensor& target);
@@ -42,7 +87,6 @@ class VmapLevel final : public TransparentLevel {
   }
 
   // The conditions under which an operator goes to its rule with no more ado.
-  bool tracks_draws() const { return has_drawn; }
   bool is_empty() const { return batch_size == 0; }
   static bool rules_accept(const Tensor& tensor) { return tensor.layout() == at::kStrided; }
 
@@ -54,17 +98,22 @@ class VmapLevel final : public TransparentLevel {
   ViewCopies view_copies;
   // Whether any wrapper depends on numbers that were drawn for each example.
   bool has_drawn = false;
+  bool has_read_draws = false;
+  // Null unless this run is to record or to replay its draws.
+  std::shared_ptr<Tape> tape;
+  // The generators that the function has seeded, and which are so in one state for all examples.
+  std::vector<at::Generator> seeded;
   // Whether a wrapper was asked for its memory since the last operator. If the run now raises, it
   // is for want of that memory, which each example alone would have.
   bool refused_memory = false;
-  // The first operator that changed a tensor made outside this run, which a rerun would repeat.
-  std::string outside_write;
+  UndoLog undo_log;
+  // How many writes have gone from a region to a wider tensor, each outdating what was narrowed.
+  int64_t wide_writes = 0;
 
  private:
   void note_thrown();
-};
 
-// For a tensor whose examples must all agree: what they agree on, as a plain tensor.
-Tensor agreed_value(Tensor tensor);
+  Region open_;
+};
 
 }  // namespace torchext

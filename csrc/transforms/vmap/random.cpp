@@ -7,21 +7,6 @@
 namespace torchext {
 namespace {
 
-at::Generator generator_of(Values arguments) {
-  std::optional<at::Device> device;
-  for (const IValue& argument : arguments) {
-    if (argument.isGenerator() && argument.toGenerator().defined()) {
-      return argument.toGenerator();
-    }
-    if (argument.isDevice()) {
-      device = argument.toDevice();
-    } else if (!device && argument.isTensor() && argument.toTensor().defined()) {
-      device = argument.toTensor().device();
-    }
-  }
-  return at::globalContext().defaultGenerator(device && !device->is_meta() ? *device : at::kCPU);
-}
-
 // A generator's state is a tensor that no level or mode should see.
 struct PlainTensors {
   Descend below_all;
@@ -42,6 +27,21 @@ void set_state(at::Generator generator, const Tensor& state) {
 
 }  // namespace
 
+at::Generator generator_of(Values arguments) {
+  std::optional<at::Device> device;
+  for (const IValue& argument : arguments) {
+    if (argument.isGenerator() && argument.toGenerator().defined()) {
+      return argument.toGenerator();
+    }
+    if (argument.isDevice()) {
+      device = argument.toDevice();
+    } else if (!device && argument.isTensor() && argument.toTensor().defined()) {
+      device = argument.toTensor().device();
+    }
+  }
+  return at::globalContext().defaultGenerator(device && !device->is_meta() ? *device : at::kCPU);
+}
+
 bool draws(const OperatorHandle& op, Values arguments) {
   const std::string& name = op.operator_name().name;
   // A backward operator replays its forward's draws, and the other only picks a kernel.
@@ -59,19 +59,21 @@ bool draws(const OperatorHandle& op, Values arguments) {
   return true;
 }
 
-void prepare_to_draw(const Step& step, Randomness randomness, Seeds* seeds) {
-  TORCH_CHECK(randomness != Randomness::kError, "vmap: ", name_of(step.op),
+void refuse_to_draw(const OperatorHandle& op) {
+  TORCH_CHECK(false, "vmap: ", name_of(op),
               " draws random numbers, but randomness=\"error\". Pass randomness=\"different\" for "
               "new numbers in each example, or randomness=\"same\" for the same in all. For "
               "dropout, model.eval() also switches it off.");
-  if (seeds) {
-    seeds->remember(generator_of(step.arguments()));
-  }
 }
 
 void Seeds::remember(at::Generator generator) {
-  if (std::ranges::none_of(states_, [&](const auto& known) { return known.first == generator; })) {
+  if (std::ranges::any_of(states_, [&](const auto& known) { return known.first == generator; })) {
+    return;
+  }
+  try {
     states_.emplace_back(generator, get_state(generator));
+  } catch (const c10::Error&) {
+    complete_ = false;
   }
 }
 

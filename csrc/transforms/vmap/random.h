@@ -7,23 +7,29 @@
 
 namespace torchext {
 
-// Where each generator stood when a mapped function first drew from it. Under
-// `randomness="same"` the chunks and reruns of one call share this, and start from there.
+// Where each generator stood when a mapped function first drew from it. An abandoned run puts them
+// back there. Under `randomness="same"` the chunks and groups of one call share this.
 class Seeds {
  public:
   void remember(at::Generator generator);
   // Before each run, and not at its first draw: a checkpoint may save the state in between.
   void rewind() const;
+  // False if some generator would not tell its state, as during the capture of a CUDA graph.
+  bool complete() const { return complete_; }
 
  private:
   std::vector<std::pair<at::Generator, Tensor>> states_;
+  bool complete_ = true;
 };
 
 // Whether this call of an operator that may draw random numbers does draw any.
 bool draws(const OperatorHandle& op, Values arguments);
 
-// Raises under `randomness="error"`. If there are `seeds`, adds the call's generator to them.
-void prepare_to_draw(const Step& step, Randomness randomness, Seeds* seeds);
+// The generator that a random operator draws from.
+at::Generator generator_of(Values arguments);
+
+// What a random operator does under `randomness="error"`.
+[[noreturn]] void refuse_to_draw(const OperatorHandle& op);
 
 // Gives every example the same random numbers, though their arguments differ.
 void draw_same(const Step& step, Call& call);

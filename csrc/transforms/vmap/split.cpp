@@ -4,7 +4,7 @@
 
 namespace torchext {
 
-void Splitter::split(Tensor keys, const std::string& reason) {
+void Splitter::split(const std::string& reason, Keys keys) {
   TORCH_CHECK(can_split_, "vmap: cannot go on, because ", reason,
               ", and this code runs after the mapped function has returned (in a backward pass, "
               "or on a tensor that escaped). Compute the value with torch operators such as "
@@ -16,17 +16,14 @@ void Splitter::split(Tensor keys, const std::string& reason) {
   throw std::logic_error("abandon_run returned");
 }
 
-void Splitter::require_agreement(const Tensor& keys, bool drawn, const char* reason) {
-  if (keys.sym_size(0) <= 1) {
+void Splitter::require_agreement(Keys keys, const char* reason) {
+  const Tensor& rows = keys.rows;
+  if (rows.sym_size(0) <= 1) {
     return;
   }
-  // A rerun draws anew. Keeping only the runs that happen to agree would bias the draws.
-  if (drawn) {
-    split(Tensor(), "a value that depends on random numbers is read");
-  }
   const auto all_alike = [](const Tensor& t) { return t.equal(t.narrow(0, 0, 1).expand_as(t)); };
-  if (!all_alike(keys) || (keys.is_floating_point() && !all_alike(keys.signbit()))) {
-    split(keys.detach(), reason);
+  if (!all_alike(rows) || (rows.is_floating_point() && !all_alike(rows.signbit()))) {
+    split(reason, {rows.detach(), keys.subset});
   }
 }
 
@@ -38,7 +35,7 @@ void Splitter::note_error() {
 
 void Splitter::check_nothing_was_caught() {
   if (error_ && !split_) {
-    split_ = Split{Tensor(), "an operator raises and the function catches it", *error_};
+    split_ = Split{{}, "an operator raises and the function catches it", *error_};
   }
   if (split_) {
     host().abandon_run();

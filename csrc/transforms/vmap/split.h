@@ -12,13 +12,19 @@
 #pragma once
 
 #include "core/call_site.h"
-#include "core/prelude.h"
+#include "transforms/vmap/subset.h"
 
 namespace torchext {
 
+// How to group the examples: those with equal rows stay together, and so do all outside `subset`.
+struct Keys {
+  // Physical. Undefined: every example runs alone.
+  Tensor rows;
+  SubsetPtr subset;
+};
+
 struct Split {
-  // Examples with equal rows stay together. Undefined: every example runs alone.
-  Tensor keys;
+  Keys keys;
   std::string reason;
   CallSite site;
 };
@@ -30,11 +36,13 @@ class Splitter {
   bool can_split() const { return can_split_; }
   void close() { can_split_ = false; }
 
-  [[noreturn]] void split(Tensor keys, const std::string& reason);
+  // For a later run that can be repeated too.
+  void reopen() { can_split_ = true; }
 
-  // `keys` is physical, with a row for each example, and the caller is below the level. `drawn` is
-  // whether they depend on random numbers.
-  void require_agreement(const Tensor& keys, bool drawn, const char* reason);
+  [[noreturn]] void split(const std::string& reason, Keys keys = {});
+
+  // The caller is below the level.
+  void require_agreement(Keys keys, const char* reason);
 
   void note_error();
 

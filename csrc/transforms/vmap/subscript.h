@@ -14,6 +14,10 @@ bool is_per_example_integer(const Tensor& index);
 // Empty if the examples differ, or if that cannot be known.
 std::optional<int64_t> agreed_integer(const Tensor& index);
 
+// `source.index_select(dim, rows)`, for rows that one example could take as a slice. It is a copy
+// too.
+Tensor window_for_view(const Tensor& source, int64_t dim, const Tensor& rows);
+
 // Selects with every pick at once. The result is a copy: see Note [Copies for views].
 Tensor gather_for_view(const Tensor& source, const Picks& picks);
 

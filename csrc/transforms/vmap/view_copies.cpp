@@ -1,7 +1,5 @@
 #include "transforms/vmap/view_copies.h"
 
-#include "transforms/value/wrapper.h"
-
 namespace torchext {
 namespace {
 
@@ -20,37 +18,75 @@ c10::weak_intrusive_ptr<c10::StorageImpl> memory_of(const Tensor& tensor) {
 
 }  // namespace
 
-void ViewCopies::add(const Tensor& copy, const Tensor& source, Tensor keys) {
-  Entry added{memory_of(source), memory_of(copy), std::move(keys)};
-  std::lock_guard lock(mutex_);
-  std::erase_if(entries_, [](const Entry& old) { return old.copy.expired(); });
-  for (const Entry& old : entries_) {
-    if (old.copy == added.source) {
-      added.source = old.source;
-      added.keys.reset();
-    }
-  }
-  entries_.push_back(std::move(added));
+ViewCopies::Node& ViewCopies::node_of(Memory memory) {
+  const c10::StorageImpl* key = memory._unsafe_get_target();
+  return nodes_.try_emplace(key, Node{std::move(memory)}).first->second;
 }
 
-std::optional<Tensor> ViewCopies::disturbed_by(const Tensor& target) {
-  if (std::lock_guard lock(mutex_); entries_.empty()) {
+void ViewCopies::add(const Tensor& copy, const Tensor& source, Keys keys) {
+  if (!owner_of(copy).has_storage() || !owner_of(source).has_storage()) {
+    return;
+  }
+  Memory of_copy = memory_of(copy), of_source = memory_of(source);
+  std::lock_guard lock(mutex_);
+  // Doubling keeps the cost of each addition constant.
+  if (nodes_.size() > 2 * count_after_sweep_ + 16) {
+    sweep();
+  }
+  Node &to = node_of(std::move(of_copy)), &from = node_of(std::move(of_source));
+  to.keys = std::move(keys);
+  to.sources.insert(&from);
+  from.copies.insert(&to);
+}
+
+// Dead memory matters only where it joins several copies. Otherwise its sources become its copy's.
+void ViewCopies::sweep() {
+  std::erase_if(nodes_, [](const auto& entry) {
+    Node* node = const_cast<Node*>(&entry.second);
+    if (!node->memory.expired() || node->copies.size() > 1) {
+      return false;
+    }
+    for (Node* source : node->sources) {
+      source->copies.erase(node);
+      source->copies.insert(node->copies.begin(), node->copies.end());
+    }
+    for (Node* copy : node->copies) {
+      copy->sources.erase(node);
+      copy->sources.merge(node->sources);
+    }
+    return true;
+  });
+  count_after_sweep_ = nodes_.size();
+}
+
+std::optional<Keys> ViewCopies::disturbed_by(const Tensor& target) {
+  if (std::lock_guard lock(mutex_); nodes_.empty()) {
     return std::nullopt;
   }
   if (!owner_of(target).has_storage()) {
     return std::nullopt;
   }
   // Before the lock, since copying a tensor can wait for the GIL.
-  const auto memory = memory_of(target);
+  const Memory memory = memory_of(target);
   std::lock_guard lock(mutex_);
-  for (const Entry& entry : entries_) {
-    const auto is_sibling = [&](const Entry& other) {
-      return &other != &entry && other.source == entry.source && !other.copy.expired();
-    };
-    if ((entry.source == memory && !entry.copy.expired()) ||
-        (entry.copy == memory &&
-         (!entry.source.expired() || std::ranges::any_of(entries_, is_sibling)))) {
-      return entry.keys;
+  const auto found = nodes_.find(memory._unsafe_get_target());
+  if (found == nodes_.end()) {
+    return std::nullopt;
+  }
+  // Up to all that it may stand for, and then down to all that may stand for those.
+  std::vector<Node*> related{&found->second};
+  std::unordered_set<Node*> seen{&found->second};
+  for (const auto edges : {&Node::sources, &Node::copies}) {
+    for (size_t i = 0; i < related.size(); ++i) {
+      for (Node* next : related[i]->*edges) {
+        if (!seen.insert(next).second) {
+          continue;
+        }
+        if (!next->memory.expired()) {
+          return (edges == &Node::sources ? related[i] : next)->keys;
+        }
+        related.push_back(next);
+      }
     }
   }
   return std::nullopt;

@@ -1,29 +1,40 @@
 // Note [Copies for views]
-// Some views of one example are no view of the batch: `matrix[i]` picks another row in each. They
-// are handed out as copies. That is exact until the copy, its source or another copy of that source
-// is written to. Such a write splits the batch, into groups for which a real view will do.
+// Some aliases of one example are no alias of the batch: `matrix[i]` picks another row in each, and
+// a merged variable is another tensor in each. They are handed out as copies. That is exact until
+// one of two live tensors is written to that a loop might have in the same memory: a copy and its
+// source, or two copies of one source, at any remove. Such a write splits the batch.
 #pragma once
 
-#include "transforms/value/level.h"
+#include <unordered_set>
+
+#include "transforms/vmap/split.h"
 
 namespace torchext {
 
 class ViewCopies {
  public:
-  // `keys` groups the examples for which a real view would do.
-  void add(const Tensor& copy, const Tensor& source, Tensor keys);
+  // `keys` groups the examples for which a real alias would do. A copy may have several sources.
+  void add(const Tensor& copy, const Tensor& source, Keys keys);
 
-  // If a write to `target` would tell some copy from its view: that copy's keys.
-  std::optional<Tensor> disturbed_by(const Tensor& target);
+  // If a write to `target` would tell some copy from what it stands for: how to split.
+  std::optional<Keys> disturbed_by(const Tensor& target);
 
  private:
-  struct Entry {
-    c10::weak_intrusive_ptr<c10::StorageImpl> source, copy;
-    Tensor keys;
+  using Memory = c10::weak_intrusive_ptr<c10::StorageImpl>;
+
+  struct Node {
+    // Also keeps its address, which is the node's key, from being reused.
+    Memory memory;
+    std::unordered_set<Node*> sources, copies;
+    Keys keys;
   };
 
+  Node& node_of(Memory memory);
+  void sweep();
+
   SpinLock mutex_;
-  std::vector<Entry> entries_;
+  std::unordered_map<const c10::StorageImpl*, Node> nodes_;
+  size_t count_after_sweep_ = 0;
 };
 
 }  // namespace torchext

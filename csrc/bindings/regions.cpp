@@ -1,0 +1,117 @@
+// Examples that part ways, as Python sees them. See Note [Regions].
+#include <list>
+
+#include "bindings/bindings.h"
+#include "transforms/vmap/alone.h"
+#include "transforms/vmap/fork.h"
+#include "transforms/vmap/narrowing.h"
+#include "transforms/vmap/subscript.h"
+
+namespace torchext {
+namespace {
+
+// The region that is open in each vmap level that has had any.
+struct OpenRegions {
+  static std::optional<OpenRegions> now() {
+    OpenRegions found;
+    for (const Frame* frame = current_frame(); frame; frame = frame->parent.get()) {
+      if (frame->level->narrowed) {
+        VmapLevel& level = *VmapLevel::of(*frame->level);
+        found.axes.push_back({level.shared(), level.open_region()});
+      }
+    }
+    return found.axes.empty() ? std::nullopt : std::optional(std::move(found));
+  }
+
+  py::object run(py::object function, py::tuple args) const {
+    std::list<VmapLevel::Reopened> regions;
+    for (const auto& [level, subset] : axes) {
+      regions.emplace_back(*level, subset);
+    }
+    return function(*args);
+  }
+
+  std::vector<Examples::Axis> axes;
+};
+
+// Every example's elements in turn, as Python numbers.
+py::object read(const Examples& examples, size_t i) {
+  examples.will_be_read();
+  Descend below_all;
+  return py::cast(examples.values(i).reshape(-1)).attr("tolist")();
+}
+
+// A tensor with one element for each example. `make` is called outside every level.
+Tensor wrap_made(const Examples& examples, py::object make) {
+  Descend below_all;
+  return examples.wrap(make().cast<Tensor>().view(examples.sizes));
+}
+
+std::vector<Tensor> narrowed(const std::vector<Tensor>& tensors) {
+  Stack stack(tensors.begin(), tensors.end());
+  if (has_regions(current_frame())) {
+    narrow_together(stack, *current_frame());
+  }
+  std::vector<Tensor> results;
+  for (IValue& value : stack) {
+    results.push_back(std::move(value).toTensor());
+  }
+  return results;
+}
+
+// Whether `tensor` is for more examples than some open region is.
+bool is_wider(const Tensor& tensor) {
+  const std::optional<OpenRegions> open = OpenRegions::now();
+  return open && std::ranges::any_of(open->axes, [&](const Examples::Axis& axis) {
+           return subset_of(tensor, *axis.level) != axis.subset;
+         });
+}
+
+}  // namespace
+
+void bind_regions(py::module_& m) {
+  py::class_<Fork>(m, "Fork", py::module_local())
+      .def_property_readonly("mask", &Fork::mask)
+      .def("open", raising([](Fork& self, bool side) { self.open(side); }))
+      .def_property_readonly("level", [](Fork& self) { return self.examples().axes.back().level; })
+      .def("note_error", raising([](Fork& self) { self.examples().note_error(); }))
+      .def("close", &Fork::close)
+      .def("forget_narrowed", &Fork::forget_narrowed)
+      .def("widen",
+           raising([](Fork& self, const Tensor& t, bool side) { return self.widen(t, side); }))
+      .def("merge",
+           raising([](Fork& self, const Tensor& a, const Tensor& b) { return self.merge(a, b); }))
+      .def("split", raising([](Fork& self, const std::string& reason) { self.split(reason); }));
+  m.def("fork_on", raising(Fork::on));
+
+  py::class_<Examples>(m, "Examples", py::module_local())
+      .def_property_readonly("count",
+                             [](Examples& self) { return c10::multiply_integers(self.sizes); })
+      .def_property_readonly("padded", &Examples::padded)
+      .def("note_error", raising([](Examples& self) { self.note_error(); }))
+      .def("read", raising(read))
+      .def("wrap", raising(wrap_made));
+  m.def("examples_of",
+        raising([](const std::vector<Tensor>& tensors) { return Examples(tensors); }));
+  m.def("varies", raising([](const Tensor& tensor) {
+          return any_layer(tensor, is_batched) && has_values(tensor) &&
+                 innermost(tensor).numel() > 0;
+        }));
+
+  py::class_<OpenRegions>(m, "OpenRegions", py::module_local())
+      .def("run", raising([](OpenRegions& self, py::object function, py::tuple args) {
+             return self.run(function, args);
+           }));
+  m.def("open_regions", OpenRegions::now);
+  m.def("narrowed", raising(narrowed));
+  m.def("is_wider", raising(is_wider));
+  m.def("window_for_view", raising(window_for_view));
+
+  m.def("run_alone",
+        raising([](bool may_draw, py::object function, py::tuple args, py::dict kwargs) {
+          return call_inside([&](auto&& body) { ExampleAlone::run(may_draw, body); }, function,
+                             args, kwargs);
+        }));
+}
+
+}  // namespace torchext

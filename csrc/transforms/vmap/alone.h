@@ -1,0 +1,31 @@
+#pragma once
+
+#include "transforms/ops/schema.h"
+#include "transforms/value/frame.h"
+
+namespace torchext {
+
+// One example of a mapped function, running on plain tensors with no level. It is watched for the
+// two things that would tell it from an example in a batch: a draw that is not allowed, and a
+// `.grad` that the examples before it have added to.
+class ExampleAlone {
+ public:
+  static void run(bool may_draw, c10::function_ref<void()> body);
+
+  // Shows an operator to the examples that this thread is running alone.
+  static void watch(const OperatorHandle& op, const Schema& schema, Values arguments);
+  // If false, that would do nothing.
+  static bool cares_about(const Schema& schema);
+
+ private:
+  void set_old_grad_aside(Values arguments);
+
+  Frame* frame_ = current_frame();
+  bool may_draw_;
+  ExampleAlone* outer_;
+  std::mutex mutex_;
+  // Outside leaves, each with the `.grad` that it had.
+  std::vector<std::pair<Tensor, Tensor>> old_grads_;
+};
+
+}  // namespace torchext

@@ -1,0 +1,160 @@
+#include "transforms/vmap/fork.h"
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/where.h>
+
+#include <list>
+
+#include "transforms/vmap/narrowing.h"
+
+namespace torchext {
+
+std::variant<bool, Fork> Fork::on(const Tensor& condition) {
+  // torch's own reading says what is wrong with any other tensor.
+  if (!any_layer(condition, is_batched) || condition.sym_numel() != 1 ||
+      !VmapLevel::rules_accept(condition) || !has_values(condition) ||
+      innermost(condition).numel() == 0) {
+    return condition.is_nonzero();
+  }
+  Examples examples({condition});
+  examples.will_be_read();
+  Tensor values;
+  int64_t count = 0;
+  {
+    Descend below_all;
+    below_all.exclude(kTorchAutograd);
+    // A copy, which the function cannot write to.
+    values = examples.values(0).to(at::kBool, /*non_blocking=*/false, /*copy=*/true);
+    values = condition.dim() ? values.reshape(examples.sizes) : values;
+    count = values.count_nonzero().item<int64_t>();
+  }
+  if (count == 0 || count == values.numel()) {
+    return count > 0;
+  }
+  return Fork(std::move(examples), std::move(values), count);
+}
+
+Fork::Fork(Examples examples, Tensor values, int64_t count)
+    : examples_(std::move(examples)),
+      values_(std::move(values)),
+      count_(count),
+      mask_(examples_.wrap(values_)) {}
+
+const std::vector<SubsetPtr>& Fork::subsets_of(bool side) {
+  std::vector<SubsetPtr>& subsets = subsets_[side];
+  if (subsets.empty() && examples_.axes.size() == 1) {
+    const int64_t size = side ? count_ : values_.numel() - count_;
+    subsets = {std::make_shared<Subset>(examples_.axes[0].subset, size, values_, side)};
+  } else if (subsets.empty()) {
+    Descend below_all;
+    subsets = nested_subsets(side ? values_ : values_.logical_not());
+  }
+  return subsets;
+}
+
+// An example of one axis is live if any of the examples inside it is.
+std::vector<SubsetPtr> Fork::nested_subsets(Tensor live) const {
+  std::vector<Examples::Axis> done;
+  std::vector<SubsetPtr> subsets;
+  for (int64_t axis = 0; axis < live.dim(); ++axis) {
+    const auto& [level, parent] = examples_.axes[axis];
+    const Tensor own = live.unsqueeze(-1).flatten(axis + 1).any(-1);
+    const Tensor counts = own.sum(-1, /*keepdim=*/true);
+    const int64_t size = counts.max().item<int64_t>();
+    const Tensor real = at::arange(size, counts.options()).lt(counts);
+    const Tensor order = own.logical_not().argsort(/*stable=*/true, -1);
+    const Tensor index = at::where(real, order.narrow(-1, 0, size), order.narrow(-1, 0, 1));
+    subsets.push_back(axis == 0 ? std::make_shared<Subset>(parent, size, own, /*side=*/true)
+                                : std::make_shared<Subset>(parent, size,
+                                                           Rows{wrap_along(done, index, false),
+                                                                wrap_along(done, real, false)}));
+    done.push_back({level, subsets.back()});
+    at::DimVector shape(index.sizes());
+    shape.resize(live.dim(), 1);
+    live = live.take_along_dim(index.view(shape), axis);
+  }
+  return subsets;
+}
+
+void Fork::open(bool side) {
+  TORCH_CHECK(outer_.empty(), "torchext: a side of this fork is open already");
+  const std::vector<SubsetPtr>& subsets = subsets_of(side);
+  for (size_t i = 0; i < subsets.size(); ++i) {
+    outer_.push_back(examples_.axes[i].level->open(subsets[i]));
+  }
+}
+
+void Fork::close() {
+  forget_narrowed();
+  for (size_t i = 0; i < outer_.size(); ++i) {
+    examples_.axes[i].level->go_back_to(std::move(outer_[i]));
+  }
+  outer_.clear();
+}
+
+void Fork::forget_narrowed() {
+  for (const std::vector<SubsetPtr>& side : subsets_) {
+    for (const SubsetPtr& subset : side) {
+      subset->narrowed.clear();
+    }
+  }
+}
+
+Tensor Fork::take_out(Tensor tensor, bool side, bool constants_too) {
+  drop_ended_levels(tensor, current_frame());
+  const std::vector<SubsetPtr>& subsets = subsets_[side];
+  // Innermost first, since its rows are values of the outer subsets, which stay open until then.
+  for (size_t i = subsets.size(); i-- > 0;) {
+    const auto& [level, parent] = examples_.axes[i];
+    const Wrapper* layer = layer_at(tensor, *level);
+    if (!layer || layer->subset != subsets[i] ||
+        !(constants_too || layer->batched() || may_need_gradient(tensor) ||
+          any_layer(tensor, has_tangent))) {
+      continue;
+    }
+    std::list<VmapLevel::Reopened> outer;
+    for (size_t j = 0; j < i; ++j) {
+      outer.emplace_back(*examples_.axes[j].level, subsets[j]);
+    }
+    tensor = torchext::widen(tensor, *level, subsets[i], parent);
+  }
+  return tensor;
+}
+
+Tensor Fork::widen(const Tensor& tensor, bool side) {
+  // The join may be under `no_grad`, but what the tensor was made from still counts.
+  c10::AutoGradMode recording(true);
+  Tensor wide = take_out(tensor, side, /*constants_too=*/true);
+  if (!wide.is_same(tensor)) {
+    examples_.axes[0].level->view_copies.add(wide, tensor, keys());
+  }
+  return wide;
+}
+
+Tensor Fork::merge(const Tensor& if_true, const Tensor& if_false) {
+  c10::AutoGradMode recording(true);
+  Tensor merged = at::where(mask_.to(if_true.device()), take_out(if_true, true, false),
+                            take_out(if_false, false, false));
+  for (const Tensor* source : {&if_true, &if_false}) {
+    examples_.axes[0].level->view_copies.add(merged, *source, keys());
+  }
+  return merged;
+}
+
+Keys Fork::keys() const {
+  return {values_, examples_.axes[0].subset};
+}
+
+void Fork::split(const std::string& reason) const {
+  // With several axes, outer examples that agree on every inner one stay together, and split again.
+  const bool alike = examples_.axes.size() > 1 && [&] {
+    Descend below_all;
+    return values_.equal(values_.narrow(0, 0, 1).expand_as(values_));
+  }();
+  if (alike) {
+    examples_.axes.back().level->splitter.split(reason);
+  }
+  examples_.axes[0].level->splitter.split(reason, keys());
+}
+
+}  // namespace torchext

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <variant>
+
+#include "transforms/vmap/examples.h"
+
+namespace torchext {
+
+// A condition that the examples disagree on, with a region for each side. See Note [Regions].
+class Fork {
+ public:
+  // The truth of `condition` if all examples agree on it, and otherwise a fork.
+  static std::variant<bool, Fork> on(const Tensor& condition);
+
+  // The condition, as a per-example bool with no dimensions.
+  const Tensor& mask() const { return mask_; }
+
+  const Examples& examples() const { return examples_; }
+
+  // Narrows to the examples for which the condition is `side`, until `close`.
+  void open(bool side);
+  void close();
+  // Frees the tensors that were narrowed for the open region.
+  void forget_narrowed();
+
+  // After `close`. A tensor that `side` used, for all examples: the others' rows mean nothing.
+  Tensor widen(const Tensor& tensor, bool side);
+  // Each example's own side's tensor, in new memory. See Note [Copies for views].
+  Tensor merge(const Tensor& if_true, const Tensor& if_false);
+
+  // Abandons the run, and has it repeated on groups that agree on the condition.
+  [[noreturn]] void split(const std::string& reason) const;
+
+ private:
+  Fork(Examples examples, Tensor values, int64_t count);
+
+  // For each axis: the side's subset there.
+  const std::vector<SubsetPtr>& subsets_of(bool side);
+  std::vector<SubsetPtr> nested_subsets(Tensor live) const;
+  Tensor take_out(Tensor tensor, bool side, bool constants_too);
+  Keys keys() const;
+
+  Examples examples_;
+  // Plain, and how many of them are true.
+  Tensor values_;
+  int64_t count_;
+  Tensor mask_;
+  std::array<std::vector<SubsetPtr>, 2> subsets_;
+  // For each axis, while a side is open.
+  std::vector<VmapLevel::Region> outer_;
+};
+
+}  // namespace torchext

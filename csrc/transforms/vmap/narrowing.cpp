@@ -1,0 +1,297 @@
+#include "transforms/vmap/narrowing.h"
+
+#include <ATen/ops/ones.h>
+#include <ATen/ops/where.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/functions/utils.h>
+
+#include <list>
+
+#include "transforms/vmap/fresh.h"
+
+namespace torchext {
+namespace {
+
+using torch::autograd::variable_list;
+
+constexpr const char* kEscaped = "a tensor from one branch is used where other examples are";
+
+// From one subset to another, of which one is within the other.
+struct Move {
+  bool narrows() const { return depth_of(to.get()) > depth_of(from.get()); }
+
+  Tensor operator()(const Tensor& tensor) const {
+    return narrows() ? narrow(tensor, *level, to) : widen(tensor, *level, from, to);
+  }
+
+  // The caller is below the level.
+  Operand physical(const Operand& operand) const {
+    const auto on_its_device = [&](const Tensor& t) { return t.to(operand.value.device()); };
+    if (narrows()) {
+      return operand.batched ? Operand{operand.value.index_select(
+                                           0, on_its_device(to->rows_in(from.get()).index)),
+                                       true}
+                             : operand;
+    }
+    const Rows rows = from->rows_in(to.get());
+    const Tensor value =
+        operand.batched ? operand.value : with_batch_dimension(operand.value, from->size);
+    const SymInt& size = level->size_of(to);
+    Shape shape(value.sym_sizes());
+    // Padding goes to a spare row.
+    const bool spare = rows.real.defined();
+    shape[0] = size + spare;
+    const Tensor index = spare ? at::where(rows.real, rows.index, size.expect_int()) : rows.index;
+    const Tensor zeros = value.new_zeros_symint(shape);
+    // In place only below every level, where that cannot lose a batch dimension or a derivative.
+    const Tensor wide = current_frame() ? zeros.index_copy(0, on_its_device(index), value)
+                                        : zeros.index_copy_(0, on_its_device(index), value);
+    return {spare ? wide.narrow_symint(0, 0, size) : wide, true};
+  }
+
+  std::shared_ptr<VmapLevel> level;
+  SubsetPtr from, to;
+};
+
+// Narrowing and widening are each other's transposes.
+struct MoveBackward : torch::autograd::Node {
+  MoveBackward(const Tensor& input, const Move& move)
+      : Node(torch::autograd::collect_next_edges(input)), back{move.level, move.to, move.from} {}
+
+  std::string name() const override { return back.narrows() ? "WidenBackward" : "NarrowBackward"; }
+
+  variable_list apply(variable_list&& grads) override {
+    if (!grads[0].defined()) {
+      return grads;
+    }
+    TORCH_CHECK(frame_of(*back.level),
+                "vmap: backward() was called on a tensor that escaped from its vmap.");
+    drop_ended_levels(grads[0], current_frame());
+    return {back(grads[0])};
+  }
+
+  const Move back;
+};
+
+// An operator's way through the levels in small: each takes its layer off, and records the move.
+Tensor move_at(Frame& frame, const Tensor& tensor, const Move& move) {
+  const Level& level = *frame.level;
+  const bool last = &level == move.level.get();
+  const Wrapper* source = Wrapper::of(tensor, level);
+  const bool records = level.prepare_to_record(tensor);
+  const Operand before = operand_of(tensor, level);
+  Operand after = before;
+  {
+    Descend below(frame);
+    after = last ? move.physical(before)
+                 : Operand{move_at(*frame.parent, before.value, move), before.batched};
+  }
+  Tensor result = wrap_fresh(frame.level, after.value, after.batched);
+  Wrapper& wrapper = *Wrapper::of(result);
+  wrapper.drawn = source && source->drawn;
+  wrapper.subset = last ? move.to : source ? source->subset : nullptr;
+  if (const auto& version = tensor.unsafeGetTensorImpl()->version_counter();
+      version.enabled() && innermost(after.value).is_same(innermost(before.value))) {
+    wrapper.set_version_counter(version);
+  }
+  if (records) {
+    torch::autograd::set_history(result, make_node<MoveBackward>(tensor, move));
+  }
+  if (source && has_tangent(tensor)) {
+    Tensor tangent = move(tensor._fw_grad(/*level=*/0));
+    result._set_fw_grad(tangent, /*level=*/0, /*is_inplace_op=*/false);
+  }
+  return result;
+}
+
+Tensor move(const Tensor& tensor, VmapLevel& level, SubsetPtr from, SubsetPtr to) {
+  if (!VmapLevel::rules_accept(tensor) || tensor.is_nested() || tensor.is_quantized()) {
+    level.splitter.split("a branch uses a sparse, nested or quantized tensor");
+  }
+  c10::impl::ExcludeDispatchKeyGuard no_casts(kTorchAutocast);
+  return move_at(*current_frame(), tensor, {level.shared(), std::move(from), std::move(to)});
+}
+
+// A constant that a branch made, and something such as a cache kept, serves any example.
+void share_constant(const Tensor& tensor, VmapLevel& level) {
+  Wrapper& layer = *layer_at(tensor, level);
+  if (layer.batched() || any_layer(tensor, std::mem_fn(&Tensor::requires_grad))) {
+    level.splitter.split(kEscaped);
+  }
+  pin_lineage(layer);
+  layer.subset.reset();
+}
+
+// Loops and branches use the same wider tensors again and again.
+Tensor narrow_once(const Tensor& tensor, VmapLevel& level, const SubsetPtr& subset, Frame& frame) {
+  if (!level.is_open(subset)) {
+    return narrow(tensor, level, subset);
+  }
+  const std::tuple now(frame.level->id, level.wide_writes, may_need_gradient(tensor));
+  const auto known = subset->narrowed.find(tensor.unsafeGetTensorImpl());
+  if (known != subset->narrowed.end() && known->second.circumstances == now) {
+    return known->second.result;
+  }
+  Tensor result = narrow(tensor, level, subset);
+  // Where tangents are switched off, the result has none.
+  if (c10::AutogradState::get_tls_state().get_fw_grad_mode()) {
+    subset->narrowed.insert_or_assign(tensor.unsafeGetTensorImpl(),
+                                      Subset::Narrowed{tensor, result, now});
+  }
+  return result;
+}
+
+void narrow_all(Values values, VmapLevel& level, const SubsetPtr& subset, Frame& frame) {
+  const auto differs = [&](const Tensor& tensor) { return subset_of(tensor, level) != subset; };
+  for (IValue& value : values) {
+    if (!any_tensor(value, differs)) {
+      continue;
+    }
+    edit_tensors(value, [&](Tensor& tensor) {
+      const Wrapper* layer = layer_at(tensor, level);
+      if (layer && !is_within(subset.get(), layer->subset.get())) {
+        share_constant(tensor, level);
+      }
+      if (differs(tensor) && ((layer && layer->batched()) || may_need_gradient(tensor))) {
+        tensor = narrow_once(tensor, level, subset, frame);
+      }
+    });
+  }
+}
+
+// The vmap levels at or below `frame` that have had a region, outermost first.
+c10::SmallVector<VmapLevel*, 2> levels_with_regions(const Frame* frame) {
+  c10::SmallVector<VmapLevel*, 2> levels;
+  for (; frame; frame = frame->parent.get()) {
+    if (frame->level->narrowed) {
+      levels.insert(levels.begin(), VmapLevel::of(*frame->level));
+    }
+  }
+  return levels;
+}
+
+void scatter_back(const Tensor& target, const Tensor& part, VmapLevel& level,
+                  const SubsetPtr& subset, Frame& frame) {
+  // The write belongs to the regions that made `target`.
+  std::list<VmapLevel::Reopened> regions;
+  for (VmapLevel* each : levels_with_regions(&frame)) {
+    regions.emplace_back(*each, subset_of(target, *each));
+  }
+  const SubsetPtr whole = subset_of(target, level);
+  const Tensor chosen =
+      widen(at::ones({}, target.options().dtype(at::kBool)), level, subset, whole);
+  target.copy_(at::where(chosen, widen(part, level, subset, whole), target));
+  ++level.wide_writes;
+}
+
+// Returns false, with nothing done, if the call writes to no tensor wider than `subset`.
+bool write_to_wider(const Step& step, VmapLevel& level, const SubsetPtr& subset) {
+  std::vector<std::pair<Tensor, Tensor>> parts;
+  const auto part_of = [&](const Tensor& target) {
+    return std::ranges::find_if(parts, [&](auto& pair) { return pair.first.is_same(target); });
+  };
+  step.for_each_written([&](const Tensor& target, int) {
+    const SubsetPtr own = subset_of(target, level);
+    if (own == subset || part_of(target) != parts.end()) {
+      return;
+    }
+    if (!is_within(subset.get(), own.get())) {
+      level.splitter.split(kEscaped);
+    }
+    const Wrapper* layer = layer_at(target, level);
+    if (!layer || !(layer->fresh || layer->batched())) {
+      level.splitter.split("a branch writes to a tensor that all examples share");
+    }
+    const Tensor part = narrow(target, level, subset);
+    parts.emplace_back(target, layer->batched() ? part : part.clone());
+  });
+  if (parts.empty()) {
+    return false;
+  }
+  constexpr const char* kReshaped = "a branch changes the shape of a tensor from before it";
+  if (step.schema.reshapes_in_place) {
+    level.splitter.split(kReshaped);
+  }
+  const Stack originals(step.arguments().begin(), step.arguments().end());
+  edit_tensors(step.arguments(), [&](Tensor& tensor) {
+    tensor = part_of(tensor) == parts.end() ? tensor : part_of(tensor)->second;
+  });
+  step.op.callBoxed(&step.stack);
+  for (const auto& [target, part] : parts) {
+    if (part.sym_sizes() != target.sym_sizes()) {
+      level.splitter.split(kReshaped);
+    }
+    scatter_back(target, part, level, subset, step.frame);
+  }
+  for (size_t i = 0; i < step.schema.result_count; ++i) {
+    if (step.schema.returned[i] >= 0) {
+      step.results()[i] = originals[step.schema.returned[i]];
+    }
+  }
+  return true;
+}
+
+// The other examples would get a `.grad` of zeros, where they should keep the one that they have.
+void refuse_backward_out_of_region(VmapLevel& level) {
+  if (level.open_region() && is_accumulating()) {
+    const auto node = torch::autograd::get_current_node();
+    const Tensor& leaf = static_cast<torch::autograd::AccumulateGrad&>(*node).variable;
+    if (subset_of(leaf, level) != level.open_region()) {
+      level.splitter.split("a branch calls backward() for a leaf from before it");
+    }
+  }
+}
+
+}  // namespace
+
+Tensor narrow(const Tensor& tensor, VmapLevel& level, const SubsetPtr& subset) {
+  SubsetPtr own = subset_of(tensor, level);
+  // A backward pass that was started inside a region has gradients for its examples alone.
+  if (is_within(own.get(), subset.get())) {
+    return tensor;
+  }
+  if (!is_within(subset.get(), own.get())) {
+    share_constant(tensor, level);
+    own.reset();
+  }
+  return move(tensor, level, std::move(own), subset);
+}
+
+Tensor widen(const Tensor& tensor, VmapLevel& level, SubsetPtr from, const SubsetPtr& to) {
+  const Tensor part = narrow(tensor, level, from);
+  return move(part, level, subset_of(part, level), to);
+}
+
+bool has_regions(const Frame* frame) {
+  while (frame && !frame->level->narrowed) {
+    frame = frame->parent.get();
+  }
+  return frame;
+}
+
+void narrow_together(Values values, Frame& frame) {
+  for (VmapLevel* level : levels_with_regions(&frame)) {
+    narrow_all(values, *level, level->subset_for(values), frame);
+  }
+}
+
+bool narrow_arguments(const Step& step) {
+  const Schema& schema = step.schema;
+  // A composite may return a view or its argument, and its parts come here anyway.
+  const bool aliases = (schema.is_view() && schema.known != Schema::Known::kMakeDual) ||
+                       (schema.composite && !step.rules.rule);
+  for (VmapLevel* level : levels_with_regions(&step.frame)) {
+    refuse_backward_out_of_region(*level);
+    if (aliases) {
+      continue;
+    }
+    const SubsetPtr subset = level->subset_for(step.arguments());
+    if (write_to_wider(step, *level, subset)) {
+      return true;
+    }
+    narrow_all(step.arguments(), *level, subset, step.frame);
+  }
+  return false;
+}
+
+}  // namespace torchext

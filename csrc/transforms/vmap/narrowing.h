@@ -1,0 +1,25 @@
+// Moving tensors between the subsets of a vmap level, through every level above it.
+// See Note [Regions].
+#pragma once
+
+#include "transforms/vmap/level.h"
+
+namespace torchext {
+
+// `tensor` for the examples of `subset`, which is within its own.
+Tensor narrow(const Tensor& tensor, VmapLevel& level, const SubsetPtr& subset);
+
+// `tensor` for the examples of `to`: its value for those of `from`, and zeros for the rest.
+Tensor widen(const Tensor& tensor, VmapLevel& level, SubsetPtr from, const SubsetPtr& to);
+
+// Whether any level at or below `frame` has had a region.
+bool has_regions(const Frame* frame);
+
+// Brings tensors that are about to be read together onto one subset, at every level.
+void narrow_together(Values values, Frame& frame);
+
+// The same for the arguments of an operator. Returns true if it has also made the call, as it does
+// for a write to a wider tensor.
+bool narrow_arguments(const Step& step);
+
+}  // namespace torchext

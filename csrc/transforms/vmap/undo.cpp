@@ -1,0 +1,54 @@
+#include "transforms/vmap/undo.h"
+
+namespace torchext {
+namespace {
+
+std::vector<int64_t> memory_shown_by(const Tensor& plain) {
+  std::vector<int64_t> key{reinterpret_cast<intptr_t>(plain.storage().unsafeGetStorageImpl()),
+                           plain.storage_offset(), plain.element_size()};
+  key.insert(key.end(), plain.sizes().begin(), plain.sizes().end());
+  key.insert(key.end(), plain.strides().begin(), plain.strides().end());
+  return key;
+}
+
+}  // namespace
+
+void UndoLog::save(const OperatorHandle& op, const Tensor& value, bool differentiated,
+                   const Frame& frame) {
+  const Tensor plain = innermost(value);
+  // A trace would record the copy. Only plain autograd's history can be put back.
+  if (!has_values(plain) || !plain.has_storage() || plain.is_nested() ||
+      (differentiated && (frame.parent || has_tangent(plain)))) {
+    return give_up(op);
+  }
+  if (!irreversible_.empty() || !covered_.insert(memory_shown_by(plain)).second) {
+    return;
+  }
+  const Tensor base = base_of(value);
+  Descend below(frame);
+  c10::AutoGradMode no_history(false);
+  c10::AutoFwGradMode no_tangents(false);
+  saved_.push_back(
+      {value, value.clone(), {base.grad_fn(), static_cast<uint32_t>(base.output_nr())}});
+}
+
+void UndoLog::give_up(const OperatorHandle& op) {
+  if (irreversible_.empty()) {
+    irreversible_ = name_of(op);
+  }
+}
+
+void UndoLog::undo() {
+  c10::AutoGradMode no_history(false);
+  c10::AutoFwGradMode no_tangents(false);
+  for (; !saved_.empty(); saved_.pop_back()) {
+    const auto& [value, old, history] = saved_.back();
+    value.detach().copy_(old);
+    if (const Tensor base = base_of(value); base.grad_fn() != history.function) {
+      torch::autograd::impl::set_gradient_edge(base, history);
+    }
+  }
+  covered_.clear();
+}
+
+}  // namespace torchext

@@ -1,0 +1,119 @@
+"""`cond` and `while_loop`: branches and loops that each example takes for itself."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torchext import _errors
+from torchext._compiler import never_compiled
+from torchext._native import C
+from torchext.transforms.rejoining import branches, entry
+from torchext.transforms.rejoining.varying import Differing
+from torchext.transforms.value.base import describe
+
+
+@never_compiled
+def cond(
+    pred: bool | int | float | Tensor,
+    true_fn: Callable[..., Any],
+    false_fn: Callable[..., Any],
+    operands: tuple[Any, ...] | list[Any] = (),
+) -> Any:
+    """Returns `true_fn(*operands)` if `pred` is true, and otherwise `false_fn(*operands)`.
+
+    Under `vmap`, each function runs once, on the examples that take it.
+
+    Args:
+        pred: A Python number, or a tensor with one element.
+        true_fn, false_fn: They may be closures, and return any structure of tensors.
+        operands: A tuple or a list.
+    """
+    _check("cond", "operands", operands, true_fn=true_fn, false_fn=false_fn)
+    fork = _truth("cond: pred", pred)
+    sides = (lambda f=f: entry.converted(f)(*operands) for f in (true_fn, false_fn))
+    if isinstance(fork, bool):
+        return branches.choose(fork, *sides)
+    return _rejoining(fork, lambda: branches.choose(fork, *sides, explicit=True))
+
+
+@never_compiled
+def while_loop(
+    cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried_inputs: tuple[Any, ...] | list[Any]
+) -> Any:
+    """Replaces `carried_inputs` with `body_fn` of them while `cond_fn` of them is true.
+
+    Returns their last values. Under `vmap`, an example drops out when its own condition fails.
+
+    Args:
+        cond_fn: Returns a Python number, or a tensor with one element.
+        body_fn: Returns a tuple or a list, as long as `carried_inputs`.
+        carried_inputs: A tuple or a list.
+    """
+    _check("while_loop", "carried_inputs", carried_inputs, cond_fn=cond_fn, body_fn=body_fn)
+    state = tuple(carried_inputs)
+
+    def test() -> bool | C.Fork:
+        return _truth("while_loop: the result of cond_fn", entry.converted(cond_fn)(*state))
+
+    def step() -> None:
+        nonlocal state
+        result = entry.converted(body_fn)(*state)
+        if not isinstance(result, tuple | list) or len(result) != len(state):
+            got = f"has {len(result)}" if isinstance(result, tuple | list) else f"is {describe(result)}"
+            raise _errors.TypeError(
+                f"while_loop: body_fn must return a tuple of {len(state)}, like carried_inputs, but "
+                f"its result {got}. For one value, return (x,)."
+            )
+        state = tuple(result)
+
+    def finish(fork: C.Fork) -> tuple[Any, ...]:
+        tests = iter(test, None)
+        for loop in branches.start_loop(lambda: state, ("state",), explicit=True)[1]:
+            if loop.keeps(next(tests) if loop.partings else fork):
+                step()
+        return state
+
+    while (fork := test()) is True:
+        step()
+    final = state if fork is False else _rejoining(fork, lambda: finish(fork))
+    return list(final) if isinstance(carried_inputs, list) else final
+
+
+def _check(name: str, argument: str, operands: Any, **functions: Any) -> None:
+    for called, function in functions.items():
+        if not callable(function):
+            raise _errors.TypeError(
+                f"{name}: {called} must be callable, but is {describe(function)}. Pass the "
+                "function, and not its result."
+            )
+    if not isinstance(operands, tuple | list):
+        raise _errors.TypeError(
+            f"{name}: {argument} must be a tuple or a list, but is {describe(operands)}. For one "
+            "value, pass (x,)."
+        )
+
+
+def _truth(what: str, value: Any) -> bool | C.Fork:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return C.fork_on(value)
+    if isinstance(value, bool | int | float | Differing):
+        return branches.truth(value)
+    raise _errors.ValueError(
+        f"{what} must be a bool or a tensor with one element, but is {describe(value)}. Reduce it "
+        "with .any() or .all(), or choose between elements with torch.where."
+    )
+
+
+def _rejoining(fork: C.Fork, body: Callable[[], Any]) -> Any:
+    """The branches are converted even where their caller is not, in case they change Python's state."""
+    if entry.is_running():
+        return body()
+    attempt = entry.Attempt(fork.level)
+    try:
+        result = attempt.call(body)
+    except BaseException:
+        attempt.discard()
+        raise
+    attempt.keep()
+    return result

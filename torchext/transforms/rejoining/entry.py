@@ -1,0 +1,85 @@
+"""Starting and ending a converted run. See Note [Rejoining]."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from torchext._call_site import CallSite
+from torchext._native import C
+from torchext.transforms.rejoining import logs, runtime, varying
+from torchext.transforms.rejoining.merging import holder_of
+from torchext.transforms.rejoining.run import Run, contents, thread
+from torchext.transforms.rejoining.varying import Differing
+
+
+def is_running() -> bool:
+    return thread.run is not None
+
+
+def converted(function: Any) -> Any:
+    """`function` as converted code would call it; outside a converted run, `function` itself."""
+    return runtime.callee(function)
+
+
+class Attempt:
+    """One converted run of a function, inside `level`."""
+
+    def __init__(self, level: C.VmapLevel, rejoined: Counter[CallSite] | None = None) -> None:
+        self._run = run = Run(level, thread.run)
+        if run.outer is None:
+            run.rejoined = rejoined
+
+    @property
+    def has_parted(self) -> bool:
+        """Whether it has done anything that the function as written would not have."""
+        return self._run.has_forked or self._run.has_varying
+
+    def call_mapped(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For the whole of a mapped function, whose logs can be given each example's entries."""
+        if self._run.outer is None:
+            self._run.logs = {}
+        return self.call(lambda: runtime.callee(function)(*args, **kwargs))
+
+    def call(self, body: Callable[[], Any]) -> Any:
+        """Returns what `body` does, with real values in it."""
+        run = self._run
+        thread.run = run
+        try:
+            result = body()
+            if run.has_varying:
+                logs.check_unread(run, (result,))
+                result = varying.only(result)
+                self._check_nothing_outlives(result)
+            return result
+        finally:
+            thread.run = run.outer
+
+    def _check_nothing_outlives(self, result: Any) -> None:
+        run = self._run
+        root = run.sides[0]
+        waiting, seen = [result, *(contents(x.holder) for x in root.changes.values())], {}
+        while waiting:
+            value = waiting.pop()
+            if isinstance(value, Differing):
+                # A loop would leave the last example's there, or what all of them added up to.
+                run.level.split("a Python value that differs is left in an object from outside")
+            if id(value) in seen:
+                continue
+            seen[id(value)] = value
+            if isinstance(value, tuple | list | set | dict):
+                waiting += value.values() if isinstance(value, dict) else value
+            elif run.is_newer(value, root) and (holder := holder_of(value)) is not None:
+                waiting.append(contents(holder))
+
+    def keep(self) -> None:
+        run = self._run
+        logs.finish(run, keep=True)
+        if run.outer:
+            run.outer.adopt(run.sides[0])
+            run.outer.has_varying |= run.has_varying
+
+    def discard(self) -> None:
+        """Puts Python's state back as the run found it."""
+        logs.finish(self._run, keep=False)
+        for side in reversed(self._run.sides):
+            side.undo()

@@ -1,0 +1,174 @@
+"""The join of a fork: one value from the two that its sides have left. See Note [Rejoining]."""
+
+import copy
+from collections import OrderedDict, defaultdict, deque
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from torchext._native import C
+from torchext.transforms.rejoining import varying
+from torchext.transforms.rejoining.run import NOTHING, Run, Side, contents, refill
+from torchext.transforms.rejoining.varying import SCALARS, Either, Varying
+
+TENSORS = (Tensor, nn.Parameter)
+_CONTAINERS = (list, dict, deque, OrderedDict, defaultdict)
+_MOST_OPTIONS = 4
+
+
+def holder_of(value: Any) -> Any:
+    """The container that has all of `value`'s state; None if there is no such thing."""
+    kind = type(value)
+    if kind in _CONTAINERS:
+        return value
+    plain = kind.__new__ is object.__new__ and not any(getattr(c, "__slots__", 0) for c in kind.__mro__)
+    return getattr(value, "__dict__", None) if plain or kind is SimpleNamespace else None
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {list(value.shape)}"
+    return f"a {type(value).__name__}"
+
+
+class Join:
+    """Used after both regions have closed. Of two values, the first is always the true side's."""
+
+    def __init__(self, run: Run, fork: C.Fork, side: Side) -> None:
+        """`side` is the one that ran first."""
+        self._run, self._fork, self._side = run, fork, side
+        # By the ids of their sources, which are kept alive beside them. Aliases stay aliases.
+        self._merged: dict[tuple[int, int], tuple[Any, Any, Any]] = {}
+        self._widened: dict[int, tuple[Any, Any]] = {}
+        # For each container that was merged, the result.
+        self._went_into: dict[int, Any] = {}
+
+    def _refuse(self, what: str) -> NoReturn:
+        self._fork.split(f"the branches leave {what}, which cannot be merged")
+
+    def _is_new(self, value: Any) -> bool:
+        return self._run.is_newer(value, self._side)
+
+    def merge(self, a: Any, b: Any) -> Any:
+        if a is b:
+            return a
+        if known := self._merged.get((id(a), id(b))):
+            return known[0]
+        if a is NOTHING or b is NOTHING:
+            return self._widen(b if a is NOTHING else a, b is NOTHING)
+        merged = self._merge_alike(a, b) if self._are_alike(a, b) else self._either(a, b)
+        self._merged[id(a), id(b)] = merged, a, b
+        return merged
+
+    def merge_contents(self, a: Any, b: Any, owner: Any) -> Any:
+        """For two states of one container, as `contents` gives them."""
+        name = type(owner).__name__
+        if isinstance(a, set):
+            return a if a == b else self._refuse(f"a {name} with other members")
+        if isinstance(a, dict):
+            if list(a) != list(b):
+                self._refuse(f"a {name} with other {'keys' if isinstance(owner, dict) else 'attributes'}")
+            return {key: self.merge(value, b[key]) for key, value in a.items()}
+        if len(a) != len(b):
+            self._refuse(f"a {name} with {len(a)} items and with {len(b)}")
+        return list(map(self.merge, a, b))
+
+    def _are_alike(self, a: Any, b: Any) -> bool:
+        if isinstance(a, (Varying, *SCALARS)):
+            return isinstance(b, (Varying, *SCALARS))
+        if type(a) in TENSORS:
+            return type(b) in TENSORS and _looks(a) == _looks(b) and a.layout is torch.strided
+        if type(a) is not type(b):
+            return False
+        if isinstance(a, tuple):
+            return len(a) == len(b) and (type(a) is not torch.Size or a == b)
+        # Two objects from before the fork each keep their identity.
+        if (first := holder_of(a)) is None or not (self._is_new(a) or self._is_new(b)):
+            return False
+        second = holder_of(b)
+        return list(first) == list(second) if isinstance(first, dict) else len(first) == len(second)
+
+    def _merge_alike(self, a: Any, b: Any) -> Any:
+        if isinstance(a, Tensor):
+            merged = self._fork.merge(a, b)
+            self._run.copies.add(id(merged))
+            return merged
+        if isinstance(a, tuple):
+            return varying.like(a, list(map(self.merge, a, b)))
+        if isinstance(a, (Varying, *SCALARS)):
+            return self._merge_scalars(a, b)
+        merged = copy.copy(a) if type(a) in (*_CONTAINERS, SimpleNamespace) else object.__new__(type(a))
+        self._run.note_birth(merged)
+        self._merged[id(a), id(b)] = merged, a, b
+        refill(holder_of(merged), self.merge_contents(*map(contents, map(holder_of, (a, b))), a))
+        for source in (a, b):
+            self._run.frozen.add(id(source))
+            earlier = self._went_into.setdefault(id(source), merged)
+            if earlier is not merged or not self._is_new(source) or id(source) in self._widened:
+                self._run.frozen.update((id(merged), id(earlier)))
+        return merged
+
+    def _merge_scalars(self, a: Any, b: Any) -> Any:
+        if type(a) is type(b) is bool:
+            return Varying(self._fork.mask if a else self._fork.mask.logical_not())
+        if type(a) is type(b) is not Varying and varying.identity(a) == varying.identity(b):
+            return a
+        a, b = (x if type(x) is Varying else varying.constant(x) for x in (a, b))
+        if a.kind and a.kind is b.kind:
+            return Varying(self._fork.merge(a.tensor, b.tensor))
+        a, b = self._widen(a, True), self._widen(b, False)
+        return varying.each(lambda side, x, y: x if side else y, Varying(self._fork.mask), a, b)
+
+    def _either(self, a: Any, b: Any) -> Any:
+        def parts(value: Any) -> tuple[Any, list[Any]]:
+            return (value.which, list(value.options)) if type(value) is Either else (0, [value])
+
+        (which, ours), (their_which, theirs) = parts(a), parts(b)
+        pairs, places = [[option, NOTHING] for option in ours], []
+        for option in theirs:
+            free = (i for i, (x, y) in enumerate(pairs) if y is NOTHING and (x is option or self._are_alike(x, option)))
+            places.append(next(free, len(pairs)))
+            if places[-1] == len(pairs):
+                pairs.append([NOTHING, NOTHING])
+            pairs[places[-1]][1] = option
+        if len(pairs) > _MOST_OPTIONS:
+            self._refuse(f"{_describe(ours[0])} and {_describe(theirs[0])} in one variable")
+        if type(their_which) is int:
+            their_which = places[their_which]
+        else:
+            their_which = varying.each(places.__getitem__, self._widen(their_which, False))
+        return Either(self._merge_scalars(which, their_which), [self.merge(*pair) for pair in pairs])
+
+    def _widen(self, value: Any, side: bool) -> Any:
+        """For a value that only the examples of `side` will use."""
+        if known := self._widened.get(id(value)):
+            return known[0]
+        wide = value
+        if type(value) in TENSORS:
+            wide = self._fork.widen(value, side)
+            self._run.copies.add(id(wide))
+        elif type(value) is Varying:
+            wide = Varying(self._fork.widen(value.tensor, side), value.table)
+        elif type(value) is Either:
+            wide = Either(self._widen(value.which, side), self._widen(tuple(value.options), side))
+        elif isinstance(value, tuple):
+            wide = varying.like(value, [self._widen(item, side) for item in value])
+        elif self._is_new(value) and (holder := holder_of(value)) is not None:
+            self._widened[id(value)] = value, value
+            if id(value) in self._went_into:
+                self._run.frozen.add(id(self._went_into[id(value)]))
+            held = contents(holder)
+            for key in list(held) if isinstance(held, dict) else range(len(held)):
+                held[key] = self._widen(held[key], side)
+            refill(holder, held)
+        elif callable(value):
+            # It may be bound to an object that has been merged into another.
+            self._run.frozen.update(map(id, self._went_into.values()))
+        self._widened[id(value)] = wide, value
+        return wide
+
+
+def _looks(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.layout, tensor.is_nested or tensor.shape, tensor.dtype, tensor.device

@@ -1,0 +1,163 @@
+"""Python's operators and torch's functions, for values that differ between the examples."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchext.transforms.rejoining import varying
+from torchext.transforms.rejoining.branches import with_values
+from torchext.transforms.rejoining.varying import SCALARS, Differing, Either, Varying
+
+ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor".split()  # noqa: SIM905
+# Each with the one that Python tries on the other operand.
+COMPARISONS = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+OPERATORS = {
+    name: getattr(operator, f"__{name}__") for name in [*ARITHMETIC, *COMPARISONS, "neg", "pos", "invert", "abs"]
+}
+
+# torch converts a number to the dtype that it computes in, unless that is narrower than these.
+_FULL_WIDTH = (torch.int64, torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+# Functions that take a tensor wherever they take a number, and promote the two alike.
+_PROMOTING = frozenset(
+    """add radd iadd sub rsub isub subtract mul rmul imul multiply div rdiv idiv divide truediv rtruediv
+    itruediv true_divide floordiv rfloordiv ifloordiv floor_divide mod rmod imod remainder fmod pow rpow
+    ipow eq ne lt le gt ge clamp clip clamp_min clamp_max lerp""".split()  # noqa: SIM905
+)
+# Those that scale their last tensor by a keyword.
+_SCALES = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
+_FILLED = ("full", "full_like", "new_full")
+_FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor", "scalar_tensor")
+
+
+def _example(number: Any) -> Any:
+    """A constant that torch would treat as it treats `number`; None if there is no such one."""
+    if type(number) is not Varying:
+        return number if isinstance(number, bool | int | float) else None
+    kinds = {number.kind} if number.table is None else set(map(type, number.table))
+    return max(kinds, key=[bool, int, float].index)() if kinds <= {bool, int, float} else None  # type: ignore[misc, arg-type]
+
+
+def as_tensor(number: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if type(number) is not Varying:
+        return torch.scalar_tensor(number, dtype=dtype, device=device)
+    direct = number if number.table is None else varying.each(float, number)
+    return direct.tensor.to(device, dtype)
+
+
+def _beside(tensor: Tensor, numbers: list[Any]) -> list[Tensor] | None:
+    """Tensors that combine with `tensor` as the numbers would; None if there are none."""
+    converted = []
+    for number in numbers:
+        mixed = type(number) is Varying and number.table is not None
+        if (example := _example(number)) is None or (mixed and not tensor.is_floating_point()):
+            return None
+        if (dtype := torch.result_type(tensor, example)) not in _FULL_WIDTH:
+            return None
+        converted.append(as_tensor(number, dtype, tensor.device))
+    return converted
+
+
+def _promoting(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    given = dict(enumerate(args)) | kwargs
+    numbers = {key: x for key, x in given.items() if isinstance(x, Differing | bool | int | float)}
+    tensor = next((x for x in given.values() if isinstance(x, Tensor)), None)
+    if tensor is None or "alpha" in numbers or (converted := _beside(tensor, list(numbers.values()))) is None:
+        return NotImplemented
+    given.update(zip(numbers, converted))
+    return function(*map(given.pop, range(len(args))), **given)
+
+
+def _from_data(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def elements(data: Any) -> list[Any]:
+        return [x for part in data for x in elements(part)] if isinstance(data, list | tuple) else [data]
+
+    numbers = elements(args[-1]) if args else []
+    if not numbers or any(_example(x) is None or getattr(x, "table", None) for x in numbers):
+        return NotImplemented
+    template = function(*args[:-1], varying.substituted(args[-1], _example), **kwargs)
+    values = [as_tensor(x, template.dtype, template.device) for x in numbers]
+    return torch.stack(values).view(template.shape).detach().requires_grad_(template.requires_grad)
+
+
+def _for_all_at_once(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """NotImplemented unless the call can take its numbers as tensors."""
+    name = getattr(function, "__name__", "").strip("_")
+    if name in _FROM_DATA and next(varying.differing_in((args[:-1], kwargs)), None) is None:
+        return _from_data(function, args, kwargs)
+    if type(scale := kwargs.get(_SCALES.get(name, ""))) is Varying and len(args) > 1:
+        rest = {key: x for key, x in kwargs.items() if x is not scale}
+        return call(function, (args[0], args[1] * scale, *args[2:]), rest) if args[0].is_floating_point() else NotImplemented
+    if name in _PROMOTING:
+        return _promoting(function, args, kwargs)
+    if name == "where" and len(args) == 3 and function is torch.where:
+        return _promoting(lambda a, b: function(args[0], a, b), args[1:], kwargs)
+    last = args[-1] if args else None
+    if type(last) is not Varying or not last.kind or next(varying.differing_in((args[:-1], kwargs)), None) is not None:
+        return NotImplemented
+    if name in ("fill", "masked_fill") and args[0].is_floating_point():
+        return function(*args[:-1], as_tensor(last, args[0].dtype, args[0].device), **kwargs)
+    if name in _FILLED and not kwargs.get("requires_grad"):
+        filled = function(*args[:-1], _example(last), **kwargs)
+        return filled.fill_(as_tensor(last, filled.dtype, filled.device))
+    return NotImplemented
+
+
+def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls one of torch's functions."""
+    found = list(varying.differing_in((args, kwargs)))
+    if not found:
+        return function(*args, **kwargs)
+    if either := [x for x in found if type(x) is Either][:1]:
+        return with_values(
+            lambda value: call(function, *varying.substituted((args, kwargs), lambda x: value if x is either[0] else x)),
+            either[0],
+        )
+    result = _for_all_at_once(function, args, kwargs)
+    if result is NotImplemented:
+        return with_values(lambda a, k: function(*a, **k), args, kwargs, deep=True)
+    return result
+
+
+def operate(function: Callable[..., Any], *operands: Any) -> Any:
+    """Applies one of Python's operators."""
+    if all(isinstance(x, (Varying, *SCALARS)) for x in operands):
+        return varying.each(function, *operands)
+    if any(isinstance(x, Tensor) for x in operands):
+        return call(function, operands, {})
+    if any(type(x) is Either for x in operands):
+        either = next(x for x in operands if type(x) is Either)
+        return with_values(lambda value: function(*(value if x is either else x for x in operands)), either)
+    return with_values(function, *operands)
+
+
+def _give_operators() -> None:
+    methods: dict[str, Any] = {
+        "torch_function": classmethod(lambda _, function, __, args=(), kwargs=None: call(function, args, kwargs or {})),
+        "getattr": lambda self, name: _attribute(self, name),
+        "getitem": lambda self, key: with_values(operator.getitem, self, key),
+        "call": lambda self, *args, **kwargs: with_values(lambda f: f(*args, **kwargs), self),
+    }
+    for name, function in OPERATORS.items():
+        methods[name] = lambda self, *other, f=function: operate(f, self, *other)
+    for name in ARITHMETIC:
+        methods[f"r{name}"] = lambda self, other, f=OPERATORS[name]: operate(f, other, self)
+    # Python insists on a real value from these.
+    for function in (int, float, complex, str, hash, len, iter, operator.index):
+        methods[function.__name__] = lambda self, f=function: f(self.only())
+    for name, method in methods.items():
+        # torch takes anything that can be subscripted for a sequence.
+        owner = Either if name in ("getitem", "len", "iter", "call") else Differing
+        setattr(owner, f"__{name}__", method)
+
+
+def _attribute(value: Differing, name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(value.only(), name)
+
+
+_give_operators()

@@ -1,0 +1,166 @@
+"""What one converted run has made and changed. See Note [Rejoining]."""
+
+import itertools
+import threading
+from collections import Counter
+from dataclasses import dataclass, field
+from types import CellType
+from typing import Any, NamedTuple, NoReturn
+
+from torchext._call_site import CallSite
+from torchext._native import C
+
+
+class _Marker:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return self._name
+
+
+# In a variable that has no value.
+UNBOUND = _Marker("nothing")
+# In a variable that these examples will never read.
+NOTHING = _Marker("anything")
+
+
+def contents(holder: Any) -> Any:
+    """A copy of what a cell or a mutable container holds: a value, a dict, a set or a list."""
+    if type(holder) is CellType:
+        try:
+            return holder.cell_contents
+        except ValueError:
+            return UNBOUND
+    return dict(holder) if isinstance(holder, dict) else set(holder) if isinstance(holder, set) else list(holder)
+
+
+def refill(holder: Any, held: Any) -> None:
+    if type(holder) is CellType:
+        holder.cell_contents = held
+        if held is UNBOUND:
+            del holder.cell_contents
+    elif isinstance(holder, dict):
+        # Cleared only if need be, since other threads read a module's globals.
+        keys = list(holder)
+        for key in keys[len(held) if keys[: len(held)] == list(held) else 0 :]:
+            del holder[key]
+        for key, value in held.items():
+            holder[key] = value
+    else:
+        holder.clear()
+        (holder.update if isinstance(holder, set) else holder.extend)(held)
+
+
+class Change(NamedTuple):
+    holder: Any
+    # The object whose attributes `holder` has, or else `holder` itself.
+    owner: Any
+    old: Any
+
+
+@dataclass(slots=True)
+class Side:
+    """A stretch of the run whose changes can be undone: one side of a fork, or the whole."""
+
+    fork: C.Fork | None
+    started: int
+    # The user has promised that it is pure, as `cond` asks.
+    explicit: bool = False
+    # By the holder's id.
+    changes: dict[int, Change] = field(default_factory=dict)
+    is_open: bool = True
+
+    def undo(self) -> None:
+        for holder, _, old in self.changes.values():
+            refill(holder, old)
+
+
+@dataclass
+class Log:
+    """A list from outside that the run appends to. It is to get each example's entries."""
+
+    target: list[Any]
+    length: int
+    # For each entry: the side that made it, and its value for each example there.
+    entries: list[tuple[Side, list[Any]]] = field(default_factory=list)
+
+
+class Run:
+    clock = itertools.count()
+
+    def __init__(self, level: C.VmapLevel, outer: "Run | None") -> None:
+        self.level, self.outer = level, outer
+        self.sides = [Side(None, next(self.clock))]
+        # When each object that the run made came to be, by id. An object that takes over the id of
+        # a dead one is newer still, so there is no need to keep any alive.
+        self.born: dict[int, int] = outer.born if outer else {}
+        # The ids of merged tensors; and of merged containers and their sources, where a change to
+        # one would have to reach another.
+        self.copies: set[int] = outer.copies if outer else set()
+        self.frozen: set[int] = outer.frozen if outer else set()
+        # None where appending is a change like any other.
+        self.logs: dict[int, Log] | None = None
+        # The id of the last iterator made, if no other code can advance it.
+        self.private_iterator = 0
+        self.has_varying: bool = bool(outer and outer.has_varying)
+        self.has_forked = False
+        # Where examples have parted and rejoined. None unless someone asks.
+        self.rejoined: Counter[CallSite] | None = outer and outer.rejoined  # type: ignore[assignment]
+        # How to read and write each type's attributes, as far as it has been asked.
+        self.lookups: dict[tuple[type, str], Any] = {}
+
+    def note_birth(self, made: Any) -> None:
+        self.born[id(made)] = next(self.clock)
+        self.frozen.discard(id(made))
+
+    def is_newer(self, value: Any, than: Side) -> bool:
+        return self.born.get(id(value), -1) > than.started
+
+    def will_change(self, holder: Any, owner: Any) -> None:
+        if id(owner) in self.frozen:
+            self.regroup(f"a {type(owner).__name__} that is another in each example is changed")
+        side = self.sides[-1]
+        if id(holder) not in side.changes and not self.is_newer(owner, side):
+            side.changes[id(holder)] = Change(holder, owner, contents(holder))
+
+    def adopt(self, inner: Side) -> None:
+        """Makes what `inner` changed part of the side that is now the innermost."""
+        side = self.sides[-1]
+        for key, change in inner.changes.items():
+            if not self.is_newer(change.owner, side):
+                side.changes.setdefault(key, change)
+
+    def region(self) -> Side | None:
+        """The innermost side of a fork, if any is open."""
+        side = self.sides[-1]
+        return side if side.fork else self.outer.region() if self.outer else None
+
+    def doubt(self, what: str) -> None:
+        """`what` may change something unseen, which matters only if some examples skip it."""
+        if (side := self.region()) and side.fork and not side.explicit:
+            side.fork.split(f"a branch {what}")
+
+    def regroup(self, reason: str) -> NoReturn:
+        if (side := self.region()) and side.fork:
+            side.fork.split(reason)
+        self.level.split(reason)
+
+
+class _Thread(threading.local):
+    # None outside converted runs, where a converted generator may yet be resumed.
+    run: Run | None = None
+
+
+thread = _Thread()
+
+
+def new(made: Any) -> Any:
+    if run := thread.run:
+        run.note_birth(made)
+    return made
+
+
+def doubt(what: str) -> None:
+    if run := thread.run:
+        run.doubt(what)

@@ -1,0 +1,142 @@
+"""Finds a function's source, checks that it is what the function was compiled from, and converts it."""
+
+import __future__
+
+import ast
+import copy
+import functools
+import linecache
+import sys
+import warnings
+import weakref
+from collections.abc import Iterator
+from types import CellType, CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from torchext.transforms.rejoining import liveness, syntax
+
+# They read or write their caller's variables by name.
+_REFLECTIVE = frozenset(("locals", "eval", "exec", "_getframe", "currentframe"))
+
+# By the id of a code object, which is quicker to hash than the object. None if it has no source.
+_converted: dict[int, CodeType | None] = {}
+# The ids of the inner functions of converted ones, which are compiled from source that was checked.
+_checked: set[int] = set()
+
+
+class _Definition(NamedTuple):
+    node: ast.FunctionDef | ast.Lambda
+    class_name: str
+
+
+def converted(function: FunctionType, runtime: CellType) -> FunctionType | None:
+    """A twin of `function`, with its globals and its closure; None if there can be none."""
+    original = function.__code__
+    if id(original) not in _converted:
+        _converted[id(original)] = _convert(original, function.__globals__)
+        weakref.finalize(original, _converted.pop, id(original), None).atexit = False
+    if (code := _converted[id(original)]) is None:
+        return None
+    cells = dict(zip(original.co_freevars, function.__closure__ or ()))
+    closure = tuple([cells.get(name, runtime) for name in code.co_freevars])
+    twin = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+def _convert(code: CodeType, namespace: dict[str, Any]) -> CodeType | None:
+    text = "".join(linecache.getlines(code.co_filename, namespace))
+    flags = code.co_flags & __future__.annotations.compiler_flag
+    if not text or _REFLECTIVE.intersection(code.co_names):
+        return None
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The compiler has given them once.
+            definitions, codes = _parsed(text, code.co_filename, flags, "@pytest_ar" in namespace)
+            found = _locate(code, definitions) if id(code) in _checked or code in codes else None
+            return found and _compile(found, code, flags)
+    except (SyntaxError, RecursionError):
+        # The file is no longer Python, or the rewritten function is nested too deeply.
+        return None
+
+
+def _inner_codes(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _inner_codes(constant)
+
+
+@functools.lru_cache(maxsize=16)
+def _parsed(
+    text: str, filename: str, flags: int, under_pytest: bool
+) -> tuple[list[_Definition], set[CodeType]]:
+    """The file's functions, and the code objects that they compile to."""
+    definitions: list[_Definition] = []
+
+    def collect(node: ast.AST, class_name: str) -> None:
+        if isinstance(node, ast.FunctionDef | ast.Lambda):
+            definitions.append(_Definition(node, class_name))
+        for child in ast.iter_child_nodes(node):
+            collect(child, node.name if isinstance(node, ast.ClassDef) else class_name)
+
+    tree = ast.parse(text, filename)
+    collect(tree, "_")
+    if under_pytest:
+        # It compiles a test module with other assertions, which mean the same.
+        tree = ast.parse(text, filename)
+        sys.modules["_pytest.assertion.rewrite"].rewrite_asserts(tree, text.encode(), filename)
+    flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    return definitions, set(_inner_codes(compile(tree, filename, "exec", flags, dont_inherit=True)))
+
+
+def _locate(code: CodeType, definitions: list[_Definition]) -> _Definition | None:
+    def is_it(node: Any) -> bool:
+        first_line = min(x.lineno for x in [node, *getattr(node, "decorator_list", ())])
+        if (getattr(node, "name", "<lambda>"), first_line) != (code.co_name, code.co_firstlineno):
+            return False
+        if isinstance(node, ast.FunctionDef):
+            return True
+        # A line may have several lambdas. Ours has every instruction that has a place.
+        body = node.body
+        spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if c or d]
+        start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+        return bool(spans) and all(start <= first and last <= end for first, last in spans)
+
+    # The last is the innermost.
+    return next((each for each in reversed(definitions) if is_it(each.node)), None)
+
+
+def _compile(definition: _Definition, original: CodeType, flags: int) -> CodeType | None:
+    node = copy.deepcopy(definition.node)
+    body = node.body if isinstance(node.body, list) else [ast.copy_location(ast.Return(node.body), node.body)]
+    declared = {
+        name
+        for each in liveness.walk_scope(body)
+        if isinstance(each, ast.Global | ast.Nonlocal)
+        for name in each.names
+    }
+    unseen = [x for x in liveness.walk_scope(body) if isinstance(x, (ast.NamedExpr, ast.alias, *liveness.SCOPES))]
+    if declared & liveness.assigned(unseen):
+        return None
+    # Inside a function that has its free variables, and a class that mangles its private names.
+    free, owner = [*original.co_freevars, syntax.RUNTIME], definition.class_name
+    shell = ast.parse(
+        f"def shell({', '.join(free)}):\n"
+        f" {'pass' if owner in free else f'global {owner}'}\n"
+        f" class {owner}:\n"
+        "  def function(): pass"
+    )
+    function: Any = shell.body[0].body[1].body[0]  # type: ignore[attr-defined]
+    function.args, function.body = node.args, body
+    function.args.defaults, function.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
+    for argument in ast.walk(function.args):
+        if isinstance(argument, ast.arg):
+            argument.annotation = None
+    syntax.rewrite(ast.copy_location(function, node), owner)
+    module = compile(ast.fix_missing_locations(shell), original.co_filename, "exec", flags, dont_inherit=True)
+    _, _, code, *inner = _inner_codes(module)
+    for each in inner:
+        _checked.add(id(each))
+        weakref.finalize(each, _checked.discard, id(each)).atexit = False
+    return code.replace(co_name=original.co_name, co_qualname=original.co_qualname)

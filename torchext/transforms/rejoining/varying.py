@@ -1,0 +1,200 @@
+"""Python values that differ between the examples. See Note [Rejoining]."""
+
+import array
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchext._native import C
+from torchext.transforms.rejoining.run import thread
+
+# What a `Varying` may stand for.
+SCALARS = (bool, int, float, complex, str, type(None))
+
+_CODES = {bool: ("b", torch.bool), int: ("q", torch.int64), float: ("d", torch.float64)}
+_KINDS = {dtype: kind for kind, (_, dtype) in _CODES.items()}
+
+
+class Differing:
+    """A value that is not the same in every example. `access.py` gives it Python's operators.
+
+    Code that cannot be converted and asks for the value itself gets it if the examples agree, and
+    otherwise splits the batch.
+    """
+
+    __slots__ = ()
+    # So that NumPy leaves an operation to us.
+    __array_ufunc__ = None
+
+    def only(self) -> Any:
+        raise NotImplementedError
+
+    def __bool__(self) -> bool:
+        return bool(self.only())
+
+    def __repr__(self) -> str:
+        return repr(self.only())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.only(), spec)
+
+
+class Varying(Differing):
+    """A number, a string or None. Operations on it are Python's own, made once for each example."""
+
+    __slots__ = ("table", "tensor")
+
+    def __init__(self, tensor: Tensor, table: Sequence[Any] | None = None) -> None:
+        """`tensor` has no dimensions. It holds the values, or else their places in `table`."""
+        self.tensor, self.table = tensor, table
+        if run := thread.run:
+            run.has_varying = True
+
+    @property
+    def kind(self) -> type | None:
+        """The type that it has in every example, if the tensor holds the values."""
+        return _KINDS[self.tensor.dtype] if self.table is None else None
+
+    def column(self, examples: C.Examples, position: int) -> list[Any]:
+        held = examples.read(position)
+        return held if self.table is None else list(map(self.table.__getitem__, held))
+
+    def values(self) -> list[Any]:
+        return self.column(C.examples_of([self.tensor]), 0)
+
+    def only(self) -> Any:
+        if self.table is None:
+            return self.tensor.item()
+        examples, places = C.examples_of([self.tensor]), {}  # type: ignore[var-annotated]
+        values = self.column(examples, 0)
+        groups = [places.setdefault(identity(x), i) for i, x in enumerate(values)]
+        return values[int(_tensor_of(examples, int, groups))]
+
+    def __bool__(self) -> bool:
+        return bool(self.tensor) if self.table is None else bool(each(bool, self))
+
+
+class Either(Differing):
+    """One of a few values that cannot be merged. Each use forks again, to use each in its region."""
+
+    __slots__ = ("options", "which")
+
+    def __init__(self, which: Varying, options: Sequence[Any]) -> None:
+        self.which, self.options = which, options
+
+    def only(self) -> Any:
+        option = self.options[self.which.only()]
+        return option.only() if isinstance(option, Differing) else option
+
+
+def identity(scalar: Any) -> Any:
+    """Equal for scalars that nothing tells apart, unlike 1 and 1.0, or 0.0 and -0.0."""
+    return type(scalar), repr(scalar)
+
+
+def read(tensor: Tensor) -> Any:
+    """`tensor.item()`"""
+    if tensor.numel() != 1 or tensor.is_complex() or tensor.dtype is torch.uint64 or not C.varies(tensor):
+        return tensor.item()
+    kind = float if tensor.is_floating_point() else bool if tensor.dtype is torch.bool else int
+    constant = tensor.detach().reshape(()) if tensor.dim() else tensor.detach()
+    return Varying(constant.to("cpu", _CODES[kind][1], copy=True))
+
+
+def constant(scalar: Any) -> Varying:
+    """As a `Varying`, to be merged with one."""
+    if (kind := type(scalar)) in _CODES and (kind is not int or abs(scalar) < 1 << 63):
+        return Varying(torch.scalar_tensor(scalar, dtype=_CODES[kind][1], device="cpu"))
+    return Varying(torch.zeros((), dtype=torch.int64, device="cpu"), [scalar])
+
+
+def _tensor_of(examples: C.Examples, kind: type, values: Any) -> Tensor:
+    code, dtype = _CODES[kind]
+    return examples.wrap(lambda: torch.frombuffer(array.array(code, values), dtype=dtype))
+
+
+def gathered(examples: C.Examples, results: list[Any]) -> Any:
+    """The value that is `results[i]` in example i."""
+    first, kinds = results[0], set(map(type, results))
+    kind = type(first) if len(kinds) == 1 else None
+    # A float stays per example, so that a log gets an entry from each.
+    if kind is not float and all(x is first or (kind in (int, str) and x == first) for x in results):
+        return first
+    if kind in _CODES and (kind is not int or max(map(abs, results)) < 1 << 63):
+        return Varying(_tensor_of(examples, kind, results))
+    if all(issubclass(each, SCALARS) for each in kinds):
+        return Varying(_tensor_of(examples, int, range(len(results))), results)
+    if kind in (tuple, list) and len(set(map(len, results))) == 1:
+        return kind(gathered(examples, list(column)) for column in zip(*results))
+    assert thread.run
+    thread.run.regroup(f"a call gives another {type(first).__name__} in each example")
+
+
+def differing_in(value: Any) -> Iterator[Differing]:
+    """To any depth of tuples, lists, dicts and slices."""
+    waiting, seen = [value], set()
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, Differing):
+            yield value
+        elif isinstance(value, tuple | list | dict) and id(value) not in seen:
+            seen.add(id(value))
+            waiting += reversed(value.values() if isinstance(value, dict) else value)
+        elif type(value) is slice:
+            waiting += (value.start, value.stop, value.step)
+
+
+def substituted(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """With `replace` applied to each `Differing`. What holds none is not copied."""
+    if isinstance(value, Differing):
+        return replace(value)
+    if next(differing_in(value), None) is None:
+        return value
+    if type(value) is slice:
+        return slice(*substituted((value.start, value.stop, value.step), replace))
+    if isinstance(value, dict):
+        return {key: substituted(item, replace) for key, item in value.items()}
+    return like(value, [substituted(item, replace) for item in value])
+
+
+def like(sequence: Any, items: list[Any]) -> Any:
+    """A tuple or a list of the same type."""
+    return sequence._make(items) if hasattr(sequence, "_make") else type(sequence)(items)
+
+
+def for_each(value: Any, *also: Tensor) -> tuple[C.Examples, list[Any]]:
+    """`value` as each example has it. It holds no `Either`. The examples include those of `also`."""
+    found: list[Any] = list(differing_in(value))
+    examples = C.examples_of([*(x.tensor for x in found), *also])
+    columns = {id(x): x.column(examples, i) for i, x in enumerate(found)}
+    return examples, [substituted(value, lambda x, i=i: columns[id(x)][i]) for i in range(examples.count)]  # type: ignore[misc]
+
+
+def each(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls `function` for each example. The arguments are `Varying`s and constants."""
+    found = [x for x in args if type(x) is Varying]
+    examples = C.examples_of([x.tensor for x in found])
+    columns = (x.column(examples, i) for i, x in enumerate(found))
+    given = [next(columns) if type(x) is Varying else itertools.repeat(x) for x in args]
+    try:
+        results = list(map(function, *given))
+    except Exception:
+        examples.note_error()
+        raise
+    return gathered(examples, results)
+
+
+def first(value: Any) -> Any:
+    """As the first example has it, for the message of an error."""
+
+    def pick(x: Any) -> Any:
+        return x.values()[0] if type(x) is Varying else first(x.options[pick(x.which)])
+
+    return substituted(value, pick)
+
+
+def only(value: Any) -> Any:
+    return substituted(value, lambda x: only(x.only()))

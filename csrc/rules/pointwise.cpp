@@ -26,21 +26,17 @@ bool promotes(const Call& call, const Placed& operand) {
          name != "condition";
 }
 
-// The dtype that one example is computed in, if the batch dimension would change it: a tensor of
-// rank 0 counts for less in type promotion than the vector that it becomes.
-std::optional<at::ScalarType> changed_dtype(const Call& call, const Operands& operands) {
-  at::native::ResultTypeState logical, physical;
-  const auto add = [](at::ScalarType& to, at::ScalarType dtype) {
-    to = to == at::ScalarType::Undefined ? dtype : at::promoteTypes(to, dtype);
-  };
+// A tensor of rank 0 counts for less in type promotion than the vector that a batch makes of it.
+at::ScalarType promoted_dtype(const Call& call, const Operands& operands, bool with_batch) {
+  at::native::ResultTypeState state;
   for (const Placed& x : operands) {
     if (promotes(call, x)) {
-      add(x.rank() ? logical.dimResult : logical.zeroResult, x.value.scalar_type());
-      add(x.value.dim() ? physical.dimResult : physical.zeroResult, x.value.scalar_type());
+      auto& to = (with_batch ? x.value.dim() : x.rank()) ? state.dimResult : state.zeroResult;
+      const at::ScalarType dtype = x.value.scalar_type();
+      to = to == at::ScalarType::Undefined ? dtype : at::promoteTypes(to, dtype);
     }
   }
-  const at::ScalarType dtype = at::native::result_type(logical);
-  return dtype == at::native::result_type(physical) ? std::nullopt : std::optional(dtype);
+  return at::native::result_type(state);
 }
 
 void run_aligned(Call& call, Operands& operands, int64_t rank) {
@@ -48,6 +44,17 @@ void run_aligned(Call& call, Operands& operands, int64_t rank) {
     call[x.position] = x.batched ? pad_rank(std::move(x.value), rank) : std::move(x.value);
   }
   call.run();
+}
+
+int64_t largest_rank(const Call& call, const Operands& operands) {
+  int64_t rank = 0;
+  for (const Placed& x : operands) {
+    rank = std::max(rank, x.rank());
+  }
+  TORCH_CHECK(!call.in_place() || operands[0].rank() == rank, call.op.operator_name().name,
+              ": an output of shape ", operands[0].shape(), " cannot hold a result with ", rank,
+              " dimensions");
+  return rank;
 }
 
 void run_in_dtype(Call& call, Operands& operands, int64_t rank, at::ScalarType dtype) {
@@ -90,7 +97,36 @@ void gather_on_one_device(const Call& call, Operands& operands) {
   }
 }
 
-// For kernels that do not broadcast.
+// For kernels that refuse mixed dtypes, whatever the ranks. A cast would get past their check.
+void same_dtypes(Call& call) {
+  Operands operands = tensors_of(call);
+  gather_on_one_device(call, operands);
+  run_aligned(call, operands, largest_rank(call, operands));
+}
+
+// Only a weight with no dimensions may have a dtype of its own.
+void lerp(Call& call) {
+  Operands operands = tensors_of(call);
+  const Tensor self = operands[0].value;
+  if (operands.size() < 3 || operands[2].rank() > 0 || operands[1].value.dtype() != self.dtype() ||
+      operands[2].value.dtype() == self.dtype()) {
+    return same_dtypes(call);
+  }
+  gather_on_one_device(call, operands);
+  const int64_t rank = largest_rank(call, operands);
+  const at::ScalarType dtype = promoted_dtype(call, operands, /*with_batch=*/false);
+  TORCH_CHECK(!call.in_place() || at::canCast(dtype, self.scalar_type()), "lerp_: a result of ",
+              dtype, " cannot be written to ", self.scalar_type());
+  for (Placed& x : operands) {
+    x.value = x.value.to(dtype);
+  }
+  run_aligned(call, operands, rank);
+  if (call.in_place() && dtype != self.scalar_type()) {
+    call.result() = self.copy_(call.result());
+  }
+}
+
+// For kernels that do not broadcast. oneDNN's `gelu_backward` is one.
 void same_shapes(Call& call) {
   broadcast_operands(call);
   call.run();
@@ -125,41 +161,20 @@ void masked_fill_with_tensor(Call& call) {
 }
 
 const RegisterRules registered({
-    {{"__irshift__.Scalar",
-      "__irshift__.Tensor",
-      "__ilshift__.Scalar",
-      "__ilshift__.Tensor",
-      "__lshift__.Scalar",
-      "__lshift__.Tensor",
-      "__rshift__.Scalar",
-      "__rshift__.Tensor",
-      "_add_relu.Scalar",
-      "_add_relu.Tensor",
-      "_prelu_kernel",
-      "complex",
-      "polar",
-      "floor_divide",
-      "floor_divide.Scalar",
-      "floor_divide_.Scalar",
-      "floor_divide_.Tensor",
-      "leaky_relu",
-      "leaky_relu_",
-      "_conj_physical",
-      "hardswish",
-      "hardswish_",
-      "rsub.Tensor",
-      "elu_backward",
-      "hardshrink_backward",
-      "hardsigmoid_backward",
-      "hardswish_backward",
-      "hardtanh_backward",
-      "leaky_relu_backward",
-      "mish_backward",
-      "softplus_backward",
-      "softshrink_backward",
-      "_masked_scale"},
+    {{"__irshift__.Scalar",   "__irshift__.Tensor",   "__ilshift__.Scalar",
+      "__ilshift__.Tensor",   "__lshift__.Scalar",    "__lshift__.Tensor",
+      "__rshift__.Scalar",    "__rshift__.Tensor",    "_add_relu.Scalar",
+      "_add_relu.Tensor",     "floor_divide",         "floor_divide.Scalar",
+      "floor_divide_.Scalar", "floor_divide_.Tensor", "leaky_relu",
+      "leaky_relu_",          "_conj_physical",       "hardswish",
+      "hardswish_",           "rsub.Tensor",          "elu_backward",
+      "hardshrink_backward",  "hardsigmoid_backward", "hardswish_backward",
+      "hardtanh_backward",    "leaky_relu_backward",  "mish_backward",
+      "softplus_backward",    "softshrink_backward",  "_masked_scale"},
      pointwise},
-    {{"_prelu_kernel_backward", "_dirichlet_grad", "_standard_gamma_grad",
+    {{"heaviside", "heaviside_", "complex", "polar", "_prelu_kernel"}, same_dtypes},
+    {{"lerp.Tensor", "lerp_.Tensor", "lerp.Scalar", "lerp_.Scalar"}, lerp},
+    {{"gelu_backward", "_prelu_kernel_backward", "_dirichlet_grad", "_standard_gamma_grad",
       "rrelu_with_noise_backward", "native_dropout_backward"},
      same_shapes},
     {{"fill.Scalar", "fill_.Scalar", "zero", "zero_"}, unchanged},
@@ -175,19 +190,12 @@ void pointwise(Call& call) {
   if (operands.size() == 1) {
     return run_aligned(call, operands, 0);
   }
-  int64_t rank = 0;
-  bool has_scalar_examples = false;
-  for (const Placed& x : operands) {
-    rank = std::max(rank, x.rank());
-    has_scalar_examples |= x.batched && x.rank() == 0;
-  }
-  TORCH_CHECK(!call.in_place() || operands[0].rank() == rank, call.op.operator_name().name,
-              ": an output of shape ", operands[0].shape(), " cannot hold a result with ", rank,
-              " dimensions");
-  if (has_scalar_examples) {
+  const int64_t rank = largest_rank(call, operands);
+  if (std::ranges::any_of(operands, [](auto& x) { return x.batched && x.rank() == 0; })) {
     gather_on_one_device(call, operands);
-    if (const auto dtype = changed_dtype(call, operands)) {
-      return run_in_dtype(call, operands, rank, *dtype);
+    const at::ScalarType dtype = promoted_dtype(call, operands, /*with_batch=*/false);
+    if (dtype != promoted_dtype(call, operands, /*with_batch=*/true)) {
+      return run_in_dtype(call, operands, rank, dtype);
     }
   }
   run_aligned(call, operands, rank);

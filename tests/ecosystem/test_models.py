@@ -70,6 +70,27 @@ def test_per_sample_gradients_of_padded_sentences(build, attention, lengths):
     assert {(found.kind, Path(found.file).name) for found in report.findings} <= allowed
 
 
+@pytest.mark.parametrize("chosen", ["", "decoder", "lm_head", "DenseReluDense", "attention_bias"])
+def test_per_sample_gradients_of_some_of_t5(chosen):
+    """Its attention mask is learned, so outside autograd tracks it where it is not chosen."""
+    sizes = dict(vocab_size=32, d_model=16, d_kv=4, d_ff=24, num_layers=2, num_heads=4)
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0, tie_word_embeddings=False)
+    model, tokens = (
+        transformers.T5ForConditionalGeneration(config).eval(),
+        torch.randint(32, (3, 6)),
+    )
+    every = model.named_parameters(remove_duplicate=chosen != "lm_head")
+    params = {name: p.detach() for name, p in every if chosen in name}
+
+    def loss(params, tokens):
+        inputs = {"input_ids": tokens[None], "labels": tokens[None]}
+        return torchext.functional_call(model, params, (), inputs).loss
+
+    got = torchext.vmap(torchext.grad(loss), (None, 0))(params, tokens)
+    assert params
+    assert_close(got, loop(gradient(loss), (None, 0))(params, tokens))
+
+
 @pytest.mark.parametrize("build", [resnet, vit])
 def test_per_sample_gradients_of_images(build, no_loop):
     def loss(call, image, label):

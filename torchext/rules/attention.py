@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import DispatchKey, Tensor
 
+from torchext import _operators
 from torchext._native import C
 from torchext.rules.registry import decomposition, differentiable_form, rule
 from torchext.rules.support import Call, Shared, aten, composite_kernel, fold, pad_rank, unfold
@@ -23,7 +24,6 @@ def _additive(mask: Tensor | None, like: Tensor, allowed: bool = True) -> Tensor
     return torch.zeros_like(mask, dtype=like.dtype).masked_fill(mask != allowed, -torch.inf)
 
 
-@differentiable_form("scaled_dot_product_attention", replaces="forward")
 def unfused(
     query: Tensor,
     key: Tensor,
@@ -39,14 +39,35 @@ def unfused(
     )[0]
 
 
+@differentiable_form("scaled_dot_product_attention", replaces="all")
+def differentiable_attention(*arguments: Any) -> Any:
+    # The fused kernels have no tangents, and torch's choice of kernel cannot see that a level
+    # further out wants the mask's gradient.
+    masks = [] if arguments[3] is None else [arguments[3]]
+    if C.derivatives_of(arguments[:3])[1] or any(C.derivatives_of(masks)):
+        return unfused(*arguments)
+    return NotImplemented
+
+
 @decomposition("scaled_dot_product_attention")
 def attention(*arguments: Any) -> Tensor:
-    mask, dropout = arguments[3:5]
-    # A fused kernel's dropout depends on how the batch is folded, and torch's choice of kernel
-    # cannot see that a level further out wants the mask's gradient.
-    if dropout or (mask is not None and C.derivatives_of([mask])[0]):
-        return unfused(*arguments)
-    return _choose_kernel(*arguments)
+    # A fused kernel's dropout depends on how the batch is folded.
+    return unfused(*arguments) if arguments[4] else _choose_kernel(*arguments)
+
+
+def _keep_log_sum_exp(name: str) -> None:
+    op = getattr(aten, name).default
+
+    @differentiable_form(name, replaces="all")
+    def form(*arguments: Any) -> Any:
+        """The backward needs it, and torch asks for it only if the innermost level will run one."""
+        if arguments[4] or not C.derivatives_of(arguments[:3])[0]:
+            return NotImplemented
+        return _operators.call(op, (*arguments[:4], True, *arguments[5:]))
+
+
+_keep_log_sum_exp("_scaled_dot_product_efficient_attention")
+_keep_log_sum_exp("_scaled_dot_product_cudnn_attention")
 
 
 _PER_SEQUENCE = {"query", "key", "value", "out", "logsumexp", "grad_out", "grad_out_"}
@@ -137,6 +158,12 @@ for _kernel in (
 @decomposition("_nested_tensor_from_mask_left_aligned")
 def is_left_aligned(sequences: Tensor, present: Tensor) -> bool:
     return not (present[:, 1:] & ~present[:, :-1]).any()
+
+
+@differentiable_form("_nested_tensor_from_mask_left_aligned", replaces="all")
+def may_nest(sequences: Tensor, present: Tensor) -> bool:
+    """`TransformerEncoder` asks this before it turns to nested tensors, which no level follows."""
+    return False
 
 
 @decomposition("_native_multi_head_attention")

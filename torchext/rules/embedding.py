@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchext.rules.registry import decomposition, differentiable_form, rule
-from torchext.rules.support import Call
+from torchext.rules.support import Call, aten
+from torchext.transforms.reverse import vjp
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -72,6 +73,35 @@ def _first_largest(rows: Tensor, bags: Tensor, zeros: Tensor) -> Tensor:
 def embedding_bag_kernel(*arguments: Any) -> tuple[Tensor, ...]:
     *rest, padding = arguments
     return embedding_bag(*rest, None if padding < 0 else padding)
+
+
+@differentiable_form("_embedding_bag_forward_only", replaces="all")
+def embedding_bag_for_outer_level(*arguments: Any) -> tuple[Tensor, ...]:
+    """torch picks this kernel, which has no backward, if the innermost level needs none."""
+    return aten._embedding_bag(*arguments)
+
+
+@differentiable_form("_embedding_bag_backward", replaces="all")
+def table_gradient(grad: Tensor, ids: Tensor, offsets: Tensor, *rest: Any) -> Any:
+    _, sizes, winners, rows, by_frequency, mode, sparse, weights, padding = rest
+    if sparse:
+        return NotImplemented
+    zeros = grad.new_zeros(rows, grad.shape[1])
+    if mode == _MAX:
+        filled = sizes[: len(grad), None] > 0
+        return zeros.scatter_add(0, winners.long() * filled, torch.where(filled, grad, 0))
+    options = by_frequency, mode, False, weights, len(offsets) > len(grad), padding
+    # It is linear in the table, so any table will do.
+    return vjp(lambda x: embedding_bag_kernel(x, ids, offsets, *options)[0], zeros)[1](grad)[0]
+
+
+@differentiable_form("_embedding_bag_per_sample_weights_backward", replaces="all")
+def weights_gradient(grad: Tensor, table: Tensor, ids: Tensor, offsets: Tensor, *rest: Any) -> Any:
+    def bags(weights: Tensor) -> Tensor:
+        options = False, _SUM, False, weights, len(offsets) > len(grad), rest[-1]
+        return embedding_bag_kernel(table, ids, offsets, *options)[0]
+
+    return vjp(bags, grad.new_zeros(ids.shape))[1](grad)[0]
 
 
 @rule("embedding_renorm_")

@@ -15,6 +15,12 @@ def _reduce(losses: Tensor, reduction: int) -> Tensor:
     return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
 
 
+@differentiable_form("mse_loss_backward", replaces="forward")
+def mse_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    # torch's formula divides a constant's tangent in place, and that is made of immutable zeros.
+    return (x - target) * grad * (2 / max(x.numel(), 1) if reduction == _MEAN else 2)
+
+
 @decomposition("log_sigmoid_forward")
 def log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
     # Written so that its derivatives are right at 0 too. The CPU's backward reads the second.

@@ -24,9 +24,11 @@ from torchext.rules import (  # noqa: F401 (importing a family registers it)
     selection,
     signal,
     spatial,
+    strided,
     variants,
 )
 from torchext.rules import registry as tables
+from torchext.rules.casting import like_kernel_of, uncast
 from torchext.rules.registry import Function
 from torchext.rules.support import Call, Shared, composite_kernel
 from torchext.transforms.batching.user_rules import VmapInfo, move_to_front
@@ -52,9 +54,11 @@ def find_recipes(name: str) -> Recipes:
     except AttributeError:
         return Recipes()
     replaces, form = tables.differentiable_forms.get(name, ("none", None))
+    form = form and like_kernel_of(op, form)
     recipes = Recipes(faulty=C.Faulty.__members__[replaces], differentiable_form=form)
     if name in tables.user_rules:
-        return recipes._replace(rule=_user_rule(op, lambda: tables.user_rules[name]))
+        rule = _user_rule(op, lambda: tables.user_rules[name])
+        return recipes._replace(rule=uncast(rule) if op.namespace == "aten" else rule)
     if name in tables.deferring_rules:
         recipes = recipes._replace(deferring_rule=_own_rule(op, tables.deferring_rules[name]))
     if name in tables.rules:
@@ -91,7 +95,7 @@ def _own_rule(op: OpOverload, rule: Function) -> Function:
         shared = [i for i, x in enumerate(results) if isinstance(x, Shared)]
         return values[0] if single else values, shared
 
-    return run
+    return like_kernel_of(op, run)
 
 
 def _user_rule(op: OpOverload, find: Callable[[], Function | None]) -> Function:

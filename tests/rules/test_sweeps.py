@@ -1,9 +1,12 @@
 """A seeded slice of each sweep. `make coverage` and `make derivatives` run every sample."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
-from sweeps import batching, derivatives, samples
-from sweeps.batching import Verdict
+from sweeps import batching, derivatives, modes, samples
+from sweeps.verdicts import Verdict
+from torch.utils import _pytree as pytree
 
 import torchext
 from torchext import _operators
@@ -13,22 +16,56 @@ pytestmark = pytest.mark.filterwarnings("ignore")  # The samples include depreca
 
 OPERATORS, MODULES = samples.operators(), batching.modules()
 
-# Right, but by a loop. None has a natural form for a batch.
-LOOPING = {
-    *("histogram", "histogramdd", "_segment_reduce.lengths", "_segment_reduce.offsets"),
-    *("torch._scaled_mm", "torch._scaled_mm_v2"),
+# How many samples that test something each mode takes of an entry.
+SLICES = {
+    **{"vmap": 8, "vmap(grad)": 8, "backward": 8, "derivatives": 3},
+    **{"outer": 1, "autocast": 2, "autocast(grad)": 2},
 }
-# The shapes of their results depend on values, which the samples vary.
-SPLITTING = {"tensor_split", "masked_select", "__getitem__"}
-# torch lacks a formula that one of the six compositions needs.
-RAISING = {
-    *("nn.functional.embedding_bag", "nn.functional.ctc_loss"),
-    *("_segment_reduce.lengths", "_segment_reduce.offsets", "linalg.eig"),
-}
+VALUES = ("vmap", "autocast")
+GRADIENTS = ("vmap(grad)", "backward", "autocast(grad)")
 
-
+# Each verdict that is not VECTORIZED and does not follow from the OpInfo: in which modes, and why.
+EXCEPTIONS = [
+    # None has a natural form for a batch.
+    (
+        Verdict.LOOPS,
+        VALUES + GRADIENTS,
+        "histogram histogramdd _segment_reduce.lengths _segment_reduce.offsets "
+        "torch._scaled_mm torch._scaled_mm_v2",
+    ),
+    # They read values that differ between examples, so the batch splits.
+    (Verdict.LOOPS, VALUES + GRADIENTS, "item tensor_split"),
+    # So do these, but without a gradient, a loop has results of different shapes and no stack.
+    (Verdict.LOOPS, GRADIENTS, "masked_select __getitem__"),
+    # torch lacks a formula that one of the compositions needs.
+    (
+        Verdict.RAISES,
+        ("derivatives",),
+        "nn.functional.ctc_loss _segment_reduce.lengths _segment_reduce.offsets linalg.eig",
+    ),
+    # It neither takes a tensor nor returns one.
+    (Verdict.UNTESTED, VALUES, "broadcast_shapes"),
+    # Its sample is a product, which autocast makes bfloat16, and pinv refuses that.
+    (Verdict.UNTESTED, ("autocast", "autocast(grad)"), "linalg.pinv.singular"),
+    # Plain autograd raises, as autocast lowers the result. `test_under_autocast.py` has these.
+    (Verdict.UNTESTED, ("autocast(grad)",), "linalg.pinv linalg.pinv.hermitian"),
+    # They round more coarsely than any step.
+    (Verdict.UNTESTED, ("derivatives",), " ".join(derivatives.NO_FINITE_DIFFERENCES)),
+]
 if torch.__version__ < "2.13":
-    RAISING |= {"nn.functional.grid_sample", "grid_sampler_2d", "grid_sampler_3d"}
+    # torch lacks their second derivatives.
+    EXCEPTIONS += [
+        (Verdict.RAISES, ("derivatives",), "nn.functional.grid_sample grid_sampler_2d"),
+        (Verdict.RAISES, ("derivatives",), "grid_sampler_3d"),
+    ]
+PINNED = {
+    (name, mode): verdict
+    for verdict, where, names in EXCEPTIONS
+    for name in names.split()
+    for mode in where
+}
+# Only some of their samples split, and a slice differs between versions of torch.
+UNSLICED = {"item", "tensor_split", "masked_select", "__getitem__"}
 
 # With whether this torch must have it.
 NOT_IN_EVERY_TORCH = {
@@ -43,20 +80,34 @@ NOT_IN_EVERY_TORCH = {
 }
 
 
+def why_untested(info, mode):
+    dtype = torch.float32 if mode.startswith("autocast") else samples.best_dtype(info)
+    if info.name.startswith("jiterator_"):
+        return "runs only on CUDA"
+    if dtype not in info.supported_dtypes("cpu"):
+        return "takes no float32, so autocast has nothing to cast"
+    if mode not in VALUES and not info.supports_autograd:
+        return "has no derivative"
+    if mode not in VALUES and dtype not in info.supported_backward_dtypes("cpu"):
+        return "has no backward on the CPU, or takes only integers"
+    return None
+
+
 @pytest.mark.parametrize("name", OPERATORS)
 def test_operator(name):
-    allowed = Verdict.LOOPS if name in LOOPING | SPLITTING else Verdict.VECTORIZED
-    for mode in ("vmap", "vmap(grad)", "backward"):
-        verdict, detail = batching.check_operator(torchext, mode, OPERATORS[name], limit=8)
-        assert verdict <= allowed, f"{mode}: {verdict.name}: {detail}"
-    verdict, detail = derivatives.check_operator(torchext, OPERATORS[name], limit=3)
-    assert verdict <= (Verdict.RAISES if name in RAISING else Verdict.VECTORIZED), detail
+    info = OPERATORS[name]
+    for mode, limit in SLICES.items():
+        usual = PINNED.get((name, mode), Verdict.VECTORIZED)
+        expected = Verdict.UNTESTED if why_untested(info, mode) else usual
+        limit = None if name in UNSLICED else limit
+        verdict, detail = modes.check_operator(torchext, mode, info, limit)
+        assert verdict == expected, f"{mode}: {verdict.name}, not {expected.name}: {detail}"
 
 
 @pytest.mark.parametrize("name", MODULES)
 def test_module(name):
     verdict, detail = batching.check_module(torchext, MODULES[name], limit=4)
-    assert verdict <= Verdict.VECTORIZED, detail
+    assert verdict == Verdict.VECTORIZED, detail
 
 
 def test_the_sweep_tells_the_verdicts_apart():
@@ -68,10 +119,32 @@ def test_the_sweep_tells_the_verdicts_apart():
         Verdict.WRONG: lambda: x,
     }
     assert [batching.judge(torchext, run, x.abs())[0] for run in runs.values()] == list(runs)
-    for mode in ("vmap", "vmap(grad)", "backward"):
-        assert batching.check_operator(torchext, mode, OPERATORS["sin"])[0] == Verdict.VECTORIZED
-    assert derivatives.check_operator(torchext, OPERATORS["sin"])[0] == Verdict.VECTORIZED
-    assert batching.check_module(torchext, MODULES["nn.Linear"])[0] == Verdict.VECTORIZED
+
+
+def spoiled(change):
+    """torchext, with `change` applied to the results of whatever it transforms."""
+
+    def spoil(transform):
+        def spoilt(func, *args, **kwargs):
+            return transform(lambda *a: pytree.tree_map(change, func(*a)), *args, **kwargs)
+
+        return spoilt
+
+    names = ("vmap", "grad", "jvp", "vjp")
+    return SimpleNamespace(**{name: spoil(getattr(torchext, name)) for name in names})
+
+
+@pytest.mark.parametrize("mode", SLICES)
+def test_each_sweep_sees_an_error_of_one_part_in_a_thousand(mode):
+    def verdict(factor):
+        def change(x):
+            # The sweeps under autocast look for what it adds to the error.
+            spared = mode.startswith("autocast") and not torch.is_autocast_enabled("cpu")
+            return x if spared else x * factor
+
+        return modes.check_operator(spoiled(change), mode, OPERATORS["sin"])[0]
+
+    assert [verdict(1.0), verdict(1.001)] == [Verdict.VECTORIZED, Verdict.WRONG]
 
 
 def test_every_rule_names_an_operator():

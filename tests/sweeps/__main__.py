@@ -11,8 +11,8 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 import torchext
-from sweeps import batching, derivatives, samples
-from sweeps.batching import Verdict
+from sweeps import batching, modes, samples
+from sweeps.verdicts import Verdict
 
 CONTENDERS = {"torchext": torchext, "torch.func": torch.func}
 TITLES = {
@@ -21,6 +21,9 @@ TITLES = {
     "backward": "Operators, vmap then backward",
     "modules": "Modules, per-sample and ensemble gradients",
     "derivatives": "Operators, first and second derivatives",
+    "outer": "Operators, differentiated by an outer level",
+    "autocast": "Operators, vmap under autocast",
+    "autocast(grad)": "Operators, derivatives under autocast",
 }
 
 
@@ -34,16 +37,14 @@ def check(contender, sweep, limit, name):
     fx, info = CONTENDERS[contender], entries(sweep)[name]
     if sweep == "modules":
         return batching.check_module(fx, info, limit)
-    if sweep == "derivatives":
-        return derivatives.check_operator(fx, info, limit)
-    return batching.check_operator(fx, sweep, info, limit)
+    return modes.check_operator(fx, sweep, info, limit)
 
 
 def summary(results):
     counts = Counter(verdict for verdict, _ in results.values())
     total, good = len(results) - counts[Verdict.UNTESTED], counts[Verdict.VECTORIZED]
     rest = ", ".join(f"{counts[v]} {v.name.lower()}" for v in Verdict if v > Verdict.VECTORIZED)
-    return f"{good} of {total} ({good / max(total, 1):.1%}); {rest}"
+    return f"{good} of {total} ({good / max(total, 1):.1%}); {rest}; {counts[Verdict.UNTESTED]} untested"
 
 
 def main():
@@ -52,6 +53,7 @@ def main():
     parser.add_argument("--only", nargs="+", help="entries to run, by name")
     parser.add_argument("--limit", type=int, help="samples for each entry (default: all)")
     parser.add_argument("--no-peer", action="store_true", help="leave out torch.func")
+    parser.add_argument("--jobs", type=int, help="processes (default: one for each core)")
     options = parser.parse_args()
     warnings.simplefilter("ignore")  # The samples include deprecated calls.
     table, failed = [], False
@@ -60,9 +62,9 @@ def main():
         for contender in ["torchext"] if options.no_peer else CONTENDERS:
             job = functools.partial(check, contender, sweep, options.limit)
             # Unlike a `Pool`, this raises if a worker crashes.
-            with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
+            with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
                 results = dict(zip(names, pool.map(job, names, chunksize=4)))
-            table.append(f"{TITLES[sweep]:<44}{contender:<12}{summary(results)}")
+            table.append(f"{TITLES[sweep]:<46}{contender:<12}{summary(results)}")
             print(table[-1], file=sys.stderr, flush=True)
             for name, (verdict, detail) in results.items():
                 if contender == "torchext" and verdict > Verdict.VECTORIZED:

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import enum
 import warnings
 
 import torch
@@ -12,16 +11,7 @@ from torch.utils import _pytree as pytree
 
 import torchext
 from sweeps import samples
-
-
-class Verdict(enum.IntEnum):
-    """An entry gets the worst verdict of its samples."""
-
-    UNTESTED = 0
-    VECTORIZED = 1
-    LOOPS = 2
-    RAISES = 3
-    WRONG = 4
+from sweeps.verdicts import Verdict, worst_of
 
 
 @contextlib.contextmanager
@@ -52,7 +42,7 @@ def _close(got, want):
     return None
 
 
-def judge(fx, run, want):
+def judge(fx, run, want, differ=_close):
     """`want` is None if the loop refuses the input."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -70,17 +60,20 @@ def judge(fx, run, want):
                 )
     if want is None:
         return Verdict.WRONG, "accepts what the loop refuses"
-    difference = _close(got, want)
+    difference = differ(got, want)
     return (Verdict.WRONG, difference) if difference else (verdict, detail)
+
+
+class Unstackable(Exception):
+    """The examples' results differ in shape, or are different Python values."""
 
 
 def _stack(results):
     def stack(*column):
-        if samples.is_tensor(column[0]):
-            return torch.stack(column)
-        if any(value != column[0] for value in column):
-            raise LookupError("a loop cannot stack Python values")
-        return column[0]
+        tensors = samples.is_tensor(column[0])
+        if any(x.shape != column[0].shape if tensors else x != column[0] for x in column):
+            raise Unstackable
+        return torch.stack(column) if tensors else column[0]
 
     return pytree.tree_map(stack, *results)
 
@@ -150,8 +143,8 @@ def _contest(fx, mode, sample, dims):
         return torch.stack([of_tensors(*_example(tensors, dims, i)) for i in examples])
 
     return {
-        "vmap": (loop, lambda: fx.vmap(sample, dims)(*_tensors(sample, dims))),
-        "vmap(grad)": (loop_of_grads, grads),
+        "vmap": (lambda: _stack(loop()), lambda: fx.vmap(sample, dims)(*_tensors(sample, dims))),
+        "vmap(grad)": (lambda: _stack(loop_of_grads()), grads),
         "backward": (
             lambda: then_backward(looped),
             lambda: then_backward(fx.vmap(of_tensors, dims)),
@@ -178,38 +171,34 @@ def _writes_what_is_shared(sample, dims):
     return any(dim is None and (now._version or _close(now, before)) for now, before, dim in pairs)
 
 
+def contests(fx, mode, sample):
+    """For each way to batch `sample`: the dimensions, the loop with its stack, and its rival."""
+    for dims in _patterns(len(sample.draws[0])):
+        if None not in dims or not _writes_what_is_shared(sample, dims):
+            yield dims, *_contest(fx, mode, sample, dims)
+
+
+def _findings(fx, mode, sample):
+    for dims, loop, rival in contests(fx, mode, sample):
+        try:
+            want = loop()
+        except Unstackable:
+            continue
+        except Exception:
+            if mode != "vmap":
+                continue
+            want = None
+        verdict, detail = judge(fx, rival, want)
+        yield verdict, f"{sample} in_dims={dims}: {detail}"
+
+
 def check_operator(fx, mode, info, limit=None):
     """The verdict, and the sample that earned it."""
-    worst = (Verdict.UNTESTED, "")
-    derivative = mode != "vmap"
-    dtype = samples.best_dtype(info)
-    if derivative and not (
-        info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-    ):
-        return worst
-    for sample in samples.samples_of(info, dtype, limit=limit, smooth=derivative):
-        if derivative and not sample.differentiable:
-            continue
-        for dims in _patterns(len(sample.draws[0])):
-            if None in dims and _writes_what_is_shared(sample, dims):
-                continue
-            loop, rival = _contest(fx, mode, sample, dims)
-            try:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")
-                    want = loop()
-            except Exception:
-                if derivative:
-                    continue
-                want = None
-            try:
-                want = want if want is None or mode == "backward" else _stack(want)
-            except (RuntimeError, LookupError):
-                continue  # The results differ in shape.
-            verdict, detail = judge(fx, rival, want)
-            if verdict > worst[0]:
-                worst = verdict, f"{sample} in_dims={dims}: {detail}"
-    return worst
+    dtype, smooth = samples.best_dtype(info), mode != "vmap"
+    if smooth and not samples.has_backward(info, dtype):
+        return Verdict.UNTESTED, ""
+    drawn = samples.samples_of(info, dtype, smooth=smooth)
+    return worst_of((_findings(fx, mode, sample) for sample in drawn), limit)
 
 
 # ---- Modules

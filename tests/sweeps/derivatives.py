@@ -1,22 +1,26 @@
-"""First and second derivatives of operators in float64, against finite differences."""
+"""First and second derivatives of operators in double precision, against finite differences."""
 
-import warnings
+import functools
+import itertools
 
 import torch
 
 from sweeps import samples
-from sweeps.batching import Verdict
+from sweeps.verdicts import Verdict, worst_of
 
-NO_FINITE_DIFFERENCES = {
-    # They round to a precision far coarser than the step.
-    *("bfloat16", "half", "chalf", "float", "cfloat"),
-    # The samples repeat indices, for which torch leaves the result unspecified.
-    *(f"nn.functional.max_unpool{n}d" for n in (1, 2, 3)),
-}
+# They round to a precision far coarser than any step.
+NO_FINITE_DIFFERENCES = {"bfloat16", "half", "chalf", "float", "cfloat"}
+
+STEPS = (3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6)
+# For each order, how closely the differences at two successive steps must agree to be believed.
+# A derivative may be ten times as far from them, since their rounding errors can agree by chance.
+AGREEMENT = (1e-7, 1e-5)
+
+FIRST, SECOND = ("jvp", "vjp"), ("jvp(jvp)", "jvp(vjp)", "vjp(jvp)", "vjp(vjp)")
 
 
-def _surface(sample):
-    """A scalar function of two numbers, which move the inputs in two random directions."""
+def _surface(sample, by_s, by_t, bent):
+    """A scalar function of two numbers, each of which moves some inputs in a random direction."""
     tensors = sample.draws[0]
     generator = torch.Generator().manual_seed(0)
     directions = {
@@ -25,94 +29,113 @@ def _surface(sample):
     }
 
     def outputs_at(s, t):
-        moved = [
-            x + s * directions[i][0] + t * directions[i][1] if i in directions else x.clone()
-            for i, x in enumerate(tensors)
-        ]
+        moved = [x + s * directions[i][0] if i in by_s else x for i, x in enumerate(tensors)]
+        moved = [x + t * directions[i][1] if i in by_t else x.clone() for i, x in enumerate(moved)]
         return samples.floating_outputs(sample.process(sample(*moved)))
 
     # Some outputs, such as a normalization's statistics, are declared to be constants.
-    live = [x.requires_grad for x in outputs_at(_number(0.0).requires_grad_(), _number(0.0))]
+    origin = _number(0.0).requires_grad_()
+    live = [x.requires_grad for x in outputs_at(origin, origin)]
 
     def surface(s, t):
         outputs = [x for x, alive in zip(outputs_at(s, t), live) if alive]
-        # Bent, so that a linear operator's backward is differentiated too.
-        return samples.scalar_of([x + x.atan() for x in outputs])
+        return samples.scalar_of([x + x.atan() for x in outputs] if bent else outputs)
 
     return surface
+
+
+def _surfaces(sample):
+    """The arguments of `_surface`, and the compositions to try on it."""
+    every = sample.differentiable
+    # Bent, so that a linear operator's backward is differentiated too.
+    yield (every, every, True), FIRST + SECOND
+    for i in every[:4]:
+        # torch gives the constants, and here the incoming gradient, a tangent of immutable zeros.
+        yield ([i], [i], False), ("jvp(vjp)",)
+        if others := [j for j in every if j != i]:
+            yield (others, [i], True), ("jvp(vjp)", "vjp(vjp)")
 
 
 def _number(value):
     return torch.tensor(value, dtype=torch.float64)
 
 
-def _differences(surface, step):
-    def at(s, t):
-        return surface(_number(s * step), _number(t * step)).item()
-
-    first = (at(1, 0) - at(-1, 0)) / (2 * step)
-    kink = abs(at(1, 0) - 2 * at(0, 0) + at(-1, 0)) / step
-    second = (at(1, 1) - at(1, -1) - at(-1, 1) + at(-1, -1)) / (4 * step**2)
-    return first, second, kink
-
-
 def _near(a, b, tolerance):
     return abs(a - b) <= tolerance * (1 + abs(b))
 
 
-def _compositions(fx, surface):
+def _differences(surface):
+    """The derivative along s, and that along s and t. None for one that no step pins down."""
+
+    @functools.cache
+    def at(s, t):
+        return surface(_number(s), _number(t)).item()
+
+    def first(h):
+        return (at(h, 0) - at(-h, 0)) / (2 * h)
+
+    def second(h):
+        return (at(h, h) - at(h, -h) - at(-h, h) + at(-h, -h)) / (4 * h**2)
+
+    def kink(h):
+        sides = (at(h, 0) + at(-h, 0), at(h, h) + at(-h, -h))
+        return max(abs(both - 2 * at(0, 0)) for both in sides) / h
+
+    def settled(difference, order):
+        for coarse, fine in itertools.pairwise(STEPS):
+            value, agreement = difference(fine), AGREEMENT[order]
+            rounding = torch.finfo(torch.float64).eps * abs(at(0, 0)) / fine ** (order + 1)
+            # Where the slope jumps, the steps may agree, and yet there is no derivative.
+            if (
+                _near(difference(coarse), value, agreement)
+                and _near(value + rounding, value, agreement)
+                and kink(fine) <= 0.5 * kink(coarse) + 1e-7
+            ):
+                return value
+        return None
+
+    slope = settled(first, 0)
+    return slope, None if slope is None else settled(second, 1)
+
+
+def _derivative(fx, composition, surface):
     zero, one = _number(0.0), _number(1.0)
+    modes = {
+        "jvp": lambda function: fx.jvp(function, (zero,), (one,))[1],
+        "vjp": lambda function: fx.vjp(function, zero)[1](one)[0],
+    }
+    if composition in modes:
+        return modes[composition](lambda s: surface(s, zero))
+    outer, inner = composition.removesuffix(")").split("(")
+    return modes[outer](lambda t: modes[inner](lambda s: surface(s, t)))
 
-    def forward(function):
-        return fx.jvp(function, (zero,), (one,))[1]
 
-    def reverse(function):
-        return fx.vjp(function, zero)[1](one)[0]
-
-    modes = {"jvp": forward, "vjp": reverse}
-    for name, mode in modes.items():
-        yield name, 0, lambda mode=mode: mode(lambda s: surface(s, zero))
-    for outer_name, outer in modes.items():
-        for name, inner in modes.items():
-
-            def run(outer=outer, inner=inner):
-                return outer(lambda t: inner(lambda s: surface(s, t)))
-
-            yield f"{outer_name}({name})", 1, run
+def _findings(fx, sample):
+    for arguments, compositions in _surfaces(sample):
+        try:
+            surface = _surface(sample, *arguments)
+            known = _differences(surface)
+        except Exception:  # torch refuses the sample, or the step leaves the operator's domain.
+            continue
+        for composition in compositions:
+            order = composition in SECOND
+            if (want := known[order]) is None:
+                continue
+            where = f"{composition} along {arguments[0]} and {arguments[1]} of {sample}"
+            try:
+                got = _derivative(fx, composition, surface).item()
+            except Exception as error:
+                yield Verdict.RAISES, f"{where}: {error!r:.200}"
+                continue
+            if not _near(got, want, 10 * AGREEMENT[order]):
+                yield Verdict.WRONG, f"{where}: {got} for {want}"
+            elif order:  # First derivatives alone do not earn the verdict.
+                yield Verdict.VECTORIZED, ""
 
 
 def check_operator(fx, info, limit=None):
-    """VECTORIZED stands for right."""
-    worst = (Verdict.UNTESTED, "")
-    if not info.supports_autograd or torch.float64 not in info.supported_backward_dtypes("cpu"):
-        return worst
-    if samples.name_of(info) in NO_FINITE_DIFFERENCES:
-        return worst
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for sample in samples.samples_of(info, torch.float64, draws=1, limit=limit, smooth=True):
-            if not sample.differentiable:
-                continue
-            try:
-                surface = _surface(sample)
-                coarse, fine = _differences(surface, 1e-4), _differences(surface, 3e-5)
-            except Exception:
-                continue
-            # Where the two steps disagree, or the slope jumps, there is no derivative to check.
-            smooth = fine[2] <= 0.5 * coarse[2] + 1e-7 and _near(coarse[0], fine[0], 1e-5)
-            known = [smooth, smooth and _near(coarse[1], fine[1], 1e-3)]
-            for name, order, run in _compositions(fx, surface):
-                if not known[order]:
-                    continue
-                try:
-                    got = run().item()
-                    right = _near(got, fine[order], (1e-4, 1e-2)[order])
-                    found = (
-                        Verdict.VECTORIZED if right else Verdict.WRONG,
-                        f"{got} for {fine[order]}",
-                    )
-                except Exception as error:
-                    found = Verdict.RAISES, repr(error)[:200]
-                if found[0] > worst[0]:
-                    worst = found[0], f"{name} {sample}: {found[1]}"
-    return worst
+    dtype = samples.best_dtype(info)
+    if not samples.has_backward(info, dtype) or samples.name_of(info) in NO_FINITE_DIFFERENCES:
+        return Verdict.UNTESTED, ""
+    drawn = samples.samples_of(info, dtype, draws=1, smooth=True)
+    return worst_of((_findings(fx, sample) for sample in drawn), limit)

@@ -1,6 +1,7 @@
 """PyTorch's operator samples, as functions of a flat list of tensors."""
 
 import contextlib
+import functools
 import itertools
 import random
 import warnings
@@ -11,6 +12,8 @@ import numpy
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from sweeps import repairs
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
@@ -36,6 +39,7 @@ def name_of(info):
     return f"{info.name}.{info.variant_test_name}" if info.variant_test_name else info.name
 
 
+@functools.cache
 def operators():
     return {
         name_of(info): info
@@ -48,6 +52,10 @@ def best_dtype(info):
     supported = info.supported_dtypes("cpu")
     preferred = [torch.float64, torch.float32, torch.complex128, torch.int64, torch.bool]
     return next(dtype for dtype in [*preferred, *supported] if dtype in supported)
+
+
+def has_backward(info, dtype):
+    return info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
 
 
 @dataclass
@@ -82,18 +90,21 @@ def _flatten(sample):
     return pytree.tree_flatten(parts, is_leaf=lambda x: isinstance(x, torch.Size))
 
 
-def _draw(info, dtype, seed, requires_grad):
+@functools.lru_cache(maxsize=12)  # The sweeps of one entry run one after another.
+def _draw(name, dtype, seed, requires_grad):
     torch.manual_seed(seed)
     random.seed(seed)
     numpy.random.seed(seed)
-    return list(info.sample_inputs_func(info, "cpu", dtype, requires_grad))
+    info = operators()[name]
+    drawn = info.sample_inputs_func(info, "cpu", dtype, requires_grad)
+    return [repairs.repaired(info, sample, requires_grad) for sample in drawn]
 
 
 class _DrawSpotter(TorchDispatchMode):
     found = False
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.found |= op._opname.startswith(("rand", "bernoulli", "native_dropout"))
+        self.found |= op._opname.startswith(("rand", "bernoulli")) or op._opname == "native_dropout"
         return op(*args, **(kwargs or {}))
 
 
@@ -103,24 +114,39 @@ def _draws_numbers(sample):
     return spotter.found
 
 
-def samples_of(info, dtype, draws=3, limit=None, smooth=False):
-    """`smooth` asks for the samples and the wrapper that torch checks gradients with."""
-    rounds = [_draw(info, dtype, seed, smooth) for seed in range(draws)]
-    chosen = list(zip(*rounds))
-    if limit is not None and len(chosen) > limit:
-        chosen = random.Random(0).sample(chosen, limit)
-    op = info.op
-    if smooth:
+def _made_then_written(info, leaves, spec, draws):
+    """A factory has nothing to map over, so each example adds a number to what it made."""
+    args, kwargs = pytree.tree_unflatten(leaves, spec)
+    try:
+        dtype = info.op(*args, **kwargs).dtype
+    except Exception:  # It refuses the sample, or returns no tensor.
+        return None
 
-        def op(*args, **kwargs):
-            return info.gradcheck_wrapper(info.op, *args, **kwargs)
+    def op(number):
+        return info.op(*args, **kwargs).add_(number)
+
+    numbers = [[torch.tensor(i).to(dtype)] for i in range(draws)]
+    return Sample(info.name, op, *pytree.tree_flatten((tuple(numbers[0]), {})), numbers, [], None)
+
+
+def samples_of(info, dtype, draws=3, smooth=False):
+    """In a seeded order. `smooth` asks for the samples that torch checks gradients with."""
+    chosen = list(zip(*(_draw(name_of(info), dtype, seed, smooth) for seed in range(draws))))
+    random.Random(0).shuffle(chosen)
+    op = repairs.operator_of(info)
+    if smooth:
+        op = functools.partial(info.gradcheck_wrapper, op)
 
     for versions in chosen:
         if versions[0].kwargs.get("sparse"):
             continue
         leaves, spec = _flatten(versions[0])
         tensors = [[x for x in _flatten(version)[0] if is_tensor(x)] for version in versions]
-        if not tensors[0] or any(x.layout != torch.strided for x in tensors[0]):
+        if not tensors[0]:
+            if not smooth and (sample := _made_then_written(info, leaves, spec, draws)):
+                yield sample
+            continue
+        if any(x.layout != torch.strided for x in tensors[0]):
             continue
         # A few generators draw their shapes too. Those examples fall back on the first.
         shapes = [x.shape for x in tensors[0]]
@@ -129,7 +155,7 @@ def samples_of(info, dtype, draws=3, limit=None, smooth=False):
         differentiable = [i for i, x in enumerate(tensors[0]) if x.requires_grad]
         process = versions[0].output_process_fn_grad
         sample = Sample(info.name, op, leaves, spec, values, differentiable, process)
-        if not _draws_numbers(sample):
+        if (differentiable or not smooth) and not _draws_numbers(sample):
             yield sample
 
 

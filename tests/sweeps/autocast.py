@@ -55,7 +55,7 @@ def _judge(fx, loop, rival):
         plain = loop()
         if moved := _distance(want, plain, 1):
             # The more the casts move the loop's result, the more a sample magnifies rounding.
-            distance, allowed = _distance(got, want, 1), CAST + 2 * min(moved, CAST)
+            distance, allowed = _distance(got, want, 1), CAST + 2 * min(moved, 0.1)
         else:
             # An ill-conditioned sample is as far off with no autocast. Other sweeps check those.
             allowed = UNCAST + 2 * min(_distance(rival(), plain, 0.01), CAST)

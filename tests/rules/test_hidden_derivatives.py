@@ -125,3 +125,18 @@ def test_gelu_with_a_gradient_that_all_examples_share():
         return (F.gelu(x) * w).sum()
 
     assert_close(vmap(grad(loss))(xs), loop(gradient(loss))(xs))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("reduce", ["amax", "amin", "sum", "mean"])
+def test_sparse_product_with_a_reduction(reduce):
+    matrix, dense = torch.tensor([[1.0, 0, 2], [0, 0, 0], [0, 3, -4]]), torch.randn(3, 2)
+    matrix = matrix.to_sparse_csr()
+
+    def loss(matrix, dense):
+        return torch.sparse.mm(matrix, dense, reduce).sin().sum()
+
+    leaves = matrix.clone().requires_grad_(), dense.clone().requires_grad_()
+    expected = torch.autograd.grad(loss(*leaves), leaves)
+    assert_close(grad(loss, 1)(matrix, dense), expected[1])
+    assert_close(grad(loss)(matrix, dense).to_dense(), expected[0].to_dense())

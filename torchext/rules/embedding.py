@@ -50,7 +50,7 @@ def embedding_bag(
     sizes = bags.new_zeros(count + 1).index_add(0, bags, torch.ones_like(bags))[:count]
     output = rows.new_zeros(count + 1, table.shape[1])
     if mode == _MAX:
-        output = _first_largest(rows, bags, output)[:count]
+        output = first_largest(rows, bags, output)[:count]
     else:
         output = output.index_add(0, bags, rows)[:count]
     if mode == _MEAN:
@@ -58,7 +58,7 @@ def embedding_bag(
     return output, bags, sizes, sizes
 
 
-def _first_largest(rows: Tensor, bags: Tensor, zeros: Tensor) -> Tensor:
+def first_largest(rows: Tensor, bags: Tensor, zeros: Tensor) -> Tensor:
     """As in the kernel, the first of several largest rows takes all of the gradient."""
     index = bags[:, None].expand_as(rows)
     largest = zeros.scatter_reduce(0, index, rows.detach(), "amax", include_self=False)

@@ -23,6 +23,7 @@ from torchext.rules import (  # noqa: F401 (importing a family registers it)
     searching,
     selection,
     signal,
+    sparse,
     spatial,
     strided,
     variants,

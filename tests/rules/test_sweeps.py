@@ -1,5 +1,6 @@
 """A seeded slice of each sweep. `make coverage` and `make derivatives` run every sample."""
 
+import contextlib
 from types import SimpleNamespace
 
 import pytest
@@ -80,12 +81,22 @@ NOT_IN_EVERY_TORCH = {
 }
 
 
+def runs_any_sample(info, dtype):
+    for sample in samples.samples_of(info, dtype):
+        with contextlib.suppress(Exception):
+            sample(*sample.draws[0])
+            return True
+    return False
+
+
 def why_untested(info, mode):
     dtype = torch.float32 if mode.startswith("autocast") else samples.best_dtype(info)
     if info.name.startswith("jiterator_"):
         return "runs only on CUDA"
     if dtype not in info.supported_dtypes("cpu"):
         return "takes no float32, so autocast has nothing to cast"
+    if info.name == "torch._scaled_mm_v2" and not runs_any_sample(info, dtype):
+        return "older versions of torch refuse all of its samples on the CPU"
     if mode not in VALUES and not info.supports_autograd:
         return "has no derivative"
     if mode not in VALUES and dtype not in info.supported_backward_dtypes("cpu"):

@@ -269,15 +269,15 @@ def branches(scale: int = 1) -> Contest:
 
 def _against_loop(func: Callable[[Tensor], Tensor], x: Tensor) -> Contest:
     ours = torchext.loop_fallback("allow")(mapped(func, x)(torchext))
-    return Contest(ours, lambda: torch.stack([func(row) for row in x]), 1 / 3, "loop")
+    return Contest(ours, lambda: torch.stack([func(row) for row in x]), 1 / 1.25, "loop")
 
 
-@workload("Worst split: every example reads another value")
+@workload("Every example reads another value")
 def all_differ(scale: int = 1) -> Contest:
     return _against_loop(lambda row: row / row.abs().max().item(), torch.randn(256 * scale, 4))
 
 
-@workload("Worst split: a while loop of another length in each")
+@workload("A while loop of another length in each")
 def long_loops(scale: int = 1) -> Contest:
     def count_down(n: Tensor) -> Tensor:
         total = n * 0

@@ -22,6 +22,7 @@ PYTHON_PARTS = [
     {"_compiler", "_shortcuts"},
     {"_scopes", "lazy"},
     {"transforms/value", "amp", "autograd_fallback"},
+    {"transforms/rejoining"},
     {"transforms/batching"},
     {"transforms/autograd"},
     {"transforms"},

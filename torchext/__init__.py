@@ -14,6 +14,7 @@ from torchext.lazy import lazy, realize_all
 from torchext.rules.registry import register_vmap
 from torchext.transforms.batching.loops import loop_fallback
 from torchext.transforms.clipping import clipped_grad
+from torchext.transforms.control import cond, while_loop
 from torchext.transforms.forward import jvp
 from torchext.transforms.functionalize import functionalize
 from torchext.transforms.jacobians import hessian, jacfwd, jacrev
@@ -26,6 +27,7 @@ __all__ = [
     "autocast",
     "autograd_fallback_mode",
     "clipped_grad",
+    "cond",
     "debug",
     "explain",
     "functional_call",
@@ -45,4 +47,5 @@ __all__ = [
     "stack_module_state",
     "vjp",
     "vmap",
+    "while_loop",
 ]

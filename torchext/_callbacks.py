@@ -44,7 +44,9 @@ def start() -> None:
 
 
 def begin_loop(operator: str) -> loops.Event:
-    event = loops.Event("loop", operator, _call_site.find())
+    event = loops.Event(
+        "loop", operator, _call_site.find(), "Give it a rule with torchext.register_vmap"
+    )
     loops.announce(event)
     return event
 

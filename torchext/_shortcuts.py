@@ -8,6 +8,9 @@ from torchext._native import C
 
 NAMES = tuple(C.Shortcut.__members__)
 
+# Apart from the others, since a split that does not rejoin warns. See Note [Rejoining].
+rejoins = True
+
 
 @contextlib.contextmanager
 def taken(when: Literal["if_it_pays", "never", "always"], *names: str) -> Iterator[None]:
@@ -19,3 +22,14 @@ def taken(when: Literal["if_it_pays", "never", "always"], *names: str) -> Iterat
     finally:
         for shortcut, setting in zip(chosen, before):
             C.set_taken(shortcut, setting)
+
+
+@contextlib.contextmanager
+def without_rejoining() -> Iterator[None]:
+    """Has every split regroup. It applies to the whole process."""
+    global rejoins
+    before, rejoins = rejoins, False
+    try:
+        yield
+    finally:
+        rejoins = before

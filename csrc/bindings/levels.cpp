@@ -118,7 +118,7 @@ py::object take_split(VmapLevel& level) {
   const auto& [rows, subset] = split->keys;
   const Tensor places = subset ? subset->places() : Tensor();
   return py::make_tuple(subset && !places.defined() ? Tensor() : rows, places, split->reason,
-                        py::make_tuple(split->site.file, split->site.line));
+                        split->advice, py::make_tuple(split->site.file, split->site.line));
 }
 
 void bind_vmap(py::module_& m) {
@@ -148,8 +148,8 @@ void bind_vmap(py::module_& m) {
              return wrap_fresh(self.shared(), at::empty_symint({self.batch_size}, at::kBool), true);
            }))
       .def("allow_split", [](VmapLevel& self) { self.splitter.reopen(); })
-      .def("split",
-           raising([](VmapLevel& self, const std::string& reason) { self.splitter.split(reason); }))
+      .def("split", raising([](VmapLevel& self, const std::string& reason,
+                               const std::string& advice) { self.splitter.split(reason, advice); }))
       .def_readonly("refused_memory", &VmapLevel::refused_memory)
       .def("take_split", raising(take_split))
       .def("peel_batched", raising([](VmapLevel& self, py::list leaves, const py::list& dims) {

@@ -81,7 +81,9 @@ void bind_regions(py::module_& m) {
            raising([](Fork& self, const Tensor& t, bool side) { return self.widen(t, side); }))
       .def("merge",
            raising([](Fork& self, const Tensor& a, const Tensor& b) { return self.merge(a, b); }))
-      .def("split", raising([](Fork& self, const std::string& reason) { self.split(reason); }));
+      .def("split", raising([](Fork& self, const std::string& reason, const std::string& advice) {
+             self.split(reason, advice);
+           }));
   m.def("fork_on", raising(Fork::on));
 
   py::class_<Examples>(m, "Examples", py::module_local())

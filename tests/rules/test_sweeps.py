@@ -10,7 +10,7 @@ from sweeps.verdicts import Verdict
 from torch.utils import _pytree as pytree
 
 import torchext
-from torchext import _operators
+from torchext import _operators, _shortcuts
 from torchext._native import C
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # The samples include deprecated calls.
@@ -115,6 +115,17 @@ def test_operator(name):
         assert verdict == expected, f"{mode}: {verdict.name}, not {expected.name}: {detail}"
 
 
+@pytest.mark.parametrize("when", ["never", "always"])
+@pytest.mark.parametrize("name", OPERATORS)
+def test_operator_with_shortcuts_forced(name, when):
+    # Fewer samples, which may miss the one that earns the pinned verdict.
+    for mode in ("vmap", "vmap(grad)", "backward", "derivatives"):
+        with _shortcuts.taken(when):
+            verdict, detail = modes.check_operator(torchext, mode, OPERATORS[name], 2)
+        assert verdict <= PINNED.get((name, mode), Verdict.VECTORIZED), f"{mode}: {detail}"
+
+
+@pytest.mark.usefixtures("each_way")
 @pytest.mark.parametrize("name", MODULES)
 def test_module(name):
     verdict, detail = batching.check_module(torchext, MODULES[name], limit=4)

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -14,7 +14,7 @@ from torchext._compiler import eagerly
 from torchext._scopes import check_choice
 from torchext.transforms.batching.deferred import Deferred
 from torchext.transforms.batching.factored import Factored
-from torchext.transforms.batching.norms import is_traced, row_norms
+from torchext.transforms.batching.norms import row_norms
 from torchext.transforms.batching.snapshots import copying_on_write
 from torchext.transforms.reverse import Gradient
 from torchext.transforms.value import trees
@@ -83,7 +83,7 @@ class ClippedGradient(Transformed):
         norms, losses = [], []
         inputs = self._mapped_inputs(args)
         with copying_on_write([x for x, _ in inputs]):
-            for grads, chunk_losses in self._chunks(args, kwargs):
+            for grads, chunk_losses in self._mapped.chunks(args, kwargs):
                 leaves, structure = trees.flatten(grads)
                 del grads
                 dtypes = [leaf.dtype for leaf in leaves]
@@ -92,8 +92,6 @@ class ClippedGradient(Transformed):
                 total = [a + b for a, b in zip(total, sums)] if total else sums
                 norms.append(chunk_norms)
                 losses.append(chunk_losses)
-        if self._mapped._chunk_size is not None and is_traced():
-            _pin_batch_size(inputs, sum(chunk.shape[0] for chunk in losses))
         gradient = trees.unflatten(structure, [x.to(dtype) for x, dtype in zip(total, dtypes)])
         return (gradient, torch.cat(norms), torch.cat(losses)) if self._return_details else gradient
 
@@ -103,13 +101,6 @@ class ClippedGradient(Transformed):
         except trees.Mismatch:
             return []  # vmap will say what is wrong.
         return [(leaf, dim) for leaf, dim in zip(leaves, dims) if dim is not None]
-
-    def _chunks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
-        if self._mapped._chunk_size is None:
-            # Not as one chunk, whose slice of the batch a trace would record.
-            yield self._mapped(*args, **kwargs)
-        else:
-            yield from self._mapped.chunks(args, kwargs)
 
     def _clip_and_sum(self, grads: list[Tensor], losses: Tensor) -> tuple[list[Tensor], Tensor]:
         double = any(grad.dtype in (torch.float64, torch.complex128) for grad in grads)
@@ -123,13 +114,6 @@ class ClippedGradient(Transformed):
         # Popped, so that each gradient is freed once it has been used.
         sums = [_weighted_sum(values.pop(), scales).view(shape) for shape in reversed(shapes)]
         return sums[::-1], norms
-
-
-def _pin_batch_size(inputs: list[tuple[Any, int]], size: int) -> None:
-    """Makes a trace refuse any other size: its fixed chunks would leave the last examples out."""
-    for leaf, dim in inputs:
-        if isinstance(leaf, Tensor):
-            leaf.split_with_sizes([size], dim)
 
 
 def _value_of(grad: Tensor) -> Factored | Tensor:

@@ -1,6 +1,6 @@
 """`cond` and `while_loop`: branches and loops that each example takes for itself."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -39,7 +39,9 @@ def cond(
 
 @never_compiled
 def while_loop(
-    cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried_inputs: tuple[Any, ...] | list[Any]
+    cond_fn: Callable[..., Any],
+    body_fn: Callable[..., Any],
+    carried_inputs: tuple[Any, ...] | list[Any],
 ) -> Any:
     """Replaces `carried_inputs` with `body_fn` of them while `cond_fn` of them is true.
 
@@ -60,7 +62,11 @@ def while_loop(
         nonlocal state
         result = entry.converted(body_fn)(*state)
         if not isinstance(result, tuple | list) or len(result) != len(state):
-            got = f"has {len(result)}" if isinstance(result, tuple | list) else f"is {describe(result)}"
+            got = (
+                f"has {len(result)}"
+                if isinstance(result, tuple | list)
+                else f"is {describe(result)}"
+            )
             raise _errors.TypeError(
                 f"while_loop: body_fn must return a tuple of {len(state)}, like carried_inputs, but "
                 f"its result {got}. For one value, return (x,)."

@@ -91,6 +91,9 @@ void AutogradCall::run(DispatchKeySet kernels) {
   if (step_.schema.is_view()) {
     in_view.emplace();
   }
+  // A tangent's formula computes in the dtypes of its operator. The back restores the keys.
+  const c10::impl::ExcludeDispatchKeyGuard uncast(step_.schema.aten ? kTorchAutocast
+                                                                    : DispatchKeySet());
   op.redispatchBoxed(kernels | DispatchKeySet(keys::kBack), &step_.stack);
 
   const Values results = step_.results();

@@ -25,7 +25,7 @@ Rules::Rules(const OperatorHandle& op, const Schema& schema) {
   const std::string name = name_of(op);
   Recipes recipes = find_recipes(op);
   intercept = registered<Intercept>(name);
-  const bool from_python = bool(recipes.rule);
+  from_python = bool(recipes.rule);
   rule = from_python ? std::move(recipes.rule) : registered<Rule>(name);
   decomposition = std::move(recipes.decomposition);
   pointwise = !rule && !decomposition && schema.pointwise && schema.aten && !schema.composite &&

@@ -50,6 +50,8 @@ struct Rules {
 
   Intercept intercept;
   Rule rule;
+  // `rule` is written in Python, and sees to autocast itself.
+  bool from_python;
   // `rule` is that of all pointwise operators.
   bool pointwise = false;
   // `rule` is one of ours in C++, for an operator that neither writes nor returns a view.

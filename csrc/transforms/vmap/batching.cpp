@@ -20,7 +20,8 @@ SubsetPtr find_subset(const Step& step, VmapLevel& level) {
     return step.ours(tensor) && is_batched(tensor) && step.ours(tensor)->subset != subset;
   };
   if (any_tensor(step.arguments(), is_astray)) {
-    level.splitter.split(c10::str(name_of(step.op), " cannot run on only some of the examples"));
+    level.splitter.split(c10::str(name_of(step.op), " cannot run on only some of the examples"),
+                         kDoOutsideBranch);
   }
   return subset;
 }
@@ -39,7 +40,7 @@ Randomness prepare_to_draw(const Step& step, VmapLevel& level, const SubsetPtr& 
               "vmap: randomness=\"same\" needs the generator's state, which cannot be read here.");
   if (subset) {
     // Each example's generator moves only with its own draws.
-    level.splitter.split("a branch draws random numbers that all examples share");
+    level.splitter.split("a branch draws random numbers that all examples share", kDoOutsideBranch);
   }
   return Randomness::kSame;
 }
@@ -90,7 +91,11 @@ class BatchedCall final : public Call {
     if (dependence_.drawn) {
       level_.read_draws();
     }
-    level_.splitter.require_agreement({keys, dependence_.subset}, reason);
+    level_.splitter.require_agreement(
+        {keys, dependence_.subset}, reason,
+        op.hasTag(at::Tag::dynamic_output_shape)
+            ? "Keep the shape fixed, for instance with torch.where or masked_fill"
+            : kComputeWithOperators);
   }
 
   void stands_in_for_view(const Tensor& copy, const Tensor& source) const override {
@@ -106,7 +111,7 @@ class BatchedCall final : public Call {
 
  private:
   void split_into_examples(const std::string& reason) const override {
-    level_.splitter.split(reason);
+    level_.splitter.split(reason, "Use another operator");
   }
 
   const Step& step_;
@@ -188,7 +193,8 @@ void prepare_write(const Step& step, VmapLevel& level, const Dependence& depende
                 "it inside the function, pass it as a mapped argument (for BatchNorm "
                 "statistics: stack the buffers), or use the out-of-place operator.");
     if (!gain_batch_dimension(*wrapper, step.frame, level.size_of(dependence.subset))) {
-      level.splitter.split("a tensor whose memory is shared gets per-example values");
+      level.splitter.split("a tensor whose memory is shared gets per-example values",
+                           kWriteToClone);
     }
   }
   if (dependence.drawn && wrapper) {
@@ -230,7 +236,7 @@ void apply_rule(const Step& step, const VmapLevel& level, bool drawing, Call& ca
     return call.loop();
   }
   // Autocast has had its say on the logical operator. It must not recast the physical ones.
-  if (schema.aten && (rules.rule || rules.decomposition)) {
+  if (schema.aten && (rules.rule ? !rules.from_python : bool(rules.decomposition))) {
     below.exclude(kTorchAutocast);
   }
   if (try_to_defer(step, call)) {

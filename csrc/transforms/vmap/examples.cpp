@@ -71,9 +71,9 @@ Tensor agreed_value(const Tensor& tensor) {
   Tensor values = examples.values(0);
   for (const auto& [level, subset] : examples.axes) {
     if (level->is_empty()) {
-      level->splitter.split(reason);
+      level->splitter.split(reason, kComputeWithOperators);
     }
-    level->splitter.require_agreement({values, subset}, reason);
+    level->splitter.require_agreement({values, subset}, reason, kComputeWithOperators);
     values = values.select(0, 0);
   }
   return values;

@@ -145,16 +145,16 @@ Keys Fork::keys() const {
   return {values_, examples_.axes[0].subset};
 }
 
-void Fork::split(const std::string& reason) const {
+void Fork::split(const std::string& reason, const std::string& advice) const {
   // With several axes, outer examples that agree on every inner one stay together, and split again.
   const bool alike = examples_.axes.size() > 1 && [&] {
     Descend below_all;
     return values_.equal(values_.narrow(0, 0, 1).expand_as(values_));
   }();
   if (alike) {
-    examples_.axes.back().level->splitter.split(reason);
+    examples_.axes.back().level->splitter.split(reason, advice);
   }
-  examples_.axes[0].level->splitter.split(reason, keys());
+  examples_.axes[0].level->splitter.split(reason, advice, keys());
 }
 
 }  // namespace torchext

@@ -29,7 +29,7 @@ class Fork {
   Tensor merge(const Tensor& if_true, const Tensor& if_false);
 
   // Abandons the run, and has it repeated on groups that agree on the condition.
-  [[noreturn]] void split(const std::string& reason) const;
+  [[noreturn]] void split(const std::string& reason, const std::string& advice) const;
 
  private:
   Fork(Examples examples, Tensor values, int64_t count);

@@ -57,7 +57,7 @@ void VmapLevel::read_draws() {
   }
   // With no way to draw the same again, the split must not depend on what was drawn.
   if (!seeds->complete() && !has_read_draws) {
-    splitter.split("a value that depends on random numbers is read");
+    splitter.split("a value that depends on random numbers is read", kComputeWithOperators);
   }
   has_read_draws = true;
 }
@@ -80,14 +80,14 @@ bool VmapLevel::hides_memory(const Wrapper& wrapper) {
 void VmapLevel::will_lend_memory(Wrapper& wrapper) {
   // Whoever holds the memory can write to it, so examples that merely agree cannot share it.
   if (wrapper.batched() && batch_size != 1) {
-    splitter.split("its memory was read directly, as by numpy()");
+    splitter.split("its memory was read directly, as by numpy()", "Use torch operators on it");
   }
   pin_lineage(wrapper);
 }
 
 void VmapLevel::check_view_copies(const Tensor& target) {
   if (std::optional<Keys> keys = view_copies.disturbed_by(target)) {
-    splitter.split("a tensor is written while a per-example alias of it is in use",
+    splitter.split("a tensor is written while a per-example alias of it is in use", kWriteToClone,
                    std::move(*keys));
   }
 }

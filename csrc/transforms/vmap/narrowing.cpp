@@ -106,7 +106,7 @@ Tensor move_at(Frame& frame, const Tensor& tensor, const Move& move) {
 
 Tensor move(const Tensor& tensor, VmapLevel& level, SubsetPtr from, SubsetPtr to) {
   if (!VmapLevel::rules_accept(tensor) || tensor.is_nested() || tensor.is_quantized()) {
-    level.splitter.split("a branch uses a sparse, nested or quantized tensor");
+    level.splitter.split("a branch uses a sparse, nested or quantized tensor", kDoOutsideBranch);
   }
   c10::impl::ExcludeDispatchKeyGuard no_casts(kTorchAutocast);
   return move_at(*current_frame(), tensor, {level.shared(), std::move(from), std::move(to)});
@@ -116,7 +116,7 @@ Tensor move(const Tensor& tensor, VmapLevel& level, SubsetPtr from, SubsetPtr to
 void share_constant(const Tensor& tensor, VmapLevel& level) {
   Wrapper& layer = *layer_at(tensor, level);
   if (layer.batched() || any_layer(tensor, std::mem_fn(&Tensor::requires_grad))) {
-    level.splitter.split(kEscaped);
+    level.splitter.split(kEscaped, "Keep it in a variable, an attribute or a container");
   }
   pin_lineage(layer);
   layer.subset.reset();
@@ -196,11 +196,11 @@ bool write_to_wider(const Step& step, VmapLevel& level, const SubsetPtr& subset)
       return;
     }
     if (!is_within(subset.get(), own.get())) {
-      level.splitter.split(kEscaped);
+      level.splitter.split(kEscaped, "Keep it in a variable, an attribute or a container");
     }
     const Wrapper* layer = layer_at(target, level);
     if (!layer || !(layer->fresh || layer->batched())) {
-      level.splitter.split("a branch writes to a tensor that all examples share");
+      level.splitter.split("a branch writes to a tensor that all examples share", kWriteToClone);
     }
     const Tensor part = narrow(target, level, subset);
     parts.emplace_back(target, layer->batched() ? part : part.clone());
@@ -210,7 +210,7 @@ bool write_to_wider(const Step& step, VmapLevel& level, const SubsetPtr& subset)
   }
   constexpr const char* kReshaped = "a branch changes the shape of a tensor from before it";
   if (step.schema.reshapes_in_place) {
-    level.splitter.split(kReshaped);
+    level.splitter.split(kReshaped, kDoOutsideBranch);
   }
   const Stack originals(step.arguments().begin(), step.arguments().end());
   edit_tensors(step.arguments(), [&](Tensor& tensor) {
@@ -219,7 +219,7 @@ bool write_to_wider(const Step& step, VmapLevel& level, const SubsetPtr& subset)
   step.op.callBoxed(&step.stack);
   for (const auto& [target, part] : parts) {
     if (part.sym_sizes() != target.sym_sizes()) {
-      level.splitter.split(kReshaped);
+      level.splitter.split(kReshaped, kDoOutsideBranch);
     }
     scatter_back(target, part, level, subset, step.frame);
   }
@@ -237,7 +237,8 @@ void refuse_backward_out_of_region(VmapLevel& level) {
     const auto node = torch::autograd::get_current_node();
     const Tensor& leaf = static_cast<torch::autograd::AccumulateGrad&>(*node).variable;
     if (subset_of(leaf, level) != level.open_region()) {
-      level.splitter.split("a branch calls backward() for a leaf from before it");
+      level.splitter.split("a branch calls backward() for a leaf from before it",
+                           "Use torch.autograd.grad or torchext.grad");
     }
   }
 }

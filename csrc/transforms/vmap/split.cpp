@@ -4,26 +4,26 @@
 
 namespace torchext {
 
-void Splitter::split(const std::string& reason, Keys keys) {
+void Splitter::split(std::string reason, std::string advice, Keys keys) {
   TORCH_CHECK(can_split_, "vmap: cannot go on, because ", reason,
               ", and this code runs after the mapped function has returned (in a backward pass, "
               "or on a tensor that escaped). Compute the value with torch operators such as "
               "torch.where, or give the autograd.Function a vmap staticmethod.");
   if (!split_) {
-    split_ = Split{std::move(keys), reason, find_call_site()};
+    split_ = Split{std::move(keys), std::move(reason), std::move(advice), find_call_site()};
   }
   host().abandon_run();
   throw std::logic_error("abandon_run returned");
 }
 
-void Splitter::require_agreement(Keys keys, const char* reason) {
+void Splitter::require_agreement(Keys keys, const char* reason, const char* advice) {
   const Tensor& rows = keys.rows;
   if (rows.sym_size(0) <= 1) {
     return;
   }
   const auto all_alike = [](const Tensor& t) { return t.equal(t.narrow(0, 0, 1).expand_as(t)); };
   if (!all_alike(rows) || (rows.is_floating_point() && !all_alike(rows.signbit()))) {
-    split(reason, {rows.detach(), keys.subset});
+    split(reason, advice, {rows.detach(), keys.subset});
   }
 }
 
@@ -35,7 +35,11 @@ void Splitter::note_error() {
 
 void Splitter::check_nothing_was_caught() {
   if (error_ && !split_) {
-    split_ = Split{{}, "an operator raises and the function catches it", *error_};
+    split_ = Split{
+        {},
+        "an operator raises and the function catches it",
+        "Test for the case with `if`, or use an operator that reports it, such as cholesky_ex",
+        *error_};
   }
   if (split_) {
     host().abandon_run();

@@ -1,8 +1,9 @@
 // Note [Splits]
 // Python runs once for the whole batch, so a value that it reads must be the same in every example.
 // If it is, the function carries on. If not, the run is *abandoned*: a `Split` is left here and a
-// signal is thrown, and `regroup.py` repeats the function on groups of examples that do agree. The
-// record decides, and not the signal, so a function that catches everything is abandoned too.
+// signal is thrown, and `regroup.py` repeats the function: converted, so that its examples can
+// rejoin (see Note [Rejoining]), or else on groups of examples that do agree. The record decides,
+// and not the signal, so a function that catches everything is abandoned too.
 //
 // Note [Caught errors]
 // A batched operator raises if any one example would. If the error reaches the caller, a loop would
@@ -25,9 +26,16 @@ struct Keys {
 
 struct Split {
   Keys keys;
-  std::string reason;
+  // What has happened, and what the user could do about it.
+  std::string reason, advice;
   CallSite site;
 };
+
+// Advice that serves several causes.
+inline constexpr const char* kComputeWithOperators =
+    "Compute it for all examples at once, for instance with torch.where";
+inline constexpr const char* kDoOutsideBranch = "Do that before the branch, or after it";
+inline constexpr const char* kWriteToClone = "Write to a clone()";
 
 // One vmap's means of abandoning its run.
 class Splitter {
@@ -39,10 +47,10 @@ class Splitter {
   // For a later run that can be repeated too.
   void reopen() { can_split_ = true; }
 
-  [[noreturn]] void split(const std::string& reason, Keys keys = {});
+  [[noreturn]] void split(std::string reason, std::string advice, Keys keys = {});
 
   // The caller is below the level.
-  void require_agreement(Keys keys, const char* reason);
+  void require_agreement(Keys keys, const char* reason, const char* advice);
 
   void note_error();
 

@@ -12,8 +12,9 @@ from torchext import _call_site, _errors
 from torchext._native import C
 from torchext.lazy import Lazy
 from torchext.transforms.batching import loops
+from torchext.transforms.rejoining import entry
 from torchext.transforms.value import trees
-from torchext.transforms.value.stand_ins import built, now_or_later, when_built
+from torchext.transforms.value.stand_ins import built, when_built
 
 
 class Abandon(BaseException):
@@ -50,7 +51,26 @@ class Disagreement:
 
     # One row for each example; None if each must run alone.
     keys: Tensor | None
+    # If the rows are for only some of the examples: which those are.
+    places: Tensor | None
     event: loops.Event
+    level: C.VmapLevel
+    # The run raised after its examples had parted, which may or may not be what a loop does.
+    raised: bool = False
+
+
+@dataclass(slots=True)
+class Manner:
+    """How a run differs from the first."""
+
+    converted: bool = False
+    # The arguments are copies, so the run must be abandoned if it writes.
+    on_copies: bool = False
+    tape: C.Tape | None = None
+    # The run is only to fill the tape, and must be abandoned however it ends.
+    records: bool = False
+    # Set by the run: whether converting it made any difference.
+    has_parted: bool = False
 
 
 @dataclass(slots=True)
@@ -67,14 +87,9 @@ class Batch:
     randomness: str
     has_stand_ins: bool
 
-    def sliced(self, take: Callable[..., Tensor]) -> list[Any]:
-        """The leaves, with `take(tensor, dim)` in place of each that is mapped."""
-        return [
-            leaf if dim is None else now_or_later(leaf, partial(take, dim=dim))
-            for leaf, dim in zip(self.leaves, self.dims)
-        ]
-
-    def run(self, leaves: list[Any], size: int, seeds: C.Seeds | None) -> Outputs | Disagreement:
+    def run(
+        self, leaves: list[Any], size: int, seeds: C.Seeds | None, manner: Manner | None = None
+    ) -> Outputs | Disagreement:
         """Runs the function once, vectorized over `size` examples."""
         level, inputs = C.start_vmap(leaves, self.dims, size, self.randomness, seeds)
         if self.has_stand_ins:
@@ -84,14 +99,18 @@ class Batch:
                 else x
                 for x, dim in zip(inputs, self.dims)
             ]
+        args, grad_mode = trees.unflatten(self.structure, inputs), torch.is_grad_enabled()
         try:
-            result = level.run(self.func, trees.unflatten(self.structure, inputs), self.kwargs)
+            if manner is None:
+                result = level.run(self.func, args, self.kwargs)
+            else:
+                result = self._rerun(level, args, manner)
         except (Abandon, Exception) as error:
-            if (split := level.take_split()) is not None:
-                return _abandoned(level, *split)
-            if not (level.refused_memory and isinstance(error, RuntimeError)):
+            if (outcome := _disagreement(level, error, manner)) is None:
                 raise
-            return _abandoned(level, None, "a tensor's memory is read directly", _site_of(error))
+            torch.set_grad_enabled(grad_mode)
+            level.undo_writes()
+            return outcome
         outputs = self._flatten(result, level)
         for i in level.peel_batched(outputs.leaves, outputs.dims):
             leaf = outputs.leaves[i]
@@ -102,13 +121,40 @@ class Batch:
                 outputs.leaves[i] = _repeated(level.peel(leaf)[0], size)
         return outputs
 
+    def _rerun(self, level: C.VmapLevel, args: Any, manner: Manner) -> Any:
+        level.tape = manner.tape
+        attempt = entry.Attempt(level, bool(loops.settings().observers))
+
+        def body() -> Any:
+            if manner.converted:
+                result = attempt.call_mapped(self.func, args, self.kwargs)
+            else:
+                result = self.func(*args, **self.kwargs)
+            if manner.records:
+                level.split("its random numbers have been recorded", "")
+            if manner.on_copies and level.has_written:
+                level.split(
+                    "the function writes to an argument or an outside tensor",
+                    "Write to a clone(), and return that",
+                )
+            return result
+
+        try:
+            result = level.run(body, (), {})
+        except BaseException:
+            attempt.discard()
+            raise
+        finally:
+            manner.has_parted = attempt.has_parted
+        for site, (count, seconds) in attempt.keep().items():
+            cause = "the examples take different paths"
+            loops.report(loops.Event("split", cause, site, "They rejoin", rejoined=count), seconds)
+        return result
+
     def run_alone(self, leaves: list[Any]) -> Outputs:
-        """Runs the function on one example as it is, with no level."""
-        outputs = self._flatten(self.func(*trees.unflatten(self.structure, leaves), **self.kwargs))
-        for i, dim in enumerate(outputs.dims):
-            if dim is not None and isinstance(leaf := outputs.leaves[i], Tensor):
-                outputs.leaves[i] = leaf.unsqueeze(0)
-        return outputs
+        """Runs the function on one example as it is. The outputs have no batch dimension."""
+        args, func = trees.unflatten(self.structure, leaves), entry.converted(self.func)
+        return self._flatten(C.run_alone(self.randomness != "error", func, args, self.kwargs))
 
     def _flatten(self, result: Any, level: C.VmapLevel | None = None) -> Outputs:
         dims = self.out_dims
@@ -151,20 +197,44 @@ def _shared(level: C.VmapLevel, tree: Any, outputs: Outputs, position: int) -> A
     return trees.map_tensors(peel, tree)
 
 
-def _abandoned(
-    level: C.VmapLevel, keys: Tensor | None, reason: str, site: _call_site.CallSite
-) -> Disagreement:
-    event = loops.Event("split", reason, site)
+def _disagreement(
+    level: C.VmapLevel, error: BaseException, manner: Manner | None
+) -> Disagreement | None:
+    """None if `error` is simply the function's, or another level's signal."""
+    keys = places = None
+    raised = False
+    if (split := level.take_split()) is not None:
+        keys, places, reason, advice, site = split
+    elif level.refused_memory and isinstance(error, RuntimeError):
+        reason, advice, site = (
+            "a tensor's memory is read directly",
+            "Use torch operators on it",
+            _site_of(error),
+        )
+    elif (
+        manner
+        and manner.has_parted
+        and isinstance(error, Exception)
+        and not level.irreversible_write
+    ):
+        reason = f"{type(error).__name__} is raised after the examples have parted"
+        advice, site, raised = (
+            "Give that line the same kinds of value in every example",
+            _site_of(error),
+            True,
+        )
+    else:
+        return None
+    event = loops.Event("split", reason, site, advice)
     if level.batch_size == 0:
         raise RuntimeError(f"vmap: {event.problem()}. But the batch is empty.") from None
-    if level.outside_write:
+    if level.irreversible_write and not (manner and manner.on_copies):
         raise RuntimeError(
-            f"vmap: {event.problem()}. But {level.outside_write} has already changed an input or "
-            "a tensor from outside the function, and would do so twice. Write to a clone(), or "
-            "write after that line."
+            f"vmap: {event.problem()}. But {level.irreversible_write} has already changed an input "
+            "or a tensor from outside the function, in a way that cannot be undone under a tracer "
+            "or an enclosing derivative. Write to a clone(), or write after that line."
         ) from None
-    loops.announce(event)
-    return Disagreement(keys, event)
+    return Disagreement(keys, places, event, level, raised)
 
 
 def _site_of(error: BaseException) -> _call_site.CallSite:

@@ -12,25 +12,24 @@ from torchext._scopes import Scope, check_choice
 Mode = Literal["warn", "allow", "error"]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Event:
     """One operator that looped, or one split of the batch."""
 
     kind: Literal["loop", "split"]
     cause: str
     site: _call_site.CallSite
+    advice: str
     started: float = field(default_factory=time.perf_counter)
+    # For a split that rejoined: how often it did. For one that did not: how many examples ran alone.
+    rejoined: int = 0
+    alone: int = 0
 
     def problem(self) -> str:
         if self.kind == "loop":
             return f"{self.cause} has no batching rule, so it must run once for each example"
         where = "{}:{}".format(*self.site)
         return f"at {where} {self.cause}, so the function must run again on parts of the batch"
-
-    def advice(self) -> str:
-        if self.kind == "loop":
-            return "Give it a rule with torchext.register_vmap"
-        return "Compute it for all examples at once, for instance with torch.where"
 
 
 Observer = Callable[[Event, float], None]
@@ -62,8 +61,8 @@ def change_settings(**changes: Any) -> Callable[[], None]:
 class loop_fallback(Scope):
     """Decides what `vmap` does when it has to handle examples separately.
 
-    That is when an operator has no batching rule, or when the examples disagree on a value that
-    the function reads. `"warn"`, the default, warns once for each operator or line. `"allow"` is
+    That is when an operator has no batching rule, or when examples that have parted ways cannot
+    rejoin. `"warn"`, the default, warns once for each operator or line. `"allow"` is
     silent, and `"error"` raises. Works as a context manager and as a decorator, for this thread.
     """
 
@@ -81,7 +80,7 @@ def announce(event: Event) -> None:
     subject = event.cause if event.kind == "loop" else event.site
     if now.mode == "allow" or (now.mode == "warn" and subject in now.warned):
         return
-    advice = f'{event.advice()}, or accept it with loop_fallback("allow")'
+    advice = f'{event.advice}, or accept it with loop_fallback("allow")'
     message = f"vmap: {event.problem()}. {advice}."
     if now.mode == "error":
         raise RuntimeError(message) from None
@@ -89,6 +88,10 @@ def announce(event: Event) -> None:
     now.warned.add(subject)
 
 
-def conclude(event: Event) -> None:
+def report(event: Event, seconds: float) -> None:
     for observer in settings().observers:
-        observer(event, time.perf_counter() - event.started)
+        observer(event, seconds)
+
+
+def conclude(event: Event) -> None:
+    report(event, time.perf_counter() - event.started)

@@ -1,215 +1,211 @@
-"""Runs a batch in parts, for `chunk_size` or because examples disagree, and joins the results."""
+"""Runs a batch to its end: whole if it can, converted if its examples disagree, and else in parts."""
 
-from collections.abc import Iterator, Sequence
+import functools
+import weakref
+from collections.abc import Iterator
+from types import CodeType, MethodType
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import nn
 
-from torchext import _errors
+from torchext import _shortcuts
 from torchext._native import C
-from torchext.transforms.batching import loops
-from torchext.transforms.batching.batch import Batch, Disagreement, Outputs
-from torchext.transforms.value import trees
-from torchext.transforms.value.base import overlap
+from torchext.transforms.batching import loops, slicing
+from torchext.transforms.batching.batch import Batch, Disagreement, Manner, Outputs
+from torchext.transforms.batching.joining import Examples, Results
+from torchext.transforms.rejoining.run import thread
+from torchext.transforms.value.base import Transformed
 
 # A vectorized run costs as much as a few plain ones, so a smaller group runs example by example.
 _SMALLEST_GROUP = 4
 # A `while` loop sheds a few examples at each step, and rerunning the rest every time would be
 # quadratic. So a group may stay most of its parent only this often.
 _LOPSIDED_SPLITS = 3
+# One more group's run may be abandoned for this many examples. After that the rest run alone, so
+# that regrouping never costs much more than a loop.
+_EXAMPLES_PER_ABANDONED_RUN = 64
 
-Examples = Sequence[int]
+# The functions whose examples parted the last time, and which are so converted from the start.
+_parting: dict[int, weakref.ref[CodeType]] = {}
 
 
 def run(batch: Batch, chunk_size: int | None) -> Any:
     seeds = C.Seeds() if batch.randomness == "same" else None
-    if chunk_size is None or batch.size <= chunk_size:
+    whole = chunk_size is None or batch.size <= chunk_size
+    if whole and not _starts_converted(batch):
         first = batch.run(batch.leaves, batch.size, seeds)
         if type(first) is Outputs:
             return first.placed()
         parts = _Parts(batch, seeds)
-        parts.settle(range(batch.size), first, _LOPSIDED_SPLITS)
-    else:
-        parts = _Parts(batch, seeds)
-        for examples in _chunks(batch.size, chunk_size):
-            parts.run_chunk(examples)
-    return parts.joined().placed()
+        parts.run_chunk(range(batch.size), batch.leaves, first)
+        return parts.results.joined().placed()
+    parts = _Parts(batch, seeds)
+    for examples, leaves in _chunks(batch, chunk_size):
+        parts.run_chunk(examples, leaves)
+    return parts.results.joined().placed()
 
 
 def run_each_chunk(batch: Batch, chunk_size: int | None) -> Iterator[Any]:
     seeds = C.Seeds() if batch.randomness == "same" else None
-    for examples in _chunks(batch.size, chunk_size):
+    for examples, leaves in _chunks(batch, chunk_size):
         parts = _Parts(batch, seeds)
-        parts.run_chunk(examples)
-        yield parts.joined().placed()
+        parts.run_chunk(examples, leaves)
+        yield parts.results.joined().placed()
 
 
-def _chunks(size: int, chunk_size: int | None) -> list[range]:
-    step = chunk_size or max(size, 1)
-    return [range(start, min(start + step, size)) for start in range(0, max(size, 1), step)]
+def _chunks(batch: Batch, chunk_size: int | None) -> Iterator[tuple[Examples | None, list[Any]]]:
+    if chunk_size is None or batch.size <= chunk_size:
+        return iter([(None, batch.leaves)])
+    size = batch.size
+    ranges = [range(start, min(start + chunk_size, size)) for start in range(0, size, chunk_size)]
+    return zip(ranges, slicing.chunks(batch, ranges))
+
+
+def _code_of(func: Any) -> CodeType | None:
+    while isinstance(func, Transformed | MethodType | functools.partial | nn.Module):
+        inner = ("_func", "__func__", "func", "forward")
+        kinds = (Transformed, MethodType, functools.partial, nn.Module)
+        func = next(
+            getattr(func, name) for name, kind in zip(inner, kinds) if isinstance(func, kind)
+        )
+    return getattr(func, "__code__", None)
+
+
+def _starts_converted(batch: Batch) -> bool:
+    # Inside converted code, whatever the function changes must be noted.
+    return thread.run is not None or (
+        bool(_parting) and _shortcuts.rejoins and id(_code_of(batch.func)) in _parting
+    )
+
+
+def _remember(func: Any, parts: bool) -> None:
+    if (code := _code_of(func)) is not None:
+        key = id(code)
+        if parts:
+            _parting[key] = weakref.ref(code, lambda _: _parting.pop(key, None))
+        else:
+            _parting.pop(key, None)
 
 
 class _Parts:
     def __init__(self, batch: Batch, seeds: C.Seeds | None) -> None:
         self._batch = batch
         self._seeds = seeds
-        self._done: list[tuple[Examples, Outputs]] = []
+        self._converted = _starts_converted(batch)
+        self._runs_to_spare = 0
+        self.results = Results()
 
-    def run_chunk(self, examples: range) -> None:
-        leaves = self._batch.sliced(lambda x, dim: x.narrow(dim, examples.start, len(examples)))
-        self.settle(examples, self._batch.run(leaves, len(examples), self._seeds), _LOPSIDED_SPLITS)
-
-    def settle(self, examples: Examples, outcome: Outputs | Disagreement, patience: int) -> None:
-        """Keeps a run's outputs, or runs its examples again in groups that agree."""
+    def run_chunk(
+        self, examples: Examples | None, leaves: list[Any], first: Disagreement | None = None
+    ) -> None:
+        """`examples` is None for all. `first` is the outcome of a plain run, if there has been one."""
+        batch = self._batch
+        size = batch.size if examples is None else len(examples)
+        outcome: Outputs | Disagreement | None = first
+        if outcome is None and not self._converted:
+            outcome = batch.run(leaves, size, self._seeds)
+        if outcome is None or (isinstance(outcome, Disagreement) and _shortcuts.rejoins):
+            if outcome is not None:
+                outcome.level.rewind_generators()
+            self._converted = True
+            outcome = batch.run(leaves, size, self._seeds, manner := Manner(converted=True))
+            _remember(batch.func, manner.has_parted)
         if isinstance(outcome, Outputs):
-            self._done.append((examples, outcome))
-            return
-        alone: list[int] = []
-        for group in _groups(examples, outcome.keys):
+            # A symbolic size must not be counted out.
+            return self.results.add(examples or (), outcome)
+        self._runs_to_spare = 1 + size // _EXAMPLES_PER_ABANDONED_RUN
+        self._regroup(examples or range(size), leaves, outcome, _LOPSIDED_SPLITS)
+
+    def _regroup(
+        self, examples: Examples, leaves: list[Any], split: Disagreement, patience: int
+    ) -> None:
+        """Runs the examples of an abandoned run again, in groups that agree."""
+        if not split.raised:
+            loops.announce(split.event)
+        split.level.rewind_generators()
+        if split.level.has_read_draws or (self._batch.randomness == "different" and _inside_same()):
+            self._replay_draws(examples, leaves)
+            split.event.alone = len(examples)
+        else:
+            split.event.alone = self._run_groups(examples, split, patience)
+        if split.raised:
+            # Had the error been the function's own, it would have come again by now.
+            loops.announce(split.event)
+        loops.conclude(split.event)
+
+    def _run_groups(self, examples: Examples, split: Disagreement, patience: int) -> int:
+        """Returns how many examples ran alone."""
+        groups, alone = [], []
+        for group in _groups(examples, split):
             left = patience - (4 * len(group) > 3 * len(examples))
             if len(group) < _SMALLEST_GROUP or left < 0:
                 alone += group
             else:
-                self.settle(group, self._run_group(group), left)
+                groups.append((group, left))
+        for (group, left), leaves in zip(
+            groups, slicing.groups(self._batch, [x for x, _ in groups])
+        ):
+            if self._runs_to_spare < 0:
+                alone += group
+                continue
+            manner = Manner(self._converted, on_copies=True)
+            outcome = self._batch.run(leaves, len(group), self._seeds, manner)
+            if isinstance(outcome, Outputs):
+                self.results.add(group, outcome)
+            else:
+                self._runs_to_spare -= 1
+                self._regroup(group, leaves, outcome, left)
         self._run_alone(sorted(alone))
-        loops.conclude(outcome.event)
-
-    def _run_group(self, examples: Examples) -> Outputs | Disagreement:
-        batch = self._batch
-        index = torch.tensor(examples)
-        recording, copies = torch.is_grad_enabled(), []
-
-        def gather(tensor: Tensor, dim: int) -> Tensor:
-            # Inference tensors would not count their writes.
-            with torch.inference_mode(False), torch.set_grad_enabled(recording):
-                copy = tensor.index_select(dim, index.to(tensor.device))
-            copies.append((tensor, dim, copy, copy._version))
-            return copy
-
-        outcome = batch.run(batch.sliced(gather), len(examples), self._seeds)
-        if isinstance(outcome, Outputs) and outcome.level and outcome.level.outside_write:
-            for tensor, dim, copy, version in copies:
-                # A write through `.data` is not counted, and must not be recorded.
-                counted = copy._version != version
-                if counted or not _same_leaf(
-                    copy, tensor.index_select(dim, index.to(tensor.device))
-                ):
-                    self._refuse_aliases(tensor)
-                    with torch.set_grad_enabled(recording and counted):
-                        tensor.index_copy_(dim, index.to(tensor.device), copy)
-        return outcome
-
-    def _refuse_aliases(self, written: Tensor) -> None:
-        inputs = trees.tensors_in((self._batch.leaves, self._batch.kwargs))
-        if sum(overlap(x, written) for x in inputs) > 1:
-            raise RuntimeError(
-                "vmap: after the batch has split, the function writes to an argument that shares "
-                "memory with another argument, which would not see the write. Pass a clone()."
-            )
+        return len(alone)
 
     def _run_alone(self, examples: Examples) -> None:
         batch = self._batch
-        if not examples:
-            return
         if batch.randomness == "same":
             # Only a level rewinds the generators.
-            for example in examples:
-                leaves = batch.sliced(lambda x, dim, i=example: x.narrow(dim, i, 1))
-                outcome = batch.run(leaves, 1, self._seeds)
-                if isinstance(outcome, Disagreement):
-                    raise RuntimeError(
-                        "vmap: this function cannot be batched even one example at a time under "
-                        'randomness="same". Draw the numbers outside it and pass them in.'
-                    )
-                self._done.append(([example], outcome))
-            return
-        before = _generator_states() if batch.randomness == "error" else None
-        for example in examples:
-            leaves = batch.sliced(lambda x, dim, i=example: x.select(dim, i))
-            self._done.append(([example], batch.run_alone(leaves)))
-        if before is not None and before != _generator_states():
-            raise RuntimeError(
-                'vmap: the function draws random numbers, but randomness="error". Pass '
-                'randomness="different" for new numbers in each example, or randomness="same" '
-                "for the same in all."
-            )
+            self._run_in_levels(examples, None)
+        elif examples:
+            each = list(map(batch.run_alone, slicing.singles(batch, examples, keep_dim=False)))
+            self.results.add_alone(examples, each)
 
-    def joined(self) -> Outputs:
-        """Hands the results over, and keeps no reference to them."""
-        if len(self._done) == 1:
-            return self._done.pop()[1]
-        (first_examples, first), *rest = self._done
-        for examples, outputs in rest:
-            if outputs.structure != first.structure:
-                raise _errors.ValueError(
-                    f"vmap: examples {first_examples[0]} and {examples[0]} return differently "
-                    f"built results: {', '.join(trees.paths(first.structure, 'output'))} against "
-                    f"{', '.join(trees.paths(outputs.structure, 'output'))}."
+    def _replay_draws(self, examples: Examples, leaves: list[Any]) -> None:
+        """See Note [Reading draws]."""
+        tape = C.Tape()
+        self._batch.run(
+            leaves, len(examples), self._seeds, Manner(self._converted, tape=tape, records=True)
+        )
+        self._run_in_levels(examples, tape)
+
+    def _run_in_levels(self, examples: Examples, tape: C.Tape | None) -> None:
+        each = slicing.singles(self._batch, examples, keep_dim=True)
+        for place, (example, leaves) in enumerate(zip(examples, each)):
+            if tape:
+                tape.play(place)
+            manner = Manner(thread.run is not None, tape=tape)
+            outcome = self._batch.run(leaves, 1, self._seeds, manner)
+            if isinstance(outcome, Disagreement):
+                raise RuntimeError(
+                    f"vmap: {outcome.event.problem()}. But it cannot be batched even one example at "
+                    "a time, which its random numbers need. Draw them outside it and pass them in."
                 )
-        order = [example for examples, _ in self._done for example in examples]
-        places = None
-        if order != sorted(order):
-            places = torch.tensor(sorted(range(len(order)), key=order.__getitem__))
-        leaves = [self._join_leaf(i, places) for i in range(len(first.leaves))]
-        return Outputs(leaves, first.dims, first.structure)
-
-    def _join_leaf(self, position: int, places: Tensor | None) -> Any:
-        values = [outputs.leaves[position] for _, outputs in self._done]
-        first_examples, first = self._done[0]
-        stacked = first.dims[position] is not None and isinstance(values[0], Tensor)
-
-        def show(value: Any) -> str:
-            if stacked and isinstance(value, Tensor):
-                return f"has shape {list(value.shape[1:])}"
-            return (
-                f"is {value!r}"
-                if isinstance(value, int | float | str | None)
-                else f"is one {type(value).__name__}"
-            )
-
-        shape = values[0].shape[1:] if stacked else None
-        for (examples, _), value in zip(self._done, values):
-            if isinstance(value, Tensor) and value.shape[1:] == shape:
-                continue
-            if stacked or not _same(value, values[0]):
-                fix = "Pad them to one shape." if stacked else "Return a tensor, with an out_dim."
-                raise _errors.ValueError(
-                    f"vmap: {trees.paths(first.structure, 'output')[position]} "
-                    f"{show(values[0])} for example {first_examples[0]}, but {show(value)} for "
-                    f"example {examples[0]}, so the results cannot be stacked. {fix}"
-                )
-        if not stacked:
-            return values[0]
-        whole = torch.cat(values)
-        return whole if places is None else whole.index_select(0, places.to(whole.device))
+            self.results.add([example], outcome)
 
 
-def _groups(examples: Examples, keys: Tensor | None) -> list[list[int]]:
-    if keys is None:
+def _inside_same() -> bool:
+    """Then the outer examples must draw alike, however differently each one's groups fall."""
+    frame = C.current_frame()
+    while frame and not (
+        isinstance(frame.level, C.VmapLevel) and frame.level.randomness == C.Randomness.same
+    ):
+        frame = frame.parent
+    return frame is not None
+
+
+def _groups(examples: Examples, split: Disagreement) -> list[list[int]]:
+    if split.keys is None:
         return [[example] for example in examples]
+    places = range(len(examples)) if split.places is None else split.places.tolist()
+    keys = dict(zip(places, map(tuple, split.keys.reshape(len(places), -1).tolist())))
     groups: dict[Any, list[int]] = {}
-    for example, row in zip(examples, keys.reshape(len(examples), -1).tolist()):
-        groups.setdefault(tuple(row), []).append(example)
+    for place, example in enumerate(examples):
+        groups.setdefault(keys.get(place), []).append(example)
     return list(groups.values())
-
-
-def _same(one: Any, other: Any) -> bool:
-    (ours, structure), (theirs, their_structure) = trees.flatten(one), trees.flatten(other)
-    return structure == their_structure and all(map(_same_leaf, ours, theirs))
-
-
-def _same_leaf(a: Any, b: Any) -> bool:
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
-    return a is b or (type(a) is type(b) and ((a == b) is True or (a != a) is (b != b) is True))
-
-
-def _generator_states() -> list[bytes]:
-    def read() -> list[bytes]:
-        states = [torch.get_rng_state()]
-        if torch.cuda.is_initialized():
-            states += torch.cuda.get_rng_state_all()
-        return [bytes(state.tolist()) for state in states]
-
-    return C.run_in_frame(None, read, ())

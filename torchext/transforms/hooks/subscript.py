@@ -1,10 +1,10 @@
-"""`tensor[i]` with a per-example integer, as a gather or a scatter.
+"""`tensor[i]` and `tensor[i : i + n]` with a per-example integer, as a gather or a scatter.
 
 torch would read the integer with `item()`, and so split the batch. It applies integers before any
 other index, so we can take ours out of the subscript, and leave the rest to it.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,47 +15,88 @@ from torchext._native import C
 Picks = list[Tensor | None]
 
 
+class Window(NamedTuple):
+    """A slice that begins elsewhere in each example."""
+
+    dim: int
+    rows: Tensor
+
+
 def install() -> None:
     C.hook_subscripts(_get, _set)
 
 
 def _get(source: Tensor, index: Any) -> Tensor:
-    picks, rest = _parted(source, index)
-    if not picks:
+    windows, picks, rest = _parted(source, index)
+    if not (windows or picks):
         return source[rest]
-    rows = C.gather_for_view(source, picks)
+    for window in windows:
+        source = C.window_for_view(source, *window)
+    rows = C.gather_for_view(source, picks) if picks else source
     return rows[rest] if rest else rows
 
 
 def _set(target: Tensor, index: Any, value: Any) -> None:
-    picks, rest = _parted(target, index)
-    if not picks:
-        target[rest] = value
-        return
-    rows = torch.ops.aten.index.Tensor(target, picks)
-    rows[rest] = value
-    torch.ops.aten.index_put_.default(target, picks, rows)
+    windows, picks, rest = _parted(target, index)
+    steps = [*([None] * dim + [rows] for dim, rows in windows), *([picks] if picks else [])]
+    parts = [target]
+    for indices in steps:
+        parts.append(torch.ops.aten.index.Tensor(parts[-1], indices))
+    parts[-1][rest] = value
+    for indices in reversed(steps):
+        part = parts.pop()
+        torch.ops.aten.index_put_.default(parts[-1], indices, part)
 
 
-def _parted(source: Tensor, index: Any) -> tuple[Picks, tuple[Any, ...]]:
-    """The integers in which the examples differ, and the subscript that is left for the result."""
+def _varies(item: Any) -> bool:
+    return isinstance(item, Tensor) and C.is_per_example_integer(item)
+
+
+def _parted(source: Tensor, index: Any) -> tuple[list[Window], Picks, tuple[Any, ...]]:
+    """What differs between the examples, and the subscript that is left for the result."""
     items = index if isinstance(index, tuple) else (index,)
     widths = [_width(item) for item in items]
     spare = source.dim() - sum(widths)
+    windows: list[Window] = []
     picks: Picks = []
     rest, dim = [], 0
     for item, width in zip(items, widths):
-        if not (isinstance(item, Tensor) and C.is_per_example_integer(item)):
+        is_window = type(item) is slice and (_varies(item.start) or _varies(item.stop))
+        if not (is_window or _varies(item)):
             rest.append(item)
         elif spare < 0 or dim >= source.dim():
             rest.append(0)  # Too many indices, which torch will say.
+        elif is_window:
+            rest.append(_slice(item, source, dim, windows))
         elif (agreed := C.agreed_integer(item)) is not None:
             rest.append(agreed)  # This gives a real view, which can be written through.
         else:
             picks += [None] * (dim - len(picks))
             picks.append(item.long())
         dim += spare if item is Ellipsis else width
-    return picks, tuple(rest)
+    return windows, picks, tuple(rest)
+
+
+def _slice(item: slice, source: Tensor, dim: int, windows: list[Window]) -> slice:
+    """Adds to `windows` if need be, and returns the slice that is then left to take."""
+    size = source.shape[dim]
+
+    def within(bound: Any, default: int) -> Any:
+        if not _varies(bound):
+            return default if bound is None else slice(bound).indices(size)[1]
+        bound = bound.long()
+        return torch.where(bound < 0, bound + size, bound).clamp(0, size)
+
+    start, stop = within(item.start, 0), within(item.stop, size)
+    # Examples whose lengths differ regroup here.
+    length = int((stop - start).clamp(min=0))
+    agreed = start if not _varies(start) else C.agreed_integer(start) if length else 0
+    if agreed is not None:
+        return slice(agreed, agreed + length, item.step)
+    windows.append(
+        Window(dim, (start + torch.arange(length, device=start.device)).to(source.device))
+    )
+    return slice(None, None, item.step)
 
 
 def _width(item: Any) -> int:

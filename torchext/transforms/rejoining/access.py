@@ -9,7 +9,7 @@ import operator
 import sys
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -102,7 +102,9 @@ class Attributes:
         if _in_python(setter := getattr(type(found), "__set__", None)):
             return callee(setter)(found, owner, value)
         calls.will_set_attribute(owner)
-        if isinstance(owner, Tensor) or (isinstance(owner, nn.Module) and name in vars(owner).get("_buffers", ())):
+        if isinstance(owner, Tensor) or (
+            isinstance(owner, nn.Module) and name in vars(owner).get("_buffers", ())
+        ):
             value = varying.only(value)
         return setattr(owner, name, value)
 
@@ -125,7 +127,10 @@ def _getattr(owner: Any, name: str, *default: Any) -> Any:
 
 _MISSING = object()
 calls.add_special(getattr, _getattr)
-calls.add_special(hasattr, lambda owner, name: with_values(lambda x: _getattr(x, name, _MISSING) is not _MISSING, owner))
+calls.add_special(
+    hasattr,
+    lambda owner, name: with_values(lambda x: _getattr(x, name, _MISSING) is not _MISSING, owner),
+)
 calls.add_special(setattr, lambda owner, name, value: Attributes(owner).__setitem__(name, value))
 
 # ---- Subscripts
@@ -133,7 +138,9 @@ calls.add_special(setattr, lambda owner, name, value: Attributes(owner).__setite
 
 def _as_index(key: Any) -> Any:
     """For a tensor, whose subscripts take an integer that differs as a tensor."""
-    return varying.substituted(key, lambda x: x.tensor if type(x) is Varying and x.kind is int else x)
+    return varying.substituted(
+        key, lambda x: x.tensor if type(x) is Varying and x.kind is int else x
+    )
 
 
 def item(owner: Any, key: Any) -> Any:
@@ -145,10 +152,16 @@ def item(owner: Any, key: Any) -> Any:
     if (method := special_method(owner, "__getitem__") or _missing(owner, key)) is not None:
         return method(key)
     if isinstance(owner, Tensor):
-        return with_values(operator.getitem, owner, _as_index(key), deep=True) if run.has_varying else owner[key]
+        return (
+            with_values(operator.getitem, owner, _as_index(key), deep=True)
+            if run.has_varying
+            else owner[key]
+        )
     logs.check_unread(run, owner, key)
     if isinstance(owner, list | tuple):
-        key = calls.number_in(key) if isinstance(key, Tensor) and not key.is_floating_point() else key
+        key = (
+            calls.number_in(key) if isinstance(key, Tensor) and not key.is_floating_point() else key
+        )
         if type(key) is Varying and all(isinstance(x, SCALARS) for x in owner):
             return varying.each(owner.__getitem__, key)
     if next(varying.differing_in(key), None) is not None:
@@ -245,7 +258,9 @@ def _identical(a: Any, b: Any) -> Any:
     if a is not b and type(a) is type(b) and (run := thread.run):
         for merged in (run.copies if isinstance(a, Tensor) else run.frozen,):
             if id(a) in merged or id(b) in merged:
-                run.regroup("`is` asks about a value that was merged")
+                run.regroup(
+                    "`is` asks about a value that was merged", "Keep a flag that says which it is"
+                )
     return a is b
 
 
@@ -255,7 +270,11 @@ def _contains(element: Any, container: Any) -> Any:
     if isinstance(container, Differing):
         return with_values(partial(_contains, element), container)
     container = calls.iterable(container)
-    if type(element) is Varying and isinstance(container, tuple | list | set | frozenset | dict | range | str) and all(isinstance(x, SCALARS) for x in container):
+    if (
+        type(element) is Varying
+        and isinstance(container, tuple | list | set | frozenset | dict | range | str)
+        and all(isinstance(x, SCALARS) for x in container)
+    ):
         return varying.each(container.__contains__, element)
     return with_values(operator.contains, container, element)
 
@@ -276,7 +295,9 @@ def binary(name: str, a: Any, b: Any) -> Any:
         return numbers.operate(function, a, b) if type(b) is Varying else function(a, b)
     if type(a) is Either or type(b) is Either:
         either = a if type(a) is Either else b
-        return with_values(lambda x: binary(name, *(x if y is either else y for y in (a, b))), either)
+        return with_values(
+            lambda x: binary(name, *(x if y is either else y for y in (a, b))), either
+        )
     own = special_method(a, f"__{name}__")
     reflected = special_method(b, f"__{COMPARISONS.get(name) or 'r' + name}__")
     if own and not (reflected and type(b) is not type(a) and isinstance(b, type(a))):
@@ -301,11 +322,17 @@ def binary(name: str, a: Any, b: Any) -> Any:
 def in_place(name: str, a: Any, b: Any) -> Any:
     if type(a) is Either or type(b) is Either:
         either = a if type(a) is Either else b
-        return with_values(lambda x: in_place(name, *(x if y is either else y for y in (a, b))), either)
+        return with_values(
+            lambda x: in_place(name, *(x if y is either else y for y in (a, b))), either
+        )
     if not hasattr(type(a), method := f"__i{name}__"):
         return binary(name, a, b)
     if isinstance(a, Tensor) and not special_method(a, method):
-        return numbers.call(getattr(operator, method), (a, b), {}) if type(b) is Varying else getattr(operator, method)(a, b)
+        return (
+            numbers.call(getattr(operator, method), (a, b), {})
+            if type(b) is Varying
+            else getattr(operator, method)(a, b)
+        )
     result = callee(getattr(a, method))(calls.iterable(b) if isinstance(a, CONTAINERS) else b)
     return binary(name, a, b) if result is NotImplemented else result
 
@@ -326,7 +353,9 @@ def chain(names: tuple[str, ...], left: Any, *rest: Thunk) -> Any:
 
 
 for _name, _function in OPERATORS.items():
-    calls.add_special(_function, partial(unary if _name in ("neg", "pos", "invert", "abs") else binary, _name))
+    calls.add_special(
+        _function, partial(unary if _name in ("neg", "pos", "invert", "abs") else binary, _name)
+    )
 
 # ---- The rest
 
@@ -335,11 +364,17 @@ def formatted(value: Any, conversion: int, spec: Any) -> Any:
     """One field of an f-string."""
     if conversion >= 0:
         value = callee({"s": str, "r": repr, "a": ascii}[chr(conversion)])(value)
-    return callee(format)(calls.number_in(value) if isinstance(value, Tensor) and not value.dim() else value, spec)
+    return callee(format)(
+        calls.number_in(value) if isinstance(value, Tensor) and not value.dim() else value, spec
+    )
 
 
 def joined(*parts: Any) -> Any:
-    return varying.each(lambda *x: "".join(x), *parts) if Varying in map(type, parts) else "".join(parts)
+    return (
+        varying.each(lambda *x: "".join(x), *parts)
+        if Varying in map(type, parts)
+        else "".join(parts)
+    )
 
 
 class _Manager:
@@ -361,7 +396,9 @@ def manager(value: Any) -> Any:
     kind = type(value)
     if not hasattr(kind, "__enter__") or kind.__module__.startswith("torch._C"):
         return value
-    return _Manager(*(callee(getattr(kind, name).__get__(value)) for name in ("__enter__", "__exit__")))
+    return _Manager(
+        *(callee(getattr(kind, name).__get__(value)) for name in ("__enter__", "__exit__"))
+    )
 
 
 def caught() -> None:

@@ -1,12 +1,12 @@
 """Branches and loops whose condition may differ between the examples. See Note [Rejoining]."""
 
 import operator
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CellType, FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from torchext import _call_site
 from torchext._native import C
@@ -28,7 +28,9 @@ def _modes() -> tuple[Any, ...]:
 class Parting:
     """A fork, from the opening of its first side to its join."""
 
-    def __init__(self, fork: C.Fork, cells: Sequence[CellType] = (), explicit: bool = False) -> None:
+    def __init__(
+        self, fork: C.Fork, cells: Sequence[CellType] = (), explicit: bool = False
+    ) -> None:
         assert thread.run
         self._run: Run = thread.run
         self._fork, self._cells = fork, cells
@@ -64,7 +66,10 @@ class Parting:
         for cell, old in zip(self._cells, self._before):
             refill(cell, old)
         if _modes() != self._modes:
-            self._fork.split("a branch switches autograd or autocast, and does not switch back")
+            self._fork.split(
+                "a branch switches autograd or autocast, and does not switch back",
+                "Use a `with` block",
+            )
 
     def abort(self) -> None:
         """An exception is leaving the side. If it is caught, it is caught for too many examples."""
@@ -77,18 +82,22 @@ class Parting:
 
     def join(self, live: Sequence[bool] = ()) -> Join:
         """Merges the state, and those cells that are `live`. A side that has not run did nothing."""
+        started = time.perf_counter()
         first, held, values = self._ran[True]
         second, their_held, their_values = self._ran.get(False) or (first, {}, self._before)
         join = Join(self._run, self._fork, first)
         for key, (holder, owner, old) in (second.changes | first.changes).items():
             pair = held.get(key, old), their_held.get(key, old)
-            merged = join.merge(*pair) if type(holder) is CellType else join.merge_contents(*pair, owner)
+            merged = (
+                join.merge(*pair) if type(holder) is CellType else join.merge_contents(*pair, owner)
+            )
             self._run.will_change(holder, owner)
             refill(holder, merged)
         for cell, is_live, ours, theirs in zip(self._cells, live, values, their_values):
             refill(cell, join.merge(ours, theirs) if is_live else UNBOUND)
         if self._run.rejoined is not None:
-            self._run.rejoined[self._site] += 1
+            count, seconds = self._run.rejoined.get(self._site, (0, 0.0))
+            self._run.rejoined[self._site] = count + 1, seconds + time.perf_counter() - started
         return join
 
 
@@ -129,7 +138,9 @@ def truth(value: Any) -> bool | C.Fork:
     return C.fork_on(value) if thread.run else bool(value)
 
 
-def _cells_of(variables: FunctionType, live: Sequence[str]) -> tuple[Sequence[CellType], list[bool]]:
+def _cells_of(
+    variables: FunctionType, live: Sequence[str]
+) -> tuple[Sequence[CellType], list[bool]]:
     return variables.__closure__ or (), [name in live for name in variables.__code__.co_freevars]
 
 
@@ -195,7 +206,10 @@ def with_values(function: Callable[..., Any], *args: Any, deep: bool = False) ->
     def given(value: Any) -> Any:
         if value is UNBOUND:
             assert thread.run
-            thread.run.regroup("a variable is read that only some examples have assigned")
+            thread.run.regroup(
+                "a variable is read that only some examples have assigned",
+                "Assign it before the branch",
+            )
         if not deep:
             return with_values(function, *(value if x is chosen else x for x in args))
         replaced = varying.substituted(args, lambda x: value if x is chosen else x)
@@ -216,7 +230,11 @@ def by_cases(value: Any, use: Callable[[Any], Any]) -> Any:
         key, case = cases[i]
         if i == len(cases) - 1:
             return use(case)
-        is_it = value.tensor.eq(case) if value.kind in (int, bool) else varying.each(lambda x: varying.identity(x) == key, value)
+        is_it = (
+            value.tensor.eq(case)
+            if value.kind in (int, bool)
+            else varying.each(lambda x: varying.identity(x) == key, value)
+        )
         return choose(is_it, lambda: use(case), lambda: from_case(i + 1))
 
     return from_case(0)
@@ -247,7 +265,10 @@ class Loop:
             self.done = not fork
             return fork
         if self.shares_items:
-            fork.split("some examples leave a loop over an iterator that outlives it")
+            fork.split(
+                "some examples leave a loop over an iterator that outlives it",
+                "Loop over a list of its items",
+            )
         if self.partings:
             self.partings[-1].forget_narrowed()
         self.partings.append(Parting(fork, self._cells, self._explicit))
@@ -257,7 +278,9 @@ class Loop:
     def advances(self) -> bool:
         if isinstance(steps := self.items, Steps):
             self._item, steps.start = steps.start, steps.start + steps.step
-            return self.keeps((operator.lt if steps.step > 0 else operator.gt)(self._item, steps.stop))
+            return self.keeps(
+                (operator.lt if steps.step > 0 else operator.gt)(self._item, steps.stop)
+            )
         self._item = next(self.items, UNBOUND)
         return self.keeps(self._item is not UNBOUND)
 
@@ -277,7 +300,9 @@ class Loop:
                 self.partings.pop().abort()
 
 
-def start_loop(variables: Any, live: Sequence[str], explicit: bool = False) -> tuple[Loop, Iterator[Loop]]:
+def start_loop(
+    variables: Any, live: Sequence[str], explicit: bool = False
+) -> tuple[Loop, Iterator[Loop]]:
     cells, is_live = _cells_of(variables, live)
     loop = Loop(cells, explicit)
     return loop, loop.rounds(is_live)

@@ -6,7 +6,6 @@ import dataclasses
 import enum
 import functools
 import logging
-import math
 import operator
 import warnings
 from collections.abc import Callable, Iterator
@@ -41,16 +40,52 @@ RUNTIME = CellType()
 
 # Their Python reads no value of a tensor but by operators, and keeps no state but torch's modes.
 _TRUSTED = (
-    *("torch.functional", "torch.nn.functional", "torch._tensor", "torch._ops", "torch._jit_internal"),
-    *("torch._library", "torch.autograd", "torch.amp", "torch.overrides", "torch.compiler", "torch._torch_docs"),
+    *(
+        "torch.functional",
+        "torch.nn.functional",
+        "torch._tensor",
+        "torch._ops",
+        "torch._jit_internal",
+    ),
+    *(
+        "torch._library",
+        "torch.autograd",
+        "torch.amp",
+        "torch.overrides",
+        "torch.compiler",
+        "torch._torch_docs",
+    ),
     *("torch.nn.parameter", "torch.nn.init", "torchext", "typing", "enum", "abc", "inspect"),
 )
-_TORCH_OPERATORS = ("torch", "torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
+_TORCH_OPERATORS = (
+    "torch",
+    "torch._C._nn",
+    "torch._C._linalg",
+    "torch._C._fft",
+    "torch._C._special",
+)
 # What else of torch's C a branch may call: questions, and switches that the join checks.
-_TORCH_QUESTIONS = ("is_", "_is_", "get_", "_get_", "_has_", "_are_", "_set_grad_enabled", "_log_api")
+_TORCH_QUESTIONS = (
+    "is_",
+    "_is_",
+    "get_",
+    "_get_",
+    "_has_",
+    "_are_",
+    "_set_grad_enabled",
+    "_log_api",
+)
 # These change what a tensor is, for all the examples that have it.
 _CHANGE_A_TENSOR = frozenset(
-    ("requires_grad_", "detach_", "retain_grad", "register_hook", "share_memory_", "apply_", "register_post_accumulate_grad_hook")
+    (
+        "requires_grad_",
+        "detach_",
+        "retain_grad",
+        "register_hook",
+        "share_memory_",
+        "apply_",
+        "register_post_accumulate_grad_hook",
+    )
 )
 CONTAINERS = (list, dict, set, collections.deque)
 _READ_A_CONTAINER = frozenset(
@@ -104,7 +139,9 @@ def callee(function: Any) -> Any:
     if kind is partial:
         return partial(callee(function.func), *function.args, **function.keywords)
     if kind is MethodDescriptorType or kind is WrapperDescriptorType:
-        return lambda owner, *args, **kwargs: with_values(lambda x: callee(function.__get__(x))(*args, **kwargs), owner)
+        return lambda owner, *args, **kwargs: with_values(
+            lambda x: callee(function.__get__(x))(*args, **kwargs), owner
+        )
     if kind is Either:
         return lambda *args, **kwargs: with_values(lambda f: callee(f)(*args, **kwargs), function)
     if isinstance(function, Transformed):
@@ -121,7 +158,10 @@ def callee(function: Any) -> Any:
 def _module(module: nn.Module) -> Any:
     hooks = nn.modules.module
     plain = not (
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
         or hooks._has_any_global_hook()
     )
     return callee(module.forward if plain else module._call_impl)
@@ -136,7 +176,10 @@ def _python(run: Run, function: FunctionType) -> Any:
         return partial(_iterator_from, twin) if twin.__code__.co_flags & _GENERATOR else twin
     # It could not tell a number or None that it finds in an object from a value that differs.
     if run.has_varying:
-        run.regroup(f"{function.__qualname__} is called, whose source cannot be found")
+        run.regroup(
+            f"{function.__qualname__} is called, whose source cannot be found",
+            "Define it in a file",
+        )
     run.doubt(f"calls {function.__qualname__}, whose source cannot be found")
     return function
 
@@ -145,9 +188,21 @@ _GENERATOR = 0x20
 
 
 def _trusted(function: Any, *args: Any, **kwargs: Any) -> Any:
-    if getattr(function, "__name__", "") in _CHANGE_A_TENSOR and args and isinstance(args[0], Tensor) and C.is_wider(args[0]):
+    if (
+        getattr(function, "__name__", "") in _CHANGE_A_TENSOR
+        and args
+        and isinstance(args[0], Tensor)
+        and C.is_wider(args[0])
+    ):
         doubt(f"calls {function.__name__} on a tensor from before it")
-    if args and (type(args[0]) in (FunctionType, MethodType) or isinstance(args[0], nn.Module | Transformed)) and _takes_a_function(function):
+    if (
+        args
+        and (
+            type(args[0]) in (FunctionType, MethodType)
+            or isinstance(args[0], nn.Module | Transformed)
+        )
+        and _takes_a_function(function)
+    ):
         args = Converted(args[0]), *args[1:]
     run = thread.run
     if run is None or not run.has_varying or _takes_differing(function):
@@ -157,12 +212,18 @@ def _trusted(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _takes_a_function(function: Any) -> bool:
-    return getattr(function, "__module__", "") in ("torchext.transforms.reverse", "torchext.transforms.forward") and function.__name__ in ("vjp", "jvp")
+    return getattr(function, "__module__", "") in (
+        "torchext.transforms.reverse",
+        "torchext.transforms.forward",
+    ) and function.__name__ in ("vjp", "jvp")
 
 
 def _takes_differing(function: Any) -> bool:
     """Our own functions hand their other arguments on to converted code."""
-    return isinstance(function, Transformed) or getattr(function, "__module__", "") == "torchext.transforms.control"
+    return (
+        isinstance(function, Transformed)
+        or getattr(function, "__module__", "") == "torchext.transforms.control"
+    )
 
 
 def _builtin(run: Run, function: Any) -> Any:
@@ -172,18 +233,29 @@ def _builtin(run: Run, function: Any) -> Any:
             return partial(_OF_TENSORS[name], function)
         if name in _CHANGE_A_TENSOR and C.is_wider(owner):
             run.doubt(f"calls {name} on a tensor from before it")
-        return partial(_method, owner, name) if run.has_varying else function
+        return partial(_method, owner, name) if _needs_a_look(run, name) else function
     module = getattr(function, "__module__", None) or ""
     if owner is None or type(owner) is ModuleType or module.startswith("torchext"):
         if special := _SPECIAL.get(function):
             return special
-        if module in _TORCH_OPERATORS or module.startswith("torchext") or (module == "torch._C" and name.startswith(_TORCH_QUESTIONS)):
-            return partial(_trusted, function) if run.has_varying else function
+        if (
+            module in _TORCH_OPERATORS
+            or module.startswith("torchext")
+            or (module == "torch._C" and name.startswith(_TORCH_QUESTIONS))
+        ):
+            return partial(_trusted, function) if _needs_a_look(run, name) else function
         if module in ("math", "cmath"):
             return partial(_of_numbers, function)
     if isinstance(owner, CONTAINERS):
         return partial(_of_container, function)
-    if isinstance(owner, _IMMUTABLE) or name in ("__init__", "__new__", "__init_subclass__") and (owner is object or owner is tuple or type(function) is MethodWrapperType and function.__objclass__ is object):
+    if isinstance(owner, _IMMUTABLE) or (
+        name in ("__init__", "__new__", "__init_subclass__")
+        and (
+            owner is object
+            or owner is tuple
+            or (type(function) is MethodWrapperType and function.__objclass__ is object)
+        )
+    ):
         return partial(_pure, function)
     if type(function) is MethodWrapperType and name == "__setattr__":
         return partial(store_attribute_plainly, owner)
@@ -191,6 +263,11 @@ def _builtin(run: Run, function: Any) -> Any:
         use_iterator(owner)
         return function
     return partial(_unknown, function)
+
+
+def _needs_a_look(run: Run, name: str) -> bool:
+    """The first value that differs may yet be among the arguments. Most functions would tell it."""
+    return run.has_varying or name in numbers.FROM_DATA
 
 
 def _method(owner: Tensor, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -211,20 +288,30 @@ def will_set_attribute(owner: Any) -> None:
         if C.is_wider(owner):
             run.doubt("sets an attribute of a tensor from before it")
     elif isinstance(owner, nn.Module):
-        for table in (vars(owner), *(vars(owner).get(x) for x in ("_parameters", "_buffers", "_modules"))):
+        for table in (
+            vars(owner),
+            *(vars(owner).get(x) for x in ("_parameters", "_buffers", "_modules")),
+        ):
             if table is not None:
                 run.will_change(table, owner)
-    elif type(getattr(owner, "__dict__", None)) is dict and not any(getattr(c, "__slots__", 0) for c in type(owner).__mro__):
+    elif type(getattr(owner, "__dict__", None)) is dict and not any(
+        getattr(c, "__slots__", 0) for c in type(owner).__mro__
+    ):
         run.will_change(owner.__dict__, owner)
     elif not run.is_newer(owner, run.sides[-1]):
         run.doubt(f"sets an attribute of a {type(owner).__name__}")
         if run.has_varying and not run.is_newer(owner, run.sides[0]):
-            run.regroup(f"an attribute of a {type(owner).__name__} from outside is set")
+            run.regroup(
+                f"an attribute of a {type(owner).__name__} from outside is set",
+                "Return the value instead",
+            )
 
 
 def _unknown(function: Any, *args: Any, **kwargs: Any) -> Any:
     """C code that may do anything. It gets real values, and all the examples or none."""
-    doubt(f"calls {getattr(function, '__qualname__', type(function).__name__)}, which may change something")
+    doubt(
+        f"calls {getattr(function, '__qualname__', type(function).__name__)}, which may change something"
+    )
     if run := thread.run:
         logs.check_unread(run, (*args, *kwargs.values()))
         if run.has_varying:
@@ -286,7 +373,14 @@ def _iterator_from(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _over_items(function: Any, *args: Any, **kwargs: Any) -> Any:
     """For a builtin that only moves items about, and so takes any that differ as they are."""
-    args = tuple(Converted(x) if function in (map, filter) and i == 0 and x else x if isinstance(x, SCALARS) else iterable(x) for i, x in enumerate(args))
+    args = tuple(
+        Converted(x)
+        if function in (map, filter) and i == 0 and x
+        else x
+        if isinstance(x, SCALARS)
+        else iterable(x)
+        for i, x in enumerate(args)
+    )
     made = _iterator_from(function, *args, **kwargs)
     return args[0] if args and made is args[0] else made
 
@@ -322,7 +416,11 @@ def _holds_tensor(value: Any) -> bool:
 
 def number_in(value: Any) -> Any:
     """For an argument that Python would read as a number."""
-    return varying.read(value) if type(value) in TENSORS and value.numel() == 1 and C.varies(value) else value
+    return (
+        varying.read(value)
+        if type(value) in TENSORS and value.numel() == 1 and C.varies(value)
+        else value
+    )
 
 
 def _of_numbers(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -373,7 +471,12 @@ def _first_of_its_type(value: Varying) -> Any:
 def _of_container(method: Any, *args: Any, **kwargs: Any) -> Any:
     run, owner, name = thread.run, method.__self__, method.__name__
     assert run
-    if name == "append" and type(owner) is list and len(args) == 1 and logs.try_to_log(run, owner, *args):
+    if (
+        name == "append"
+        and type(owner) is list
+        and len(args) == 1
+        and logs.try_to_log(run, owner, *args)
+    ):
         return None
     logs.check_unread(run, owner if isinstance(owner, list) else None)
     if name not in _READ_A_CONTAINER or isinstance(owner, collections.defaultdict):
@@ -404,11 +507,19 @@ def _instance(cls: Any, *args: Any, **kwargs: Any) -> Any:
         return new(numbers.call(cls, args, kwargs))
     if type(cls.__new__) is not FunctionType and cls.__new__ is not object.__new__:
         return new(_unknown(cls, *args, **kwargs))
-    made = new(object.__new__(cls)) if cls.__new__ is object.__new__ else callee(cls.__new__)(cls, *args, **kwargs)
+    made = (
+        new(object.__new__(cls))
+        if cls.__new__ is object.__new__
+        else callee(cls.__new__)(cls, *args, **kwargs)
+    )
     if not isinstance(made, cls):
         return made
     init = type(made).__init__
-    if dataclasses.is_dataclass(cls) and type(init) is FunctionType and not source.converted(init, RUNTIME):
+    if (
+        dataclasses.is_dataclass(cls)
+        and type(init) is FunctionType
+        and not source.converted(init, RUNTIME)
+    ):
         # It was written by `dataclass`, and only assigns.
         if hasattr(cls, "__post_init__"):
             return new(_unknown(cls, *args, **kwargs))
@@ -441,7 +552,9 @@ def _extreme(function: Any, beats: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _range(*args: Any) -> Any:
-    bounds = [number_in(x) if isinstance(x, Tensor) and not x.is_floating_point() else x for x in args]
+    bounds = [
+        number_in(x) if isinstance(x, Tensor) and not x.is_floating_point() else x for x in args
+    ]
     return range(*varying.only(bounds))
 
 
@@ -449,9 +562,16 @@ def steps(function: Any, *args: Any) -> Any:
     """For `range(...)` as the iterable of a `for`, where its bounds may differ."""
     if function is not range or not 1 <= len(args) <= 3:
         return callee(function)(*args)
-    bounds = [number_in(x) if isinstance(x, Tensor) and not x.is_floating_point() else x for x in args]
+    bounds = [
+        number_in(x) if isinstance(x, Tensor) and not x.is_floating_point() else x for x in args
+    ]
     start, stop, step = [0, *bounds, 1] if len(args) == 1 else [*bounds, 1][:3]
-    if type(step) is int and step and Varying in map(type, bounds) and all(type(x) is int or (type(x) is Varying and x.kind is int) for x in bounds):
+    if (
+        type(step) is int
+        and step
+        and Varying in map(type, bounds)
+        and all(type(x) is int or (type(x) is Varying and x.kind is int) for x in bounds)
+    ):
         return Steps(start, stop, step)
     return range(*varying.only(bounds))
 
@@ -467,9 +587,17 @@ def _tolist(method: Any) -> Any:
     return new([_tolist(row.tolist) for row in tensor]) if tensor.dim() else varying.read(tensor)
 
 
-def _all_match(compare: Callable[..., Tensor], function: Any, a: Any, b: Any, *rest: Any, **options: Any) -> Any:
-    comparable = type(a) in TENSORS and type(b) in TENSORS and (a.shape, a.dtype) == (b.shape, b.dtype)
-    return flag(compare(a, b, *rest, **options).all()) if comparable else _trusted(function, a, b, *rest, **options)
+def _all_match(
+    compare: Callable[..., Tensor], function: Any, a: Any, b: Any, *rest: Any, **options: Any
+) -> Any:
+    comparable = (
+        type(a) in TENSORS and type(b) in TENSORS and (a.shape, a.dtype) == (b.shape, b.dtype)
+    )
+    return (
+        flag(compare(a, b, *rest, **options).all())
+        if comparable
+        else _trusted(function, a, b, *rest, **options)
+    )
 
 
 # Each element becomes a `Varying` of its own.
@@ -480,15 +608,23 @@ _OF_TENSORS: dict[str, Callable[..., Any]] = {
     "tolist": _tolist,
     "is_nonzero": lambda method: flag(method.__self__),
     "equal": lambda method, *args: callee(torch.equal)(method.__self__, *args),
-    "allclose": lambda method, *args, **options: callee(torch.allclose)(method.__self__, *args, **options),
+    "allclose": lambda method, *args, **options: callee(torch.allclose)(
+        method.__self__, *args, **options
+    ),
 }
 
 _SPECIAL: dict[Any, Callable[..., Any]] = {
     **{f: _by_method(f, f"__{f.__name__}__", reads=True) for f in (int, float, complex)},
     **{f: _by_method(f, f"__{f.__name__}__") for f in (len, abs, str, repr, hash, round)},
     **{f: _of_first(f) for f in (isinstance, callable, type, id)},
-    **{f: partial(_over_items, f) for f in (list, tuple, dict, set, frozenset, zip, enumerate, reversed, iter, map, filter)},
-    **{f: partial(_over_items, f) for f in (collections.deque, collections.OrderedDict, collections.defaultdict)},
+    **{
+        f: partial(_over_items, f)
+        for f in (list, tuple, dict, set, frozenset, zip, enumerate, reversed, iter, map, filter)
+    },
+    **{
+        f: partial(_over_items, f)
+        for f in (collections.deque, collections.OrderedDict, collections.defaultdict)
+    },
     **{f: partial(_pure, f) for f in (sorted, divmod, pow, format, ord, chr, issubclass)},
     **{f: partial(_output, f) for f in (print, warnings.warn)},
     **{f: lambda *args, f=f: f(*args) for f in (slice, super, object)},

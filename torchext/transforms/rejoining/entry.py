@@ -1,6 +1,5 @@
 """Starting and ending a converted run. See Note [Rejoining]."""
 
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -24,10 +23,10 @@ def converted(function: Any) -> Any:
 class Attempt:
     """One converted run of a function, inside `level`."""
 
-    def __init__(self, level: C.VmapLevel, rejoined: Counter[CallSite] | None = None) -> None:
+    def __init__(self, level: C.VmapLevel, observed: bool = False) -> None:
         self._run = run = Run(level, thread.run)
-        if run.outer is None:
-            run.rejoined = rejoined
+        if observed:
+            run.rejoined = {}
 
     @property
     def has_parted(self) -> bool:
@@ -62,7 +61,10 @@ class Attempt:
             value = waiting.pop()
             if isinstance(value, Differing):
                 # A loop would leave the last example's there, or what all of them added up to.
-                run.level.split("a Python value that differs is left in an object from outside")
+                run.level.split(
+                    "a Python value that differs is left in an object from outside",
+                    "Return it, or append it to a list",
+                )
             if id(value) in seen:
                 continue
             seen[id(value)] = value
@@ -71,12 +73,14 @@ class Attempt:
             elif run.is_newer(value, root) and (holder := holder_of(value)) is not None:
                 waiting.append(contents(holder))
 
-    def keep(self) -> None:
+    def keep(self) -> dict[CallSite, tuple[int, float]]:
+        """If it was observed, returns how often each line rejoined, and how long that took."""
         run = self._run
         logs.finish(run, keep=True)
         if run.outer:
             run.outer.adopt(run.sides[0])
             run.outer.has_varying |= run.has_varying
+        return run.rejoined or {}
 
     def discard(self) -> None:
         """Puts Python's state back as the run found it."""

@@ -49,7 +49,10 @@ def check_unread(run: Run, value: Any, index: Any = None) -> None:
     if log := run.logs.get(id(value)):
         own = type(index) is int and -len(log.entries) <= index < 0
         if not (own and all(side.is_open for side, _ in log.entries[index:])):
-            run.regroup("the function reads a list from outside that it appends to")
+            run.regroup(
+                "the function reads a list from outside that it appends to",
+                "Keep what it needs in a variable of its own",
+            )
     elif isinstance(value, tuple | list | dict) and index is None:
         for item in value.values() if isinstance(value, dict) else value:
             if type(item) in (list, tuple):

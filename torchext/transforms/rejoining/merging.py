@@ -23,7 +23,9 @@ def holder_of(value: Any) -> Any:
     kind = type(value)
     if kind in _CONTAINERS:
         return value
-    plain = kind.__new__ is object.__new__ and not any(getattr(c, "__slots__", 0) for c in kind.__mro__)
+    plain = kind.__new__ is object.__new__ and not any(
+        getattr(c, "__slots__", 0) for c in kind.__mro__
+    )
     return getattr(value, "__dict__", None) if plain or kind is SimpleNamespace else None
 
 
@@ -46,7 +48,10 @@ class Join:
         self._went_into: dict[int, Any] = {}
 
     def _refuse(self, what: str) -> NoReturn:
-        self._fork.split(f"the branches leave {what}, which cannot be merged")
+        self._fork.split(
+            f"the branches leave {what}, which cannot be merged",
+            "Have both leave values of one structure, shape and dtype",
+        )
 
     def _is_new(self, value: Any) -> bool:
         return self._run.is_newer(value, self._side)
@@ -69,7 +74,9 @@ class Join:
             return a if a == b else self._refuse(f"a {name} with other members")
         if isinstance(a, dict):
             if list(a) != list(b):
-                self._refuse(f"a {name} with other {'keys' if isinstance(owner, dict) else 'attributes'}")
+                self._refuse(
+                    f"a {name} with other {'keys' if isinstance(owner, dict) else 'attributes'}"
+                )
             return {key: self.merge(value, b[key]) for key, value in a.items()}
         if len(a) != len(b):
             self._refuse(f"a {name} with {len(a)} items and with {len(b)}")
@@ -99,7 +106,9 @@ class Join:
             return varying.like(a, list(map(self.merge, a, b)))
         if isinstance(a, (Varying, *SCALARS)):
             return self._merge_scalars(a, b)
-        merged = copy.copy(a) if type(a) in (*_CONTAINERS, SimpleNamespace) else object.__new__(type(a))
+        merged = (
+            copy.copy(a) if type(a) in (*_CONTAINERS, SimpleNamespace) else object.__new__(type(a))
+        )
         self._run.note_birth(merged)
         self._merged[id(a), id(b)] = merged, a, b
         refill(holder_of(merged), self.merge_contents(*map(contents, map(holder_of, (a, b))), a))
@@ -128,7 +137,11 @@ class Join:
         (which, ours), (their_which, theirs) = parts(a), parts(b)
         pairs, places = [[option, NOTHING] for option in ours], []
         for option in theirs:
-            free = (i for i, (x, y) in enumerate(pairs) if y is NOTHING and (x is option or self._are_alike(x, option)))
+            free = (
+                i
+                for i, (x, y) in enumerate(pairs)
+                if y is NOTHING and (x is option or self._are_alike(x, option))
+            )
             places.append(next(free, len(pairs)))
             if places[-1] == len(pairs):
                 pairs.append([NOTHING, NOTHING])
@@ -139,7 +152,9 @@ class Join:
             their_which = places[their_which]
         else:
             their_which = varying.each(places.__getitem__, self._widen(their_which, False))
-        return Either(self._merge_scalars(which, their_which), [self.merge(*pair) for pair in pairs])
+        return Either(
+            self._merge_scalars(which, their_which), [self.merge(*pair) for pair in pairs]
+        )
 
     def _widen(self, value: Any, side: bool) -> Any:
         """For a value that only the examples of `side` will use."""

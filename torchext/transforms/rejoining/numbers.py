@@ -15,7 +15,8 @@ ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and or x
 # Each with the one that Python tries on the other operand.
 COMPARISONS = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 OPERATORS = {
-    name: getattr(operator, f"__{name}__") for name in [*ARITHMETIC, *COMPARISONS, "neg", "pos", "invert", "abs"]
+    name: getattr(operator, f"__{name}__")
+    for name in [*ARITHMETIC, *COMPARISONS, "neg", "pos", "invert", "abs"]
 }
 
 # torch converts a number to the dtype that it computes in, unless that is narrower than these.
@@ -30,7 +31,7 @@ _PROMOTING = frozenset(
 # Those that scale their last tensor by a keyword.
 _SCALES = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
 _FILLED = ("full", "full_like", "new_full")
-_FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor", "scalar_tensor")
+FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor", "scalar_tensor")
 
 
 def _example(number: Any) -> Any:
@@ -65,15 +66,23 @@ def _promoting(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     given = dict(enumerate(args)) | kwargs
     numbers = {key: x for key, x in given.items() if isinstance(x, Differing | bool | int | float)}
     tensor = next((x for x in given.values() if isinstance(x, Tensor)), None)
-    if tensor is None or "alpha" in numbers or (converted := _beside(tensor, list(numbers.values()))) is None:
+    if (
+        tensor is None
+        or "alpha" in numbers
+        or (converted := _beside(tensor, list(numbers.values()))) is None
+    ):
         return NotImplemented
     given.update(zip(numbers, converted))
-    return function(*map(given.pop, range(len(args))), **given)
+    return function(*map(given.get, range(len(args))), **{key: given[key] for key in kwargs})
 
 
 def _from_data(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     def elements(data: Any) -> list[Any]:
-        return [x for part in data for x in elements(part)] if isinstance(data, list | tuple) else [data]
+        return (
+            [x for part in data for x in elements(part)]
+            if isinstance(data, list | tuple)
+            else [data]
+        )
 
     numbers = elements(args[-1]) if args else []
     if not numbers or any(_example(x) is None or getattr(x, "table", None) for x in numbers):
@@ -86,17 +95,25 @@ def _from_data(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 def _for_all_at_once(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """NotImplemented unless the call can take its numbers as tensors."""
     name = getattr(function, "__name__", "").strip("_")
-    if name in _FROM_DATA and next(varying.differing_in((args[:-1], kwargs)), None) is None:
+    if name in FROM_DATA and next(varying.differing_in((args[:-1], kwargs)), None) is None:
         return _from_data(function, args, kwargs)
     if type(scale := kwargs.get(_SCALES.get(name, ""))) is Varying and len(args) > 1:
         rest = {key: x for key, x in kwargs.items() if x is not scale}
-        return call(function, (args[0], args[1] * scale, *args[2:]), rest) if args[0].is_floating_point() else NotImplemented
+        return (
+            call(function, (args[0], args[1] * scale, *args[2:]), rest)
+            if args[0].is_floating_point()
+            else NotImplemented
+        )
     if name in _PROMOTING:
         return _promoting(function, args, kwargs)
     if name == "where" and len(args) == 3 and function is torch.where:
         return _promoting(lambda a, b: function(args[0], a, b), args[1:], kwargs)
     last = args[-1] if args else None
-    if type(last) is not Varying or not last.kind or next(varying.differing_in((args[:-1], kwargs)), None) is not None:
+    if (
+        type(last) is not Varying
+        or not last.kind
+        or next(varying.differing_in((args[:-1], kwargs)), None) is not None
+    ):
         return NotImplemented
     if name in ("fill", "masked_fill") and args[0].is_floating_point():
         return function(*args[:-1], as_tensor(last, args[0].dtype, args[0].device), **kwargs)
@@ -113,7 +130,10 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)
     if either := [x for x in found if type(x) is Either][:1]:
         return with_values(
-            lambda value: call(function, *varying.substituted((args, kwargs), lambda x: value if x is either[0] else x)),
+            lambda value: call(
+                function,
+                *varying.substituted((args, kwargs), lambda x: value if x is either[0] else x),
+            ),
             either[0],
         )
     result = _for_all_at_once(function, args, kwargs)
@@ -130,13 +150,17 @@ def operate(function: Callable[..., Any], *operands: Any) -> Any:
         return call(function, operands, {})
     if any(type(x) is Either for x in operands):
         either = next(x for x in operands if type(x) is Either)
-        return with_values(lambda value: function(*(value if x is either else x for x in operands)), either)
+        return with_values(
+            lambda value: function(*(value if x is either else x for x in operands)), either
+        )
     return with_values(function, *operands)
 
 
 def _give_operators() -> None:
     methods: dict[str, Any] = {
-        "torch_function": classmethod(lambda _, function, __, args=(), kwargs=None: call(function, args, kwargs or {})),
+        "torch_function": classmethod(
+            lambda _, function, __, args=(), kwargs=None: call(function, args, kwargs or {})
+        ),
         "getattr": lambda self, name: _attribute(self, name),
         "getitem": lambda self, key: with_values(operator.getitem, self, key),
         "call": lambda self, *args, **kwargs: with_values(lambda f: f(*args, **kwargs), self),

@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-from collections import Counter
 from dataclasses import dataclass, field
 from types import CellType
 from typing import Any, NamedTuple, NoReturn
@@ -32,7 +31,13 @@ def contents(holder: Any) -> Any:
             return holder.cell_contents
         except ValueError:
             return UNBOUND
-    return dict(holder) if isinstance(holder, dict) else set(holder) if isinstance(holder, set) else list(holder)
+    return (
+        dict(holder)
+        if isinstance(holder, dict)
+        else set(holder)
+        if isinstance(holder, set)
+        else list(holder)
+    )
 
 
 def refill(holder: Any, held: Any) -> None:
@@ -106,7 +111,7 @@ class Run:
         self.has_varying: bool = bool(outer and outer.has_varying)
         self.has_forked = False
         # Where examples have parted and rejoined. None unless someone asks.
-        self.rejoined: Counter[CallSite] | None = outer and outer.rejoined  # type: ignore[assignment]
+        self.rejoined: dict[CallSite, tuple[int, float]] | None = None
         # How to read and write each type's attributes, as far as it has been asked.
         self.lookups: dict[tuple[type, str], Any] = {}
 
@@ -119,7 +124,10 @@ class Run:
 
     def will_change(self, holder: Any, owner: Any) -> None:
         if id(owner) in self.frozen:
-            self.regroup(f"a {type(owner).__name__} that is another in each example is changed")
+            self.regroup(
+                f"a {type(owner).__name__} that is another in each example is changed",
+                "Make a new one, and leave that as it is",
+            )
         side = self.sides[-1]
         if id(holder) not in side.changes and not self.is_newer(owner, side):
             side.changes[id(holder)] = Change(holder, owner, contents(holder))
@@ -139,12 +147,12 @@ class Run:
     def doubt(self, what: str) -> None:
         """`what` may change something unseen, which matters only if some examples skip it."""
         if (side := self.region()) and side.fork and not side.explicit:
-            side.fork.split(f"a branch {what}")
+            side.fork.split(f"a branch {what}", "Do that before the branch, or after it")
 
-    def regroup(self, reason: str) -> NoReturn:
+    def regroup(self, reason: str, advice: str) -> NoReturn:
         if (side := self.region()) and side.fork:
-            side.fork.split(reason)
-        self.level.split(reason)
+            side.fork.split(reason, advice)
+        self.level.split(reason, advice)
 
 
 class _Thread(threading.local):

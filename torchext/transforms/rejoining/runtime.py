@@ -1,5 +1,7 @@
 """The names that `syntax.py` writes into converted code."""
 
+# ruff: noqa: F401
+
 import sys
 from builtins import slice
 from collections.abc import Iterator, Sequence
@@ -23,20 +25,22 @@ from torchext.transforms.rejoining.access import (
     new_cells,
     unary,
 )
-from torchext.transforms.rejoining.branches import all_of, any_of, choose, first_that_is, negated, sides
+from torchext.transforms.rejoining.branches import (
+    all_of,
+    any_of,
+    choose,
+    first_that_is,
+    negated,
+    sides,
+)
 from torchext.transforms.rejoining.calls import callee, iterable, steps
 from torchext.transforms.rejoining.run import NOTHING, new, thread
 from torchext.transforms.rejoining.varying import first, only
 
-__all__ = [
-    *("NOTHING", "Attributes", "Items", "all_of", "any_of", "attribute", "binary", "callee", "caught"),
-    *("cell_of", "chain", "choose", "first", "first_that_is", "formatted", "globals_of", "in_place"),
-    *("item", "iterable", "joined", "manager", "negated", "new", "new_cells", "only", "rounds"),
-    *("sides", "slice", "steps", "unary"),
-]
 
-
-def rounds(variables: Any, live: Sequence[str], items: Any = (), made_here: bool = False) -> Iterator[branches.Loop]:
+def rounds(
+    variables: Any, live: Sequence[str], items: Any = (), made_here: bool = False
+) -> Iterator[branches.Loop]:
     """Yields the loop once for each round. `made_here` is whether a call in the `for` gave `items`."""
     loop, all_rounds = branches.start_loop(variables, live)
     if type(items) is branches.Steps:

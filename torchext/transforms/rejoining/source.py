@@ -109,14 +109,22 @@ def _locate(code: CodeType, definitions: list[_Definition]) -> _Definition | Non
 
 def _compile(definition: _Definition, original: CodeType, flags: int) -> CodeType | None:
     node = copy.deepcopy(definition.node)
-    body = node.body if isinstance(node.body, list) else [ast.copy_location(ast.Return(node.body), node.body)]
+    body = (
+        node.body
+        if isinstance(node.body, list)
+        else [ast.copy_location(ast.Return(node.body), node.body)]
+    )
     declared = {
         name
         for each in liveness.walk_scope(body)
         if isinstance(each, ast.Global | ast.Nonlocal)
         for name in each.names
     }
-    unseen = [x for x in liveness.walk_scope(body) if isinstance(x, (ast.NamedExpr, ast.alias, *liveness.SCOPES))]
+    unseen = [
+        x
+        for x in liveness.walk_scope(body)
+        if isinstance(x, (ast.NamedExpr, ast.alias, *liveness.SCOPES))
+    ]
     if declared & liveness.assigned(unseen):
         return None
     # Inside a function that has its free variables, and a class that mangles its private names.
@@ -134,7 +142,9 @@ def _compile(definition: _Definition, original: CodeType, flags: int) -> CodeTyp
         if isinstance(argument, ast.arg):
             argument.annotation = None
     syntax.rewrite(ast.copy_location(function, node), owner)
-    module = compile(ast.fix_missing_locations(shell), original.co_filename, "exec", flags, dont_inherit=True)
+    module = compile(
+        ast.fix_missing_locations(shell), original.co_filename, "exec", flags, dont_inherit=True
+    )
     _, _, code, *inner = _inner_codes(module)
     for each in inner:
         _checked.add(id(each))

@@ -118,7 +118,9 @@ class _Expressions(ast.NodeTransformer):
         """For the iterable of a `for`."""
         match node:
             case ast.Call(ast.Name("range") as function, arguments, []):
-                return ast.copy_location(_call("steps", function, *map(self.visit, arguments)), node)
+                return ast.copy_location(
+                    _call("steps", function, *map(self.visit, arguments)), node
+                )
         return self.visit(node)
 
     def _can_wait(self, node: ast.expr) -> bool:
@@ -151,7 +153,9 @@ class _Expressions(ast.NodeTransformer):
         if isinstance(node.func, ast.Name) and node.func.id == "super":
             # With no arguments it reads its caller's frame, which may now be a lambda's.
             explicit = node.args or not self._self
-            return node if explicit else _call(node.func, _load("__class__"), _load(self._self or ""))
+            return (
+                node if explicit else _call(node.func, _load("__class__"), _load(self._self or ""))
+            )
         self.generic_visit(node)
         node.func = ast.copy_location(_call("callee", node.func), node.func)
         return node
@@ -198,7 +202,9 @@ class _Expressions(ast.NodeTransformer):
 
     def _made(self, node: ast.expr) -> ast.AST:
         made = self.generic_visit(node)
-        return _call("new", made) if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) else made
+        return (
+            _call("new", made) if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) else made
+        )
 
     visit_List = visit_Dict = visit_Set = _made
     visit_ListComp = visit_DictComp = visit_SetComp = visit_GeneratorExp = _made
@@ -297,7 +303,9 @@ class _Statements:
 
     def _unless_left(self, nodes: Sequence[ast.stmt], live: Live) -> list[ast.stmt]:
         flag = self._loops[-1].in_round if self._loops else _RUNNING
-        return self._statement(ast.copy_location(ast.If(_load(flag), list(nodes), []), nodes[0]), live)
+        return self._statement(
+            ast.copy_location(ast.If(_load(flag), list(nodes), []), nodes[0]), live
+        )
 
     def _cleared_by(self, exits: Iterable[type]) -> set[str]:
         flags: set[str] = set()
@@ -317,7 +325,9 @@ class _Statements:
 
     def _statement(self, node: ast.stmt, live: Live) -> list[ast.stmt]:
         result = self._rewrite(node, live)
-        return [ast.copy_location(x, node) for x in (result if isinstance(result, list) else [result])]
+        return [
+            ast.copy_location(x, node) for x in (result if isinstance(result, list) else [result])
+        ]
 
     def _rewrite(self, node: ast.stmt, live: Live) -> Any:
         visit = self._expressions.visit
@@ -332,7 +342,9 @@ class _Statements:
                     node.msg = message and _call("first", visit(message))
                     return node
                 check = ast.If(test, [ast.Pass()], [failure])
-                return ast.If(_load("__debug__"), self._statement(ast.copy_location(check, node), live), [])
+                return ast.If(
+                    _load("__debug__"), self._statement(ast.copy_location(check, node), live), []
+                )
             case ast.Return() | ast.Break() | ast.Continue():
                 steps = [_assign(flag, False) for flag in sorted(self._cleared_by([type(node)]))]
                 if isinstance(node, ast.Return):
@@ -346,7 +358,9 @@ class _Statements:
         exits, side = _exits([node]), self._expressions.temporary()
         joined = live if exits - {ast.Return} else Live(live.after, always=live.always)
         variables = self._variables([*node.body, *node.orelse], joined, self._cleared_by(exits))
-        sides = ast.copy_location(_call("sides", self._expressions.test(node.test), *variables), node.test)
+        sides = ast.copy_location(
+            _call("sides", self._expressions.test(node.test), *variables), node.test
+        )
         body = ast.If(_load(side), self.block(node.body, live), self.block(node.orelse, live))
         return ast.For(ast.Name(side, ast.Store()), sides, [body], [])
 
@@ -384,7 +398,9 @@ class _Statements:
             ast.For(ast.Name(loop, ast.Store()), _call("rounds", *rounds), [round_], []),
         ]
         if node.orelse:
-            steps += self._statement(ast.copy_location(ast.If(_load(looping), node.orelse, []), node), live)
+            steps += self._statement(
+                ast.copy_location(ast.If(_load(looping), node.orelse, []), node), live
+            )
         return steps
 
     def _guarded(self, node: ast.With | ast.Try, live: Live) -> ast.stmt:
@@ -427,7 +443,9 @@ def rewrite(function: ast.FunctionDef, class_name: str) -> None:
     if _can_fork(function):
         live = Live(frozenset(), always=liveness.captured(body))
         start += [_assign(_RUNNING, True), _assign(_RESULT, _runtime("NOTHING"))]
-        ending = [] if isinstance(body[-1], ast.Return) else [ast.copy_location(ast.Return(), body[-1])]
+        ending = (
+            [] if isinstance(body[-1], ast.Return) else [ast.copy_location(ast.Return(), body[-1])]
+        )
         body = _Statements(expressions, local_names).block([*body, *ending], live)
         body.append(ast.Return(_load(_RESULT)))
     else:

@@ -97,7 +97,12 @@ def identity(scalar: Any) -> Any:
 
 def read(tensor: Tensor) -> Any:
     """`tensor.item()`"""
-    if tensor.numel() != 1 or tensor.is_complex() or tensor.dtype is torch.uint64 or not C.varies(tensor):
+    if (
+        tensor.numel() != 1
+        or tensor.is_complex()
+        or tensor.dtype is torch.uint64
+        or not C.varies(tensor)
+    ):
         return tensor.item()
     kind = float if tensor.is_floating_point() else bool if tensor.dtype is torch.bool else int
     constant = tensor.detach().reshape(()) if tensor.dim() else tensor.detach()
@@ -121,7 +126,9 @@ def gathered(examples: C.Examples, results: list[Any]) -> Any:
     first, kinds = results[0], set(map(type, results))
     kind = type(first) if len(kinds) == 1 else None
     # A float stays per example, so that a log gets an entry from each.
-    if kind is not float and all(x is first or (kind in (int, str) and x == first) for x in results):
+    if kind is not float and all(
+        x is first or (kind in (int, str) and x == first) for x in results
+    ):
         return first
     if kind in _CODES and (kind is not int or max(map(abs, results)) < 1 << 63):
         return Varying(_tensor_of(examples, kind, results))
@@ -130,7 +137,10 @@ def gathered(examples: C.Examples, results: list[Any]) -> Any:
     if kind in (tuple, list) and len(set(map(len, results))) == 1:
         return kind(gathered(examples, list(column)) for column in zip(*results))
     assert thread.run
-    thread.run.regroup(f"a call gives another {type(first).__name__} in each example")
+    thread.run.regroup(
+        f"a call gives another {type(first).__name__} in each example",
+        "Compute it with torch operators",
+    )
 
 
 def differing_in(value: Any) -> Iterator[Differing]:
@@ -170,7 +180,9 @@ def for_each(value: Any, *also: Tensor) -> tuple[C.Examples, list[Any]]:
     found: list[Any] = list(differing_in(value))
     examples = C.examples_of([*(x.tensor for x in found), *also])
     columns = {id(x): x.column(examples, i) for i, x in enumerate(found)}
-    return examples, [substituted(value, lambda x, i=i: columns[id(x)][i]) for i in range(examples.count)]  # type: ignore[misc]
+    return examples, [
+        substituted(value, lambda x, i=i: columns[id(x)][i]) for i in range(examples.count)
+    ]  # type: ignore[misc]
 
 
 def each(function: Callable[..., Any], *args: Any) -> Any:

@@ -1,0 +1,102 @@
+"""Puts the results of a batch's parts back in the examples' order."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchext import _errors
+from torchext.transforms.batching.batch import Outputs
+from torchext.transforms.value import trees
+
+Examples = Sequence[int]
+
+
+class Results:
+    def __init__(self) -> None:
+        self._done: list[tuple[Examples, Outputs]] = []
+
+    def add(self, examples: Examples, outputs: Outputs) -> None:
+        self._done.append((examples, outputs))
+
+    def add_alone(self, examples: Examples, each: list[Outputs]) -> None:
+        """For outputs that have no batch dimension."""
+        first = each[0]
+        if None not in first.dims and all(x.structure == first.structure for x in each):
+            columns = list(zip(*(x.leaves for x in each)))
+            if all(
+                type(x) is Tensor and x.shape == column[0].shape
+                for column in columns
+                for x in column
+            ):
+                return self.add(
+                    examples, Outputs(list(map(torch.stack, columns)), first.dims, first.structure)
+                )
+        for example, outputs in zip(examples, each):
+            for i, (leaf, dim) in enumerate(zip(outputs.leaves, outputs.dims)):
+                if dim is not None and isinstance(leaf, Tensor):
+                    outputs.leaves[i] = (
+                        leaf.unsqueeze(0).clone() if len(each) == 1 else leaf.unsqueeze(0)
+                    )
+            self.add([example], outputs)
+
+    def joined(self) -> Outputs:
+        """Hands the results over, and keeps no reference to them."""
+        if len(self._done) == 1:
+            return self._done.pop()[1]
+        (first_examples, first), *rest = self._done
+        for examples, outputs in rest:
+            if outputs.structure != first.structure:
+                raise _errors.ValueError(
+                    f"vmap: examples {first_examples[0]} and {examples[0]} return differently "
+                    f"built results: {', '.join(trees.paths(first.structure, 'output'))} against "
+                    f"{', '.join(trees.paths(outputs.structure, 'output'))}."
+                )
+        order = [example for examples, _ in self._done for example in examples]
+        places = None
+        if order != sorted(order):
+            places = torch.tensor(sorted(range(len(order)), key=order.__getitem__))
+        leaves = [self._join_leaf(i, places) for i in range(len(first.leaves))]
+        return Outputs(leaves, first.dims, first.structure)
+
+    def _join_leaf(self, position: int, places: Tensor | None) -> Any:
+        values = [outputs.leaves[position] for _, outputs in self._done]
+        first_examples, first = self._done[0]
+        stacked = first.dims[position] is not None and isinstance(values[0], Tensor)
+
+        def show(value: Any) -> str:
+            if stacked and isinstance(value, Tensor):
+                return f"has shape {list(value.shape[1:])}"
+            return (
+                f"is {value!r}"
+                if isinstance(value, int | float | str | None)
+                else f"is one {type(value).__name__}"
+            )
+
+        shape = values[0].shape[1:] if stacked else None
+        for (examples, _), value in zip(self._done, values):
+            if isinstance(value, Tensor) and value.shape[1:] == shape:
+                continue
+            if stacked or not _same(value, values[0]):
+                fix = "Pad them to one shape." if stacked else "Return a tensor, with an out_dim."
+                raise _errors.ValueError(
+                    f"vmap: {trees.paths(first.structure, 'output')[position]} "
+                    f"{show(values[0])} for example {first_examples[0]}, but {show(value)} for "
+                    f"example {examples[0]}, so the results cannot be stacked. {fix}"
+                )
+        if not stacked:
+            return values[0]
+        whole = torch.cat(values)
+        return whole if places is None else whole.index_select(0, places.to(whole.device))
+
+
+def _same(one: Any, other: Any) -> bool:
+    (ours, structure), (theirs, their_structure) = trees.flatten(one), trees.flatten(other)
+    return structure == their_structure and all(map(_same_leaf, ours, theirs))
+
+
+def _same_leaf(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
+    return a is b or (type(a) is type(b) and ((a == b) is True or (a != a) is (b != b) is True))

@@ -26,7 +26,7 @@ GRAMMAR = {
     "V": """v; v; V * T; V + V; V.sin(); V * N; w * K; torch.ones(3); v.clone(); (V if C else V);
         v.flip(0); pick(V, V, T); torch.where(V > K, V, N * 1.0); torchext.cond(T > K, torch.cos, lambda a: a * t, (V,));
         act(V); x[1]; torch.cat([v, v])[index() : index() + 3]; box.scaled; Cube.apply(V);
-        torch.tensor([N * 1.0, K, N * 0.5]); [v, v * 2, w][index()]; table[index()]; maybe if maybe is not None else w""",
+        torch.tensor([N * 1.0, K, N * 0.5]); [v, v * 2, w * 1][index()]; table[index()]; maybe if maybe is not None else w * 1""",
     "T": """t; t; V.sum(); v[0]; v[index()]; T * T; T.tanh(); T + N; torch.tensor(K); max(T, T); min(T, T, T);
         (T if C else T); shrink(T); (T * 1 or T); sum([T, T]); x[2, 1]; torch.as_tensor(N * 1.0)""",
     "N": """n; n; K; 1; 2; T.item(); N + N; N * K; abs(N); math.tanh(N); min(N, N); int(T.tanh() * 3); len(seen);
@@ -60,7 +60,7 @@ index = lambda: int(t0 > 0) + int(t1 > 0.3)"""
 RESULT = (
     "return (v0 + v1 * 2 - box.v + state['v'] * 3 + items[0] - items[1] * 2 + other[0] + pair.v"
     " + record.v) * (t0 - t1 * 2 + box.t + pair.t + 3) + (n0 + n1 * 2 + box.n + state['n'] * 3"
-    " + record.n + count + len(seen) + queue[0] + next(tokens, 7))"
+    " + record.n + count + len(seen) + queue[0])"
 )
 
 Pair = collections.namedtuple("Pair", "v t")
@@ -230,7 +230,9 @@ NESTS = {
 def build(seed):
     """The program's text, the function, its log and the transforms around it."""
     rng = random.Random(seed)
-    body = [*START.splitlines(), *block(rng, rng.randint(2, 6)), RESULT]
+    steps = block(rng, rng.randint(2, 6))
+    last = RESULT + " + next(tokens, 7)" * ("tokens" in "".join(steps))
+    body = [*START.splitlines(), *steps, last]
     text = "def f(w, x):\n" + "".join(f"    {line}\n" for line in body)
     name, scope = f"<program {seed}>", dict(globals(), log=[])
     linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchext import _errors
 from torchext._compiler import never_compiled
 from torchext._native import C
-from torchext.transforms.rejoining import branches, entry
+from torchext.transforms.rejoining import branches, builtins, entry
 from torchext.transforms.rejoining.varying import Differing
 from torchext.transforms.value.base import describe
 
@@ -74,9 +74,9 @@ def while_loop(
         state = tuple(result)
 
     def finish(fork: C.Fork) -> tuple[Any, ...]:
-        tests = iter(test, None)
-        for loop in branches.start_loop(lambda: state, ("state",), explicit=True)[1]:
-            if loop.keeps(next(tests) if loop.partings else fork):
+        known = [fork]
+        for loop in branches.Loop(lambda: state, ("state",), (), explicit=True).rounds():
+            if loop.keeps(known.pop() if known else test()):
                 step()
         return state
 
@@ -123,3 +123,7 @@ def _rejoining(fork: C.Fork, body: Callable[[], Any]) -> Any:
         raise
     attempt.keep()
     return result
+
+
+# Their operands go to converted code, so values that differ can stay as they are.
+builtins.stand_in(lambda function, *args, **kwargs: function(*args, **kwargs), cond, while_loop)

@@ -13,9 +13,10 @@ anything else into an `Either`. Those two exist only while converted code runs.
 That is exact only if every change that a side makes is seen. So whatever could make one unseen is a
 *doubt*, which abandons the run, and the batch is regrouped instead.
 
-| `source`, `syntax`, `liveness` | Finding a function's source, and rewriting it |
-| `run` | What one converted run has made and changed |
-| `varying`, `merging`, `branches` | Values that differ, joins, and the control flow that leads to them |
-| `numbers`, `calls`, `access` | Calls, attributes, subscripts and operators, as converted code makes them |
-| `entry` | Starting and ending a converted run |
+    source, syntax, liveness            find a function's source, and rewrite it
+    run, logs                           what one converted run has made and changed
+    varying, merging, branches          values that differ, joins, and the forks that lead to them
+    numbers, trust, calls, builtins     calls
+    access, operators                   attributes, subscripts and operators
+    runtime, entry                      what converted code sees, and what `vmap` does
 """

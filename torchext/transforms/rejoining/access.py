@@ -1,13 +1,11 @@
-"""Attributes, subscripts, operators and `with`, as converted code has them. See Note [Rejoining].
+"""Attributes, subscripts and outer variables, as converted code has them.
 
-Each of these may call the user's Python, which must be converted too, or change a container, which
-must be noted first.
+Each may call the user's Python, which must be converted too, or change an object, which must be
+noted first. See Note [Rejoining].
 """
 
 import collections
 import operator
-import sys
-from collections.abc import Callable
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
@@ -16,22 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from torchext.transforms.rejoining import calls, logs, numbers, varying
-from torchext.transforms.rejoining.branches import Thunk, choose, negated, with_values
-from torchext.transforms.rejoining.calls import CONTAINERS, callee, is_trusted, special_method
-from torchext.transforms.rejoining.merging import TENSORS
-from torchext.transforms.rejoining.numbers import COMPARISONS, OPERATORS
-from torchext.transforms.rejoining.run import doubt, new, thread
-from torchext.transforms.rejoining.varying import SCALARS, Differing, Either, Varying
+from torchext.transforms.rejoining.branches import with_values
+from torchext.transforms.rejoining.calls import callee, special_method
+from torchext.transforms.rejoining.run import UNBOUND, doubt, new, thread
+from torchext.transforms.rejoining.trust import is_users_python
+from torchext.transforms.rejoining.varying import SCALARS, TENSORS, Differing, Either, Varying
 
 # Python's own handling of these calls none of the user's code.
 _PLAIN = frozenset((*TENSORS, *SCALARS, tuple, torch.Size, ModuleType, FunctionType))
-_OPERANDS = frozenset((*TENSORS, int, float, bool, Varying))
 
 # ---- Attributes
-
-
-def _in_python(function: Any) -> bool:
-    return type(function) is FunctionType and not is_trusted(function)
 
 
 def _on_class(kind: type, name: str) -> Any:
@@ -42,9 +34,11 @@ def _runs_python(kind: type, name: str) -> bool:
     found = _on_class(kind, name)
     missing = _on_class(kind, "__getattr__")
     return (
-        _in_python(found.fget if type(found) is property else getattr(type(found), "__get__", None))
-        or _in_python(kind.__getattribute__)
-        or (_in_python(missing) and missing is not nn.Module.__getattr__)
+        is_users_python(
+            found.fget if type(found) is property else getattr(type(found), "__get__", None)
+        )
+        or is_users_python(kind.__getattribute__)
+        or (is_users_python(missing) and missing is not nn.Module.__getattr__)
     )
 
 
@@ -54,6 +48,10 @@ def attribute(owner: Any, name: str) -> Any:
         return getattr(owner, name)
     if kind is Either or kind is Varying:
         return with_values(attribute, owner, name)
+    if kind is super and any(
+        type(vars(x).get(name)) is property for x in owner.__self_class__.__mro__
+    ):
+        run.doubt(f"reads the property {name} of a base class")
     if (runs_python := run.lookups.get((kind, name))) is None:
         runs_python = run.lookups[kind, name] = _runs_python(kind, name)
     if not runs_python:
@@ -69,11 +67,11 @@ def attribute(owner: Any, name: str) -> Any:
 def _look_up(owner: Any, name: str) -> Any:
     kind = type(owner)
     found = _on_class(kind, name)
-    if _in_python(kind.__getattribute__):
+    if is_users_python(kind.__getattribute__):
         doubt(f"reads an attribute of a {kind.__name__}")
     elif type(found) is property:
         return callee(found.fget)(owner)
-    elif _in_python(getter := getattr(type(found), "__get__", None)) and (
+    elif is_users_python(getter := getattr(type(found), "__get__", None)) and (
         hasattr(found, "__set__") or name not in getattr(owner, "__dict__", ())
     ):
         return callee(getter)(found, owner, kind)
@@ -95,11 +93,11 @@ class Attributes:
         if kind is Either:
             return with_values(lambda x: Attributes(x).__setitem__(name, value), owner)
         found = _on_class(kind, name)
-        if kind.__setattr__ is not nn.Module.__setattr__ and _in_python(kind.__setattr__):
+        if kind.__setattr__ is not nn.Module.__setattr__ and is_users_python(kind.__setattr__):
             return callee(kind.__setattr__)(owner, name, value)
-        if type(found) is property and _in_python(found.fset):
+        if type(found) is property and is_users_python(found.fset):
             return callee(found.fset)(owner, value)
-        if _in_python(setter := getattr(type(found), "__set__", None)):
+        if is_users_python(setter := getattr(type(found), "__set__", None)):
             return callee(setter)(found, owner, value)
         calls.will_set_attribute(owner)
         if isinstance(owner, Tensor) or (
@@ -114,9 +112,9 @@ class Attributes:
         delattr(owner, name)
 
 
-def _getattr(owner: Any, name: str, *default: Any) -> Any:
+def get_attribute(owner: Any, name: str, *default: Any) -> Any:
     if type(owner) is Either or type(name) is Varying:
-        return with_values(lambda x, y: _getattr(x, y, *default), owner, name)
+        return with_values(lambda x, y: get_attribute(x, y, *default), owner, name)
     try:
         return attribute(owner, name)
     except AttributeError:
@@ -125,13 +123,9 @@ def _getattr(owner: Any, name: str, *default: Any) -> Any:
         return default[0]
 
 
-_MISSING = object()
-calls.add_special(getattr, _getattr)
-calls.add_special(
-    hasattr,
-    lambda owner, name: with_values(lambda x: _getattr(x, name, _MISSING) is not _MISSING, owner),
-)
-calls.add_special(setattr, lambda owner, name, value: Attributes(owner).__setitem__(name, value))
+def has_attribute(owner: Any, name: str) -> Any:
+    return with_values(lambda x: get_attribute(x, name, UNBOUND) is not UNBOUND, owner)
+
 
 # ---- Subscripts
 
@@ -157,11 +151,9 @@ def item(owner: Any, key: Any) -> Any:
             if run.has_varying
             else owner[key]
         )
-    logs.check_unread(run, owner, key)
+    logs.check_item_is_own(run, owner, key)
     if isinstance(owner, list | tuple):
-        key = (
-            calls.number_in(key) if isinstance(key, Tensor) and not key.is_floating_point() else key
-        )
+        key = calls.index_in(key)
         if type(key) is Varying and all(isinstance(x, SCALARS) for x in owner):
             return varying.each(owner.__getitem__, key)
     if next(varying.differing_in(key), None) is not None:
@@ -204,8 +196,7 @@ class Items:
             return with_values(lambda x: getattr(Items(x), name)(key, *value), owner)
         if (method := special_method(owner, name)) is not None:
             return method(key, *value)
-        if isinstance(owner, list) and isinstance(key, Tensor) and not key.is_floating_point():
-            key = calls.number_in(key)
+        key = calls.index_in(key) if isinstance(owner, list) else key
         if next(varying.differing_in(key), None) is not None:
             return with_values(lambda k: self._change(name, k, *value), key, deep=True)
         if not hasattr(type(owner), name):
@@ -245,168 +236,3 @@ def globals_of(variable: Any) -> Items:
 def new_cells(variables: Any) -> None:
     for cell in variables.__closure__:
         new(cell)
-
-
-# ---- Operators
-
-
-def _identical(a: Any, b: Any) -> Any:
-    if type(a) is Varying and a.kind and b is None:
-        return False
-    if isinstance(a, Differing) or isinstance(b, Differing):
-        return with_values(_identical, a, b)
-    if a is not b and type(a) is type(b) and (run := thread.run):
-        for merged in (run.copies if isinstance(a, Tensor) else run.frozen,):
-            if id(a) in merged or id(b) in merged:
-                run.regroup(
-                    "`is` asks about a value that was merged", "Keep a flag that says which it is"
-                )
-    return a is b
-
-
-def _contains(element: Any, container: Any) -> Any:
-    if (method := special_method(container, "__contains__")) is not None:
-        return calls.flag(method(element))
-    if isinstance(container, Differing):
-        return with_values(partial(_contains, element), container)
-    container = calls.iterable(container)
-    if (
-        type(element) is Varying
-        and isinstance(container, tuple | list | set | frozenset | dict | range | str)
-        and all(isinstance(x, SCALARS) for x in container)
-    ):
-        return varying.each(container.__contains__, element)
-    return with_values(operator.contains, container, element)
-
-
-_OTHERS: dict[str, Callable[[Any, Any], Any]] = {
-    "is": _identical,
-    "is not": lambda a, b: negated(_identical(a, b)),
-    "in": _contains,
-    "not in": lambda a, b: negated(_contains(a, b)),
-}
-
-
-def binary(name: str, a: Any, b: Any) -> Any:
-    if (function := OPERATORS.get(name)) is None:
-        return _OTHERS[name](a, b)
-    if type(a) in _OPERANDS and type(b) in _OPERANDS:
-        # A tensor would send it there too, by way of an exception.
-        return numbers.operate(function, a, b) if type(b) is Varying else function(a, b)
-    if type(a) is Either or type(b) is Either:
-        either = a if type(a) is Either else b
-        return with_values(
-            lambda x: binary(name, *(x if y is either else y for y in (a, b))), either
-        )
-    own = special_method(a, f"__{name}__")
-    reflected = special_method(b, f"__{COMPARISONS.get(name) or 'r' + name}__")
-    if own and not (reflected and type(b) is not type(a) and isinstance(b, type(a))):
-        result = own(b)
-        result = reflected(a) if result is NotImplemented and reflected else result
-    elif reflected and isinstance(a, (*SCALARS, Varying)):
-        result = reflected(a)
-    else:
-        result = NotImplemented
-        if own or reflected:
-            doubt(f"applies an operator to a {type(b).__name__}")
-    if result is not NotImplemented:
-        return result
-    if run := thread.run:
-        logs.check_unread(run, (a, b))
-    if isinstance(a, str) and name == "mod":
-        return callee(a.__mod__)(b)
-    result = function(a, b)
-    return new(result) if type(result) in CONTAINERS else result
-
-
-def in_place(name: str, a: Any, b: Any) -> Any:
-    if type(a) is Either or type(b) is Either:
-        either = a if type(a) is Either else b
-        return with_values(
-            lambda x: in_place(name, *(x if y is either else y for y in (a, b))), either
-        )
-    if not hasattr(type(a), method := f"__i{name}__"):
-        return binary(name, a, b)
-    if isinstance(a, Tensor) and not special_method(a, method):
-        return (
-            numbers.call(getattr(operator, method), (a, b), {})
-            if type(b) is Varying
-            else getattr(operator, method)(a, b)
-        )
-    result = callee(getattr(a, method))(calls.iterable(b) if isinstance(a, CONTAINERS) else b)
-    return binary(name, a, b) if result is NotImplemented else result
-
-
-def unary(name: str, a: Any) -> Any:
-    if type(a) is Either:
-        return with_values(partial(unary, name), a)
-    method = None if type(a) in _OPERANDS else special_method(a, f"__{name}__")
-    return method() if method else OPERATORS[name](a)
-
-
-def chain(names: tuple[str, ...], left: Any, *rest: Thunk) -> Any:
-    """`left < middle < right`"""
-    result = binary(names[0], left, middle := rest[0]())
-    if len(rest) == 1:
-        return result
-    return choose(result, lambda: chain(names[1:], middle, *rest[1:]), lambda: result)
-
-
-for _name, _function in OPERATORS.items():
-    calls.add_special(
-        _function, partial(unary if _name in ("neg", "pos", "invert", "abs") else binary, _name)
-    )
-
-# ---- The rest
-
-
-def formatted(value: Any, conversion: int, spec: Any) -> Any:
-    """One field of an f-string."""
-    if conversion >= 0:
-        value = callee({"s": str, "r": repr, "a": ascii}[chr(conversion)])(value)
-    return callee(format)(
-        calls.number_in(value) if isinstance(value, Tensor) and not value.dim() else value, spec
-    )
-
-
-def joined(*parts: Any) -> Any:
-    return (
-        varying.each(lambda *x: "".join(x), *parts)
-        if Varying in map(type, parts)
-        else "".join(parts)
-    )
-
-
-class _Manager:
-    def __init__(self, enter: Thunk, leave: Callable[..., Any]) -> None:
-        self._enter, self._leave = enter, leave
-
-    def __enter__(self) -> Any:
-        return self._enter()
-
-    def __exit__(self, *exception: Any) -> Any:
-        suppressed = self._leave(*exception)
-        if exception[0] and suppressed:
-            _note_caught(exception[1])
-        return suppressed
-
-
-def manager(value: Any) -> Any:
-    value = varying.only(value) if isinstance(value, Differing) else value
-    kind = type(value)
-    if not hasattr(kind, "__enter__") or kind.__module__.startswith("torch._C"):
-        return value
-    return _Manager(
-        *(callee(getattr(kind, name).__get__(value)) for name in ("__enter__", "__exit__"))
-    )
-
-
-def caught() -> None:
-    """At the start of an `except` block."""
-    _note_caught(sys.exception())
-
-
-def _note_caught(error: BaseException | None) -> None:
-    # Unconverted code may have been given a value that differs, and refused it for its type.
-    if (run := thread.run) and run.has_varying and isinstance(error, TypeError):
-        run.level.note_error()

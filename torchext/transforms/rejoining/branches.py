@@ -11,14 +11,16 @@ import torch
 from torchext import _call_site
 from torchext._native import C
 from torchext.transforms.rejoining import logs, varying
-from torchext.transforms.rejoining.merging import TENSORS, Join
-from torchext.transforms.rejoining.run import UNBOUND, Run, Side, contents, refill, thread
-from torchext.transforms.rejoining.varying import Differing, Either, Varying
+from torchext.transforms.rejoining.merging import Join
+from torchext.transforms.rejoining.run import NOTHING, UNBOUND, Run, Side, contents, refill, thread
+from torchext.transforms.rejoining.varying import TENSORS, Differing, Either, Varying
 
 Thunk = Callable[[], Any]
 
 # A call that needs real values is made for at most this many of them.
 _MOST_CASES = 8
+# A loop's open regions each hold a round's variables, so there are at most this many.
+_DEEPEST = 8
 
 
 def _modes() -> tuple[Any, ...]:
@@ -80,8 +82,11 @@ class Parting:
     def forget_narrowed(self) -> None:
         self._fork.forget_narrowed()
 
-    def join(self, live: Sequence[bool] = ()) -> Join:
-        """Merges the state, and those cells that are `live`. A side that has not run did nothing."""
+    def join(self, live: Sequence[bool] = (), carried: Sequence[bool] = ()) -> Join:
+        """Merges the state, and the cells that are `live`. A side that has not run did nothing.
+
+        The cells that are `carried` will be read only by the true side's examples.
+        """
         started = time.perf_counter()
         first, held, values = self._ran[True]
         second, their_held, their_values = self._ran.get(False) or (first, {}, self._before)
@@ -93,8 +98,11 @@ class Parting:
             )
             self._run.will_change(holder, owner)
             refill(holder, merged)
-        for cell, is_live, ours, theirs in zip(self._cells, live, values, their_values):
-            refill(cell, join.merge(ours, theirs) if is_live else UNBOUND)
+        for i, cell in enumerate(self._cells):
+            if live[i] or (carried and carried[i]):
+                refill(cell, join.merge(values[i], their_values[i] if live[i] else NOTHING))
+            else:
+                refill(cell, UNBOUND)
         if self._run.rejoined is not None:
             count, seconds = self._run.rejoined.get(self._site, (0, 0.0))
             self._run.rejoined[self._site] = count + 1, seconds + time.perf_counter() - started
@@ -103,7 +111,7 @@ class Parting:
 
 def _plain_truth(value: Any) -> bool:
     if (run := thread.run) and value is not None:
-        logs.check_unread(run, value if isinstance(value, list) else None)
+        logs.check_unread(run, value, deep=False)
         asked = getattr(type(value), "__bool__", None) or getattr(type(value), "__len__", None)
         if type(asked) is FunctionType and not asked.__module__.startswith(("torch.", "enum")):
             run.doubt(f"asks for the truth of a {type(value).__name__}")
@@ -250,59 +258,64 @@ class Steps:
 class Loop:
     """Each round may leave some examples behind, which opens one more region inside the last."""
 
-    def __init__(self, cells: Sequence[CellType], explicit: bool) -> None:
-        self._cells, self._explicit = cells, explicit
-        self.partings: list[Parting] = []
-        self.done = False
-        self.items: Any = None
-        # Whether anything but this loop could tell how far `items` was advanced.
-        self.shares_items = False
+    def __init__(
+        self, variables: Any, live: Sequence[str], carried: Sequence[str], explicit: bool = False
+    ) -> None:
+        """`live` are the variables that are read after the loop, and `carried` in a later round."""
+        self._cells, self._live = _cells_of(variables, live)
+        self._carried = _cells_of(variables, carried)[1]
+        self._explicit = explicit
+        self._partings: list[Parting] = []
+        self._done = False
+        self._items: Any = None
+        self._can_fold = True
+
+    def take_from(self, items: Any) -> None:
+        """For a `for` loop."""
+        # These could keep a value that belongs to one of our regions.
+        self._can_fold = not isinstance(items, Iterator) and type(getattr(items, "start", 0)) is int
+        self._items = items if type(items) is Steps else iter(items)
 
     def keeps(self, test: Any) -> bool:
         """Narrows to the examples for which `test` holds, and returns whether there are any."""
         fork = test if isinstance(test, bool | C.Fork) else truth(test)
         if isinstance(fork, bool):
-            self.done = not fork
+            self._done = not fork
             return fork
-        if self.shares_items:
-            fork.split(
-                "some examples leave a loop over an iterator that outlives it",
-                "Loop over a list of its items",
-            )
-        if self.partings:
-            self.partings[-1].forget_narrowed()
-        self.partings.append(Parting(fork, self._cells, self._explicit))
-        self.partings[-1].open(True)
+        if len(self._partings) == _DEEPEST and self._can_fold:
+            return self.keeps(self._fold(Varying(fork.mask)))
+        if self._partings:
+            self._partings[-1].forget_narrowed()
+        self._partings.append(Parting(fork, self._cells, self._explicit))
+        self._partings[-1].open(True)
         return True
 
+    def _fold(self, goes_on: Any) -> Any:
+        """Joins all the rounds so far, so that those to come need one region. Returns its mask."""
+        while self._partings:
+            self._partings[-1].close()
+            goes_on = self._partings.pop().join(self._live, self._carried).merge(goes_on, False)
+        return goes_on
+
     def advances(self) -> bool:
-        if isinstance(steps := self.items, Steps):
+        if isinstance(steps := self._items, Steps):
             self._item, steps.start = steps.start, steps.start + steps.step
-            return self.keeps(
-                (operator.lt if steps.step > 0 else operator.gt)(self._item, steps.stop)
-            )
-        self._item = next(self.items, UNBOUND)
+            is_short_of = operator.lt if steps.step > 0 else operator.gt
+            return self.keeps(is_short_of(self._item, steps.stop))
+        self._item = next(self._items, UNBOUND)
         return self.keeps(self._item is not UNBOUND)
 
     def take(self) -> Any:
         item, self._item = self._item, None
         return item
 
-    def rounds(self, live: Sequence[bool]) -> Iterator["Loop"]:
+    def rounds(self) -> Iterator["Loop"]:
         try:
-            while not self.done:
+            while not self._done:
                 yield self
-            while self.partings:
-                self.partings[-1].close()
-                self.partings.pop().join(live)
+            while self._partings:
+                self._partings[-1].close()
+                self._partings.pop().join(self._live)
         finally:
-            while self.partings:
-                self.partings.pop().abort()
-
-
-def start_loop(
-    variables: Any, live: Sequence[str], explicit: bool = False
-) -> tuple[Loop, Iterator[Loop]]:
-    cells, is_live = _cells_of(variables, live)
-    loop = Loop(cells, explicit)
-    return loop, loop.rounds(is_live)
+            while self._partings:
+                self._partings.pop().abort()

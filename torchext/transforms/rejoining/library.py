@@ -25,3 +25,9 @@ def extreme(items: list[Any], keys: list[Any], beats: Callable[[Any, Any], Any])
         if beats(key, best_key):
             best, best_key = item, key
     return best
+
+
+def total(items: list[Any], start: Any) -> Any:
+    for item in items:
+        start = start + item
+    return start

@@ -6,14 +6,13 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchext._native import C
 from torchext.transforms.rejoining import varying
-from torchext.transforms.rejoining.run import NOTHING, Run, Side, contents, refill
-from torchext.transforms.rejoining.varying import SCALARS, Either, Varying
+from torchext.transforms.rejoining.run import NOTHING, UNBOUND, Run, Side, contents, refill
+from torchext.transforms.rejoining.varying import SCALARS, TENSORS, Either, Varying
 
-TENSORS = (Tensor, nn.Parameter)
 _CONTAINERS = (list, dict, deque, OrderedDict, defaultdict)
 _MOST_OPTIONS = 4
 
@@ -23,9 +22,7 @@ def holder_of(value: Any) -> Any:
     kind = type(value)
     if kind in _CONTAINERS:
         return value
-    plain = kind.__new__ is object.__new__ and not any(
-        getattr(c, "__slots__", 0) for c in kind.__mro__
-    )
+    plain = kind.__new__ is object.__new__ and not varying.has_slots(kind)
     return getattr(value, "__dict__", None) if plain or kind is SimpleNamespace else None
 
 
@@ -158,6 +155,8 @@ class Join:
 
     def _widen(self, value: Any, side: bool) -> Any:
         """For a value that only the examples of `side` will use."""
+        if value is NOTHING or value is UNBOUND:
+            return value
         if known := self._widened.get(id(value)):
             return known[0]
         wide = value

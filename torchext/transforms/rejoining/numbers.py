@@ -14,9 +14,9 @@ from torchext.transforms.rejoining.varying import SCALARS, Differing, Either, Va
 ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor".split()  # noqa: SIM905
 # Each with the one that Python tries on the other operand.
 COMPARISONS = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+BINARY = [*ARITHMETIC, *COMPARISONS]
 OPERATORS = {
-    name: getattr(operator, f"__{name}__")
-    for name in [*ARITHMETIC, *COMPARISONS, "neg", "pos", "invert", "abs"]
+    name: getattr(operator, f"__{name}__") for name in [*BINARY, "neg", "pos", "invert", "abs"]
 }
 
 # torch converts a number to the dtype that it computes in, unless that is narrower than these.

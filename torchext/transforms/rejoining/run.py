@@ -106,8 +106,8 @@ class Run:
         self.frozen: set[int] = outer.frozen if outer else set()
         # None where appending is a change like any other.
         self.logs: dict[int, Log] | None = None
-        # The id of the last iterator made, if no other code can advance it.
-        self.private_iterator = 0
+        # For each iterator that only some examples have advanced, by id: the side that did so.
+        self.advanced: dict[int, Side] = outer.advanced if outer else {}
         self.has_varying: bool = bool(outer and outer.has_varying)
         self.has_forked = False
         # Where examples have parted and rejoined. None unless someone asks.
@@ -118,6 +118,7 @@ class Run:
     def note_birth(self, made: Any) -> None:
         self.born[id(made)] = next(self.clock)
         self.frozen.discard(id(made))
+        self.advanced.pop(id(made), None)
 
     def is_newer(self, value: Any, than: Side) -> bool:
         return self.born.get(id(value), -1) > than.started
@@ -131,6 +132,16 @@ class Run:
         side = self.sides[-1]
         if id(holder) not in side.changes and not self.is_newer(owner, side):
             side.changes[id(holder)] = Change(holder, owner, contents(holder))
+
+    def will_advance(self, iterator: Any) -> None:
+        """That cannot be undone, so an iterator that a side advances serves no other examples."""
+        if (last := self.advanced.get(id(iterator))) and not last.is_open:
+            reason = "an iterator is used that only some examples have advanced"
+            self.regroup(reason, "Index a list of its items")
+        if (side := self.region()) and not self.is_newer(iterator, side):
+            if not self.is_newer(iterator, self.sides[0]):
+                self.doubt("advances an iterator from outside the function")
+            self.advanced[id(iterator)] = side
 
     def adopt(self, inner: Side) -> None:
         """Makes what `inner` changed part of the side that is now the innermost."""

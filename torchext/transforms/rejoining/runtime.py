@@ -7,25 +7,18 @@ from builtins import slice
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torchext.transforms.rejoining import branches, calls
+from torchext.transforms.rejoining import calls
 from torchext.transforms.rejoining.access import (
     Attributes,
     Items,
     attribute,
-    binary,
-    caught,
     cell_of,
-    chain,
-    formatted,
     globals_of,
-    in_place,
     item,
-    joined,
-    manager,
     new_cells,
-    unary,
 )
 from torchext.transforms.rejoining.branches import (
+    Loop,
     all_of,
     any_of,
     choose,
@@ -33,23 +26,30 @@ from torchext.transforms.rejoining.branches import (
     negated,
     sides,
 )
-from torchext.transforms.rejoining.calls import callee, iterable, steps
-from torchext.transforms.rejoining.run import NOTHING, new, thread
+from torchext.transforms.rejoining.builtins import steps
+from torchext.transforms.rejoining.calls import callee, iterable
+from torchext.transforms.rejoining.operators import (
+    binary,
+    caught,
+    chain,
+    formatted,
+    in_place,
+    joined,
+    manager,
+    unary,
+)
+from torchext.transforms.rejoining.run import NOTHING, new
 from torchext.transforms.rejoining.varying import first, only
 
 
 def rounds(
-    variables: Any, live: Sequence[str], items: Any = (), made_here: bool = False
-) -> Iterator[branches.Loop]:
-    """Yields the loop once for each round. `made_here` is whether a call in the `for` gave `items`."""
-    loop, all_rounds = branches.start_loop(variables, live)
-    if type(items) is branches.Steps:
-        loop.items = items
-    else:
-        private = made_here and thread.run is not None and thread.run.private_iterator == id(items)
-        loop.shares_items = isinstance(items, Iterator) and not private
-        loop.items = iter(iterable(items))
-    return all_rounds
+    variables: Any, live: Sequence[str], carried: Sequence[str], *items: Any
+) -> Iterator[Loop]:
+    """Yields the loop once for each round. A `for` loop has `items`."""
+    loop = Loop(variables, live, carried)
+    if items:
+        loop.take_from(iterable(*items))
+    return loop.rounds()
 
 
 calls.RUNTIME.cell_contents = sys.modules[__name__]

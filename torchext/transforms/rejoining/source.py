@@ -15,9 +15,6 @@ from typing import Any, NamedTuple
 
 from torchext.transforms.rejoining import liveness, syntax
 
-# They read or write their caller's variables by name.
-_REFLECTIVE = frozenset(("locals", "eval", "exec", "_getframe", "currentframe"))
-
 # By the id of a code object, which is quicker to hash than the object. None if it has no source.
 _converted: dict[int, CodeType | None] = {}
 # The ids of the inner functions of converted ones, which are compiled from source that was checked.
@@ -47,7 +44,7 @@ def converted(function: FunctionType, runtime: CellType) -> FunctionType | None:
 def _convert(code: CodeType, namespace: dict[str, Any]) -> CodeType | None:
     text = "".join(linecache.getlines(code.co_filename, namespace))
     flags = code.co_flags & __future__.annotations.compiler_flag
-    if not text or _REFLECTIVE.intersection(code.co_names):
+    if not text:
         return None
     try:
         with warnings.catch_warnings():
@@ -107,6 +104,18 @@ def _locate(code: CodeType, definitions: list[_Definition]) -> _Definition | Non
     return next((each for each in reversed(definitions) if is_it(each.node)), None)
 
 
+def _looks_at_its_frame(node: ast.AST) -> bool:
+    match node:
+        case (
+            ast.Name("locals" | "globals" | "eval" | "exec")
+            | ast.Attribute(attr="_getframe" | "currentframe")
+        ):
+            return True
+        case ast.Call(ast.Name("vars" | "dir"), []):
+            return True
+    return False
+
+
 def _compile(definition: _Definition, original: CodeType, flags: int) -> CodeType | None:
     node = copy.deepcopy(definition.node)
     body = (
@@ -125,7 +134,9 @@ def _compile(definition: _Definition, original: CodeType, flags: int) -> CodeTyp
         for x in liveness.walk_scope(body)
         if isinstance(x, (ast.NamedExpr, ast.alias, *liveness.SCOPES))
     ]
-    if declared & liveness.assigned(unseen):
+    if declared & liveness.assigned(unseen) or any(
+        map(_looks_at_its_frame, liveness.walk_scope(body))
+    ):
         return None
     # Inside a function that has its free variables, and a class that mangles its private names.
     free, owner = [*original.co_freevars, syntax.RUNTIME], definition.class_name

@@ -373,6 +373,7 @@ class _Statements:
         cleared = self._cleared_by(exits & {ast.Return}) | ({looping} if node.orelse else set())
         head = node.test if isinstance(node, ast.While) else node.target
         rounds = self._variables([head, *node.body], joined, cleared)
+        rounds.append(tuple(sorted(map(expressions.mangled, inside.after))))
 
         def ask(question: str, *arguments: Any) -> ast.expr:
             method = ast.Attribute(_load(loop), question, ast.Load())
@@ -382,8 +383,7 @@ class _Statements:
         if isinstance(node, ast.While):
             goes_on = ask("keeps", expressions.test(node.test))
         else:
-            made_here = isinstance(node.iter, ast.Call | ast.GeneratorExp)
-            rounds += [expressions.items_of(node.iter), made_here]
+            rounds.append(expressions.items_of(node.iter))
             goes_on = ask("advances")
             item: ast.expr = ask("take")
             if isinstance(node.target, ast.Tuple | ast.List):

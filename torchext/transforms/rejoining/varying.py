@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchext._native import C
 from torchext.transforms.rejoining.run import thread
 
 # What a `Varying` may stand for.
 SCALARS = (bool, int, float, complex, str, type(None))
+TENSORS = (Tensor, nn.Parameter)
 
 _CODES = {bool: ("b", torch.bool), int: ("q", torch.int64), float: ("d", torch.float64)}
 _KINDS = {dtype: kind for kind, (_, dtype) in _CODES.items()}
@@ -68,9 +69,10 @@ class Varying(Differing):
     def only(self) -> Any:
         if self.table is None:
             return self.tensor.item()
-        examples, places = C.examples_of([self.tensor]), {}  # type: ignore[var-annotated]
+        examples = C.examples_of([self.tensor])
+        firsts: dict[Any, int] = {}
         values = self.column(examples, 0)
-        groups = [places.setdefault(identity(x), i) for i, x in enumerate(values)]
+        groups = [firsts.setdefault(identity(x), i) for i, x in enumerate(values)]
         return values[int(_tensor_of(examples, int, groups))]
 
     def __bool__(self) -> bool:
@@ -133,7 +135,7 @@ def gathered(examples: C.Examples, results: list[Any]) -> Any:
     if kind in _CODES and (kind is not int or max(map(abs, results)) < 1 << 63):
         return Varying(_tensor_of(examples, kind, results))
     if all(issubclass(each, SCALARS) for each in kinds):
-        return Varying(_tensor_of(examples, int, range(len(results))), results)
+        return Varying(places(examples).tensor, results)
     if kind in (tuple, list) and len(set(map(len, results))) == 1:
         return kind(gathered(examples, list(column)) for column in zip(*results))
     assert thread.run
@@ -141,6 +143,23 @@ def gathered(examples: C.Examples, results: list[Any]) -> Any:
         f"a call gives another {type(first).__name__} in each example",
         "Compute it with torch operators",
     )
+
+
+def places(examples: C.Examples) -> Varying:
+    """0 in the first example, 1 in the next, and so on."""
+    return Varying(_tensor_of(examples, int, range(examples.count)))
+
+
+def has_slots(kind: type) -> bool:
+    return any(vars(each).get("__slots__") for each in kind.__mro__)
+
+
+def is_data(value: Any, *other_kinds: type) -> bool:
+    """Whether it is made of scalars, `Varying`s and `other_kinds`, in tuples, lists and dicts."""
+    if isinstance(value, tuple | list | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return all(is_data(item, *other_kinds) for item in items)
+    return isinstance(value, (Varying, *SCALARS, *other_kinds))
 
 
 def differing_in(value: Any) -> Iterator[Differing]:

@@ -1,0 +1,174 @@
+"""What stands in for builtins, and for the few of torch's functions that give Python values."""
+
+import collections
+import copy
+import dataclasses
+import itertools
+import operator
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchext._native import C
+from torchext.transforms.rejoining import access, calls, library, logs, numbers, operators, varying
+from torchext.transforms.rejoining.branches import Steps, flag, with_values
+from torchext.transforms.rejoining.calls import Converted, callee, iterable, pure
+from torchext.transforms.rejoining.run import doubt, new, thread
+from torchext.transforms.rejoining.varying import SCALARS, TENSORS, Either, Varying
+
+# Each element of a `tolist()` becomes a `Varying` of its own.
+_MOST_LISTED = 256
+
+
+def _by_method(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a builtin that calls the special method of its name."""
+    if len(args) != 1 or kwargs:
+        return pure(function, *args, **kwargs)
+    (value,) = args
+    if type(value) is Either:
+        return with_values(partial(_by_method, function), value)
+    if (method := calls.special_method(value, f"__{function.__name__}__")) is not None:
+        return method()
+    value = calls.number_in(value) if function in (int, float, complex) else value
+    if type(value) is Varying:
+        return value if function is value.kind else varying.each(function, value)
+    if function is len and (run := thread.run):
+        logs.check_unread(run, value, deep=False)
+        return len(value)
+    return pure(function, value)
+
+
+def _about_type(function: Any, value: Any, *rest: Any) -> Any:
+    """For a builtin that asks what its first argument is, and not what is in it."""
+    if type(value) is Either:
+        return with_values(partial(_about_type, function), value, *rest)
+    if type(value) is not Varying:
+        return function(value, *rest)
+    if value.kind:
+        return function(value.kind(), *rest)
+    samples = {type(x): x for x in value.values()}
+    sample = varying.each(lambda x: samples[type(x)], value)
+    return with_values(lambda x: function(x, *rest), sample)
+
+
+def _over_items(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a builtin that only moves items about, and so takes any that differ as they are."""
+    given = list(args)
+    for i, value in enumerate(args):
+        if function in (map, filter) and i == 0:
+            given[i] = value and Converted(value)
+        elif function is reversed:
+            given[i] = varying.only(value) if type(value) is Either else value
+            logs.check_unread(thread.run, value, deep=False)
+        elif not isinstance(value, (*SCALARS, Varying)):
+            keyed = isinstance(function, type) and issubclass(function, dict)
+            given[i] = calls.items_or_mapping(value) if keyed else iterable(value)
+    return new(function(*given, **kwargs))
+
+
+def _next(iterator: Any, *default: Any) -> Any:
+    return next(
+        iterable(iterator) if isinstance(iterator, Iterator | Either) else iterator, *default
+    )
+
+
+def _extreme(function: Any, beats: Any, *args: Any, **kwargs: Any) -> Any:
+    items = list(args) if len(args) > 1 else [x for given in args for x in iterable(given)]
+    key = kwargs.get("key")
+    if not items or set(kwargs) - {"key", "default"}:
+        return function(*([items] if len(args) == 1 else args), **kwargs)
+    if key is None and all(isinstance(x, (Varying, *SCALARS)) for x in items):
+        return pure(function, *items) if len(items) > 1 else items[0]
+    keys = items if key is None else [callee(key)(x) for x in items]
+    return callee(library.extreme)(items, keys, beats)
+
+
+def _sum(items: Any, /, start: Any = 0) -> Any:
+    items = list(iterable(items))
+    if varying.is_data((items, start)):
+        return pure(sum, items, start)  # Newer versions of Python round it otherwise than `+`.
+    return callee(library.total)(items, start)
+
+
+def _range(*args: Any) -> range:
+    return range(*varying.only(list(map(calls.index_in, args))))
+
+
+def steps(function: Any, *args: Any) -> Any:
+    """For `range(...)` as the iterable of a `for`, where its bounds may differ."""
+    if function is not range or not 1 <= len(args) <= 3:
+        return callee(function)(*args)
+    bounds = list(map(calls.index_in, args))
+    start, stop, step = [0, *bounds, 1] if len(args) == 1 else [*bounds, 1][:3]
+    integers = all(type(x) is int or (type(x) is Varying and x.kind is int) for x in bounds)
+    if integers and type(step) is int and step and Varying in map(type, bounds):
+        return Steps(start, stop, step)
+    return _range(*bounds)
+
+
+def _copied(function: Any, original: Any, /, **changes: Any) -> Any:
+    if type(original) is Either:
+        return with_values(partial(_copied, function, **changes), original)
+    logs.check_unread(thread.run, original, deep=False)
+    if hasattr(original, "__copy__" if function is copy.copy else "__post_init__"):
+        doubt(f"copies a {type(original).__name__}")
+    made = function(original, **changes)
+    return made if made is original else new(made)
+
+
+def _tolist(tensor: Tensor) -> Any:
+    if not C.varies(tensor) or tensor.numel() > _MOST_LISTED:
+        return new(tensor.tolist())
+    return new(list(map(_tolist, tensor))) if tensor.dim() else varying.read(tensor)
+
+
+def _all_match(compare: Any, function: Any, a: Any, b: Any, *rest: Any, **options: Any) -> Any:
+    if type(a) in TENSORS and type(b) in TENSORS and (a.shape, a.dtype) == (b.shape, b.dtype):
+        return flag(compare(a, b, *rest, **options).all())
+    return calls.trusted(function, a, b, *rest, **options)
+
+
+def stand_in(replacement: Callable[..., Any], *functions: Any) -> None:
+    """`replacement` is given the function that was called, and then its arguments."""
+    calls.STAND_INS.update({function: partial(replacement, function) for function in functions})
+
+
+stand_in(_by_method, int, float, complex, len, abs, str, repr, hash, round)
+stand_in(_about_type, isinstance, callable, type)
+stand_in(
+    _over_items, list, tuple, dict, set, frozenset, zip, enumerate, reversed, iter, map, filter
+)
+stand_in(_over_items, collections.deque, collections.OrderedDict, collections.defaultdict)
+stand_in(_over_items, itertools.chain, itertools.count, itertools.islice, itertools.product)
+stand_in(pure, sorted, divmod, pow, format, ascii, ord, chr, issubclass)
+stand_in(calls.output, print, warnings.warn)
+stand_in(_copied, copy.copy, dataclasses.replace)
+stand_in(lambda function, *args, **kwargs: function(*args, **kwargs), slice, super, object, partial)
+stand_in(lambda function, value: with_values(function, value), id)
+calls.STAND_INS |= {
+    bool: lambda value=False: flag(value),
+    range: _range,
+    next: _next,
+    sum: _sum,
+    min: partial(_extreme, min, operator.lt),
+    max: partial(_extreme, max, operator.gt),
+    any: Converted(library.any_of),
+    all: Converted(library.all_of),
+    getattr: access.get_attribute,
+    hasattr: access.has_attribute,
+    setattr: lambda owner, name, value: access.Attributes(owner).__setitem__(name, value),
+    torch.equal: partial(_all_match, torch.eq, torch.equal),
+    torch.allclose: partial(_all_match, torch.isclose, torch.allclose),
+}
+calls.STAND_INS |= {numbers.OPERATORS[x]: partial(operators.binary, x) for x in numbers.BINARY}
+calls.TENSOR_STAND_INS |= {
+    "item": varying.read,
+    "tolist": _tolist,
+    "is_nonzero": flag,
+    "equal": calls.STAND_INS[torch.equal],
+    "allclose": calls.STAND_INS[torch.allclose],
+}

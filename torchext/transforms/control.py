@@ -1,6 +1,7 @@
 """`cond` and `while_loop`: branches and loops that each example takes for itself."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -31,7 +32,11 @@ def cond(
     """
     _check("cond", "operands", operands, true_fn=true_fn, false_fn=false_fn)
     fork = _truth("cond: pred", pred)
-    sides = (lambda f=f: entry.converted(f)(*operands) for f in (true_fn, false_fn))
+
+    def run(function: Callable[..., Any]) -> Any:
+        return entry.converted(function)(*operands)
+
+    sides = partial(run, true_fn), partial(run, false_fn)
     if isinstance(fork, bool):
         return branches.choose(fork, *sides)
     return _rejoining(fork, lambda: branches.choose(fork, *sides, explicit=True))
@@ -68,8 +73,8 @@ def while_loop(
                 else f"is {describe(result)}"
             )
             raise _errors.TypeError(
-                f"while_loop: body_fn must return a tuple of {len(state)}, like carried_inputs, but "
-                f"its result {got}. For one value, return (x,)."
+                f"while_loop: body_fn must return a tuple of {len(state)}, like carried_inputs, "
+                f"but its result {got}. For one value, return (x,)."
             )
         state = tuple(result)
 
@@ -112,7 +117,7 @@ def _truth(what: str, value: Any) -> bool | C.Fork:
 
 
 def _rejoining(fork: C.Fork, body: Callable[[], Any]) -> Any:
-    """The branches are converted even where their caller is not, in case they change Python's state."""
+    """The branches are converted even if their caller is not, as they may change Python's state."""
     if entry.is_running():
         return body()
     attempt = entry.Attempt(fork.level)

@@ -21,7 +21,7 @@ class Event:
     site: _call_site.CallSite
     advice: str
     started: float = field(default_factory=time.perf_counter)
-    # For a split that rejoined: how often it did. For one that did not: how many examples ran alone.
+    # For a split: how often it rejoined, or else how many examples ran alone.
     rejoined: int = 0
     alone: int = 0
 

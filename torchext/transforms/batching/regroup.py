@@ -1,4 +1,4 @@
-"""Runs a batch to its end: whole if it can, converted if its examples disagree, and else in parts."""
+"""Runs a batch to its end: as it is, converted if its examples disagree, or else in parts."""
 
 import functools
 import weakref
@@ -34,7 +34,7 @@ def run(batch: Batch, chunk_size: int | None) -> Any:
     whole = chunk_size is None or batch.size <= chunk_size
     if whole and not _starts_converted(batch):
         first = batch.run(batch.leaves, batch.size, seeds)
-        if type(first) is Outputs:
+        if isinstance(first, Outputs):
             return first.placed()
         parts = _Parts(batch, seeds)
         parts.run_chunk(range(batch.size), batch.leaves, first)
@@ -98,7 +98,7 @@ class _Parts:
     def run_chunk(
         self, examples: Examples | None, leaves: list[Any], first: Disagreement | None = None
     ) -> None:
-        """`examples` is None for all. `first` is the outcome of a plain run, if there has been one."""
+        """`examples` is None for all. `first` is a plain run's outcome, if there was one."""
         batch = self._batch
         size = batch.size if examples is None else len(examples)
         outcome: Outputs | Disagreement | None = first
@@ -184,8 +184,8 @@ class _Parts:
             outcome = self._batch.run(leaves, 1, self._seeds, manner)
             if isinstance(outcome, Disagreement):
                 raise RuntimeError(
-                    f"vmap: {outcome.event.problem()}. But it cannot be batched even one example at "
-                    "a time, which its random numbers need. Draw them outside it and pass them in."
+                    f"vmap: {outcome.event.problem()}. But it cannot be batched even one example "
+                    "at a time, which its random numbers need. Draw them outside it and pass them in."
                 )
             self.results.add([example], outcome)
 

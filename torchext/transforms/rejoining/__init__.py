@@ -1,9 +1,9 @@
 """Plain Python in which the examples take different paths, and then carry on as one batch.
 
 Note [Rejoining]
-A mapped function first runs as it is. If its examples disagree, it runs again *converted*: rewritten
-so that each branch, loop, call and assignment goes through this package. Callees are converted as
-they are called.
+A mapped function first runs as it is. If its examples disagree, it runs again *converted*:
+rewritten so that each branch, loop, call and assignment goes through this package. Callees are
+converted as they are called.
 
 At a condition that differs, each side runs in its own region (see Note [Regions]). What the first
 side did to Python's state is undone before the second runs, and at the join the two states are

@@ -75,7 +75,7 @@ def _look_up(owner: Any, name: str) -> Any:
         hasattr(found, "__set__") or name not in getattr(owner, "__dict__", ())
     ):
         return callee(getter)(found, owner, kind)
-    return kind.__getattribute__(owner, name)
+    return owner.__getattribute__(name)
 
 
 class Attributes:

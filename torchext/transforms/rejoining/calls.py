@@ -249,7 +249,7 @@ def index_in(value: Any) -> Any:
 
 
 def output(function: Any, *args: Any, **kwargs: Any) -> None:
-    """`print` or a logger: once for each example if what it is given differs, and otherwise once."""
+    """`print` or a logger: once for each example if its arguments differ, and otherwise once."""
     found = list(varying.differing_in(args))
     if Either in map(type, found):
         return with_values(lambda given: output(function, *given, **kwargs), args, deep=True)

@@ -108,7 +108,10 @@ class Join:
         )
         self._run.note_birth(merged)
         self._merged[id(a), id(b)] = merged, a, b
-        refill(holder_of(merged), self.merge_contents(*map(contents, map(holder_of, (a, b))), a))
+        refill(
+            holder_of(merged),
+            self.merge_contents(contents(holder_of(a)), contents(holder_of(b)), a),
+        )
         for source in (a, b):
             self._run.frozen.add(id(source))
             earlier = self._went_into.setdefault(id(source), merged)

@@ -24,9 +24,9 @@ _FULL_WIDTH = (torch.int64, torch.float32, torch.float64, torch.complex64, torch
 
 # Functions that take a tensor wherever they take a number, and promote the two alike.
 _PROMOTING = frozenset(
-    """add radd iadd sub rsub isub subtract mul rmul imul multiply div rdiv idiv divide truediv rtruediv
-    itruediv true_divide floordiv rfloordiv ifloordiv floor_divide mod rmod imod remainder fmod pow rpow
-    ipow eq ne lt le gt ge clamp clip clamp_min clamp_max lerp""".split()  # noqa: SIM905
+    """add radd iadd sub rsub isub subtract mul rmul imul multiply div rdiv idiv divide truediv
+    rtruediv itruediv true_divide floordiv rfloordiv ifloordiv floor_divide mod rmod imod remainder
+    fmod pow rpow ipow eq ne lt le gt ge clamp clip clamp_min clamp_max lerp""".split()  # noqa: SIM905
 )
 # Those that scale their last tensor by a keyword.
 _SCALES = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}

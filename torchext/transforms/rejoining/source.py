@@ -1,4 +1,4 @@
-"""Finds a function's source, checks that it is what the function was compiled from, and converts it."""
+"""Finds a function's source, checks that the function was compiled from it, and converts it."""
 
 import __future__
 

@@ -8,8 +8,8 @@ The result is still one function with one frame, and keeps the positions of the 
 
 `sides` yields once if the examples agree, and otherwise twice, with a region open. The lambda is
 never called: its closure hands over the variables that the branch assigns, and the names after it
-are those to merge. `break`, `continue` and `return` clear flags, which are merged like any variable,
-and what follows them becomes a branch on those flags.
+are those to merge. `break`, `continue` and `return` clear flags, which are merged like any
+variable, and what follows them becomes a branch on those flags.
 """
 
 import ast
@@ -23,7 +23,7 @@ from torchext.transforms.rejoining.liveness import Live, Names, walk_scope
 RUNTIME = "torchext_rt"
 _RESULT, _RUNNING = "torchext_result", "torchext_running"
 
-_OPERATORS = {
+_OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.MatMult: "matmul", ast.Pow: "pow"},
     **{ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.LShift: "lshift"},
     **{ast.RShift: "rshift", ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor"},

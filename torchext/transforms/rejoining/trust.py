@@ -1,4 +1,4 @@
-"""What converted code may call as it is: it reads no value, and changes nothing that a join misses."""
+"""What converted code may call as it is, since it changes nothing that a join would miss."""
 
 import functools
 from types import FunctionType

@@ -80,7 +80,7 @@ class Varying(Differing):
 
 
 class Either(Differing):
-    """One of a few values that cannot be merged. Each use forks again, to use each in its region."""
+    """One of a few values that cannot be merged. A use of it forks again."""
 
     __slots__ = ("options", "which")
 
@@ -195,13 +195,15 @@ def like(sequence: Any, items: list[Any]) -> Any:
 
 
 def for_each(value: Any, *also: Tensor) -> tuple[C.Examples, list[Any]]:
-    """`value` as each example has it. It holds no `Either`. The examples include those of `also`."""
+    """`value`, which holds no `Either`, for each of its examples and of those of `also`."""
     found: list[Any] = list(differing_in(value))
     examples = C.examples_of([*(x.tensor for x in found), *also])
     columns = {id(x): x.column(examples, i) for i, x in enumerate(found)}
-    return examples, [
-        substituted(value, lambda x, i=i: columns[id(x)][i]) for i in range(examples.count)
-    ]  # type: ignore[misc]
+
+    def for_example(i: int) -> Any:
+        return substituted(value, lambda x: columns[id(x)][i])
+
+    return examples, list(map(for_example, range(examples.count)))
 
 
 def each(function: Callable[..., Any], *args: Any) -> Any:

@@ -104,7 +104,7 @@ def test_each_branch_sees_only_its_examples():
         return torch.linalg.cholesky(a.view(1, 1))[0, 0]
 
     assert_close(vmap(lambda a: cond(a > 0, root, torch.zeros_like, (a,)))(x), x.relu().sqrt())
-    assert sizes == [[1.0, 2.0]]
+    assert sizes == [[1.0, 2.0]] * 2
 
 
 def test_a_loop_that_the_others_would_never_leave():
@@ -204,5 +204,10 @@ def test_mistakes():
                 message_of(while_loop, lambda a: True, lambda a: a, (x,)),
             ]
         ),
-        """""",
+        """\
+ValueError: cond: pred must be a bool or a tensor with one element, but is a float32 tensor of shape [2]. Reduce it with .any() or .all(), or choose between elements with torch.where.
+TypeError: cond: true_fn must be callable, but is a float32 tensor of shape [2]. Pass the function, and not its result.
+TypeError: cond: operands must be a tuple or a list, but is a float32 tensor of shape [2]. For one value, pass (x,).
+ValueError: while_loop: the result of cond_fn must be a bool or a tensor with one element, but is None. Reduce it with .any() or .all(), or choose between elements with torch.where.
+TypeError: while_loop: body_fn must return a tuple of 1, like carried_inputs, but its result is a float32 tensor of shape [2]. For one value, return (x,).""",
     )

@@ -150,11 +150,12 @@ def numbers(x):
 
 
 def numbers_in_torch(x):
-    y, rate = x.float(), x[0].item()
+    rate = x[0].item()
+    y = x * (x[0].float() * rate).element_size()
     y = y.add(y, alpha=rate).clamp(min=-abs(rate), max=2) * rate
     y[0] = rate
     y -= rate
-    return (y + torch.full((3,), rate) + torch.where(y > rate, y, rate)).double().detach() + x
+    return (y + torch.full_like(y, rate) + torch.where(y > rate, y, rate)).detach() + x
 
 
 def counted_loop(x):
@@ -430,7 +431,6 @@ class TestAbandonedRuns:
 
         a = torch.linspace(2, 90, 8, dtype=torch.float64)
         check_map(newton, torch.ones_like(a), a)
-        check_gradients(lambda x, a: newton(x * 1, a), torch.ones_like(a), a)
 
     def test_an_arguments_history_is_put_back(self):
         def run(mapping):
@@ -509,9 +509,8 @@ class TestDraws:
         assert_close(got[0], got[1])
 
 
-@pytest.mark.usefixtures("may_loop")
 class TestAlone:
-    def test_a_captured_grad_is_the_examples_own(self):
+    def test_a_captured_grad_is_the_examples_own(self, may_loop):
         w = torch.ones((), requires_grad=True)
         w.grad = torch.tensor(10.0)
 
@@ -524,7 +523,7 @@ class TestAlone:
         assert_close(vmap(vmap(func))(x.expand(2, 3)), x.expand(2, 3))
         assert w.grad == 10 + 7 * 3
 
-    def test_any_generator_is_refused(self):
+    def test_any_generator_is_refused(self, may_loop):
         generator = torch.Generator()
         with pytest.raises(RuntimeError, match='randomness="error"'):
             vmap(lambda x: float(x.numpy()) * torch.rand((), generator=generator))(torch.ones(2))

@@ -1,7 +1,9 @@
 #include "transforms/vmap/narrowing.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/where.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
@@ -109,6 +111,11 @@ Tensor move(const Tensor& tensor, VmapLevel& level, SubsetPtr from, SubsetPtr to
     level.splitter.split("a branch uses a sparse, nested or quantized tensor", kDoOutsideBranch);
   }
   c10::impl::ExcludeDispatchKeyGuard no_casts(kTorchAutocast);
+  // A checkpoint counts what is saved, and need not narrow the same tensors when it recomputes.
+  const auto restore_hooks =
+      c10::make_scope_exit([hidden = at::SavedTensorDefaultHooks::set_tracing(true)] {
+        at::SavedTensorDefaultHooks::set_tracing(hidden);
+      });
   return move_at(*current_frame(), tensor, {level.shared(), std::move(from), std::move(to)});
 }
 
@@ -170,13 +177,22 @@ c10::SmallVector<VmapLevel*, 2> levels_with_regions(const Frame* frame) {
   return levels;
 }
 
+// Reopens the regions that made a tensor, so that an operator on it narrows nothing.
+class RegionsOf {
+ public:
+  RegionsOf(const Tensor& tensor, const Frame& frame) {
+    for (VmapLevel* level : levels_with_regions(&frame)) {
+      regions_.emplace_back(*level, subset_of(tensor, *level));
+    }
+  }
+
+ private:
+  std::list<VmapLevel::Reopened> regions_;
+};
+
 void scatter_back(const Tensor& target, const Tensor& part, VmapLevel& level,
                   const SubsetPtr& subset, Frame& frame) {
-  // The write belongs to the regions that made `target`.
-  std::list<VmapLevel::Reopened> regions;
-  for (VmapLevel* each : levels_with_regions(&frame)) {
-    regions.emplace_back(*each, subset_of(target, *each));
-  }
+  const RegionsOf regions(target, frame);
   const SubsetPtr whole = subset_of(target, level);
   const Tensor chosen =
       widen(at::ones({}, target.options().dtype(at::kBool)), level, subset, whole);
@@ -192,7 +208,8 @@ bool write_to_wider(const Step& step, VmapLevel& level, const SubsetPtr& subset)
   };
   step.for_each_written([&](const Tensor& target, int) {
     const SubsetPtr own = subset_of(target, level);
-    if (own == subset || part_of(target) != parts.end()) {
+    // The Functionalize pass tries each write on meta tensors first.
+    if (own == subset || target.is_meta() || part_of(target) != parts.end()) {
       return;
     }
     if (!is_within(subset.get(), own.get())) {
@@ -202,8 +219,12 @@ bool write_to_wider(const Step& step, VmapLevel& level, const SubsetPtr& subset)
     if (!layer || !(layer->fresh || layer->batched())) {
       level.splitter.split("a branch writes to a tensor that all examples share", kWriteToClone);
     }
-    const Tensor part = narrow(target, level, subset);
-    parts.emplace_back(target, layer->batched() ? part : part.clone());
+    Tensor part = narrow(target, level, subset);
+    if (!layer->batched()) {
+      const RegionsOf regions(part, step.frame);
+      part = part.clone();
+    }
+    parts.emplace_back(target, part);
   });
   if (parts.empty()) {
     return false;

@@ -230,20 +230,23 @@ def by_cases(value: Any, use: Callable[[Any], Any]) -> Any:
     """`use` of each of the options of an `Either`, or of the values of a `Varying`."""
     if type(value) is Either:
         return by_cases(value.which, lambda i: use(value.options[i]))
-    cases = list({varying.identity(x): x for x in value.values()}.items())
+    if type(value) is not Varying:
+        return use(value)
+    if is_exact := value.kind in (int, bool):
+        cases = list(dict.fromkeys(value.values()))
+    else:
+        cases = list({varying.identity(x): x for x in value.values()}.values())
     if len(cases) > _MOST_CASES or not thread.run:
         return use(value.only())
 
     def from_case(i: int) -> Any:
-        key, case = cases[i]
         if i == len(cases) - 1:
-            return use(case)
-        is_it = (
-            value.tensor.eq(case)
-            if value.kind in (int, bool)
-            else varying.each(lambda x: varying.identity(x) == key, value)
-        )
-        return choose(is_it, lambda: use(case), lambda: from_case(i + 1))
+            return use(cases[i])
+        if is_exact:
+            is_it = value.tensor.eq(cases[i])
+        else:
+            is_it = varying.each(lambda x: varying.identity(x) == varying.identity(cases[i]), value)
+        return choose(is_it, lambda: use(cases[i]), lambda: from_case(i + 1))
 
     return from_case(0)
 

@@ -138,6 +138,7 @@ def stand_in(replacement: Callable[..., Any], *functions: Any) -> None:
 
 
 stand_in(_by_method, int, float, complex, len, abs, str, repr, hash, round)
+stand_in(lambda function, value: pure(function, calls.index_in(value)), operator.index)
 stand_in(_about_type, isinstance, callable, type)
 stand_in(
     _over_items, list, tuple, dict, set, frozenset, zip, enumerate, reversed, iter, map, filter

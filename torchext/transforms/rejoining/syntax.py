@@ -101,8 +101,13 @@ class _Expressions(ast.NodeTransformer):
         return self._prefix + name if private else name
 
     def visit(self, node: ast.AST) -> Any:
+        # An inner function is converted when it is called.
+        if isinstance(node, ast.Lambda):
+            return ast.copy_location(_call("new", node), node)
+        if isinstance(node, ast.FunctionDef) and not node.decorator_list:
+            return [node, ast.copy_location(ast.Expr(_call("new", _load(node.name))), node)]
         if isinstance(node, liveness.SCOPES):
-            return node  # It is converted when it is called.
+            return node
         result = super().visit(node)
         return ast.copy_location(result, node) if isinstance(result, ast.AST) else result
 

@@ -8,7 +8,7 @@ from typing import Any
 _TRUSTED = """
     torch.functional torch.nn.functional torch.nn.init torch.nn.parameter torch._tensor torch._ops
     torch._jit_internal torch._library torch.autograd torch.amp torch.overrides torch.compiler
-    torchext typing enum abc inspect
+    torch.utils.checkpoint torchext typing enum abc inspect logging
 """.split()  # noqa: SIM905
 # Parts of those that call the user's code, or branch on values.
 _CONVERTED = (

@@ -38,6 +38,12 @@ def test_the_physics_informed_network_finds_the_solution():
     assert number_in("physics_informed.py", r"largest error ([\d.]+)") < 0.02
 
 
+def test_the_adaptive_solver_matches_its_loop(tmp_path):
+    printed = run("-c", _RUNNER.format("adaptive_solver.py"), tmp_path / "plot.png")
+    assert float(re.search(r"from the loop ([\d.]+)", printed)[1]) < 1e-8
+    assert (tmp_path / "plot.png").stat().st_size > 0
+
+
 def test_private_training_learns():
     assert number_in("private_training.py", r"accuracy ([\d.]+)% at epsilon [1-9]\.") >= 85
 

@@ -7,6 +7,16 @@ namespace {
 
 std::mutex children_mutex;
 
+LineagePtr leave_parent(Lineage& view) {
+  if (view.parent) {
+    std::lock_guard lock(children_mutex);
+    // Views tend to die young, so search from the end.
+    auto& siblings = view.parent->children;
+    siblings.erase(std::next(std::find(siblings.rbegin(), siblings.rend(), &view)).base());
+  }
+  return std::move(view.parent);
+}
+
 }  // namespace
 
 LineagePtr Lineage::view(LineagePtr parent, const OperatorHandle& op, Stack arguments,
@@ -28,11 +38,9 @@ LineagePtr Lineage::detached(LineagePtr parent) {
 }
 
 Lineage::~Lineage() {
-  if (parent) {
-    std::lock_guard lock(children_mutex);
-    // Views tend to die young, so search from the end.
-    auto& siblings = parent->children;
-    siblings.erase(std::next(std::find(siblings.rbegin(), siblings.rend(), this)).base());
+  // Ancestors that die with this one are freed by a loop, since a chain can outgrow the stack.
+  for (LineagePtr last = leave_parent(*this); last.use_count() == 1;) {
+    last = leave_parent(*last);
   }
 }
 

@@ -325,6 +325,10 @@ void Level::cut_history(Wrapper& copy) const {
 }
 
 Tensor wrap(const LevelPtr& level, Tensor value, bool batched) {
+  // It has no sizes, which torch asks a wrapper for even in code that must not throw.
+  TORCH_CHECK(!value.is_nested() || value.layout() != at::kStrided, level->name,
+              ": a nested tensor cannot be transformed. Pad it with to_padded_tensor, or pass its "
+              "components as a list.");
   return at::detail::make_tensor<Wrapper>(level, std::move(value), batched);
 }
 

@@ -43,19 +43,27 @@ Lineage* root_of(Wrapper& wrapper) {
   return root;
 }
 
-void spread(Lineage& lineage, Tensor batched_value, Frame& frame) {
-  lineage.batched_value = std::move(batched_value);
-  lineage.value.reset();
-  for (Lineage* child : std::vector(lineage.children)) {
-    spread(*child, replay(*child, lineage.batched_value, frame), frame);
+void spread(Lineage& root, Tensor batched_value, Frame& frame) {
+  root.batched_value = std::move(batched_value);
+  root.value.reset();
+  std::vector<LineagePtr> waiting{LineagePtr::reclaim_copy(&root)};
+  while (!waiting.empty()) {
+    const LineagePtr parent = std::move(waiting.back());
+    waiting.pop_back();
+    for (Lineage* child : std::vector(parent->children)) {
+      waiting.push_back(LineagePtr::reclaim_copy(child));
+      child->batched_value = replay(*child, parent->batched_value, frame);
+    }
   }
 }
 
 }  // namespace
 
 void pin_lineage(Wrapper& wrapper) {
-  if (Lineage* root = root_of(wrapper)) {
-    root->pinned = true;
+  // Only the root's mark counts. The others spare the next call the walk.
+  Lineage* at = wrapper.level()->lineage_of(wrapper).get();
+  for (; at && !at->pinned; at = at->parent.get()) {
+    at->pinned = true;
   }
 }
 

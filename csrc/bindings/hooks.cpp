@@ -3,6 +3,7 @@
 // entries in torch's tables of methods and slots. Replacing an attribute would miss any reference
 // that was taken earlier, such as `relu = MyRelu.apply`. Outside a transform, each hook calls
 // torch's function and nothing else. docs/architecture.md lists them all.
+#include <torch/csrc/autograd/forward_grad.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/bindings.h"
@@ -27,7 +28,11 @@ void check_hookable(bool found, const char* name) {
 // Gives the call's result, or a null object to leave the call to torch.
 using Handler = py::object (*)(PyObject* self, PyObject* args, PyObject* kwargs);
 
-template <Handler handler>
+bool is_in_transform() {
+  return current_frame();
+}
+
+template <Handler handler, bool (*applies)() = is_in_transform>
 class MethodHook {
  public:
   static void install(const char* type, const char* name) {
@@ -56,7 +61,7 @@ class MethodHook {
 
  private:
   static PyObject* hook(PyObject* self, PyObject* args, PyObject* kwargs) {
-    return current_frame() ? handle(self, args, kwargs) : call_torch(self, args, kwargs);
+    return applies() ? handle(self, args, kwargs) : call_torch(self, args, kwargs);
   }
 
   static PyObject* hook_without_keywords(PyObject* self, PyObject* args) {
@@ -79,7 +84,7 @@ class MethodHook {
 };
 
 // Set once, with the GIL.
-py::handle python_apply, python_get, python_set;
+py::handle python_apply, python_backward, python_get, python_set;
 
 py::object apply(PyObject* cls, PyObject* args, PyObject* kwargs) {
   return python_apply(py::handle(cls), py::handle(args), kwargs ? py::handle(kwargs) : py::none());
@@ -119,6 +124,107 @@ py::object numpy(PyObject* self, PyObject* args, PyObject* kwargs) {
               "numpy() was called on a tensor that is being differentiated, and NumPy would lose "
               "its derivative. Use torch operators, or tensor.detach().numpy() for a constant.");
   return data_ptr(self, args, kwargs);
+}
+
+// ---- Backward passes
+
+// The backward of a Function that was applied in a transform may run after it.
+bool may_meet_wrappers() {
+  return current_frame() || torch::autograd::get_current_graph_task_id() >= 0;
+}
+
+template <class Test>
+bool any_wrapper_in(py::handle tensors, Test&& test) {
+  for (Py_ssize_t i = 0; PyTuple_Check(tensors.ptr()) && i < PyTuple_GET_SIZE(tensors.ptr()); ++i) {
+    PyObject* item = PyTuple_GET_ITEM(tensors.ptr(), i);
+    const Wrapper* wrapper =
+        THPVariable_Check(item) ? Wrapper::of(THPVariable_Unpack(item)) : nullptr;
+    if (wrapper && test(*wrapper->level())) {
+      return true;
+    }
+  }
+  return false;
+}
+
+py::object run_backward(PyObject* engine, PyObject* args, PyObject* kwargs) {
+  // `torch.autograd` passes the roots, seeds, keep_graph, create_graph and inputs by position.
+  if (PyTuple_GET_SIZE(args) < 5) {
+    return {};
+  }
+  const py::handle roots = PyTuple_GET_ITEM(args, 0), inputs = PyTuple_GET_ITEM(args, 4);
+  const auto has_ended = [](const Level& level) { return !level.running(); };
+  TORCH_CHECK(!any_wrapper_in(inputs, has_ended) || any_wrapper_in(roots, has_ended),
+              "torchext: a gradient was asked for a tensor of a transform that has ended, and "
+              "would be lost. If an autograd.Function's backward computes its forward again, let "
+              "it use `x = x.detach().requires_grad_()` of its saved inputs, or a module whose "
+              "parameters functional_call has set, and not tensors from a closure.");
+  if (!any_wrapper_in(roots, std::mem_fn(&Level::running))) {
+    return {};
+  }
+  return python_backward(py::handle(engine), py::handle(args),
+                         kwargs ? py::handle(kwargs) : py::none());
+}
+
+using BackwardHook = MethodHook<run_backward, may_meet_wrappers>;
+
+PyGetSetDef torch_grad{};
+
+// Returns false, with an error set, on failure.
+bool before_use_of_grad(PyObject* self) {
+  try {
+    if (current_frame()) {
+      TransparentLevel::will_use_grad(THPVariable_Unpack(self));
+    }
+    return true;
+  } catch (const std::exception&) {
+    torch::translate_exception_to_python(std::current_exception());
+    return false;
+  }
+}
+
+void hook_grad_attribute() {
+  const py::object attribute = own_attribute("TensorBase", "grad");
+  check_hookable(Py_IS_TYPE(attribute.ptr(), &PyGetSetDescr_Type), "grad");
+  PyGetSetDef* entry = reinterpret_cast<PyGetSetDescrObject*>(attribute.ptr())->d_getset;
+  if (!torch_grad.get) {
+    torch_grad = *entry;
+    entry->get = [](PyObject* self, void* closure) {
+      return before_use_of_grad(self) ? torch_grad.get(self, closure) : nullptr;
+    };
+    entry->set = [](PyObject* self, PyObject* value, void* closure) {
+      return before_use_of_grad(self) ? torch_grad.set(self, value, closure) : -1;
+    };
+  }
+}
+
+// ---- Forward mode
+
+// torch has one dual level for the whole process, so all our levels and threads share it. In
+// Python, a `KeyboardInterrupt` could come between opening it and being ready to close it.
+py::object run_in_dual_level(py::handle forward_ad, py::object function) {
+  // Guarded by the GIL.
+  static int users = 0;
+  static std::optional<uint64_t> opened;
+  if (forward_ad.attr("_current_level").cast<int>() < 0) {
+    opened = torch::autograd::ForwardADLevel::get_next_idx();
+    forward_ad.attr("_current_level") = *opened;
+  }
+  ++users;
+  const auto leave = [&] {
+    if (--users == 0 && opened) {
+      forward_ad.attr("_current_level") = -1;
+      torch::autograd::ForwardADLevel::release_idx(*std::exchange(opened, std::nullopt));
+    }
+  };
+  py::object result;
+  try {
+    result = function();
+  } catch (...) {
+    leave();
+    throw;
+  }
+  leave();
+  return result;
 }
 
 // ---- Subscripts
@@ -205,6 +311,16 @@ void bind_hooks(py::module_& m) {
   m.def("unhooked_apply", [](py::type cls, py::tuple args) {
     return steal_or_throw(MethodHook<apply>::call_torch(cls.ptr(), args.ptr(), nullptr));
   });
+  // A pass that starts at a running level then becomes `function(engine, args, kwargs or None)`.
+  m.def("hook_backward_passes", raising([](py::object function) {
+          python_backward = keep(std::move(function));
+          BackwardHook::install("_ImperativeEngine", "run_backward");
+          hook_grad_attribute();
+        }));
+  m.def("unhooked_backward", [](py::object engine, py::tuple args, py::dict kwargs) {
+    return steal_or_throw(BackwardHook::call_torch(engine.ptr(), args.ptr(), kwargs.ptr()));
+  });
+  m.def("run_in_dual_level", raising(run_in_dual_level));
   m.def("hook_memory_reads", raising([] {
           MethodHook<tolist>::install("TensorBase", "tolist");
           MethodHook<numpy>::install("TensorBase", "numpy");

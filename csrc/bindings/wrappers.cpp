@@ -1,10 +1,37 @@
 // What Python may ask about a tensor's layers.
+#include <torch/csrc/autograd/python_variable.h>
+
 #include "bindings/bindings.h"
+#include "transforms/functionalize/level.h"
 #include "transforms/ops/call.h"
 #include "transforms/value/layers.h"
+#include "transforms/value/memory.h"
 #include "transforms/vmap/subscript.h"
 
 namespace torchext {
+namespace {
+
+// Replaces each tensor in `results` by a copy, if it shares memory with itself, with an earlier one
+// or with one of `others`. Both may hold other things too.
+void unshare(py::list results, const py::iterable& others) {
+  ska::flat_hash_set<const void*> taken;
+  for (const py::handle other : others) {
+    if (THPVariable_Check(other.ptr())) {
+      taken.insert(memory_identity(THPVariable_Unpack(other.ptr())));
+    }
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    const py::object result = results[i];
+    if (THPVariable_Check(result.ptr())) {
+      const Tensor& tensor = THPVariable_Unpack(result.ptr());
+      if (!taken.insert(memory_identity(tensor)).second || may_overlap_itself(tensor)) {
+        results[i] = result.attr("clone")();
+      }
+    }
+  }
+}
+
+}  // namespace
 
 void bind_wrappers(py::module_& m) {
   m.def("level_of", [](const Tensor& tensor) {
@@ -24,6 +51,13 @@ void bind_wrappers(py::module_& m) {
             forward = forward || any_layer(tensor, has_tangent);
           }
           return std::pair(reverse, forward);
+        }));
+  m.def("unshare", raising(unshare));
+  m.def("memory_identity", raising([](const Tensor& tensor) {
+          return reinterpret_cast<uintptr_t>(memory_identity(tensor));
+        }));
+  m.def("check_history", raising([](FunctionalizeLevel& level, const Tensor& tensor) {
+          level.check_history(tensor);
         }));
   py::class_<Layers>(m, "Layers", py::module_local())
       .def(py::init<const Tensor&>())

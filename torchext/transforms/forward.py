@@ -1,8 +1,6 @@
 """Forward mode: a level whose wrappers are dual tensors."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,29 +18,7 @@ from torchext.transforms.autograd.differentiated import (
     split_aux,
 )
 from torchext.transforms.value import trees
-
-_lock = threading.Lock()
-_users = 0
-_opened = False
-
-
-@contextlib.contextmanager
-def _dual_level() -> Iterator[None]:
-    """torch has one dual level for the whole process, so all our levels and threads share it."""
-    global _users, _opened
-    with _lock:
-        if forward_ad._current_level < 0:
-            forward_ad.enter_dual_level()
-            _opened = True
-        _users += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            if _opened and not _users:
-                _opened = False
-                forward_ad.exit_dual_level()
+from torchext.transforms.value.results import taken_out, unshared
 
 
 def push_forward(
@@ -68,9 +44,9 @@ def push_forward(
     def peel(tensor: Tensor) -> Tensor:
         return level.peel(tensor)[0]
 
-    with _dual_level():
+    def run_and_unwrap() -> tuple[Any, Any, Any]:
         outputs, found, structure, aux = level.run(run, (), {})
-        values = [peel(output) for output in outputs]
+        values = [taken_out(level, output) for output in outputs]
         for i, tangent in enumerate(found):
             if tangent is None and strict:
                 raise RuntimeError(
@@ -80,11 +56,10 @@ def push_forward(
             # torch's lazy zeros cannot be written to.
             lazy = tangent is None or tangent._is_zerotensor()
             found[i] = torch.zeros_like(values[i]) if lazy else peel(tangent)
-    return (
-        trees.unflatten(structure, values),
-        trees.unflatten(structure, found),
-        trees.map_tensors(peel, aux),
-    )
+        aux = trees.map_tensors(lambda tensor: taken_out(level, tensor), aux)
+        return trees.unflatten(structure, values), trees.unflatten(structure, found), aux
+
+    return C.run_in_dual_level(forward_ad, run_and_unwrap)
 
 
 @eagerly
@@ -115,5 +90,5 @@ def jvp(
     )
     # A write to a primal is a write to its tangent, which must not be the caller's.
     given = [tangent.clone() for tangent in given]
-    output, tangent, aux = push_forward("jvp", func, inputs, given, {}, has_aux, strict)
-    return (output, tangent, aux) if has_aux else (output, tangent)
+    results = push_forward("jvp", func, inputs, given, {}, has_aux, strict)
+    return unshared(results if has_aux else results[:2], inputs.leaves)

@@ -9,7 +9,7 @@ from torchext._compiler import eagerly
 from torchext._native import C
 from torchext._scopes import check_choice
 from torchext.transforms.value import trees
-from torchext.transforms.value.base import Transformed, overlap
+from torchext.transforms.value.base import Transformed, overlapping
 from torchext.transforms.value.stand_ins import built, now_or_later
 
 Removal = Literal["mutations", "mutations_and_views"]
@@ -42,14 +42,19 @@ class Functionalized(Transformed):
                 inputs[id(tensor)] = tensor, level.wrap_input(tensor, None)
             return inputs[id(tensor)][1]
 
+        def peel(tensor: Tensor) -> Tensor:
+            C.check_history(level, tensor)
+            return level.peel(tensor)[0]
+
         leaves, structure = trees.flatten((args, kwargs))
         wrapped_leaves = [now_or_later(leaf, wrap) for leaf in leaves]
         result = built(level.run(self._func, *trees.unflatten(structure, wrapped_leaves)))
         # Outputs first: one that is a view of an input is read from that input's old data.
-        output = trees.map_tensors(lambda tensor: level.peel(tensor)[0], result)
+        output = trees.map_tensors(peel, result)
         changed = [pair for pair in inputs.values() if level.has_changed(pair[1], pair[0])]
+        shared = overlapping(tensor for tensor, _ in inputs.values()) if changed else ()
         for tensor, _ in changed:
-            if any(other is not tensor and overlap(tensor, other) for other, _ in inputs.values()):
+            if id(tensor) in shared:
                 raise RuntimeError(
                     "functionalize: the function writes to an argument that shares memory with "
                     "another argument, which would not see the write. Pass their common base and "

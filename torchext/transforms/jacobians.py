@@ -19,6 +19,7 @@ from torchext.transforms.autograd.recording import Recording
 from torchext.transforms.forward import push_forward
 from torchext.transforms.value import trees
 from torchext.transforms.value.base import check_chunk_size
+from torchext.transforms.value.results import unshared
 from torchext.transforms.vmap import RANDOMNESS, Randomness, vmap
 
 
@@ -117,7 +118,7 @@ class ReverseJacobian(Derivative):
         blocks = [_cut(whole, 0, outputs) for whole in rows]
         per_output = [inputs.shaped(block[i] for block in blocks) for i in range(len(outputs))]
         jacobian = trees.unflatten(structure, per_output)
-        return (jacobian, recording.aux) if self._has_aux else jacobian
+        return unshared((jacobian, recording.aux) if self._has_aux else jacobian, inputs.leaves)
 
 
 class ForwardJacobian(Derivative):
@@ -150,5 +151,6 @@ class ForwardJacobian(Derivative):
         per_output = [inputs.shaped(_cut(w, w.dim() - 1, inputs.leaves)) for w in wholes]
         jacobian = trees.unflatten(structure, per_output)
         if not has_aux:
-            return jacobian
-        return jacobian, aux if shared_aux else trees.map_tensors(lambda t: t[0], aux)
+            return unshared(jacobian)
+        aux = aux if shared_aux else trees.map_tensors(lambda t: t[0], aux)
+        return unshared((jacobian, aux), inputs.leaves)

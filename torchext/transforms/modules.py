@@ -12,9 +12,7 @@ from torch import Tensor, nn
 
 from torchext._native import C
 from torchext.transforms.value import swaps
-
-# A module's table of parameters or of buffers, a key in it, and what it holds there.
-Slot = tuple[Any, str, Any]
+from torchext.transforms.value.swaps import Slot
 
 _REFUSED = (torch.jit.ScriptModule, nn.DataParallel)
 

@@ -19,6 +19,7 @@ from torchext.transforms.autograd.differentiated import (
 from torchext.transforms.autograd.recording import Recording
 from torchext.transforms.value import trees
 from torchext.transforms.value.base import describe
+from torchext.transforms.value.results import unshared
 
 
 @eagerly
@@ -34,16 +35,41 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     inputs = Differentiated("vjp", func, primals, tuple(range(len(primals))), keep_stand_ins=True)
     recording = Recording("vjp", func, inputs, {}, has_aux)
     outputs, structure = flatten_outputs("vjp", recording.output)
-    values = [recording.peel(output) for output in outputs]
+    vjp_fn = Pullback(inputs, recording, outputs, structure)
+    # Copies: the graph may have saved these, and would not notice a write to them.
+    output = trees.unflatten(structure, [recording.peel(output).clone() for output in outputs])
+    if not has_aux:
+        return output, vjp_fn
+    aux, recording.aux = recording.aux, None
+    return output, vjp_fn, trees.map_tensors(Tensor.clone, aux)
+
+
+class Pullback:
+    """What `vjp` returns. A closure under `eagerly` would be part of a reference cycle."""
+
+    def __init__(
+        self,
+        inputs: Differentiated,
+        recording: Recording,
+        outputs: list[Tensor],
+        structure: trees.Structure,
+    ) -> None:
+        self._inputs = inputs
+        self._recording = recording
+        self._outputs = outputs
+        self._structure = structure
+        self.__name__ = self.__qualname__ = "vjp_fn"
 
     @eagerly
-    def vjp_fn(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
-        seeds = flatten_matching("vjp", "cotangents", cotangents, values, structure, "output")
-        return inputs.shaped(recording.pull_back(outputs, seeds, retain_graph, create_graph))
-
-    # Copies: the graph may have saved these, and would not notice a write to them.
-    output = trees.unflatten(structure, [value.clone() for value in values])
-    return (output, vjp_fn, recording.aux) if has_aux else (output, vjp_fn)
+    def __call__(
+        self, cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None
+    ) -> Any:
+        recording, outputs = self._recording, self._outputs
+        seeds = flatten_matching(
+            "vjp", "cotangents", cotangents, outputs, self._structure, "output"
+        )
+        grads = recording.pull_back(outputs, seeds, retain_graph, create_graph)
+        return self._inputs.shaped_results(grads, (*seeds, *recording.inputs))
 
 
 def grad(
@@ -98,9 +124,16 @@ class Gradient(Derivative):
             )
         value = recording.peel(output)
         seed = torch.ones((), dtype=value.dtype, device=value.device)
-        gradient = inputs.shaped(
-            recording.pull_back([output], [seed], False, deferred=self._deferred)
-        )
-        if not self._with_value:
-            return (gradient, recording.aux) if self._has_aux else gradient
-        return gradient, ((value, recording.aux) if self._has_aux else value)
+        grads = recording.pull_back([output], [seed], False, deferred=self._deferred)
+        if self._deferred:
+            # The caller only reads them.
+            gradient = inputs.shaped(grads)
+        else:
+            gradient = inputs.shaped_results(grads, recording.inputs)
+        if not (self._with_value or self._has_aux):
+            return gradient
+        extras = recording.aux
+        if self._with_value:
+            value = recording.taken_out(output)
+            extras = (value, extras) if self._has_aux else value
+        return gradient, unshared(extras, (*grads, *recording.inputs))

@@ -2,9 +2,11 @@
 
 #include <c10/core/InferenceMode.h>
 
+#include "transforms/autograd/inner_tracers.h"
 #include "transforms/autograd/kernels.h"
 #include "transforms/autograd/lazy_zeros.h"
 #include "transforms/autograd/linear.h"
+#include "transforms/autograd/tensor_hooks.h"
 #include "transforms/ops/back.h"
 #include "transforms/value/host.h"
 
@@ -140,14 +142,29 @@ void DerivativeLevel::run(Frame& frame, c10::function_ref<void()> body) {
   c10::InferenceMode autograd_on(false);
   c10::impl::tls_set_dispatch_key_excluded(DispatchKey::ADInplaceOrView, false);
   FrameScope scope(share(&frame));
+  outer_tracer_ = current_tracer();
   run_function(frame, body);
+
+  std::lock_guard lock(mutex);
+  for (const Wrapper* wrapper = wrappers; wrapper; wrapper = wrapper->next()) {
+    wrapper_died(*wrapper);
+  }
+}
+
+void DerivativeLevel::wrapper_died(const Wrapper& wrapper) {
+  share_hooks_with_value(wrapper);
+  native_functions_.guard(wrapper);
 }
 
 void DerivativeLevel::front(const Step& step, DispatchKeySet ks) {
+  refuse_inner_tracer(step, outer_tracer_);
   if (move_tangent(step)) {
     return;
   }
   const Modes modes(step, ks);
+  if (modes.reverse) {
+    native_functions_.guard_arguments(step);
+  }
   if (modes.forward && step.rules.faulty == Faulty::kOwnTangent &&
       step.rules.differentiable_form(step.op, step.stack)) {
     return;
@@ -164,11 +181,18 @@ void DerivativeLevel::front(const Step& step, DispatchKeySet ks) {
   if (!modes.any()) {
     return AutogradCall::skip_recording(step, Graph::kOwn, ks);
   }
-  wrap_constants(step, modes.forward);
-  if (modes.forward && step.schema.written.empty() && !step.schema.is_view()) {
-    return record_with_tangents(step, ks);
+  for (const int i : step.schema.targets) {
+    // The write gives these new history.
+    for_each_tensor(step.arguments()[i],
+                    [](const Tensor& t) { share_hooks_with_value(*Wrapper::of(t)); });
   }
-  AutogradCall::record(step, Graph::kOwn, ks);
+  wrap_constants(step, modes.forward);
+  native_functions_.record(step, [&] {
+    if (modes.forward && step.schema.written.empty() && !step.schema.is_view()) {
+      return record_with_tangents(step, ks);
+    }
+    AutogradCall::record(step, Graph::kOwn, ks);
+  });
 }
 
 void DerivativeLevel::back(const Step& step) {

@@ -2,6 +2,7 @@
 // inputs require grad, plus a backward pass, and `jvp` a level whose inputs are dual tensors.
 #pragma once
 
+#include "transforms/autograd/native_functions.h"
 #include "transforms/ops/step.h"
 
 namespace torchext {
@@ -16,10 +17,14 @@ class DerivativeLevel : public Level {
   bool prepare_to_record(const Tensor& input) const final {
     return Wrapper::of(input, *this) && input.requires_grad() && c10::GradMode::is_enabled();
   }
+  void wrapper_died(const Wrapper& wrapper) final;
 
  private:
   // With autograd switched on, and `frame` current.
   virtual void run_function(const Frame& frame, c10::function_ref<void()> body) = 0;
+
+  NativeFunctions native_functions_;
+  const void* outer_tracer_ = nullptr;
 };
 
 class GradLevel final : public DerivativeLevel {

@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "core/keys.h"
+#include "transforms/autograd/view_chains.h"
 
 namespace torchext {
 namespace {
@@ -88,12 +89,19 @@ void AutogradCall::run(DispatchKeySet kernels) {
   // Strides mean little on a wrapper, so views are replayed and not rebuilt with `as_strided`.
   Modes{modes_.grad, modes_.forward && (graph_ == Graph::kOwn || custom), true}.set();
   std::optional<InViewKernel> in_view;
+  Tensor parent;
   if (step_.schema.is_view()) {
     in_view.emplace();
+    if (const IValue& viewed = step_.arguments()[step_.schema.viewed]; viewed.isTensor()) {
+      parent = viewed.toTensor();
+    }
   }
   op.redispatchBoxed(kernels | DispatchKeySet(keys::kBack), &step_.stack);
 
   const Values results = step_.results();
+  if (parent.defined()) {
+    for_each_tensor(results, [&](const Tensor& view) { share_view_steps(view, parent); });
+  }
   TORCH_CHECK(!needed_below || reached_back_ || !any_tensor(results, requires_grad) ||
                   is_differentiated_below(results, step_.level),
               step_.level.name, ": the autograd kernel of ", name_of(op),

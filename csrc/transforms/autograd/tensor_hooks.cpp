@@ -12,13 +12,51 @@ using torch::autograd::variable_list;
 
 using Hooks = std::vector<std::unique_ptr<FunctionPreHook>>;
 
+void refuse_node_hooks(bool found, const char* transform) {
+  TORCH_CHECK(!found, transform,
+              ": a hook on an autograd node, such as a module's full backward hook, was "
+              "registered inside the transform, and cannot run in a backward pass outside it. "
+              "Use Tensor.register_hook, or take the gradient inside the transform.");
+}
+
+// Stands for the hooks of a derivative's node, which the nodes of its values hold too.
+struct SharedHooks : FunctionPreHook {
+  variable_list operator()(const variable_list& grads) override {
+    variable_list changed = grads;
+    for (const auto& hook : *hooks) {
+      changed = (*hook)(changed);
+    }
+    return changed;
+  }
+
+  std::shared_ptr<Hooks> hooks = std::make_shared<Hooks>();
+  // The node's outputs whose values have them.
+  std::unordered_set<uint32_t> shared;
+};
+
+// Runs them on the gradient of one value.
+struct BorrowedHooks : FunctionPreHook {
+  variable_list operator()(const variable_list& grads) override {
+    variable_list changed = grads;
+    if (grads[outer_index].defined()) {
+      refuse_node_hooks(unsupported, transform);
+      variable_list inner(inner_count);
+      inner[inner_index] = grads[outer_index];
+      changed[outer_index] = hooks(inner)[inner_index];
+    }
+    return changed;
+  }
+
+  SharedHooks hooks;
+  const char* transform;
+  size_t inner_index, inner_count, outer_index;
+  bool unsupported;
+};
+
 // Runs a wrapper's hooks, inside its level again, on the gradient of its value.
 struct ReplayedHooks : FunctionPreHook {
   variable_list operator()(const variable_list& grads) override {
-    TORCH_CHECK(!unsupported, level->name,
-                ": a hook on an autograd node, such as a module's full backward hook, was "
-                "registered inside the transform, and cannot run in a backward pass outside it. "
-                "Use Tensor.register_hook, or take the gradient inside the transform.");
+    refuse_node_hooks(unsupported, level->name);
     variable_list changed = grads;
     if (!grads[outer_index].defined()) {
       return changed;
@@ -87,6 +125,31 @@ void move_hooks_to_values(const LevelPtr& level, const std::vector<Hooked>& hook
     replay->batched = batched;
     replay->unsupported = has_node_hooks(*inner.function);
     outer.function->add_tensor_pre_hook(std::move(replay));
+  }
+}
+
+void share_hooks_with_value(const Wrapper& wrapper) {
+  const std::optional<Hooked> hooked = find_hooks(wrapper);
+  if (!hooked) {
+    return;
+  }
+  torch::autograd::Node& node = *hooked->inner.function;
+  Hooks& own = node.tensor_pre_hooks();
+  if (own.empty() || !dynamic_cast<SharedHooks*>(own.front().get())) {
+    own.insert(own.begin(), std::make_unique<SharedHooks>());
+  }
+  auto& shared = static_cast<SharedHooks&>(*own.front());
+  std::move(own.begin() + 1, own.end(), std::back_inserter(*shared.hooks));
+  own.resize(1);
+  if (shared.shared.insert(hooked->inner.input_nr).second) {
+    auto borrowed = std::make_unique<BorrowedHooks>();
+    borrowed->hooks.hooks = shared.hooks;
+    borrowed->transform = wrapper.level()->name;
+    borrowed->inner_index = hooked->inner.input_nr;
+    borrowed->inner_count = node.num_inputs();
+    borrowed->outer_index = hooked->outer.input_nr;
+    borrowed->unsupported = has_node_hooks(node);
+    hooked->outer.function->add_tensor_pre_hook(std::move(borrowed));
   }
 }
 

@@ -1,4 +1,4 @@
-// Hooks that were registered inside a transform, in a backward pass after it. See Note [Two
+// Hooks that were registered inside a transform, in a backward pass outside it. See Note [Two
 // graphs].
 #pragma once
 
@@ -18,5 +18,9 @@ std::optional<Hooked> find_hooks(const Wrapper& wrapper);
 
 // Puts the hooks on the physical graph, where they re-enter `level` to see one example's gradient.
 void move_hooks_to_values(const LevelPtr& level, const std::vector<Hooked>& hooked);
+
+// For a derivative, whose own backward pass is still to come: the hooks of `wrapper` also run in
+// the passes of the levels below, as they would in each pass through one graph.
+void share_hooks_with_value(const Wrapper& wrapper);
 
 }  // namespace torchext

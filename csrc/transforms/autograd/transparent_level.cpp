@@ -5,16 +5,30 @@
 #include <ATen/ops/eye.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros_like.h>
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
+#include "transforms/autograd/inner_tracers.h"
 #include "transforms/autograd/kernels.h"
+#include "transforms/autograd/outside_graph.h"
 #include "transforms/value/host.h"
 
 namespace torchext {
 namespace {
 
 using torch::autograd::variable_list;
+
+// Up to this many elements, each example's gradient for the whole of a mapped input is built.
+constexpr int64_t kSmallGradients = 1 << 20;
+
+// It is zero outside the example's own row: B,... -> B,B,...
+Tensor for_whole_input(const LevelPtr& level, const Tensor& rows) {
+  Shape shape(rows.dim() + 1, 1);
+  shape[0] = shape[1] = rows.sym_size(0);
+  const Tensor own = at::eye_symint(shape[0], rows.options().dtype(at::kBool));
+  return wrap_fresh(level, at::where(own.view_symint(shape), rows.unsqueeze(1), 0), true);
+}
 
 // The edge from an input's wrapper to the tensor that the caller passed.
 struct InputBackward : torch::autograd::Node {
@@ -35,15 +49,13 @@ struct InputBackward : torch::autograd::Node {
     Descend below(*frame);
     const Tensor grad = for_every_example(grads[0], *level);
     const auto* only_these = torch::autograd::get_current_graph_task_exec_info();
-    if (base_of(source).is_leaf() && (!only_these || only_these->empty())) {
+    const bool accumulating = !only_these || only_these->empty();
+    if (accumulating && base_of(source).is_leaf()) {
       level->send_at_end(source, grad);
       return {Tensor()};
     }
-    // Each example's gradient for the whole batch is zero outside its own row: B,... -> B,B,...
-    Shape shape(grad.dim() + 1, 1);
-    shape[0] = shape[1] = grad.sym_size(0);
-    const Tensor own = at::eye_symint(shape[0], grad.options().dtype(at::kBool));
-    return {wrap_fresh(level, at::where(own.view_symint(shape), grad.unsqueeze(1), 0), true)};
+    const bool summed = accumulating && level->send_sum_at_end(source, grad);
+    return {summed ? Tensor() : for_whole_input(level, grad)};
   }
 
   const std::shared_ptr<TransparentLevel> level;
@@ -142,6 +154,7 @@ bool is_accumulating() {
 void TransparentLevel::run(Frame& frame, c10::function_ref<void()> body) {
   // A run inside another leaves the end to that one.
   const bool outermost = runs == 1;
+  outer_tracer_ = current_tracer();
   try {
     FrameScope scope(share(&frame));
     body();
@@ -168,6 +181,7 @@ TransparentLevel::Held TransparentLevel::take_held() {
 }
 
 void TransparentLevel::front(const Step& step, DispatchKeySet ks) {
+  refuse_inner_tracer(step, outer_tracer_);
   if (step.schema.known == Schema::Known::kMakeDual) {
     return make_dual_below(step);
   }
@@ -179,6 +193,9 @@ void TransparentLevel::front(const Step& step, DispatchKeySet ks) {
   }
   const bool recording =
       ks.has(DispatchKey::AutogradFunctionality) && any_tensor(step.arguments(), records);
+  if (recording) {
+    native_functions_.guard_arguments(step);
+  }
   if (expand_composite(step, ks, recording)) {
     return;
   }
@@ -193,7 +210,7 @@ void TransparentLevel::front(const Step& step, DispatchKeySet ks) {
     // The write gives these new history.
     for_each_tensor(step.arguments()[i], [&](const Tensor& t) { note_hooks(*Wrapper::of(t)); });
   }
-  AutogradCall::record(step, Graph::kCallers, ks);
+  native_functions_.record(step, [&] { AutogradCall::record(step, Graph::kCallers, ks); });
 }
 
 bool TransparentLevel::prepare_to_record(const Tensor& input) const {
@@ -217,6 +234,55 @@ Tensor TransparentLevel::wrap_input(const Tensor& value, bool batched) {
 void TransparentLevel::send_at_end(Tensor input, Tensor grad) {
   std::lock_guard lock(mutex);
   held_.input_grads.emplace_back(std::move(input), std::move(grad));
+}
+
+bool TransparentLevel::send_sum_at_end(const Tensor& input, const Tensor& grad) {
+  const auto size = (grad.sym_numel() * grad.sym_size(0)).maybe_as_int();
+  if (size.value_or(0) <= kSmallGradients || Wrapper::of(input)) {
+    return false;
+  }
+  std::optional<std::vector<Tensor>> leaves = leaves_if_linear(input);
+  // A leaf's hooks would run here, and again when it gets the sum.
+  const auto is_hooked = [](const Tensor& t) { return !torch::autograd::impl::hooks(t).empty(); };
+  if (!leaves || leaves->empty() || std::ranges::any_of(*leaves, is_hooked)) {
+    return false;
+  }
+  // Now, since the pass that called us goes on to free that graph.
+  auto sums = torch::autograd::grad({input}, *leaves, {grad}, /*retain_graph=*/true,
+                                    c10::GradMode::is_enabled(), /*allow_unused=*/true);
+  std::lock_guard lock(mutex);
+  held_.summed.push_back({input, grad, std::move(*leaves), std::move(sums)});
+  return true;
+}
+
+void TransparentLevel::will_use_grad(const Tensor& leaf) {
+  const auto misses = [&](const Summed& summed) {
+    return std::ranges::none_of(summed.leaves, [&](const Tensor& t) { return t.is_same(leaf); });
+  };
+  for (Frame* at = current_frame(); at; at = at->parent.get()) {
+    auto* level = dynamic_cast<TransparentLevel*>(at->level.get());
+    if (!level) {
+      continue;
+    }
+    std::vector<Summed> due;
+    {
+      std::lock_guard lock(level->mutex);
+      auto& all = level->held_.summed;
+      const auto first = std::stable_partition(all.begin(), all.end(), misses);
+      std::move(first, all.end(), std::back_inserter(due));
+      all.erase(first, all.end());
+    }
+    for (const Summed& summed : due) {
+      Tensor each;
+      {
+        Descend below(*at);
+        each = for_whole_input(at->level, summed.grad);
+      }
+      FrameScope scope(share(at));
+      host().without_gil(
+          [&] { summed.input.backward(each, /*retain_graph=*/true, summed.grad.requires_grad()); });
+    }
+  }
 }
 
 void TransparentLevel::set_old_grad_aside(const Step& step) {
@@ -248,6 +314,11 @@ void TransparentLevel::set_old_grad_aside(const Step& step) {
   }
 }
 
+void TransparentLevel::wrapper_died(const Wrapper& wrapper) {
+  note_hooks(wrapper);
+  native_functions_.guard(wrapper);
+}
+
 void TransparentLevel::note_hooks(const Wrapper& wrapper) {
   if (std::optional<Hooked> hooked = find_hooks(wrapper)) {
     std::lock_guard lock(mutex);
@@ -259,7 +330,7 @@ void TransparentLevel::hand_over() {
   {
     std::lock_guard lock(mutex);
     for (const Wrapper* wrapper = wrappers; wrapper; wrapper = wrapper->next()) {
-      note_hooks(*wrapper);
+      wrapper_died(*wrapper);
     }
   }
   Held held = take_held();
@@ -269,6 +340,13 @@ void TransparentLevel::hand_over() {
       const Tensor each = for_every_example(leaf.grad(), *this);
       const Tensor total = examples() ? each.sum(0) : each;
       leaf.mutable_grad() = old.defined() ? old + total : total;
+    }
+  }
+  for (const Summed& summed : held.summed) {
+    for (size_t i = 0; i < summed.leaves.size(); ++i) {
+      if (summed.sums[i].defined()) {
+        held.input_grads.emplace_back(summed.leaves[i], summed.sums[i]);
+      }
     }
   }
   for (const auto& sent : held.input_grads) {

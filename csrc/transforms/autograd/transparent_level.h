@@ -12,6 +12,7 @@
 // handed over, or dropped if the function raised, so that a run can be abandoned and repeated.
 #pragma once
 
+#include "transforms/autograd/native_functions.h"
 #include "transforms/autograd/tensor_hooks.h"
 #include "transforms/ops/step.h"
 
@@ -26,7 +27,7 @@ class TransparentLevel : public Level {
   void front(const Step& step, DispatchKeySet ks) override;
   bool prepare_to_record(const Tensor& input) const override;
   Tensor wrap_input(const Tensor& value, bool batched) override;
-  void wrapper_died(const Wrapper& wrapper) override { note_hooks(wrapper); }
+  void wrapper_died(const Wrapper& wrapper) override;
 
   // Whether an operator on `tensor` goes into the level's graph. An outsider counts too.
   static bool records(const Tensor& tensor) {
@@ -35,13 +36,24 @@ class TransparentLevel : public Level {
 
   // When the level ends, `input` is to get `grad` in the physical graph.
   void send_at_end(Tensor input, Tensor grad);
+  // The same for a mapped input that has history, if that can be done with one pass through it.
+  bool send_sum_at_end(const Tensor& input, const Tensor& grad);
+  // `leaf.grad` is about to be read or replaced, and must hold each example's own gradient.
+  static void will_use_grad(const Tensor& leaf);
 
  private:
+  // A gradient for the rows of `input`, and what the leaves behind it get from all rows together.
+  struct Summed {
+    Tensor input, grad;
+    std::vector<Tensor> leaves, sums;
+  };
+
   struct Held {
     // Outside leaves whose `.grad` is per example for now, each with the `.grad` that it had.
     std::vector<std::pair<Tensor, Tensor>> old_grads;
     // Mapped leaves, each with the gradient that a `backward()` inside sent it.
     std::vector<std::pair<Tensor, Tensor>> input_grads;
+    std::vector<Summed> summed;
     // Hooks that a `backward()` after the level must run too.
     std::vector<Hooked> hooks;
   };
@@ -55,6 +67,8 @@ class TransparentLevel : public Level {
   void hand_over();
 
   Held held_;
+  NativeFunctions native_functions_;
+  const void* outer_tracer_ = nullptr;
 };
 
 // Whether a backward pass on this thread is adding to a leaf's `.grad`.

@@ -1,11 +1,12 @@
 """What the derivatives have in common: choosing and checking inputs, outputs and tangents."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
 
 from torchext import _errors
+from torchext._native import C
 from torchext.lazy import Lazy
 from torchext.transforms.value import trees
 from torchext.transforms.value.base import Transformed, argument_paths, describe, is_differentiable
@@ -76,6 +77,11 @@ class Differentiated:
                 "and complex tensors have derivatives. Convert it, or pass it in an argument that "
                 "is not differentiated."
             )
+
+    def shaped_results(self, leaves: list[Any], others: Iterable[Any]) -> Any:
+        """Like `shaped`, with copies of those that share memory, also with `others`."""
+        C.unshare(leaves, others)
+        return self.shaped(leaves)
 
     def path(self, leaf: int) -> str:
         return argument_paths(self._func, self.structure, self._positions)[leaf]

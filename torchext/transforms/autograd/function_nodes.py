@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,10 @@ from torch.autograd.function import Function
 
 from torchext._compat import PortableContext, takes_boxed_grads
 from torchext._compiler import eagerly
+from torchext._native import C
+from torchext.transforms.autograd.linearity import run_if_linear
 from torchext.transforms.autograd.tangents import transpose
+from torchext.transforms.value import swaps
 from torchext.transforms.value.base import is_differentiable
 
 
@@ -43,6 +47,44 @@ class Mapping:
     saved_for_forward: list[bool]
 
 
+class Surroundings:
+    """What a backward needs if it computes the forward again, and differentiates that.
+
+    It then reaches its inputs through a module or a closure, and asks for their gradients by the
+    saved tensors. So both ways must lead to one tensor.
+    """
+
+    def __init__(self, saved: Sequence[Any], inputs: Sequence[Any]) -> None:
+        self._slots = swaps.slots()
+        given = {id(x) for x in inputs if isinstance(x, Tensor) and x.requires_grad}
+        # Weak: only those that something else holds can be reached another way.
+        self._inputs = {i: weakref.ref(x) for i, x in enumerate(saved) if id(x) in given}
+
+    def call(self, backward: Callable[[], Any], context: Context) -> Any:
+        saved = list(context.saved_tensors)
+        leaves: dict[int, Tensor] = {}
+        swapped = {id(value) for _, _, value in self._slots}
+        for i, reference in self._inputs.items():
+            if (original := reference()) is None:
+                continue
+            level = C.level_of(original)
+            if level is not None and level.running and level is C.level_of(saved[i]):
+                saved[i] = original
+            elif id(original) in swapped:
+                saved[i] = leaves.setdefault(id(original), _with_history(saved[i]))
+        context.saved_tensors = tuple(saved)
+        if not self._slots:
+            return backward()
+        with swaps.filled([(table, key, leaves.get(id(x), x)) for table, key, x in self._slots]):
+            return backward()
+
+
+def _with_history(tensor: Tensor) -> Tensor:
+    """Once its level has ended, a tensor has only the history of its value."""
+    value = C.without_ended_levels(tensor)
+    return value if value.requires_grad else value.detach().requires_grad_()
+
+
 class Node:
     """Runs the user's derivatives for one level, inside the vmap levels that were above it."""
 
@@ -51,6 +93,9 @@ class Node:
     dirty: list[bool]
     saved: list[Any]
     saved_for_forward: list[Any]
+    surroundings: Surroundings
+    # Whether a vmap above has already summed its examples' gradients.
+    summed: bool
 
     def __init__(
         self, cls: Any, context: Context, between: list[Mapping], inputs: list[Any]
@@ -78,7 +123,7 @@ class Node:
         method = cls.backward if cls.vjp is Function.vjp else cls.vjp
         if takes_boxed_grads(cls):
             grads = [list(grads)]
-        results = as_tuple(method(context, *grads))
+        results = as_tuple(self.surroundings.call(lambda: method(context, *grads), context))
         if len(results) < len(needs) or any(x is not None for x in results[len(needs) :]):
             raise RuntimeError(
                 f"{cls.__name__}.backward returned {len(results)} gradients for {len(needs)} inputs"
@@ -88,9 +133,13 @@ class Node:
     def backward(self, saved: Sequence[Any], needs: Sequence[bool], grads: Any) -> list[Any]:
         def body(saved: Any, grads: Any) -> list[Any]:
             results = self._user_backward(self._context_with(saved, needs), grads)
-            return [result if need else None for result, need in zip(results, needs)]
+            results = [result if need else None for result, need in zip(results, needs)]
+            return _not_kept(results, [*saved, *vars(self.context).values()])
 
-        return _inside(self.between, {"saved": saved, "outputs": grads}, "inputs", body)
+        def run(grads: Any) -> list[Any]:
+            return _inside(self.between, {"saved": saved, "outputs": grads}, "inputs", body)
+
+        return run_if_linear(self.cls.__name__, run, grads) if self.summed else run(grads)
 
     def jvp(self, tangents: Sequence[Any]) -> list[Any]:
         def primals(values: Sequence[Any]) -> list[Any]:
@@ -135,6 +184,14 @@ class Node:
             if x is output and tangent is not None and found is not None:
                 return tangent.copy_(found)
         return found
+
+
+def _not_kept(grads: list[Any], kept: list[Any]) -> list[Any]:
+    """A gradient may become a result, and a write to that must not reach the next pass."""
+    memory = {C.memory_identity(x) for x in kept if isinstance(x, Tensor)}
+    return [
+        x.clone() if isinstance(x, Tensor) and C.memory_identity(x) in memory else x for x in grads
+    ]
 
 
 @eagerly

@@ -16,6 +16,7 @@ from torchext.transforms.autograd.differentiated import (
 )
 from torchext.transforms.batching import deferral
 from torchext.transforms.value import trees
+from torchext.transforms.value.results import taken_out
 from torchext.transforms.value.stand_ins import built, when_built
 
 
@@ -62,7 +63,7 @@ class Recording:
             self._used, self._used_structure = trees.flatten(used)
             self._inputs = tuple(x for x in self._used if type(x) is not Lazy)
         self.output, aux = split_aux(name, result, has_aux)
-        self.aux = trees.map_tensors(self.peel, aux) if has_aux else None
+        self.aux = trees.map_tensors(self.taken_out, aux) if has_aux else None
 
     def _when_used(self, stand_in: Lazy[Any], inputs: Differentiated, position: int) -> Lazy[Any]:
         level = self._level
@@ -84,6 +85,14 @@ class Recording:
 
     def peel(self, tensor: Tensor) -> Tensor:
         return self._level.peel(tensor)[0]
+
+    def taken_out(self, tensor: Tensor) -> Tensor:
+        return taken_out(self._level, tensor)
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The tensors that are differentiated, without any stand-in that was never used."""
+        return self._inputs
 
     def depends(self, output: Tensor) -> bool:
         """Whether `output` has any history at this level."""

@@ -8,6 +8,7 @@ then gives each level a node of its own.
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,15 @@ from torch.autograd.function import Function, _SingleLevelFunction
 from torchext import _errors
 from torchext._compat import CHECKPOINT_INPUTS
 from torchext._native import C
-from torchext.transforms.autograd.function_nodes import Context, Mapping, Node, as_tuple, named_like
+from torchext.transforms.autograd import captured
+from torchext.transforms.autograd.function_nodes import (
+    Context,
+    Mapping,
+    Node,
+    Surroundings,
+    as_tuple,
+    named_like,
+)
 from torchext.transforms.batching.user_rules import VmapInfo, move_to_front
 from torchext.transforms.value import trees
 from torchext.transforms.value.base import is_differentiable
@@ -26,6 +35,7 @@ from torchext.transforms.value.base import is_differentiable
 
 def install() -> None:
     C.hook_function_apply(_apply)
+    C.hook_backward_passes(captured.run_backward)
 
 
 def _apply(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
@@ -183,27 +193,7 @@ class _Application:
         context = self.context
         saved = _Peeled.of([*context.to_save, *context.saved_for_forward, *outputs], self.levels)
 
-        def own(output: Any) -> Any:
-            if not is_differentiable(output) or any(output is x for x in context.dirty_tensors):
-                return output
-            if any(output is x for x in self.args):
-                output = output.view_as(output)
-            layers = _Peeled.of([output], self.levels)
-            for depth, level in enumerate(self.levels):
-                # A custom backward may treat each example's gradient in its own way.
-                in_use = any(self.inputs.batched[depth]) or any(saved.batched[depth])
-                if in_use and not layers.batched[depth][0]:
-                    everywhere = self._at_depth(
-                        depth + 1,
-                        lambda level=level: torch.ones(  # type: ignore[misc]
-                            level.batch_size, dtype=torch.bool, device=output.device
-                        ),
-                    )
-                    return own(torch.where(level.wrap(everywhere, True), output, output))
-            outsider = any(a[0] is b[0] for a, b in zip(layers.values, layers.values[1:]))
-            return output.clone() if outsider or (has_tangents and output._is_view()) else output
-
-        owned = [own(output) for output in outputs]
+        owned = [self._own(output, saved, has_tangents) for output in outputs]
         new = {
             id(old): now for old, now in zip(outputs, owned) if all(old is not x for x in self.args)
         }
@@ -216,6 +206,22 @@ class _Application:
         ]
         return owned
 
+    def _own(self, output: Any, saved: _Peeled, has_tangents: bool) -> Any:
+        if not is_differentiable(output) or any(output is x for x in self.context.dirty_tensors):
+            return output
+        if any(output is x for x in self.args):
+            output = output.view_as(output)
+        layers = _Peeled.of([output], self.levels)
+        for depth, level in enumerate(self.levels):
+            # A custom backward may treat each example's gradient in its own way.
+            in_use = any(self.inputs.batched[depth]) or any(saved.batched[depth])
+            if in_use and not layers.batched[depth][0]:
+                ones = partial(torch.ones, level.batch_size, dtype=torch.bool, device=output.device)
+                everywhere = level.wrap(self._at_depth(depth + 1, ones), True)
+                return self._own(torch.where(everywhere, output, output), saved, has_tangents)
+        outsider = any(a[0] is b[0] for a, b in zip(layers.values, layers.values[1:]))
+        return output.clone() if outsider or (has_tangents and output._is_view()) else output
+
     def _attach(self, outputs: list[Any], depths: range) -> None:
         context = self.context
         results = _Peeled.of(outputs, self.levels)
@@ -223,6 +229,7 @@ class _Application:
         for_forward = _Peeled.of(context.saved_for_forward, self.levels)
         constant = [any(y is x for x in context.non_differentiable) for y in outputs]
         dirty = [any(y is x for x in context.dirty_tensors) for y in outputs]
+        surroundings = Surroundings(context.to_save, self.args)
         # From here on the nodes hold these, and release them after the backward pass.
         context.to_save = context.saved_for_forward = ()
         context.dirty_tensors = context.non_differentiable = ()
@@ -240,6 +247,9 @@ class _Application:
             node = Node(self.cls, context, between, self.inputs.values[depth])
             node.outputs, node.constant, node.dirty = results.values[depth], constant, dirty
             node.saved, node.saved_for_forward = saved.values[depth], for_forward.values[depth]
+            node.surroundings = surroundings
+            above = [m.level for m in mappings[:depth] if m not in between]
+            node.summed = any(isinstance(x, C.VmapLevel) and x.batch_size > 1 for x in above)
 
             def attach(depth: int = depth, node: Node = node) -> None:
                 inputs = node, *self._variables_at(depth)

@@ -3,7 +3,8 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -74,14 +75,31 @@ def overlap(one: Tensor, other: Tensor) -> bool:
     shared = torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
     if not shared or not one.numel() or not other.numel():
         return False
-
-    def span(tensor: Tensor) -> tuple[int, int]:
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-        begin = int(tensor.storage_offset())
-        return begin * tensor.itemsize, (begin + last + 1) * tensor.itemsize
-
-    (begin, end), (other_begin, other_end) = span(one), span(other)
+    (begin, end), (other_begin, other_end) = _span(one), _span(other)
     return begin < other_end and other_begin < end
+
+
+def overlapping(tensors: Iterable[Tensor]) -> set[int]:
+    """The ids of those that may share an element with another."""
+    by_memory = defaultdict(list)
+    for tensor in tensors:
+        by_memory[C.memory_identity(tensor)].append(tensor)
+    found: set[int] = set()
+    for group in (group for group in by_memory.values() if len(group) > 1):
+        reach = furthest = 0
+        spans = [(*_span(plain), id(x)) for x in group if (plain := C.innermost(x)).numel()]
+        for begin, end, key in sorted(spans):
+            if begin < reach:
+                found |= {key, furthest}
+            if end > reach:
+                reach, furthest = end, key
+    return found
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    begin = int(tensor.storage_offset())
+    return begin * tensor.itemsize, (begin + last + 1) * tensor.itemsize
 
 
 def check_chunk_size(name: str, chunk_size: int | None) -> None:

@@ -1,11 +1,12 @@
 """The calls of `functional_call` that are running, for code that must run again inside them.
 
-By the time a checkpoint recomputes, they have put the modules' own parameters back.
+By the time a checkpoint recomputes, or the backward of an `autograd.Function` calls a module, they
+have put the modules' own parameters back.
 """
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.utils import stateless
@@ -19,8 +20,12 @@ class Swap(NamedTuple):
     tie_weights: bool
     # How many saved-tensor hooks were in force, which tells the checkpoints that it lies inside.
     hook_count: int
+    # Where the module holds them, as tables and keys. Found when first asked for.
+    places: list[tuple[Any, str]]
 
 
+# A module's table of parameters, buffers or attributes, a key in it, and what it holds there.
+Slot = tuple[Any, str, Any]
 Swaps = tuple[Swap, ...]
 
 _running = C.Carried("torchext.swaps")
@@ -29,7 +34,8 @@ _running = C.Carried("torchext.swaps")
 def begin(module: nn.Module, tensors: dict[str, Tensor], tie_weights: bool) -> Swaps | None:
     """Records a call. Returns what to give to `end`."""
     outer: Swaps | None = _running.get()
-    _running.set((*(outer or ()), Swap(module, tensors, tie_weights, C.saved_tensor_hook_count())))
+    swap = Swap(module, tensors, tie_weights, C.saved_tensor_hook_count(), [])
+    _running.set((*(outer or ()), swap))
     return outer
 
 
@@ -44,9 +50,40 @@ def running() -> Swaps:
 @contextlib.contextmanager
 def again(swaps: Sequence[Swap]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for module, tensors, tied, _ in swaps:
+        for module, tensors, tied, *_ in swaps:
             stack.callback(end, begin(module, tensors, tied))
             stack.enter_context(
                 stateless._reparametrize_module(module, dict(tensors), tied, stack_weights=True)
             )
         yield
+
+
+def slots() -> list[Slot]:
+    """What the running calls have put in their modules."""
+    found = []
+    for swap in _running.get() or ():
+        if not swap.places:
+            swap.places.extend(_places_of(swap))
+        found += [(table, key, table[key]) for table, key in swap.places if key in table]
+    return found
+
+
+def _places_of(swap: Swap) -> Iterator[tuple[Any, str]]:
+    given = {id(tensor) for tensor in swap.tensors.values() if tensor is not None}
+    for module in swap.module.modules():
+        for table in (module._parameters, module._buffers, vars(module)):
+            yield from ((table, key) for key, held in table.items() if id(held) in given)
+
+
+@contextlib.contextmanager
+def filled(slots: Sequence[Slot]) -> Iterator[None]:
+    """Far cheaper than `again`, for code that runs at every node of a graph."""
+    before = [(table, key, table[key]) for table, key, _ in slots if key in table]
+    try:
+        for table, key, value in slots:
+            if key in table:
+                table[key] = value
+        yield
+    finally:
+        for table, key, value in before:
+            table[key] = value

@@ -1,0 +1,28 @@
+"""Results own their memory: a write to one changes no other, no argument and no later gradient."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from torchext._native import C
+from torchext.lazy import Lazy
+from torchext.transforms.value import trees
+
+
+def unshared(results: Any, others: Iterable[Any] = ()) -> Any:
+    """The tree `results`, with copies of the tensors that share memory, also with `others`."""
+    leaves, structure = trees.flatten(results)
+    C.unshare(leaves, others)
+    return trees.unflatten(structure, leaves)
+
+
+def used(leaves: list[Any]) -> list[Any]:
+    """`leaves`, with the contents of the stand-ins that have been built."""
+    return trees.flatten([x.unwrap() if type(x) is Lazy else x for x in leaves])[0]
+
+
+def taken_out(level: C.Level, tensor: Tensor) -> Tensor:
+    """The value of `tensor`, copied if it came from outside `level`."""
+    value = level.peel(tensor)[0]
+    return value.clone() if value is tensor else value

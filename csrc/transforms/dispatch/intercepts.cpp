@@ -47,6 +47,9 @@ bool detach_in_place(const OperatorHandle& op, Stack& stack) {
   }
   // torch's kernel only edits this level's metadata.
   op.redispatchBoxed(DispatchKeySet(keys::kLevelAutograd), &stack);
+  if (!any_layer(self, [](const Tensor& t) { return t.requires_grad() || has_tangent(t); })) {
+    return true;  // As for every `torch.tensor()`, which must not become a view.
+  }
   const Tensor detached = self.detach();
   if (const Wrapper* view = Wrapper::of(detached, *wrapper->level())) {
     wrapper->rebind(view->value(), view->batched());

@@ -12,7 +12,7 @@ from torchext import _call_site, _errors
 from torchext._native import C
 from torchext.lazy import Lazy
 from torchext.transforms.batching import loops
-from torchext.transforms.value import trees
+from torchext.transforms.value import results, trees
 from torchext.transforms.value.stand_ins import built, now_or_later, when_built
 
 
@@ -100,6 +100,7 @@ class Batch:
             elif isinstance(leaf, Tensor):
                 # A copy, as `stack` makes: writing to one row must not change the others.
                 outputs.leaves[i] = _repeated(level.peel(leaf)[0], size)
+        self._unshare(outputs, inputs)
         return outputs
 
     def run_alone(self, leaves: list[Any]) -> Outputs:
@@ -108,7 +109,19 @@ class Batch:
         for i, dim in enumerate(outputs.dims):
             if dim is not None and isinstance(leaf := outputs.leaves[i], Tensor):
                 outputs.leaves[i] = leaf.unsqueeze(0)
+        if self.size == 1:  # Otherwise joining the examples copies them.
+            self._unshare(outputs, leaves)
         return outputs
+
+    def _unshare(self, outputs: Outputs, inputs: list[Any]) -> None:
+        """As after `stack`, no output shares memory with an input or with another output."""
+        others = results.used(inputs) if self.has_stand_ins else inputs
+        if None not in outputs.dims:
+            return C.unshare(outputs.leaves, others)
+        places = [i for i, dim in enumerate(outputs.dims) if dim is not None]
+        C.unshare(stacked := [outputs.leaves[i] for i in places], others)
+        for i, leaf in zip(places, stacked):
+            outputs.leaves[i] = leaf
 
     def _flatten(self, result: Any, level: C.VmapLevel | None = None) -> Outputs:
         dims = self.out_dims

@@ -249,6 +249,15 @@ class TestFunctionalize:
         assert_close(vmap(grad(functionalize(f)))(xs), loop(gradient(f))(xs))
         assert_close(jacfwd(functionalize(f))(xs[0]), jacfwd(f)(xs[0]))
 
+    @pytest.mark.parametrize("f", [under_no_grad, through_detach])
+    def test_keeping_it_leaves_no_write_in_a_trace(self, f):
+        x = torch.randn(3, requires_grad=True)
+        graph = make_fx(lambda x: functionalize(f)(x))(x)
+        calls = [node.target for node in graph.graph.nodes if node.op == "call_function"]
+        assert not any(op._schema.is_mutable for op in calls)
+        assert_close(graph(x), f(x))
+        assert_close(make_fx(lambda x: grad(functionalize(f))(x))(x)(x), gradient(f)(x))
+
     def test_history_written_into_a_detached_tensor(self):
         def f(x):
             return (x * 2).detach().add_(x).sum()
@@ -330,6 +339,8 @@ class TestCapturedTensorsInsideGrad:
             return transform(f)(torch.ones(3)), w.grad
 
         assert_close(results(grad), results(gradient))
+        assert_close(results(lambda f: vmap(grad(f)))[1], results(lambda f: loop(gradient(f)))[1])
+        assert_close(results(lambda f: grad(lambda x: grad(f)(x).sum()))[1], results(gradient)[1])
 
     def test_autograd_grad_refuses_them(self):
         w = torch.ones(3, requires_grad=True)

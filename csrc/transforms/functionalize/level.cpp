@@ -1,6 +1,7 @@
 #include "transforms/functionalize/level.h"
 
 #include <ATen/FunctionalTensorWrapper.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "core/keys.h"
 #include "core/operators.h"
@@ -28,10 +29,26 @@ bool has_derivative(const Tensor& tensor) {
   return any_layer(tensor, [](const Tensor& t) { return t.requires_grad() || has_tangent(t); });
 }
 
+Tensor untracked_copy(const Tensor& tensor) {
+  c10::AutoGradMode no_history(false);
+  c10::AutoFwGradMode no_tangents(false);
+  return tensor.clone();
+}
+
 // `data` with the history of `old`, as a write that autograd does not see leaves a tensor.
 Tensor with_history_of(const Tensor& old, const Tensor& data, bool keeps_own_tangent) {
   c10::AutoGradMode recording(true);
   c10::AutoFwGradMode with_tangents(true);
+  if (c10::impl::dispatch_mode_enabled()) {
+    // A trace must hold no write. So add zeros that have the history, where `old` is finite.
+    Tensor zeros;
+    {
+      c10::AutoFwGradMode tangents(!keeps_own_tangent);
+      zeros = old.sub(untracked_copy(old));
+      zeros = zeros.masked_fill(zeros.isnan(), 0);
+    }
+    return zeros.add(keeps_own_tangent ? data : untracked_copy(data));
+  }
   // Only the sum's shape and layers matter: `data` may be batched where `old` is not.
   const Tensor joined = old.add(data.new_zeros_symint(data.sym_sizes()));
   c10::GradMode::set_enabled(false);
@@ -176,7 +193,7 @@ void FunctionalizeLevel::run_keeping_history(const Step& step) const {
     if (has_derivative(old) && old.sym_sizes() == data.sym_sizes()) {
       storage.add_update(with_history_of(old, data, /*keeps_own_tangent=*/!detached), {});
     } else if (detached && differentiated) {
-      storage.add_update(data.detach(), {});
+      storage.add_update(untracked_copy(data), {});
     }
   }
 }

@@ -15,30 +15,50 @@ from torchext._native import C
 
 def run_backward(engine: Any, args: tuple[Any, ...], options: dict[str, Any] | None) -> Any:
     """In place of torch's `run_backward`."""
-    roots, seeds, _, create_graph, inputs = args[:5]
-    options = options or {}
-    frame = C.current_frame()
-    if frame is not None and isinstance(level := frame.level, C.DerivativeLevel):
-        pairs = [
-            (level.peel(root)[0], seed)
-            for root, seed in zip(roots, seeds)
-            if isinstance(root, Tensor) and root.requires_grad and C.level_of(root) is level
-        ]
-        pairs = [(value, level.peel(seed)[0]) for value, seed in pairs if value.requires_grad]
-        if pairs:
-            values, cotangents = zip(*pairs)
-            captured = _reached(level, values, inputs) if inputs else _leaves(level, roots, values)
-            if captured and (create_graph or not options.get("accumulate_grad")):
-                raise RuntimeError(
-                    f"{level.name}: torch.autograd.grad, or a backward() with create_graph=True, "
-                    "reaches a tensor from outside the function, which is a constant inside it. "
-                    "Start a graph with `x = x.detach().requires_grad_()`, or nest another grad."
-                )
-            if captured:
-                # An enclosing derivative may need that graph again.
-                below = values, cotangents, True, False, None, captured
-                C.run_in_frame(frame.parent, torch.autograd.backward, below)
+    inputs, options = args[4], options or {}
+    levels, frame = [], C.current_frame()
+    while frame is not None and isinstance(frame.level, C.DerivativeLevel):
+        levels.append(frame.level)
+        frame = frame.parent
+        if inputs:
+            # They may belong to any of the enclosing derivatives.
+            _run_below(levels, frame, args, options)
+    if levels and not inputs:
+        _run_below(levels, frame, args, options)
     return C.unhooked_backward(engine, args, options)
+
+
+def _run_below(
+    levels: Sequence[C.Level], frame: C.Frame | None, args: tuple[Any, ...], options: dict[str, Any]
+) -> None:
+    """Repeats the pass in `frame`, which lies just below `levels`, for what they have captured."""
+    roots, seeds, _, create_graph, inputs = args[:5]
+    pairs = [
+        (root, seed)
+        for root, seed in zip(roots, seeds)
+        if isinstance(root, Tensor) and C.level_of(root) is levels[0]
+        if root.requires_grad and _below(levels, root).requires_grad
+    ]
+    if not pairs:
+        return
+    values, cotangents = ([_below(levels, x) for x in column] for column in zip(*pairs))
+    captured = _reached(levels, values, inputs) if inputs else _leaves(levels, roots, values)
+    if captured and (create_graph or not options.get("accumulate_grad")):
+        raise RuntimeError(
+            f"{levels[0].name}: torch.autograd.grad, or a backward() with create_graph=True, "
+            "reaches a tensor from outside the function, which is a constant inside it. "
+            "Start a graph with `x = x.detach().requires_grad_()`, or nest another grad."
+        )
+    if captured:
+        # A backward pass after the transform may need that graph again.
+        below = values, cotangents, True, False, None, captured
+        C.run_in_frame(frame, torch.autograd.backward, below)
+
+
+def _below(levels: Sequence[C.Level], tensor: Tensor) -> Tensor:
+    for level in levels:
+        tensor = level.peel(tensor)[0]
+    return tensor
 
 
 def _behind(tensors: Iterable[Any], ends: Iterable[Node] = ()) -> Iterator[Node]:
@@ -55,19 +75,27 @@ def _variables(nodes: Iterable[Node]) -> list[Tensor]:
     return [node.variable for node in nodes if isinstance(node, torch._C._functions.AccumulateGrad)]  # type: ignore[attr-defined]
 
 
-def _reached(level: C.Level, values: Sequence[Tensor], inputs: Sequence[Any]) -> list[Tensor]:
+def _reached(
+    levels: Sequence[C.Level], values: Sequence[Tensor], inputs: Sequence[Any]
+) -> list[Tensor]:
     """Those of `inputs` that are from outside, and that `values` depend on."""
     outside = [
-        x for x in inputs if isinstance(x, Tensor) and x.requires_grad and level.peel(x)[0] is x
+        x for x in inputs if isinstance(x, Tensor) and x.requires_grad and _below(levels, x) is x
     ]
     nodes = set(_behind(values)) if outside else set()
     leaves = {id(leaf) for leaf in _variables(nodes)}
     return [x for x in outside if id(x) in leaves or x.grad_fn in nodes]
 
 
-def _leaves(level: C.Level, roots: Sequence[Any], values: Sequence[Tensor]) -> list[Tensor]:
-    """The leaves behind `values`, except those that the level's own graph stands for."""
-    own = [level.peel(leaf)[0] for leaf in _variables(_behind(roots))]
+def _leaves(
+    levels: Sequence[C.Level], roots: Sequence[Any], values: Sequence[Tensor]
+) -> list[Tensor]:
+    """The leaves behind `values`, except those that the levels' own graphs stand for."""
+    own = []
+    for level in levels:
+        own += [_below(levels, leaf) for leaf in _variables(_behind(roots))]
+        roots = [level.peel(root)[0] for root in roots if isinstance(root, Tensor)]
+        roots = [root for root in roots if C.level_of(root) in levels]
     ends = [get_gradient_edge(value).node for value in own if value.requires_grad]
     # A tensor that an enclosing derivative differentiates gets its gradient from that.
     return [leaf for leaf in _variables(_behind(values, ends)) if C.level_of(leaf) is None]

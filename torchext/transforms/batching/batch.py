@@ -13,7 +13,7 @@ from torchext._native import C
 from torchext.lazy import Lazy
 from torchext.transforms.batching import loops
 from torchext.transforms.rejoining import entry
-from torchext.transforms.value import trees
+from torchext.transforms.value import results, trees
 from torchext.transforms.value.stand_ins import built, when_built
 
 
@@ -119,6 +119,7 @@ class Batch:
             elif isinstance(leaf, Tensor):
                 # A copy, as `stack` makes: writing to one row must not change the others.
                 outputs.leaves[i] = _repeated(level.peel(leaf)[0], size)
+        self._unshare(outputs, inputs)
         return outputs
 
     def _rerun(self, level: C.VmapLevel, args: Any, manner: Manner) -> Any:
@@ -155,6 +156,16 @@ class Batch:
         """Runs the function on one example as it is. The outputs have no batch dimension."""
         args, func = trees.unflatten(self.structure, leaves), entry.converted(self.func)
         return self._flatten(C.run_alone(self.randomness != "error", func, args, self.kwargs))
+
+    def _unshare(self, outputs: Outputs, inputs: list[Any]) -> None:
+        """As after `stack`, no output shares memory with an input or with another output."""
+        others = results.used(inputs) if self.has_stand_ins else inputs
+        if None not in outputs.dims:
+            return C.unshare(outputs.leaves, others)
+        places = [i for i, dim in enumerate(outputs.dims) if dim is not None]
+        C.unshare(stacked := [outputs.leaves[i] for i in places], others)
+        for i, leaf in zip(places, stacked):
+            outputs.leaves[i] = leaf
 
     def _flatten(self, result: Any, level: C.VmapLevel | None = None) -> Outputs:
         dims = self.out_dims

@@ -1,0 +1,101 @@
+"""A backward pass inside `grad` or `jvp`, and the tensors that the function has captured.
+
+Those are constants in the level's graph. Their history is in the graph of the values below it.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge
+
+from torchext._native import C
+
+
+def run_backward(engine: Any, args: tuple[Any, ...], options: dict[str, Any] | None) -> Any:
+    """In place of torch's `run_backward`."""
+    inputs, options = args[4], options or {}
+    levels, frame = [], C.current_frame()
+    while frame is not None and isinstance(frame.level, C.DerivativeLevel):
+        levels.append(frame.level)
+        frame = frame.parent
+        if inputs:
+            # They may belong to any of the enclosing derivatives.
+            _run_below(levels, frame, args, options)
+    if levels and not inputs:
+        _run_below(levels, frame, args, options)
+    return C.unhooked_backward(engine, args, options)
+
+
+def _run_below(
+    levels: Sequence[C.Level], frame: C.Frame | None, args: tuple[Any, ...], options: dict[str, Any]
+) -> None:
+    """Repeats the pass in `frame`, which lies just below `levels`, for what they have captured."""
+    roots, seeds, _, create_graph, inputs = args[:5]
+    pairs = [
+        (root, seed)
+        for root, seed in zip(roots, seeds)
+        if isinstance(root, Tensor) and C.level_of(root) is levels[0]
+        if root.requires_grad and _below(levels, root).requires_grad
+    ]
+    if not pairs:
+        return
+    values, cotangents = ([_below(levels, x) for x in column] for column in zip(*pairs))
+    captured = _reached(levels, values, inputs) if inputs else _leaves(levels, roots, values)
+    if captured and (create_graph or not options.get("accumulate_grad")):
+        raise RuntimeError(
+            f"{levels[0].name}: torch.autograd.grad, or a backward() with create_graph=True, "
+            "reaches a tensor from outside the function, which is a constant inside it. "
+            "Start a graph with `x = x.detach().requires_grad_()`, or nest another grad."
+        )
+    if captured:
+        # A backward pass after the transform may need that graph again.
+        below = values, cotangents, True, False, None, captured
+        C.run_in_frame(frame, torch.autograd.backward, below)
+
+
+def _below(levels: Sequence[C.Level], tensor: Tensor) -> Tensor:
+    for level in levels:
+        tensor = level.peel(tensor)[0]
+    return tensor
+
+
+def _behind(tensors: Iterable[Any], ends: Iterable[Node] = ()) -> Iterator[Node]:
+    waiting: list[Any] = [x.grad_fn for x in tensors if isinstance(x, Tensor)]
+    seen = {None, *ends}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            yield node
+            waiting += [following for following, _ in node.next_functions]
+
+
+def _variables(nodes: Iterable[Node]) -> list[Tensor]:
+    return [node.variable for node in nodes if isinstance(node, torch._C._functions.AccumulateGrad)]  # type: ignore[attr-defined]
+
+
+def _reached(
+    levels: Sequence[C.Level], values: Sequence[Tensor], inputs: Sequence[Any]
+) -> list[Tensor]:
+    """Those of `inputs` that are from outside, and that `values` depend on."""
+    outside = [
+        x for x in inputs if isinstance(x, Tensor) and x.requires_grad and _below(levels, x) is x
+    ]
+    nodes = set(_behind(values)) if outside else set()
+    leaves = {id(leaf) for leaf in _variables(nodes)}
+    return [x for x in outside if id(x) in leaves or x.grad_fn in nodes]
+
+
+def _leaves(
+    levels: Sequence[C.Level], roots: Sequence[Any], values: Sequence[Tensor]
+) -> list[Tensor]:
+    """The leaves behind `values`, except those that the levels' own graphs stand for."""
+    own = []
+    for level in levels:
+        own += [_below(levels, leaf) for leaf in _variables(_behind(roots))]
+        roots = [level.peel(root)[0] for root in roots if isinstance(root, Tensor)]
+        roots = [root for root in roots if C.level_of(root) in levels]
+    ends = [get_gradient_edge(value).node for value in own if value.requires_grad]
+    # A tensor that an enclosing derivative differentiates gets its gradient from that.
+    return [leaf for leaf in _variables(_behind(values, ends)) if C.level_of(leaf) is None]

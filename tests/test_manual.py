@@ -51,8 +51,10 @@ def test_private_training_learns():
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if SNIPPET.search(p.read_text())], ids=lambda p: p.name
 )
-def test_snippets(page):
-    run("-c", "\n".join(SNIPPET.findall(page.read_text())))
+def test_snippets(page, tmp_path):
+    # In a file, since examples rejoin only where there is source to read.
+    (script := tmp_path / "snippets.py").write_text("\n".join(SNIPPET.findall(page.read_text())))
+    run("-c", f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -36,6 +36,7 @@ def start() -> None:
     """Before the first transform. Until then, torch is as it would be without us."""
     _native.require("transforms")
     C.hook_memory_reads()
+    C.hook_seeding()
     for hook in (function_apply, functional_call, printing, subscript):
         hook.install()
     # The probes are transforms, and so come here themselves.

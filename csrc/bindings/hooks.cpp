@@ -41,7 +41,7 @@ class MethodHook {
                           Py_IS_TYPE(method.ptr(), &PyClassMethodDescr_Type);
     PyMethodDef* entry =
         in_table ? reinterpret_cast<PyMethodDescrObject*>(method.ptr())->d_method : nullptr;
-    check_hookable(entry && (entry->ml_flags & (METH_VARARGS | METH_NOARGS)), name);
+    check_hookable(entry && (entry->ml_flags & (METH_VARARGS | METH_NOARGS | METH_O)), name);
     if (!torchs_.ml_meth) {
       torchs_ = *entry;
       entry->ml_meth = entry->ml_flags & METH_KEYWORDS
@@ -124,6 +124,30 @@ py::object numpy(PyObject* self, PyObject* args, PyObject* kwargs) {
               "numpy() was called on a tensor that is being differentiated, and NumPy would lose "
               "its derivative. Use torch operators, or tensor.detach().numpy() for a constant.");
   return data_ptr(self, args, kwargs);
+}
+
+// A loop would seed it for each example, and so draw the same numbers for each.
+py::object manual_seed(PyObject* self, PyObject*, PyObject*) {
+  for (const Frame* frame = current_frame(); frame; frame = frame->parent.get()) {
+    VmapLevel* level = VmapLevel::of(*frame->level);
+    if (level && level->randomness == Randomness::kDifferent) {
+      level->note_seeding(py::handle(self).cast<at::Generator>());
+    }
+  }
+  return {};
+}
+
+// There is no telling whether that state comes from before the seeding.
+py::object set_state(PyObject* self, PyObject*, PyObject*) {
+  for (const Frame* frame = current_frame(); frame; frame = frame->parent.get()) {
+    VmapLevel* level = VmapLevel::of(*frame->level);
+    if (level && level->batch_size > 1 &&
+        level->was_seeded(py::handle(self).cast<at::Generator>())) {
+      level->splitter.split("the function seeds a generator, and then sets its state",
+                            "Use a torch.Generator of its own");
+    }
+  }
+  return {};
 }
 
 // ---- Backward passes
@@ -234,8 +258,12 @@ objobjargproc torch_set = nullptr;
 py::handle has_torch_function;
 
 bool is_ours(PyObject* self, PyObject* index) {
-  const auto varies = [](py::handle item) {
-    return THPVariable_Check(item.ptr()) && is_per_example_integer(THPVariable_Unpack(item.ptr()));
+  const auto is_integer = [](PyObject* item) {
+    return THPVariable_Check(item) && is_per_example_integer(THPVariable_Unpack(item));
+  };
+  const auto varies = [&](PyObject* item) {
+    const auto* slice = PySlice_Check(item) ? reinterpret_cast<PySliceObject*>(item) : nullptr;
+    return slice ? is_integer(slice->start) || is_integer(slice->stop) : is_integer(item);
   };
   if (!current_frame()) {
     return false;
@@ -325,6 +353,10 @@ void bind_hooks(py::module_& m) {
           MethodHook<tolist>::install("TensorBase", "tolist");
           MethodHook<numpy>::install("TensorBase", "numpy");
           MethodHook<data_ptr>::install("TensorBase", "data_ptr");
+        }));
+  m.def("hook_seeding", raising([] {
+          MethodHook<manual_seed>::install("Generator", "manual_seed");
+          MethodHook<set_state>::install("Generator", "set_state");
         }));
   m.def("hook_subscripts", raising(hook_subscripts));
 }

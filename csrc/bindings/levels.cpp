@@ -15,13 +15,21 @@ namespace {
 template <class Kind, class... Bases>
 using LevelClass = py::class_<Kind, Bases..., std::shared_ptr<Kind>>;
 
+// What Python wraps is for the examples of the open region.
+Tensor in_open_region(Level& level, Tensor wrapped) {
+  if (level.narrowed) {
+    Wrapper::of(wrapped)->subset = VmapLevel::of(level)->subset_for({});
+  }
+  return wrapped;
+}
+
 Tensor wrap_input(Level& level, const Tensor& tensor, std::optional<int64_t> dim) {
   Tensor value = dim.value_or(0) ? tensor.movedim(*dim, 0) : tensor;
   drop_ended_levels(value, current_frame());
   if (dim && value.requires_grad() && value.is_leaf() && c10::GradMode::is_enabled()) {
     value = value.alias();  // A node for hooks to go on.
   }
-  return level.wrap_input(value, dim.has_value());
+  return in_open_region(level, level.wrap_input(value, dim.has_value()));
 }
 
 // A new level, and `leaves` with each tensor that has a dimension in `dims` wrapped for it.
@@ -132,7 +140,7 @@ void bind_vmap(py::module_& m) {
       .def("play", &Tape::play);
   LevelClass<VmapLevel, Level>(m, "VmapLevel", py::module_local())
       .def_property_readonly("batch_size",
-                             [](VmapLevel& self) { return self.size_of(self.open_region()); })
+                             [](VmapLevel& self) { return self.size_of(self.subset_for({})); })
       .def_property_readonly("randomness", [](VmapLevel& self) { return self.randomness; })
       .def_readonly("has_read_draws", &VmapLevel::has_read_draws)
       .def_property_readonly("narrowed", [](VmapLevel& self) { return self.narrowed.load(); })
@@ -168,7 +176,7 @@ void bind_levels(py::module_& m) {
       .def_property_readonly("running", &Level::running)
       .def("wrap_input", raising(wrap_input))
       .def("wrap", raising([](Level& self, const Tensor& value, bool batched) {
-             return wrap_fresh(self.shared_from_this(), value, batched);
+             return in_open_region(self, wrap_fresh(self.shared_from_this(), value, batched));
            }))
       .def("peel", raising([](Level& self, const Tensor& tensor) {
              const Operand operand = peel(self, tensor);

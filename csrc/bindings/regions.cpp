@@ -10,14 +10,16 @@
 namespace torchext {
 namespace {
 
-// The region that is open in each vmap level that has had any.
-struct OpenRegions {
-  static std::optional<OpenRegions> now() {
-    OpenRegions found;
+// A region of each vmap level that has had any.
+struct Regions {
+  // Those that an operator on `tensors` would run in. Empty if no level has had one.
+  static std::optional<Regions> of(const std::vector<Tensor>& tensors) {
+    Regions found;
+    Stack stack(tensors.begin(), tensors.end());
     for (const Frame* frame = current_frame(); frame; frame = frame->parent.get()) {
       if (frame->level->narrowed) {
         VmapLevel& level = *VmapLevel::of(*frame->level);
-        found.axes.push_back({level.shared(), level.open_region()});
+        found.axes.push_back({level.shared(), level.subset_for(stack)});
       }
     }
     return found.axes.empty() ? std::nullopt : std::optional(std::move(found));
@@ -61,7 +63,7 @@ std::vector<Tensor> narrowed(const std::vector<Tensor>& tensors) {
 
 // Whether `tensor` is for more examples than some open region is.
 bool is_wider(const Tensor& tensor) {
-  const std::optional<OpenRegions> open = OpenRegions::now();
+  const std::optional<Regions> open = Regions::of({});
   return open && std::ranges::any_of(open->axes, [&](const Examples::Axis& axis) {
            return subset_of(tensor, *axis.level) != axis.subset;
          });
@@ -100,11 +102,11 @@ void bind_regions(py::module_& m) {
                  innermost(tensor).numel() > 0;
         }));
 
-  py::class_<OpenRegions>(m, "OpenRegions", py::module_local())
-      .def("run", raising([](OpenRegions& self, py::object function, py::tuple args) {
+  py::class_<Regions>(m, "Regions", py::module_local())
+      .def("run", raising([](Regions& self, py::object function, py::tuple args) {
              return self.run(function, args);
            }));
-  m.def("open_regions", OpenRegions::now);
+  m.def("regions_for", Regions::of);
   m.def("narrowed", raising(narrowed));
   m.def("is_wider", raising(is_wider));
   m.def("window_for_view", raising(window_for_view));

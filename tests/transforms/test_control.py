@@ -27,7 +27,9 @@ def unsafe(x):
 
 def nested(x):
     def outer():
-        return cond(x[1] > 0, lambda: {"y": x.sin(), "z": (x[0],)}, lambda: {"y": WEIGHT, "z": (x[2],)})
+        return cond(
+            x[1] > 0, lambda: {"y": x.sin(), "z": (x[0],)}, lambda: {"y": WEIGHT, "z": (x[2],)}
+        )
 
     tree = cond(x[0] > 0, outer, lambda: {"y": x, "z": (torch.ones_like(x[0]),)})
     return tree["y"] * tree["z"][0]
@@ -67,7 +69,9 @@ def test_values_and_gradients(func):
 def test_other_derivatives(func):
     x = rows(8)
     assert_close(vmap(jacfwd(func))(x), loop(jacobian(func))(x))
-    assert_close(jvp(vmap(func), (x,), (x.cos(),))[1], (loop(jacobian(func))(x) @ x.cos()[..., None])[..., 0])
+    assert_close(
+        jvp(vmap(func), (x,), (x.cos(),))[1], (loop(jacobian(func))(x) @ x.cos()[..., None])[..., 0]
+    )
 
     def total(row):
         return func(row).sin().sum()
@@ -126,7 +130,9 @@ def test_outside_vmap():
     assert cond(torch.tensor([2]), lambda: "yes", lambda: 1 / 0) == "yes"
     assert cond(False, torch.sin, torch.neg, [torch.ones(())]) == -1
     assert while_loop(lambda a, b: a < 5, lambda a, b: [a + 1, b * 2], (0, 1)) == (5, 32)
-    assert_close(grad(lambda x: halving(x).sum())(WEIGHT), gradient(lambda x: halving(x).sum())(WEIGHT))
+    assert_close(
+        grad(lambda x: halving(x).sum())(WEIGHT), gradient(lambda x: halving(x).sum())(WEIGHT)
+    )
 
 
 def test_python_state_and_numbers_in_a_branch():

@@ -194,7 +194,17 @@ def inner_transforms(x):
 
 
 TOGETHER = [
-    *(elifs, exits, recursion, extremes, quantifiers, best_so_far, other_kinds, closures, generators),
+    *(
+        elifs,
+        exits,
+        recursion,
+        extremes,
+        quantifiers,
+        best_so_far,
+        other_kinds,
+        closures,
+        generators,
+    ),
     *(numbers, numbers_in_torch, counted_loop, windows, functions, lambda x: Solver(x)()),
     inner_transforms,
 ]
@@ -310,7 +320,9 @@ def test_what_cannot_be_merged_regroups(func, may_loop):
 @pytest.mark.parametrize("rejoining", [True, False])
 def test_random_programs(rejoining):
     with stateful_programs.in_float64():
-        verdicts = collections.Counter(stateful_programs.trial(seed, rejoining) for seed in range(80))
+        verdicts = collections.Counter(
+            stateful_programs.trial(seed, rejoining) for seed in range(80)
+        )
     assert verdicts["invalid"] < 8 and (verdicts["whole"] > 40) == rejoining
 
 
@@ -319,7 +331,9 @@ def test_modules_and_functional_call():
         def __init__(self):
             super().__init__()
             self.gate = nn.Linear(3, 2)
-            self.experts = nn.ModuleList(nn.Sequential(nn.Linear(3, 3), nn.Tanh()) for _ in range(2))
+            self.experts = nn.ModuleList(
+                nn.Sequential(nn.Linear(3, 3), nn.Tanh()) for _ in range(2)
+            )
 
         def forward(self, x):
             return self.experts[int(self.gate(x).argmax())](x)

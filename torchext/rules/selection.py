@@ -138,3 +138,15 @@ def logspace(start: Any, end: Any, steps: int, base: float, dtype: Any, *options
 
 def _exact(number: Any) -> torch.dtype:
     return torch.complex128 if isinstance(number, complex) else torch.float64
+
+
+@decomposition("narrow.Tensor")
+def narrow(x: Tensor, dim: int, start: Tensor, length: int) -> Tensor:
+    """As a window, which is a gather where the examples' starts differ."""
+    size = x.shape[dim]
+    if start.dim() or start.is_floating_point() or length < 0:
+        return x.narrow(dim, start.item(), length)  # type: ignore[arg-type]
+    start = torch.where(start < 0, start + size, start)
+    fits = (start >= 0) & (start + length <= size)
+    torch._assert_async(fits, f"narrow: {length} elements from the start do not fit in {size}")
+    return x[(*[slice(None)] * (dim % x.dim()), slice(start, start + length))]

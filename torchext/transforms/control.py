@@ -118,16 +118,7 @@ def _truth(what: str, value: Any) -> bool | C.Fork:
 
 def _rejoining(fork: C.Fork, body: Callable[[], Any]) -> Any:
     """The branches are converted even if their caller is not, as they may change Python's state."""
-    if entry.is_running():
-        return body()
-    attempt = entry.Attempt(fork.level)
-    try:
-        result = attempt.call(body)
-    except BaseException:
-        attempt.discard()
-        raise
-    attempt.keep()
-    return result
+    return body() if entry.is_running() else entry.attempt(fork.level, body)
 
 
 # Their operands go to converted code, so values that differ can stay as they are.

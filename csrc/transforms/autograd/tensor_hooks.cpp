@@ -1,5 +1,7 @@
 #include "transforms/autograd/tensor_hooks.h"
 
+#include <ATen/ops/empty_like.h>
+
 #include "transforms/value/host.h"
 #include "transforms/value/run.h"
 
@@ -67,10 +69,16 @@ struct ReplayedHooks : FunctionPreHook {
                 "outside the mapped function, or take the gradient inside it.");
     variable_list logical(inner_count);
     logical[inner_index] = wrap_outsider(level, grads[outer_index], batched);
+    Wrapper::of(logical[inner_index])->subset = subset;
+    const Tensor given = logical[inner_index];
     host().eagerly([&] {
       run_in_level(level, [&] {
         for (const auto& hook : *hooks) {
           logical = (*hook)(logical);
+        }
+        if (subset) {
+          // An operator brings the hook's result onto the examples of its gradient.
+          logical[inner_index] = at::empty_like(given).copy_(logical[inner_index]);
         }
       });
     });
@@ -82,6 +90,7 @@ struct ReplayedHooks : FunctionPreHook {
   std::shared_ptr<Hooks> hooks;
   size_t inner_index, inner_count, outer_index;
   bool batched, unsupported;
+  SubsetPtr subset;
 };
 
 bool has_node_hooks(torch::autograd::Node& node) {
@@ -101,13 +110,13 @@ std::optional<Hooked> find_hooks(const Wrapper& wrapper) {
     return std::nullopt;
   }
   return Hooked{Edge(meta->grad_fn_, meta->output_nr_), torch::autograd::impl::gradient_edge(value),
-                wrapper.batched()};
+                wrapper.batched(), wrapper.subset};
 }
 
 void move_hooks_to_values(const LevelPtr& level, const std::vector<Hooked>& hooked) {
   std::unordered_map<torch::autograd::Node*, std::shared_ptr<Hooks>> moved;
   std::unordered_set<Edge> done;
-  for (const auto& [inner, outer, batched] : hooked) {
+  for (const auto& [inner, outer, batched, subset] : hooked) {
     if (!done.insert(inner).second) {
       continue;
     }
@@ -123,6 +132,7 @@ void move_hooks_to_values(const LevelPtr& level, const std::vector<Hooked>& hook
     replay->inner_count = inner.function->num_inputs();
     replay->outer_index = outer.input_nr;
     replay->batched = batched;
+    replay->subset = subset;
     replay->unsupported = has_node_hooks(*inner.function);
     outer.function->add_tensor_pre_hook(std::move(replay));
   }

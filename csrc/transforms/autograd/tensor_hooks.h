@@ -11,6 +11,7 @@ struct Hooked {
   torch::autograd::Edge inner;
   torch::autograd::Edge outer;
   bool batched;
+  SubsetPtr subset;
 };
 
 // Empty if `wrapper` has no hooks, or its value no history.

@@ -32,8 +32,7 @@ Randomness prepare_to_draw(const Step& step, VmapLevel& level, const SubsetPtr& 
   }
   const at::Generator generator = generator_of(step.arguments());
   level.seeds->remember(generator);
-  if (level.randomness == Randomness::kDifferent &&
-      std::ranges::find(level.seeded, generator) == level.seeded.end()) {
+  if (level.randomness == Randomness::kDifferent && !level.was_seeded(generator)) {
     return Randomness::kDifferent;
   }
   TORCH_CHECK(level.randomness != Randomness::kSame || level.seeds->complete(),

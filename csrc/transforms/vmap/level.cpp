@@ -24,6 +24,7 @@ void VmapLevel::run(Frame& frame, c10::function_ref<void()> body) {
     const auto close = c10::make_scope_exit([&] { splitter.close(); });
     body();
     splitter.check_nothing_was_caught();
+    undo_log = {};
   });
 }
 

@@ -63,6 +63,16 @@ class VmapLevel final : public TransparentLevel {
     return subset ? subset->size : batch_size;
   }
 
+  // A generator that the function seeds is in one state for all examples.
+  void note_seeding(const at::Generator& generator) {
+    if (!was_seeded(generator)) {
+      seeded_.push_back(generator);
+    }
+  }
+  bool was_seeded(const at::Generator& generator) const {
+    return std::ranges::find(seeded_, generator) != seeded_.end();
+  }
+
   // ---- Abandoning a run
 
   // The function is about to be steered by random numbers. See Note [Reading draws].
@@ -101,8 +111,6 @@ class VmapLevel final : public TransparentLevel {
   bool has_read_draws = false;
   // Null unless this run is to record or to replay its draws.
   std::shared_ptr<Tape> tape;
-  // The generators that the function has seeded, and which are so in one state for all examples.
-  std::vector<at::Generator> seeded;
   // Whether a wrapper was asked for its memory since the last operator. If the run now raises, it
   // is for want of that memory, which each example alone would have.
   bool refused_memory = false;
@@ -114,6 +122,7 @@ class VmapLevel final : public TransparentLevel {
   void note_thrown();
 
   Region open_;
+  std::vector<at::Generator> seeded_;
 };
 
 }  // namespace torchext

@@ -45,7 +45,7 @@ class Splitter {
   void close() { can_split_ = false; }
 
   // For a later run that can be repeated too.
-  void reopen() { can_split_ = true; }
+  void reopen() { *this = {}; }
 
   [[noreturn]] void split(std::string reason, std::string advice, Keys keys = {});
 

@@ -12,11 +12,15 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import Function
 
+from torchext import _shortcuts
 from torchext._compat import PortableContext, takes_boxed_grads
 from torchext._compiler import eagerly
 from torchext._native import C
 from torchext.transforms.autograd.linearity import run_if_linear
 from torchext.transforms.autograd.tangents import transpose
+from torchext.transforms.batching.batch import Abandon
+from torchext.transforms.rejoining import entry
+from torchext.transforms.rejoining.run import new
 from torchext.transforms.value import swaps
 from torchext.transforms.value.base import is_differentiable
 
@@ -94,6 +98,7 @@ class Node:
     saved: list[Any]
     saved_for_forward: list[Any]
     surroundings: Surroundings
+    regions: C.Regions | None
     # Whether a vmap above has already summed its examples' gradients.
     summed: bool
 
@@ -104,6 +109,8 @@ class Node:
         self.context = context
         self.between = between
         self.inputs = inputs
+        # If the forward was converted, `context` may hold values that only converted code can use.
+        self.converted = entry.is_running()
 
     def forget_tensors(self) -> None:
         del self.inputs, self.outputs, self.saved, self.saved_for_forward
@@ -112,7 +119,7 @@ class Node:
         self, saved: Sequence[Any], needs: Sequence[bool], convert: Any = None
     ) -> Context:
         """`convert` is for the list of attributes, which may hold tensors too."""
-        context = copy.copy(self.context)
+        context = new(copy.copy(self.context))
         if convert:
             vars(context).update(zip(vars(self.context), convert(vars(self.context).values())))
         context.saved_tensors, context.needs_input_grad = tuple(saved), tuple(needs)
@@ -123,6 +130,8 @@ class Node:
         method = cls.backward if cls.vjp is Function.vjp else cls.vjp
         if takes_boxed_grads(cls):
             grads = [list(grads)]
+        if self.converted or entry.is_running():
+            method = functools.partial(entry.call_converted, method)
         results = as_tuple(self.surroundings.call(lambda: method(context, *grads), context))
         if len(results) < len(needs) or any(x is not None for x in results[len(needs) :]):
             raise RuntimeError(
@@ -137,9 +146,35 @@ class Node:
             return _not_kept(results, [*saved, *vars(self.context).values()])
 
         def run(grads: Any) -> list[Any]:
-            return _inside(self.between, {"saved": saved, "outputs": grads}, "inputs", body)
+            args = self.between, {"saved": saved, "outputs": grads}, "inputs", body
+            return self._rejoining(
+                lambda: self.regions.run(_inside, args) if self.regions else _inside(*args)
+            )
 
         return run_if_linear(self.cls.__name__, run, grads) if self.summed else run(grads)
+
+    def _rejoining(self, backward: Callable[[], list[Any]]) -> list[Any]:
+        """After its vmap, a backward whose examples disagree can run again converted, but no more."""
+        ended = [x.level for x in self.between if not x.level.running]
+        while True:
+            for level in ended:
+                level.allow_split()
+            try:
+                return backward()
+            except Abandon:
+                splits = [split for level in ended if (split := level.take_split())]
+                if not splits:
+                    raise
+            _, _, reason, advice, (file, line) = splits[0]
+            if self.converted or not _shortcuts.rejoins or any(x.irreversible_write for x in ended):
+                raise RuntimeError(
+                    f"vmap: at {file}:{line} {reason}, and {self.cls.__name__}.backward runs after "
+                    f"the vmap, where the batch cannot be regrouped. {advice}, or give the Function "
+                    "a vmap staticmethod."
+                )
+            for level in ended:
+                level.undo_writes()
+            self.converted = True
 
     def jvp(self, tangents: Sequence[Any]) -> list[Any]:
         def primals(values: Sequence[Any]) -> list[Any]:
@@ -149,7 +184,9 @@ class Node:
         live = [is_differentiable(y) and not c for y, c in zip(self.outputs, self.constant)]
 
         def own(saved: Any, tangents: Any) -> Any:
-            return as_tuple(self.cls.jvp(self._context_with(saved, needs, primals), *tangents))
+            return as_tuple(
+                entry.converted(self.cls.jvp)(self._context_with(saved, needs, primals), *tangents)
+            )
 
         def derived(saved: Any, tangents: Any, outputs: Any) -> Any:
             context = self._context_with(saved, needs, primals)

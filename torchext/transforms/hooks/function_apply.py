@@ -29,6 +29,8 @@ from torchext.transforms.autograd.function_nodes import (
     named_like,
 )
 from torchext.transforms.batching.user_rules import VmapInfo, move_to_front
+from torchext.transforms.rejoining import entry
+from torchext.transforms.rejoining.run import new
 from torchext.transforms.value import trees
 from torchext.transforms.value.base import is_differentiable
 
@@ -49,7 +51,10 @@ def _apply(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> An
             return C.run_with_adapted_hooks(lambda: C.unhooked_apply(cls, args))
     if kwargs or _has_setup_context(cls):
         args = _by_position(cls, args, kwargs or {})
-    return _Application(cls, C.current_frame(), args).run()
+    application = _Application(cls, C.current_frame(), args)
+    return (
+        application.regions.run(application.run, ()) if application.regions else application.run()
+    )
 
 
 def _by_position(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -102,7 +107,8 @@ class _Application:
         self.levels = [frame.level for frame in self.frames[:-1]]
         self.args = tuple(C.without_ended_levels(x) if isinstance(x, Tensor) else x for x in args)
         self.inputs = _Peeled.of(self.args, self.levels)
-        self.context = Context()
+        self.regions = C.regions_for([x for x in self.args if isinstance(x, Tensor)])
+        self.context = new(Context())
         self.context.needs_input_grad = tuple(
             isinstance(x, Tensor) and C.derivatives_of([x])[0] for x in self.args
         )
@@ -112,6 +118,7 @@ class _Application:
         if mapped and self.cls.vmap is not Function.vmap and _has_setup_context(self.cls):
             # The levels below are the business of the Function's own rule.
             depths = range(mapped[0] + 1)
+            self._narrow([])
             result = self._run_own_rule(mapped[0])
         else:
             depths = range(len(self.frames))
@@ -123,17 +130,50 @@ class _Application:
                 self.inputs = _Peeled.of(self.args, self.levels)
         if not any(map(self._records_at, depths)):
             return result
+        self.surroundings = Surroundings(self.context.to_save, self.args)
+        produced = self._narrow(as_tuple(result))
         # Asked here, since no tangent shows while autograd is off.
         has_tangents = any(map(self._has_tangents_at, range(len(self.frames))))
-        outputs = C.run_without_autograd(lambda: self._own_outputs(as_tuple(result), has_tangents))
+        outputs = C.run_without_autograd(lambda: self._own_outputs(produced, has_tangents))
         C.run_with_adapted_hooks(lambda: self._attach(outputs, depths))
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
+    def _narrow(self, outputs: Sequence[Any]) -> Sequence[Any]:
+        """Inside a region, the nodes join tensors that are for its examples alone."""
+        context = self.context
+        if self.regions is None:
+            return outputs
+        if any(map(C.is_wider, context.dirty_tensors)):
+            level = next(x for x in self.levels if isinstance(x, C.VmapLevel) and x.narrowed)
+            reason = f"{self.cls.__name__} writes to a tensor from before its branch"
+            level.split(reason, "Write to a clone()")
+        groups = (
+            self.args,
+            context.to_save,
+            context.saved_for_forward,
+            context.non_differentiable,
+            outputs,
+        )
+        wide = {id(x): x for group in groups for x in group if isinstance(x, Tensor)}
+        narrow = dict(zip(wide, C.narrowed(list(wide.values()))))
+        for key in map(id, outputs):
+            if key in narrow and C.is_wider(narrow[key]) and all(key != id(x) for x in self.args):
+                narrow[key] = narrow[key].clone()  # It is about to be given history.
+        (
+            self.args,
+            context.to_save,
+            context.saved_for_forward,
+            context.non_differentiable,
+            outputs,
+        ) = (tuple(narrow.get(id(x), x) for x in group) for group in groups)
+        self.inputs = _Peeled.of(self.args, self.levels)
+        return outputs
+
     def _run_forward(self) -> Any:
         if not _has_setup_context(self.cls):
-            return self.cls.forward(self.context, *self.args)
-        result = self.cls.forward(*self.args)
-        self.cls.setup_context(self.context, self.args, result)
+            return entry.converted(self.cls.forward)(self.context, *self.args)
+        result = entry.converted(self.cls.forward)(*self.args)
+        entry.converted(self.cls.setup_context)(self.context, self.args, result)
         return result
 
     def _run_own_rule(self, depth: int) -> Any:
@@ -229,7 +269,6 @@ class _Application:
         for_forward = _Peeled.of(context.saved_for_forward, self.levels)
         constant = [any(y is x for x in context.non_differentiable) for y in outputs]
         dirty = [any(y is x for x in context.dirty_tensors) for y in outputs]
-        surroundings = Surroundings(context.to_save, self.args)
         # From here on the nodes hold these, and release them after the backward pass.
         context.to_save = context.saved_for_forward = ()
         context.dirty_tensors = context.non_differentiable = ()
@@ -247,7 +286,7 @@ class _Application:
             node = Node(self.cls, context, between, self.inputs.values[depth])
             node.outputs, node.constant, node.dirty = results.values[depth], constant, dirty
             node.saved, node.saved_for_forward = saved.values[depth], for_forward.values[depth]
-            node.surroundings = surroundings
+            node.surroundings, node.regions = self.surroundings, self.regions
             above = [m.level for m in mappings[:depth] if m not in between]
             node.summed = any(isinstance(x, C.VmapLevel) and x.batch_size > 1 for x in above)
 

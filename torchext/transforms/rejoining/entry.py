@@ -1,11 +1,14 @@
 """Starting and ending a converted run. See Note [Rejoining]."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from torchext._call_site import CallSite
 from torchext._native import C
-from torchext.transforms.rejoining import logs, runtime, varying
+from torchext.transforms.rejoining import builtins, logs, runtime, varying
 from torchext.transforms.rejoining.merging import holder_of
 from torchext.transforms.rejoining.run import Run, contents, thread
 from torchext.transforms.rejoining.varying import Differing
@@ -87,3 +90,42 @@ class Attempt:
         logs.finish(self._run, keep=False)
         for side in reversed(self._run.sides):
             side.undo()
+
+
+def call_converted(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """In the converted run that this thread is in, or else in one of its own."""
+    frame = C.current_frame()
+    while frame and not isinstance(frame.level, C.VmapLevel):
+        frame = frame.parent
+    if is_running() or frame is None:
+        return converted(function)(*args, **kwargs)
+    assert isinstance(frame.level, C.VmapLevel)
+    return attempt(frame.level, lambda: converted(function)(*args, **kwargs))
+
+
+def attempt(level: C.VmapLevel, body: Callable[[], Any]) -> Any:
+    """Calls `body` in a converted run that is only a part of the mapped function's."""
+    started = Attempt(level)
+    try:
+        result = started.call(body)
+    except BaseException:
+        started.discard()
+        raise
+    started.keep()
+    return result
+
+
+def _checkpoint(checkpoint: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """It must recompute as it first ran: converted, and on the same examples."""
+    regions = C.regions_for([])
+
+    def again(*args: Any, **kwargs: Any) -> Any:
+        call = partial(call_converted, function, *args, **kwargs)
+        return regions.run(call, ()) if regions else call()
+
+    # It stops early by raising, which would leave a branch unfinished.
+    with set_checkpoint_early_stop(False):
+        return checkpoint(again, *args, **kwargs)
+
+
+builtins.stand_in(_checkpoint, checkpoint)

@@ -4,10 +4,12 @@ import itertools
 import threading
 from dataclasses import dataclass, field
 from types import CellType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from torchext._call_site import CallSite
 from torchext._native import C
+
+T = TypeVar("T")
 
 
 class _Marker:
@@ -174,7 +176,7 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def new(made: Any) -> Any:
+def new(made: T) -> T:
     if run := thread.run:
         run.note_birth(made)
     return made

@@ -240,6 +240,23 @@ def through_data(x):
     return (y.square() * x.data).sum()
 
 
+class Triple(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(3)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 3
+
+
+def by_a_function(x):
+    y = x * 2
+    Triple.apply(y[1:])
+    return y.square().sum()
+
+
 class TestFunctionalize:
     @pytest.mark.parametrize("f", [into_a_literal, under_no_grad, through_detach, through_data])
     def test_writes_keep_the_history_that_they_keep_without_it(self, f):
@@ -257,6 +274,12 @@ class TestFunctionalize:
         assert not any(op._schema.is_mutable for op in calls)
         assert_close(graph(x), f(x))
         assert_close(make_fx(lambda x: grad(functionalize(f))(x))(x)(x), gradient(f)(x))
+
+    def test_a_function_that_writes_to_a_view(self):
+        x, f = torch.randn(3), functionalize(by_a_function)
+        assert_close(grad(f)(x), gradient(by_a_function)(x))
+        assert_close(gradient(f)(x), gradient(by_a_function)(x))
+        assert "Triple writes to a view" in message_of(jacfwd(f), x)
 
     def test_history_written_into_a_detached_tensor(self):
         def f(x):

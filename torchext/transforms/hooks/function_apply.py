@@ -229,6 +229,7 @@ class _Application:
         for_forward = _Peeled.of(context.saved_for_forward, self.levels)
         constant = [any(y is x for x in context.non_differentiable) for y in outputs]
         dirty = [any(y is x for x in context.dirty_tensors) for y in outputs]
+        views = self._functional_views(results, dirty)
         surroundings = Surroundings(context.to_save, self.args)
         # From here on the nodes hold these, and release them after the backward pass.
         context.to_save = context.saved_for_forward = ()
@@ -258,3 +259,26 @@ class _Application:
 
             self._at_depth(depth, attach)
             node.forget_tensors()
+        for depth, view in views:
+            self._at_depth(depth, partial(_write_to_base, view))
+
+    def _functional_views(self, results: _Peeled, dirty: list[bool]) -> list[tuple[int, Tensor]]:
+        """The views that were written under `functionalize`, and the depth of that level."""
+        views = [
+            (depth, output)
+            for depth, level in reversed(list(enumerate(self.levels)))
+            if isinstance(level, C.FunctionalizeLevel)
+            for output, written in zip(results.values[depth], dirty)
+            if written and output._is_view()
+        ]
+        if views and any(map(self._has_tangents_at, range(len(self.frames)))):
+            raise RuntimeError(
+                f"functionalize: {self.cls.__name__} writes to a view, and forward mode cannot "
+                "pass its tangent on to the base. Apply it to a clone(), and copy_() that back."
+            )
+        return views
+
+
+def _write_to_base(view: Tensor) -> None:
+    """Under `functionalize` a view has its own value, and only a write reaches its base."""
+    view.copy_(view.clone())

@@ -5,7 +5,6 @@
 #include "transforms/vmap/alone.h"
 #include "transforms/vmap/fork.h"
 #include "transforms/vmap/narrowing.h"
-#include "transforms/vmap/subscript.h"
 
 namespace torchext {
 namespace {
@@ -109,7 +108,6 @@ void bind_regions(py::module_& m) {
   m.def("regions_for", Regions::of);
   m.def("narrowed", raising(narrowed));
   m.def("is_wider", raising(is_wider));
-  m.def("window_for_view", raising(window_for_view));
 
   m.def("run_alone",
         raising([](bool may_draw, py::object function, py::tuple args, py::dict kwargs) {

@@ -46,17 +46,25 @@ def test_explain(define):
 
     def func(x):
         y = op(x)
-        return y if y > 0 else -y
+        kept = [y] if y > 0 else [-y]
+        if y > 5:
+            kept.append(y * 0)
+        return sum(kept)
 
     x = torch.arange(-4.0, 5.0)
     with loop_fallback("error"):
         report = explain(vmap(func))(x)
     assert_close(report.result, 2 * x.abs())
     first = func.__code__.co_firstlineno
-    found = {f.kind: (f.file, f.line - first, f.count) for f in report.findings}
-    assert found == {"loop": (__file__, 1, 3), "split": (__file__, 2, 1)}
-    assert all(0 < f.seconds < report.seconds for f in report.findings)
-    report.findings.sort(key=lambda finding: finding.kind)
+    report.findings.sort(key=lambda finding: finding.line)
+    found = [(f.kind, f.file, f.line - first, f.rejoined) for f in report.findings]
+    assert found == [
+        ("loop", __file__, 1, False),
+        ("split", __file__, 2, True),
+        ("split", __file__, 3, False),
+    ]
+    assert all(f.seconds > 0 for f in report.findings)
+    assert sum(f.seconds for f in report.findings) < report.seconds
     text = re.sub(r"[\d.]+ ms", "T ms", re.sub(r"\S+\.py:\d+", "LINE", str(report)))
     assert_expected_inline(
         text.replace(define.library.ns, "lib"),

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 from oracles import check_gradients, check_map, gradient, jacobian, loop
 from torch.nn import functional as F
@@ -128,4 +128,8 @@ def test_programs(program):
     x = torch.randn(12, 2, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     with torchext.loop_fallback("allow"):
         check_map(func, x)
+        try:
+            loop(gradient(lambda row: func(row).sum()))(x)
+        except RuntimeError:
+            reject()  # Plain autograd refuses some writes through views.
         check_gradients(func, x)

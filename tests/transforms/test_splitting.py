@@ -1,4 +1,4 @@
-"""Reading per-example values."""
+"""Reading per-example values, and regrouping."""
 
 import contextlib
 import math
@@ -10,7 +10,21 @@ from expecttest import assert_expected_inline
 from oracles import check_gradients, check_map, gradient, loop, message_of
 from torch.testing import assert_close
 
-from torchext import debug, grad, jacfwd, loop_fallback, vmap
+from torchext import _shortcuts, debug, grad, jacfwd, loop_fallback, vmap
+
+
+@pytest.fixture(params=["rejoining", "regrouping"])
+def either_way(request):
+    with (
+        contextlib.nullcontext() if request.param == "rejoining" else _shortcuts.without_rejoining()
+    ):
+        yield
+
+
+@pytest.fixture
+def regrouping():
+    with _shortcuts.without_rejoining():
+        yield
 
 
 def halve_until_small(x):
@@ -97,7 +111,7 @@ READERS = {
 
 
 @pytest.mark.parametrize("func", READERS.values(), ids=READERS)
-def test_disagreement(func, may_loop):
+def test_disagreement(func, may_loop, either_way):
     x = torch.randn(24, 3, dtype=torch.float64)
     check_map(func, x)
     check_map(func, x, chunk_size=10)
@@ -171,11 +185,11 @@ def sizes_of_runs(func, x):
     return sizes
 
 
-def test_two_branches_cost_three_runs(may_loop):
+def test_two_branches_cost_three_runs(may_loop, regrouping):
     assert sizes_of_runs(READERS["if"], torch.arange(-40.0, 60.0)[:, None]) == [100, 41, 59]
 
 
-def test_a_long_while_loop_is_not_quadratic(may_loop):
+def test_a_long_while_loop_is_not_quadratic(may_loop, regrouping):
     steps = []
 
     def count_down(n):
@@ -191,7 +205,7 @@ def test_a_long_while_loop_is_not_quadratic(may_loop):
     assert vmap(count_down)(torch.tensor([3000.0] * 4 + [3001.0])).tolist() == [0] * 5
 
 
-def test_it_warns_once_with_the_line():
+def test_it_warns_once_with_the_line(regrouping):
     def func(x):
         return x if x > 0 else -x
 
@@ -210,16 +224,19 @@ def test_it_warns_once_with_the_line():
         assert f"{__file__}:{line}" in message_of(vmap(func), torch.tensor([1.0, -1.0]))
 
 
-@pytest.mark.usefixtures("may_loop")
+@pytest.mark.usefixtures("may_loop", "either_way")
 class TestReruns:
-    def test_a_write_before_the_split_is_an_error(self):
+    def test_a_write_before_the_split_is_undone(self):
         x, counter = torch.tensor([1.0, -2.0]), torch.zeros(())
-        assert "aten::add_.Tensor has already changed" in message_of(
-            vmap(lambda r: r * 2 if r.add_(1) > 0 else r), x
-        )
-        assert "has already changed" in message_of(
-            vmap(lambda r: r * 2 if counter.add_(1) * r > 0 else r), x
-        )
+        check_map(lambda r: r * 2 if r.add_(1) > 0 else r * 3, x)
+        vmap(lambda r: r * 2 if counter.add_(1) * r > 0 else r)(x)
+        # Once for the batch if it rejoins, and otherwise once for each example.
+        assert counter == (1 if _shortcuts.rejoins else 2)
+
+    def test_a_write_that_cannot_be_undone_is_an_error(self):
+        mapped = vmap(lambda r: r * 2 if r.mul_(2) > 0 else r)
+        message = message_of(grad(lambda x: mapped(x * 1).sum()), torch.tensor([1.0, -2.0]))
+        assert "aten::mul_.Tensor has already changed an input" in message
 
     @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
     def test_a_write_after_it_reaches_the_input(self, mode):
@@ -256,8 +273,7 @@ class TestReruns:
     def test_writes_that_a_groups_copy_could_hide(self):
         x = torch.tensor([[1.0]] * 4 + [[-1.0]] * 4)
         check_map(lambda a: a.data.add_(1) if a[0] > 0 else a, x)
-        aliased = vmap(lambda a, b: a.add_(1) * b if a[0] > 0 else b)
-        assert "shares memory with another argument" in message_of(aliased, x, x)
+        check_map(lambda a, b: a.add_(1) * b if a[0] > 0 else b * 1, x, x)
 
     def test_objects_from_different_groups_are_not_taken_for_one(self):
         x = torch.tensor([[1.0], [2.0]])

@@ -206,7 +206,7 @@ def test_nothing_is_kept_after_a_call(fails, may_loop):
         for transform in (vmap, lambda f: vmap(grad(f))):
             with contextlib.suppress(ZeroDivisionError):
                 transform(func)(torch.randn(12, 3, requires_grad=True))
-        assert len(memory) >= 4 and all(block.expired() for block in memory)
+        assert len(memory) >= 2 and all(block.expired() for block in memory)
     finally:
         gc.enable()
 

@@ -29,11 +29,15 @@ struct Move {
   // The caller is below the level.
   Operand physical(const Operand& operand) const {
     const auto on_its_device = [&](const Tensor& t) { return t.to(operand.value.device()); };
+    if (narrows() && !operand.batched) {
+      return operand;
+    }
     if (narrows()) {
-      return operand.batched ? Operand{operand.value.index_select(
-                                           0, on_its_device(to->rows_in(from.get()).index)),
-                                       true}
-                             : operand;
+      const Tensor index = on_its_device(to->rows_in(from.get()).index);
+      // With rows for each outer example, `index_select` would save the value, and forbid writes.
+      return {Wrapper::of(index) ? operand.value.index(c10::List<std::optional<Tensor>>({index}))
+                                 : operand.value.index_select(0, index),
+              true};
     }
     const Rows rows = from->rows_in(to.get());
     const Tensor value =

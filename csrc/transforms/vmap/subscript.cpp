@@ -39,10 +39,6 @@ std::optional<int64_t> agreed_integer(const Tensor& index) {
   return least.equal(values.max()) ? std::optional(least.item<int64_t>()) : std::nullopt;
 }
 
-Tensor window_for_view(const Tensor& source, int64_t dim, const Tensor& rows) {
-  return standing_for_view(source.index_select(dim, rows), source, rows);
-}
-
 Tensor gather_for_view(const Tensor& source, const Picks& picks) {
   // The last pick's keys are enough: a group that agrees on it splits again on another.
   return standing_for_view(source.index(c10::List<std::optional<Tensor>>(picks)), source,

@@ -4,7 +4,7 @@ torch would read the integer with `item()`, and so split the batch. It applies i
 other index, so we can take ours out of the subscript, and leave the rest to it.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,30 +15,19 @@ from torchext._native import C
 Picks = list[Tensor | None]
 
 
-class Window(NamedTuple):
-    """A slice that begins elsewhere in each example."""
-
-    dim: int
-    rows: Tensor
-
-
 def install() -> None:
     C.hook_subscripts(_get, _set)
 
 
 def _get(source: Tensor, index: Any) -> Tensor:
-    windows, picks, rest = _parted(source, index)
-    if not (windows or picks):
-        return source[rest]
-    for window in windows:
-        source = C.window_for_view(source, *window)
-    rows = C.gather_for_view(source, picks) if picks else source
-    return rows[rest] if rest else rows
+    steps, rest = _parted(source, index)
+    for picks in steps:
+        source = C.gather_for_view(source, picks)
+    return source[rest] if rest or not steps else source
 
 
 def _set(target: Tensor, index: Any, value: Any) -> None:
-    windows, picks, rest = _parted(target, index)
-    steps = [*([None] * dim + [rows] for dim, rows in windows), *([picks] if picks else [])]
+    steps, rest = _parted(target, index)
     parts = [target]
     for indices in steps:
         parts.append(torch.ops.aten.index.Tensor(parts[-1], indices))
@@ -52,12 +41,12 @@ def _varies(item: Any) -> bool:
     return isinstance(item, Tensor) and C.is_per_example_integer(item)
 
 
-def _parted(source: Tensor, index: Any) -> tuple[list[Window], Picks, tuple[Any, ...]]:
-    """What differs between the examples, and the subscript that is left for the result."""
+def _parted(source: Tensor, index: Any) -> tuple[list[Picks], tuple[Any, ...]]:
+    """The gathers to make in turn, and the subscript that is left for their result."""
     items = index if isinstance(index, tuple) else (index,)
     widths = [_width(item) for item in items]
     spare = source.dim() - sum(widths)
-    windows: list[Window] = []
+    windows: list[Picks] = []
     picks: Picks = []
     rest, dim = [], 0
     for item, width in zip(items, widths):
@@ -74,10 +63,10 @@ def _parted(source: Tensor, index: Any) -> tuple[list[Window], Picks, tuple[Any,
             picks += [None] * (dim - len(picks))
             picks.append(item.long())
         dim += spare if item is Ellipsis else width
-    return windows, picks, tuple(rest)
+    return [*windows, picks] if picks else windows, tuple(rest)
 
 
-def _slice(item: slice, source: Tensor, dim: int, windows: list[Window]) -> slice:
+def _slice(item: slice, source: Tensor, dim: int, windows: list[Picks]) -> slice:
     """Adds to `windows` if need be, and returns the slice that is then left to take."""
     size = source.shape[dim]
 
@@ -93,9 +82,8 @@ def _slice(item: slice, source: Tensor, dim: int, windows: list[Window]) -> slic
     agreed = start if not _varies(start) else C.agreed_integer(start) if length else 0
     if agreed is not None:
         return slice(agreed, agreed + length, item.step)
-    windows.append(
-        Window(dim, (start + torch.arange(length, device=start.device)).to(source.device))
-    )
+    rows = start + torch.arange(length, device=start.device)
+    windows.append([*[None] * dim, rows.to(source.device)])
     return slice(None, None, item.step)
 
 

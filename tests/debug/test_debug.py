@@ -72,7 +72,8 @@ def test_explain(define):
 Ran in T ms, not fully vectorized:
   LINE: lib::twice looped 3 times (T ms)
     Give it a rule with torchext.register_vmap.
-  LINE: the batch split once, because the examples differ in a value that is read (T ms)
-    Compute it for all examples at once, for instance with torch.where.""",
+  LINE: the batch split once, and rejoined (T ms)
+  LINE: the batch split once, because the branches leave a list with 2 items and with 1, which cannot be merged; 2 examples ran alone (T ms)
+    Have both leave values of one structure, shape and dtype.""",
     )
     assert str(explain(vmap(torch.sin))(x)).endswith("fully vectorized.")

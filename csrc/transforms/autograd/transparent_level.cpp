@@ -100,17 +100,21 @@ void make_dual_below(const Step& step) {
   const Values arguments = step.arguments();
   const Tensor &primal = arguments[0].toTensor(), &tangent = arguments[1].toTensor();
   const Operand p = operand_of(primal, level), t = operand_of(tangent, level);
-  const bool batched = p.batched || t.batched;
+  // The front has put them on the same examples, if both have any.
+  const Wrapper* mapped = p.batched ? step.ours(primal) : t.batched ? step.ours(tangent) : nullptr;
   Tensor dual;
   {
     Descend below(step.frame);
-    const auto physical = [&](const Tensor& tensor, const Operand& operand) {
-      return batched && !operand.batched ? for_every_example(tensor, level).contiguous()
-                                         : operand.value;
+    const auto physical = [&](const Operand& operand) {
+      return mapped && !operand.batched
+                 ? with_batch_dimension(operand.value, mapped->value().sym_size(0)).contiguous()
+                 : operand.value;
     };
-    dual = at::_make_dual(physical(primal, p), physical(tangent, t), arguments[2].toInt());
+    dual = at::_make_dual(physical(p), physical(t), arguments[2].toInt());
   }
-  step.returns(wrap_outsider(step.frame.level, dual, batched));
+  dual = wrap_outsider(step.frame.level, dual, mapped);
+  step.ours(dual)->subset = mapped ? mapped->subset : nullptr;
+  step.returns(dual);
 }
 
 void unpack_dual_below(const Step& step) {
@@ -124,6 +128,7 @@ void unpack_dual_below(const Step& step) {
   }
   if (step.ours(dual) && tangent.defined()) {
     tangent = wrap_outsider(step.frame.level, tangent, operand.batched);
+    step.ours(tangent)->subset = step.ours(dual)->subset;
   }
   step.returns(dual._fw_primal(dual_level), tangent);
 }

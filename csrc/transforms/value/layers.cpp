@@ -13,7 +13,8 @@ Layers::Layers(const Tensor& tensor) {
     const Tensor value = wrapper->inner();
     layers_.push_back(
         {value.requires_grad() ? autograd::gradient_edge(value) : torch::autograd::Edge(),
-         value._fw_grad(/*level=*/0), wrapper->level(), wrapper->batched()});
+         value._fw_grad(/*level=*/0), wrapper->level(), wrapper->batched(), wrapper->drawn,
+         wrapper->subset});
     at = value;
   }
 }
@@ -32,6 +33,8 @@ Tensor Layers::around(const Tensor& data) const {
       tensor._set_fw_grad(layer->tangent, /*level=*/0, /*is_inplace_op=*/false);
     }
     tensor = wrap_outsider(layer->level, tensor, layer->batched);
+    Wrapper::of(tensor)->drawn = layer->drawn;
+    Wrapper::of(tensor)->subset = layer->subset;
   }
   return tensor;
 }

@@ -18,7 +18,8 @@ class Layers {
     torch::autograd::Edge history;
     Tensor tangent;
     LevelPtr level;
-    bool batched;
+    bool batched, drawn;
+    SubsetPtr subset;
   };
 
   // Outermost first. Autograd restores the outermost history itself.

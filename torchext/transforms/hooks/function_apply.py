@@ -270,7 +270,6 @@ class _Application:
         constant = [any(y is x for x in context.non_differentiable) for y in outputs]
         dirty = [any(y is x for x in context.dirty_tensors) for y in outputs]
         views = self._functional_views(results, dirty)
-        surroundings = Surroundings(context.to_save, self.args)
         # From here on the nodes hold these, and release them after the backward pass.
         context.to_save = context.saved_for_forward = ()
         context.dirty_tensors = context.non_differentiable = ()

@@ -14,6 +14,7 @@ _TRUSTED = """
 _CONVERTED = (
     "torch.autograd.functional",
     "torchext.transforms.modules",
+    "torchext.transforms.hooks.functional_call",
     "torchext.transforms.rejoining.library",
 )
 

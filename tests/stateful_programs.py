@@ -30,7 +30,7 @@ GRAMMAR = {
     "T": """t; t; V.sum(); v[0]; v[index()]; T * T; T.tanh(); T + N; torch.tensor(K); max(T, T); min(T, T, T);
         (T if C else T); shrink(T); (T * 1 or T); sum([T, T]); x[2, 1]; torch.as_tensor(N * 1.0)""",
     "N": """n; n; K; 1; 2; T.item(); N + N; N * K; abs(N); math.tanh(N); min(N, N); int(T.tanh() * 3); len(seen);
-        float(T); (N if C else K); next(tokens, 0); bump(); queue[0]; sum(seen); (C) + 0; round(math.tanh(N) * 3)""",
+        float(T); (N if C else K); next(tokens, 0); bump(); queue[0]; sum(seen); bool(C) + 0; round(math.tanh(N) * 3)""",
     "C": """T > K; T > K; T < K; N > K; (V > K).any(); C and C; C or C; not (C); K < T < 0.9; maybe is None;
         any(a > K for a in v); isinstance(n, int); torch.equal(V > 0, V > K); index() in (0, 2)""",
     "K": "0.37; -0.53; 1.13; -0.11; 0.79",

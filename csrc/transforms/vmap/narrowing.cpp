@@ -18,6 +18,12 @@ using torch::autograd::variable_list;
 
 constexpr const char* kEscaped = "a tensor from one branch is used where other examples are";
 
+// The other examples would get a `.grad` of zeros, where they should keep the one that they have.
+[[noreturn]] void refuse_backward_out_of_region(VmapLevel& level) {
+  level.splitter.split("a branch calls backward() through a tensor from before it",
+                       "Use torch.autograd.grad or torchext.grad");
+}
+
 // From one subset to another, of which one is within the other.
 struct Move {
   bool narrows() const { return depth_of(to.get()) > depth_of(from.get()); }
@@ -72,6 +78,11 @@ struct MoveBackward : torch::autograd::Node {
     }
     TORCH_CHECK(frame_of(*back.level),
                 "vmap: backward() was called on a tensor that escaped from its vmap.");
+    const auto* only_these = torch::autograd::get_current_graph_task_exec_info();
+    if ((!only_these || only_these->empty()) &&
+        !is_within(back.to.get(), back.level->open_region().get())) {
+      refuse_backward_out_of_region(*back.level);
+    }
     drop_ended_levels(grads[0], current_frame());
     return {back(grads[0])};
   }
@@ -256,16 +267,13 @@ bool write_to_wider(const Step& step, VmapLevel& level, const SubsetPtr& subset)
   return true;
 }
 
-// The other examples would get a `.grad` of zeros, where they should keep the one that they have.
-void refuse_backward_out_of_region(VmapLevel& level) {
-  if (level.open_region() && is_accumulating()) {
-    const auto node = torch::autograd::get_current_node();
-    const Tensor& leaf = static_cast<torch::autograd::AccumulateGrad&>(*node).variable;
-    if (subset_of(leaf, level) != level.open_region()) {
-      level.splitter.split("a branch calls backward() for a leaf from before it",
-                           "Use torch.autograd.grad or torchext.grad");
-    }
+bool is_accumulating_outside_region(const VmapLevel& level) {
+  if (!is_accumulating()) {
+    return false;
   }
+  const auto node = torch::autograd::get_current_node();
+  const Tensor& leaf = static_cast<torch::autograd::AccumulateGrad&>(*node).variable;
+  return !is_within(subset_of(leaf, level).get(), level.open_region().get());
 }
 
 }  // namespace
@@ -307,7 +315,9 @@ bool narrow_arguments(const Step& step) {
   const bool aliases = (schema.is_view() && schema.known != Schema::Known::kMakeDual) ||
                        (schema.composite && !step.rules.rule);
   for (VmapLevel* level : levels_with_regions(&step.frame)) {
-    refuse_backward_out_of_region(*level);
+    if (level->open_region() && is_accumulating_outside_region(*level)) {
+      refuse_backward_out_of_region(*level);
+    }
     if (aliases) {
       continue;
     }

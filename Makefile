@@ -3,6 +3,8 @@
 TORCH = 2.13.0
 PYTHON = python3
 DEVICE = cpu
+# The first, and how many.
+SEEDS = 0 2000
 
 VENV := .venv-$(TORCH)-$(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
 BIN := $(VENV)/bin
@@ -10,7 +12,7 @@ SWEEP := PYTHONPATH=.:tests $(BIN)/python -m sweeps
 # torch looks for ninja on the PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-threads lint coverage derivatives bench sanitize clean
+.PHONY: demo test test-threads lint coverage derivatives programs bench sanitize clean
 # Two pips must not write to one environment, and timings need the machine to themselves.
 .NOTPARALLEL:
 
@@ -33,10 +35,14 @@ lint: $(VENV)/has-lint
 		-exec $(BIN)/clang-format --dry-run -Werror {} +
 
 coverage: $(VENV)/has-test
-	$(SWEEP) vmap 'vmap(grad)' backward modules $(ARGS)
+	$(SWEEP) vmap 'vmap(grad)' backward modules autocast 'autocast(grad)' $(ARGS)
 
 derivatives: $(VENV)/has-test
-	$(SWEEP) derivatives $(ARGS)
+	$(SWEEP) derivatives outer $(ARGS)
+
+programs: $(VENV)/has-test
+	PYTHONPATH=.:tests $(BIN)/python -m programs $(SEEDS)
+	PYTHONPATH=.:tests $(BIN)/python -m stateful_programs $(SEEDS)
 
 bench: $(VENV)/has-bench
 	mkdir -p build

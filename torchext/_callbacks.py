@@ -15,7 +15,14 @@ from torchext.transforms.autograd.tangents import tangent_from_backward
 from torchext.transforms.batching import loops
 from torchext.transforms.batching.batch import Abandon
 from torchext.transforms.batching.loops import conclude as end_loop
-from torchext.transforms.hooks import function_apply, functional_call, printing, probes, subscript
+from torchext.transforms.hooks import (
+    batched_grads,
+    function_apply,
+    functional_call,
+    printing,
+    probes,
+    subscript,
+)
 
 __all__ = [
     "abandon_run",
@@ -37,7 +44,7 @@ def start() -> None:
     _native.require("transforms")
     C.hook_memory_reads()
     C.hook_seeding()
-    for hook in (function_apply, functional_call, printing, subscript):
+    for hook in (batched_grads, function_apply, functional_call, printing, subscript):
         hook.install()
     # The probes are transforms, and so come here themselves.
     if _compat.TORCH_IS_NEWER and _probed.acquire(blocking=False):

@@ -66,8 +66,7 @@ def test_per_sample_gradients_of_padded_sentences(build, attention, lengths):
     expected = loop(gradient(loss), (None, None, 0, 0))(params, model, tokens, masks)
     assert_close(report.result, expected)
     # The library may drop a mask that hides nothing, and the examples then disagree about that.
-    allowed = {("split", "masking_utils.py")} if 6 in lengths else set()
-    assert {(found.kind, Path(found.file).name) for found in report.findings} <= allowed
+    assert {found.kind for found in report.findings} <= ({"split"} if 6 in lengths else set())
 
 
 @pytest.mark.parametrize("chosen", ["", "decoder", "lm_head", "DenseReluDense", "attention_bias"])

@@ -34,8 +34,8 @@ EXCEPTIONS = [
         "histogram histogramdd _segment_reduce.lengths _segment_reduce.offsets "
         "torch._scaled_mm torch._scaled_mm_v2",
     ),
-    # They read values that differ between examples, so the batch splits.
-    (Verdict.LOOPS, VALUES + GRADIENTS, "item tensor_split"),
+    # It reads values that differ between examples, so the batch splits.
+    (Verdict.LOOPS, VALUES + GRADIENTS, "tensor_split"),
     # So do these, but without a gradient, a loop has results of different shapes and no stack.
     (Verdict.LOOPS, GRADIENTS, "masked_select __getitem__"),
     # torch lacks a formula that one of the compositions needs.
@@ -136,7 +136,7 @@ def test_the_sweep_tells_the_verdicts_apart():
     x = torch.tensor([1.0, -1.0])
     runs = {
         Verdict.VECTORIZED: lambda: torchext.vmap(torch.abs)(x),
-        Verdict.LOOPS: lambda: torchext.vmap(lambda v: v if v > 0 else -v)(x),
+        Verdict.LOOPS: lambda: torchext.vmap(lambda v: v.abs() + v[v > 0].sum() * 0)(x),
         Verdict.RAISES: lambda: torchext.vmap(torch.abs, 1)(x),
         Verdict.WRONG: lambda: x,
     }

@@ -133,8 +133,11 @@ Tensor Fork::widen(const Tensor& tensor, bool side) {
 
 Tensor Fork::merge(const Tensor& if_true, const Tensor& if_false) {
   c10::AutoGradMode recording(true);
-  Tensor merged = at::where(mask_.to(if_true.device()), take_out(if_true, true, false),
-                            take_out(if_false, false, false));
+  // If either source is contiguous the result is, so that `reshape` aliases it wherever it would.
+  const Tensor first = take_out(if_true, true, false);
+  Tensor merged =
+      at::where(mask_.to(if_true.device()), if_false.is_contiguous() ? first.contiguous() : first,
+                take_out(if_false, false, false));
   for (const Tensor* source : {&if_true, &if_false}) {
     examples_.axes[0].level->view_copies.add(merged, *source, keys());
   }

@@ -7,7 +7,9 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
+#include <algorithm>
 #include <list>
+#include <numeric>
 
 #include "transforms/vmap/fresh.h"
 
@@ -24,6 +26,22 @@ constexpr const char* kEscaped = "a tensor from one branch is used where other e
                        "Use torch.autograd.grad or torchext.grad");
 }
 
+// The batch dimension, and then the others from the longest stride to the shortest.
+at::DimVector memory_order(const Operand& operand) {
+  const Tensor& value = operand.value;
+  at::DimVector order(value.dim());
+  std::iota(order.begin(), order.end(), 0);
+  if (operand.batched && order.size() > 2 && value.layout() == at::kStrided &&
+      !value.is_contiguous()) {
+    const c10::SymIntArrayRef strides = value.sym_strides();
+    if (std::ranges::none_of(strides.slice(1), [](const SymInt& stride) { return stride == 0; })) {
+      std::stable_sort(order.begin() + 1, order.end(),
+                       [&](int64_t a, int64_t b) { return strides[a] > strides[b]; });
+    }
+  }
+  return order;
+}
+
 // From one subset to another, of which one is within the other.
 struct Move {
   bool narrows() const { return depth_of(to.get()) > depth_of(from.get()); }
@@ -34,6 +52,19 @@ struct Move {
 
   // The caller is below the level.
   Operand physical(const Operand& operand) const {
+    const at::DimVector order = memory_order(operand);
+    if (std::ranges::is_sorted(order)) {
+      return rows_of(operand);
+    }
+    // The order of the strides decides what later aliases, and which kernels run.
+    at::DimVector back(order.size());
+    for (size_t i = 0; i < order.size(); ++i) {
+      back[order[i]] = i;
+    }
+    return {rows_of({operand.value.permute(order), true}).value.permute(back), true};
+  }
+
+  Operand rows_of(const Operand& operand) const {
     const auto on_its_device = [&](const Tensor& t) { return t.to(operand.value.device()); };
     if (narrows() && !operand.batched) {
       return operand;

@@ -1,6 +1,7 @@
 #include "transforms/vmap/random.h"
 
 #include <ATen/Context.h>
+#include <ATen/DeviceAccelerator.h>
 
 #include "transforms/vmap/loop.h"
 
@@ -39,7 +40,10 @@ at::Generator generator_of(Values arguments) {
       device = argument.toTensor().device();
     }
   }
-  return at::globalContext().defaultGenerator(device && !device->is_meta() ? *device : at::kCPU);
+  // A meta tensor draws nothing, and a fake one may name a device that this machine lacks.
+  const bool exists = device && !device->is_cpu() && at::getAccelerator() == device->type() &&
+                      at::accelerator::deviceCount() > 0;
+  return at::globalContext().defaultGenerator(exists ? *device : at::kCPU);
 }
 
 bool draws(const OperatorHandle& op, Values arguments) {

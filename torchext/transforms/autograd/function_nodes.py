@@ -154,7 +154,7 @@ class Node:
         return run_if_linear(self.cls.__name__, run, grads) if self.summed else run(grads)
 
     def _rejoining(self, backward: Callable[[], list[Any]]) -> list[Any]:
-        """After its vmap, a backward whose examples disagree can run again converted, but no more."""
+        """After its vmap, a backward whose examples disagree can be converted, but no more."""
         ended = [x.level for x in self.between if not x.level.running]
         while True:
             for level in ended:
@@ -169,8 +169,8 @@ class Node:
             if self.converted or not _shortcuts.rejoins or any(x.irreversible_write for x in ended):
                 raise RuntimeError(
                     f"vmap: at {file}:{line} {reason}, and {self.cls.__name__}.backward runs after "
-                    f"the vmap, where the batch cannot be regrouped. {advice}, or give the Function "
-                    "a vmap staticmethod."
+                    f"the vmap, where the batch cannot be regrouped. {advice}, or give the "
+                    "Function a vmap staticmethod."
                 )
             for level in ended:
                 level.undo_writes()

@@ -185,7 +185,7 @@ class _Parts:
             if isinstance(outcome, Disagreement):
                 raise RuntimeError(
                     f"vmap: {outcome.event.problem()}. But it cannot be batched even one example "
-                    "at a time, which its random numbers need. Draw them outside it and pass them in."
+                    "at a time, which its random numbers need. Draw them outside, and pass them."
                 )
             self.results.add([example], outcome)
 

@@ -16,12 +16,16 @@ from torch import Tensor, nn
 from torchext.transforms.rejoining import calls, logs, numbers, varying
 from torchext.transforms.rejoining.branches import with_values
 from torchext.transforms.rejoining.calls import callee, special_method
+from torchext.transforms.rejoining.merging import IN_GRAPH
 from torchext.transforms.rejoining.run import UNBOUND, doubt, new, thread
 from torchext.transforms.rejoining.trust import is_users_python
 from torchext.transforms.rejoining.varying import SCALARS, TENSORS, Differing, Either, Varying
 
 # Python's own handling of these calls none of the user's code.
 _PLAIN = frozenset((*TENSORS, *SCALARS, tuple, torch.Size, ModuleType, FunctionType))
+
+# A merged tensor gives these as its sources would.
+_OF_ANY_TENSOR = frozenset(dir(Tensor)) - IN_GRAPH - {"requires_grad", "__class__"}
 
 # ---- Attributes
 
@@ -44,6 +48,8 @@ def _runs_python(kind: type, name: str) -> bool:
 
 def attribute(owner: Any, name: str) -> Any:
     kind = type(owner)
+    if kind in TENSORS and name not in _OF_ANY_TENSOR and (run := thread.run):
+        run.check_shows(owner, name)
     if kind in _PLAIN or (run := thread.run) is None:
         return getattr(owner, name)
     if kind is Either or kind is Varying:
@@ -100,6 +106,10 @@ class Attributes:
         if is_users_python(setter := getattr(type(found), "__set__", None)):
             return callee(setter)(found, owner, value)
         calls.will_set_attribute(owner)
+        if isinstance(owner, Tensor) and (run := thread.run):
+            if name == "grad":
+                run.partly_reached.pop(id(owner), None)
+            run.check_shows(owner, name)
         if isinstance(owner, Tensor) or (
             isinstance(owner, nn.Module) and name in vars(owner).get("_buffers", ())
         ):
@@ -146,12 +156,15 @@ def item(owner: Any, key: Any) -> Any:
     if (method := special_method(owner, "__getitem__") or _missing(owner, key)) is not None:
         return method(key)
     if isinstance(owner, Tensor):
+        logs.check_unread(run, key)
         return (
             with_values(operator.getitem, owner, _as_index(key), deep=True)
             if run.has_varying
             else owner[key]
         )
     logs.check_item_is_own(run, owner, key)
+    if isinstance(owner, dict):
+        run.check_keys(key)
     if isinstance(owner, list | tuple):
         key = calls.index_in(key)
         if type(key) is Varying and all(isinstance(x, SCALARS) for x in owner):

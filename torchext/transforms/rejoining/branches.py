@@ -44,6 +44,8 @@ class Parting:
         self._ran: dict[bool, tuple[Side, dict[int, Any], list[Any]]] = {}
         self._open: Side | None = None
         self._run.has_forked = True
+        if region is None:
+            self._run.last_fork = fork
         if self._run.rejoined is not None:
             self._site = _call_site.find()
 

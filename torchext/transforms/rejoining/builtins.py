@@ -22,6 +22,7 @@ from torchext.transforms.rejoining.varying import SCALARS, TENSORS, Either, Vary
 
 # Each element of a `tolist()` becomes a `Varying` of its own.
 _MOST_LISTED = 256
+_PARAMETER = torch.nn.Parameter()
 
 
 def _by_method(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -36,6 +37,8 @@ def _by_method(function: Any, *args: Any, **kwargs: Any) -> Any:
     value = calls.number_in(value) if function in (int, float, complex) else value
     if type(value) is Varying:
         return value if function is value.kind else varying.each(function, value)
+    if function is hash and (run := thread.run):
+        run.check_keys(value)
     if function is len and (run := thread.run):
         logs.check_unread(run, value, deep=False)
         return len(value)
@@ -46,6 +49,10 @@ def _about_type(function: Any, value: Any, *rest: Any) -> Any:
     """For a builtin that asks what its first argument is, and not what is in it."""
     if type(value) is Either:
         return with_values(partial(_about_type, function), value, *rest)
+    # Most questions have one answer for a tensor and a parameter.
+    run = thread.run
+    if run and run.copy_of(value) and function(value, *rest) != function(_PARAMETER, *rest):
+        run.check_shows(value, "__class__")
     if type(value) is not Varying:
         return function(value, *rest)
     if value.kind:
@@ -68,6 +75,12 @@ def _over_items(function: Any, *args: Any, **kwargs: Any) -> Any:
             keyed = isinstance(function, type) and issubclass(function, dict)
             given[i] = calls.items_or_mapping(value) if keyed else iterable(value)
     return new(function(*given, **kwargs))
+
+
+def _id(value: Any) -> int:
+    if run := thread.run:
+        run.check_identity(value)
+    return id(value)
 
 
 def _next(iterator: Any, *default: Any) -> Any:
@@ -120,9 +133,15 @@ def _copied(function: Any, original: Any, /, **changes: Any) -> Any:
     return made if made is original else new(made)
 
 
+def _all_new(nested: Any, depth: int) -> Any:
+    for inner in nested if depth > 1 else ():
+        _all_new(inner, depth - 1)
+    return new(nested)
+
+
 def _tolist(tensor: Tensor) -> Any:
     if not C.varies(tensor) or tensor.numel() > _MOST_LISTED:
-        return new(tensor.tolist())
+        return _all_new(tensor.tolist(), tensor.dim())
     return new(list(map(_tolist, tensor))) if tensor.dim() else varying.read(tensor)
 
 
@@ -149,9 +168,9 @@ stand_in(pure, sorted, divmod, pow, format, ascii, ord, chr, issubclass)
 stand_in(calls.output, print, warnings.warn)
 stand_in(_copied, copy.copy, dataclasses.replace)
 stand_in(lambda function, *args, **kwargs: function(*args, **kwargs), slice, super, object, partial)
-stand_in(lambda function, value: with_values(function, value), id)
 calls.STAND_INS |= {
     bool: lambda value=False: flag(value),
+    id: partial(with_values, _id),
     range: _range,
     next: _next,
     sum: _sum,

@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import inspect
 import logging
+import sys
 import types
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -100,6 +101,8 @@ def _method(method: MethodType) -> Any:
     owner = method.__self__
     if isinstance(owner, logging.Logger):
         return partial(output, method)
+    if isinstance(owner, torch.autograd.function.FunctionCtx):
+        doubt(f"calls ctx.{method.__name__}")
     if method.__func__ is not nn.Module.__call__ or not isinstance(owner, nn.Module):
         return MethodType(callee(method.__func__), owner)
     hooks = owner._forward_hooks, owner._forward_pre_hooks, owner._backward_hooks
@@ -109,10 +112,11 @@ def _method(method: MethodType) -> Any:
 
 def _instance(cls: Any, *args: Any, **kwargs: Any) -> Any:
     if issubclass(cls, BaseException):
-        return cls(*varying.first(args), **kwargs)
+        return cls(*varying.first(args), **varying.first(kwargs))
     if cls is types.SimpleNamespace or (issubclass(cls, tuple) and hasattr(cls, "_make")):
         return new(cls(*args, **kwargs))
     if trust.is_trusted(cls) or cls.__module__ in ("torch", "torch._C"):
+        logs.check_unread(thread.run, args)
         return new(numbers.call(cls, args, kwargs))
     if cls.__new__ is object.__new__:
         made = new(object.__new__(cls))
@@ -129,6 +133,10 @@ def _instance(cls: Any, *args: Any, **kwargs: Any) -> Any:
     if generated and not source.converted(init, RUNTIME):
         # `dataclass` wrote it. It only assigns, unless it calls the user's code.
         (partial(unknown, init) if hasattr(cls, "__post_init__") else init)(made, *args, **kwargs)
+        given = set(map(id, (*args, *kwargs.values())))
+        for field in dataclasses.fields(cls):
+            if field.default_factory in CONTAINERS and id(getattr(made, field.name)) not in given:
+                new(getattr(made, field.name))
     elif init is not object.__init__ or cls.__new__ is object.__new__:
         callee(init)(made, *args, **kwargs)
     return made
@@ -138,6 +146,11 @@ def trusted(function: Any, *args: Any, **kwargs: Any) -> Any:
     run, name = thread.run, getattr(function, "__name__", "")
     if name in trust.CHANGE_A_TENSOR and args and isinstance(args[0], Tensor):
         will_change_tensor(args[0], f"calls {name} on")
+    if name.endswith("_hook") and len(args) == 2 and isinstance(args[0], Tensor):
+        return function(args[0], Converted(args[1]))
+    # torch would read it as a number.
+    if isinstance(scale := kwargs.get(key := numbers.scale_of(name)), Tensor):
+        kwargs[key] = scale if scale.requires_grad or scale.dim() else number_in(scale)
     if name in ("vjp", "jvp") and function.__module__.startswith("torchext") and args:
         return function(Converted(args[0]), *args[1:], **kwargs)
     if run is None or not run.has_varying:
@@ -154,7 +167,7 @@ def trusted(function: Any, *args: Any, **kwargs: Any) -> Any:
 def _builtin(run: Run, function: Any) -> Any:
     owner, name = function.__self__, function.__name__
     # The first value that differs may yet be among the arguments. It tells most functions itself.
-    is_quiet = not run.has_varying and name not in numbers.FROM_DATA
+    is_quiet = not run.has_varying and name not in numbers.FROM_DATA and not numbers.scale_of(name)
     if isinstance(owner, Tensor):
         if name in TENSOR_STAND_INS:
             return partial(TENSOR_STAND_INS[name], owner)
@@ -162,6 +175,8 @@ def _builtin(run: Run, function: Any) -> Any:
             return function
         return partial(trusted, getattr(torch._C.TensorBase, name), owner)
     module = getattr(function, "__module__", None) or ""
+    if name in trust.OF_OPTIMIZERS:
+        return function
     if owner is None or type(owner) is types.ModuleType or module.startswith("torchext"):
         if stand_in := STAND_INS.get(function):
             return stand_in
@@ -189,7 +204,8 @@ def _unbound(method: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
 
 def unknown(function: Any, *args: Any, **kwargs: Any) -> Any:
     """For code that may do anything. It gets real values, and all the examples or none."""
-    name = getattr(function, "__qualname__", type(function).__name__)
+    is_bound = type(function) is types.BuiltinFunctionType  # pybind11 mangles the full name.
+    name = getattr(function, "__name__" if is_bound else "__qualname__", type(function).__name__)
     doubt(f"calls {name}, which may change something")
     if not (run := thread.run):
         return function(*args, **kwargs)
@@ -204,7 +220,9 @@ def unknown(function: Any, *args: Any, **kwargs: Any) -> Any:
             advice = "Give it tensors, or compute it with torch operators"
             run.regroup(f"{name} is given an object in which values may differ", advice)
     args, kwargs = varying.only((args, kwargs))
-    return function(*args, **kwargs)
+    # What it returns may keep an iterator, and advance it later.
+    keeps = isinstance(function, type) and issubclass(function, Iterator)
+    return function(*(map(iterable, args) if keeps else args), **kwargs)
 
 
 def _may_hold_differing(value: Any) -> bool:
@@ -213,12 +231,24 @@ def _may_hold_differing(value: Any) -> bool:
     return is_callback or any(True for _ in varying.differing_in((value, inside)))
 
 
+def _has_users_methods(value: Any) -> bool:
+    """Of those that a builtin may call, unconverted."""
+    if isinstance(value, (*TENSORS, *SCALARS, Differing)):
+        return False
+    if isinstance(value, (tuple, *CONTAINERS)):
+        return any(map(_has_users_methods, value))
+    names = "__lt__", "__gt__", "__format__", "__str__", "__float__", "__index__"
+    return any(trust.is_users_python(getattr(type(value), name, None)) for name in names)
+
+
 def pure(function: Any, *args: Any, **kwargs: Any) -> Any:
     """For a builtin that changes nothing, and needs real values."""
     run = thread.run
     assert run
     args = tuple(list(iterable(x)) if isinstance(x, Iterator) else x for x in args)
     logs.check_unread(run, args)
+    if run.region() and not kwargs.get("key") and any(map(_has_users_methods, args)):
+        doubt(f"calls {function.__name__} on an object with methods of its own")
     if kwargs.get("key"):
         kwargs["key"] = Converted(kwargs["key"])
     found = list(varying.differing_in((args, kwargs))) if run.has_varying else []
@@ -250,6 +280,8 @@ def index_in(value: Any) -> Any:
 
 def output(function: Any, *args: Any, **kwargs: Any) -> None:
     """`print` or a logger: once for each example if its arguments differ, and otherwise once."""
+    if kwargs.get("file") not in (None, sys.stdout, sys.stderr):
+        return unknown(function, *args, **kwargs)
     found = list(varying.differing_in(args))
     if Either in map(type, found):
         return with_values(lambda given: output(function, *given, **kwargs), args, deep=True)
@@ -266,6 +298,10 @@ def _of_container(run: Run, method: Any, *args: Any, **kwargs: Any) -> Any:
         if logs.try_to_log(run, owner, *args):
             return None
     logs.check_unread(run, owner, deep=False)
+    if args and (isinstance(owner, dict | set) or name in ("index", "count", "remove")):
+        run.check_keys(args[0])
+        if name == "get" and isinstance(args[0], Differing):
+            return with_values(lambda key: method(key, *args[1:]), args[0])
     if name not in trust.READ_A_CONTAINER or (
         name == "__getitem__" and hasattr(owner, "__missing__")
     ):

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from torchext._call_site import CallSite
 from torchext._native import C
-from torchext.transforms.rejoining import builtins, logs, runtime, varying
+from torchext.transforms.rejoining import builtins, gradients, logs, runtime, varying
 from torchext.transforms.rejoining.merging import holder_of
 from torchext.transforms.rejoining.run import Run, contents, thread
 from torchext.transforms.rejoining.varying import Differing
@@ -129,3 +130,5 @@ def _checkpoint(checkpoint: Any, function: Any, *args: Any, **kwargs: Any) -> An
 
 
 builtins.stand_in(_checkpoint, checkpoint)
+builtins.stand_in(gradients.differentiate, torch.autograd.grad, torch.autograd.backward)
+builtins.stand_in(gradients.differentiate, torch.Tensor.backward)

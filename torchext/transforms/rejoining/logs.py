@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torchext._native import C
 from torchext.transforms.rejoining import varying
 from torchext.transforms.rejoining.run import Log, Run
 
@@ -10,26 +11,51 @@ def try_to_log(run: Run, target: list[Any], entry: Any) -> bool:
     """Returns False, with nothing done, if this is an append like any other."""
     if run.logs is None or run.is_newer(target, run.sides[0]) or not varying.is_data(entry):
         return False
+    if id(target) in run.frozen:
+        return False
     if id(target) not in run.logs:
         # A list that the function also empties or rewrites is its scratch space.
         is_scratch = any(id(target) in side.changes for side in run.sides)
         if is_scratch or not (run.region() or any(True for _ in varying.differing_in(entry))):
             return False
+    _check_is_outermost(run)
     masks = [side.fork.mask for side in run.sides[-1:] if side.fork]
     examples, entries = varying.for_each(entry, run.level.each_example(), *masks)
     if examples.padded:
         return False
     log = run.logs.setdefault(id(target), Log(target, len(target)))
     log.entries.append((run.sides[-1], entries))
+    _freeze(run, entry)
+    # So that every call from now on looks for the log among its arguments.
+    run.has_varying = True
     # For the function itself, which may look at what it has just appended.
     target.append(entry)
     return True
 
 
+def _check_is_outermost(run: Run) -> None:
+    """A list from outside this vmap may belong to each example of an enclosing one."""
+    frame = C.current_frame()
+    while frame and frame.level is not run.level:
+        frame = frame.parent
+    while frame and (frame := frame.parent):
+        if isinstance(frame.level, C.VmapLevel):
+            frame.level.split("an inner vmap appends to a list from outside it", "Return the value")
+
+
+def _freeze(run: Run, entry: Any) -> None:
+    """Each example's entry is a copy, which a later change would miss."""
+    if isinstance(entry, list | dict):
+        run.frozen.add(id(entry))
+    if isinstance(entry, tuple | list | dict):
+        for item in entry.values() if isinstance(entry, dict) else entry:
+            _freeze(run, item)
+
+
 def _refuse_to_read(run: Run) -> None:
     # In a loop it would hold the earlier examples' entries too.
     advice = "Keep what it needs in a variable of its own"
-    run.regroup("the function reads a list from outside that it appends to", advice)
+    run.regroup("the function reads a list from outside that it appends to", advice, alone=True)
 
 
 def check_unread(run: Run | None, value: Any, deep: bool = True) -> None:

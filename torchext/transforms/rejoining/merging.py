@@ -1,6 +1,8 @@
 """The join of a fork: one value from the two that its sides have left. See Note [Rejoining]."""
 
 import copy
+import enum
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -10,11 +12,24 @@ from torch import Tensor
 
 from torchext._native import C
 from torchext.transforms.rejoining import varying
-from torchext.transforms.rejoining.run import NOTHING, UNBOUND, Run, Side, contents, refill
+from torchext.transforms.rejoining.run import (
+    MERGE,
+    NOTHING,
+    UNBOUND,
+    Copy,
+    Run,
+    Side,
+    contents,
+    refill,
+)
 from torchext.transforms.rejoining.varying import SCALARS, TENSORS, Either, Varying
 
 _CONTAINERS = (list, dict, deque, OrderedDict, defaultdict)
 _MOST_OPTIONS = 4
+# These hold nothing that could change.
+_ATOMS = (*SCALARS, bytes, range, enum.Enum, torch.dtype, torch.device)
+# What tells of a tensor's place in autograd's graph.
+IN_GRAPH = frozenset(("grad", "grad_fn", "is_leaf", "retain_grad", "retains_grad", "register_hook"))
 
 
 def holder_of(value: Any) -> Any:
@@ -43,6 +58,8 @@ class Join:
         self._widened: dict[int, tuple[Any, Any]] = {}
         # For each container that was merged, the result.
         self._went_into: dict[int, Any] = {}
+        # Whether a value that we cannot see into may still refer to one of those containers.
+        self._has_opaque = False
 
     def _refuse(self, what: str) -> NoReturn:
         self._fork.split(
@@ -70,7 +87,7 @@ class Join:
         if isinstance(a, set):
             return a if a == b else self._refuse(f"a {name} with other members")
         if isinstance(a, dict):
-            if list(a) != list(b):
+            if _keys(a) != _keys(b):
                 self._refuse(
                     f"a {name} with other {'keys' if isinstance(owner, dict) else 'attributes'}"
                 )
@@ -92,13 +109,30 @@ class Join:
         if (first := holder_of(a)) is None or not (self._is_new(a) or self._is_new(b)):
             return False
         second = holder_of(b)
-        return list(first) == list(second) if isinstance(first, dict) else len(first) == len(second)
+        return _structure(first) == _structure(second)
+
+    def _note_copy(self, made: Tensor, *sources: Tensor) -> None:
+        hides = set(IN_GRAPH) if made.requires_grad else set()
+        for source in sources:
+            earlier = self._run.copy_of(source)
+            hides.update(vars(source), earlier.hides if earlier else ())
+            if source.requires_grad != made.requires_grad:
+                hides.add("requires_grad")
+            if type(source) is not Tensor:
+                hides.add("__class__")
+        gapped = [x for x in sources if not x.is_contiguous()] if len(sources) > 1 else []
+        self._run.copies[id(made)] = Copy(weakref.ref(made), hides, gapped)
+
+    def _merge_tensors(self, a: Tensor, b: Tensor) -> Tensor:
+        merged = self._fork.merge(a, b)
+        if merged.grad_fn:
+            merged.grad_fn.metadata[MERGE] = True  # type: ignore[index]
+        self._note_copy(merged, a, b)
+        return merged
 
     def _merge_alike(self, a: Any, b: Any) -> Any:
         if isinstance(a, Tensor):
-            merged = self._fork.merge(a, b)
-            self._run.copies.add(id(merged))
-            return merged
+            return self._merge_tensors(a, b)
         if isinstance(a, tuple):
             return varying.like(a, list(map(self.merge, a, b)))
         if isinstance(a, (Varying, *SCALARS)):
@@ -113,11 +147,15 @@ class Join:
             self.merge_contents(contents(holder_of(a)), contents(holder_of(b)), a),
         )
         for source in (a, b):
-            self._run.frozen.add(id(source))
+            self._freeze(source)
             earlier = self._went_into.setdefault(id(source), merged)
-            if earlier is not merged or not self._is_new(source) or id(source) in self._widened:
-                self._run.frozen.update((id(merged), id(earlier)))
+            is_held = self._has_opaque or id(source) in self._widened or not self._is_new(source)
+            if is_held or earlier is not merged:
+                self._freeze(merged, earlier)
         return merged
+
+    def _freeze(self, *values: Any) -> None:
+        self._run.frozen.update(id(x) for value in values for x in (value, holder_of(value)))
 
     def _merge_scalars(self, a: Any, b: Any) -> Any:
         if type(a) is type(b) is bool:
@@ -165,7 +203,8 @@ class Join:
         wide = value
         if type(value) in TENSORS:
             wide = self._fork.widen(value, side)
-            self._run.copies.add(id(wide))
+            if wide is not value:
+                self._note_copy(wide, value)
         elif type(value) is Varying:
             wide = Varying(self._fork.widen(value.tensor, side), value.table)
         elif type(value) is Either:
@@ -175,16 +214,25 @@ class Join:
         elif self._is_new(value) and (holder := holder_of(value)) is not None:
             self._widened[id(value)] = value, value
             if id(value) in self._went_into:
-                self._run.frozen.add(id(self._went_into[id(value)]))
+                self._freeze(self._went_into[id(value)])
             held = contents(holder)
             for key in list(held) if isinstance(held, dict) else range(len(held)):
                 held[key] = self._widen(held[key], side)
             refill(holder, held)
-        elif callable(value):
-            # It may be bound to an object that has been merged into another.
-            self._run.frozen.update(map(id, self._went_into.values()))
+        elif not isinstance(value, _ATOMS) and not self._has_opaque:
+            self._has_opaque = True
+            self._freeze(*self._went_into.values())
         self._widened[id(value)] = wide, value
         return wide
+
+
+def _keys(held: dict[Any, Any]) -> list[Any]:
+    return [(type(key), key) for key in held]
+
+
+def _structure(holder: Any) -> tuple[Any, ...]:
+    keys = _keys(holder) if isinstance(holder, dict) else len(holder)
+    return keys, getattr(holder, "maxlen", None), getattr(holder, "default_factory", None)
 
 
 def _looks(tensor: Tensor) -> tuple[Any, ...]:

@@ -28,10 +28,14 @@ _PROMOTING = frozenset(
     rtruediv itruediv true_divide floordiv rfloordiv ifloordiv floor_divide mod rmod imod remainder
     fmod pow rpow ipow eq ne lt le gt ge clamp clip clamp_min clamp_max lerp""".split()  # noqa: SIM905
 )
-# Those that scale their last tensor by a keyword.
-_SCALES = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
+# Those that scale their second tensor by a keyword.
+_SCALES = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value", "addr": "alpha"}
 _FILLED = ("full", "full_like", "new_full")
 FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor", "scalar_tensor")
+
+
+def scale_of(function_name: str) -> str:
+    return _SCALES.get(function_name.strip("_"), "")
 
 
 def _example(number: Any) -> Any:
@@ -97,13 +101,12 @@ def _for_all_at_once(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     name = getattr(function, "__name__", "").strip("_")
     if name in FROM_DATA and next(varying.differing_in((args[:-1], kwargs)), None) is None:
         return _from_data(function, args, kwargs)
-    if type(scale := kwargs.get(_SCALES.get(name, ""))) is Varying and len(args) > 1:
+    if type(scale := kwargs.get(scale_of(name))) is Varying and len(args) > 1:
         rest = {key: x for key, x in kwargs.items() if x is not scale}
-        return (
-            call(function, (args[0], args[1] * scale, *args[2:]), rest)
-            if args[0].is_floating_point()
-            else NotImplemented
-        )
+        if not (args[0].is_floating_point() and isinstance(args[1], Tensor)):
+            return NotImplemented
+        scaled = args[1].to(torch.result_type(args[0], args[1])) * scale  # type: ignore[operator]
+        return call(function, (args[0], scaled, *args[2:]), rest)
     if name in _PROMOTING:
         return _promoting(function, args, kwargs)
     if name == "where" and len(args) == 3 and function is torch.where:

@@ -25,11 +25,7 @@ def _identical(a: Any, b: Any) -> Any:
     if isinstance(a, Differing) or isinstance(b, Differing):
         return with_values(_identical, a, b)
     if a is not b and type(a) is type(b) and (run := thread.run):
-        merged = run.copies if isinstance(a, Tensor) else run.frozen
-        if id(a) in merged or id(b) in merged:
-            run.regroup(
-                "`is` asks about a value that was merged", "Keep a flag that says which it is"
-            )
+        run.check_identity(a, b)
     return a is b
 
 
@@ -39,6 +35,8 @@ def _contains(element: Any, container: Any) -> Any:
     if isinstance(container, Differing):
         return with_values(partial(_contains, element), container)
     container = calls.iterable(container)
+    if (run := thread.run) and not isinstance(element, (*SCALARS, Varying)):
+        run.check_keys(element, *(container if isinstance(container, (tuple, *CONTAINERS)) else ()))
     if (
         type(element) is Varying
         and isinstance(container, tuple | list | set | frozenset | dict | range | str)
@@ -82,6 +80,8 @@ def binary(name: str, a: Any, b: Any) -> Any:
         return result
     if run := thread.run:
         logs.check_unread(run, (a, b))
+        if name in ("eq", "ne") and type(a) is type(b):
+            run.check_keys(a, b)
     if isinstance(a, str) and name == "mod":
         return callee(a.__mod__)(b)
     result = function(a, b)

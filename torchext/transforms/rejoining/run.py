@@ -2,9 +2,12 @@
 
 import itertools
 import threading
+import weakref
 from dataclasses import dataclass, field
 from types import CellType
 from typing import Any, NamedTuple, NoReturn, TypeVar
+
+from torch import Tensor
 
 from torchext._call_site import CallSite
 from torchext._native import C
@@ -24,6 +27,8 @@ class _Marker:
 UNBOUND = _Marker("nothing")
 # In a variable that these examples will never read.
 NOTHING = _Marker("anything")
+# In the metadata of a merged tensor's `grad_fn`.
+MERGE = _Marker("merge")
 
 
 def contents(holder: Any) -> Any:
@@ -93,6 +98,16 @@ class Log:
     entries: list[tuple[Side, list[Any]]] = field(default_factory=list)
 
 
+class Copy(NamedTuple):
+    """A tensor that stands for another in each example."""
+
+    tensor: weakref.ref[Tensor]
+    # The attributes that it cannot give as each example would.
+    hides: set[str]
+    # Sources that `contiguous` would copy. While they live, a write to this one regroups.
+    gapped: list[Tensor]
+
+
 class Run:
     clock = itertools.count()
 
@@ -102,9 +117,11 @@ class Run:
         # When each object that the run made came to be, by id. An object that takes over the id of
         # a dead one is newer still, so there is no need to keep any alive.
         self.born: dict[int, int] = outer.born if outer else {}
-        # The ids of merged tensors; and of merged containers and their sources, where a change to
-        # one would have to reach another.
-        self.copies: set[int] = outer.copies if outer else set()
+        self.copies: dict[int, Copy] = outer.copies if outer else {}
+        # The leaves, by id, whose `.grad` a loop would have left None in some examples.
+        self.partly_reached: dict[int, Tensor] = outer.partly_reached if outer else {}
+        # The ids of containers where a change would have to reach another: those that were merged,
+        # their sources, and a log's entries.
         self.frozen: set[int] = outer.frozen if outer else set()
         # None where appending is a change like any other.
         self.logs: dict[int, Log] | None = None
@@ -112,6 +129,8 @@ class Run:
         self.advanced: dict[int, Side] = outer.advanced if outer else {}
         self.has_varying: bool = bool(outer and outer.has_varying)
         self.has_forked = False
+        # The latest fork of the whole batch.
+        self.last_fork: C.Fork | None = None
         # Where examples have parted and rejoined. None unless someone asks.
         self.rejoined: dict[CallSite, tuple[int, float]] | None = None
         # How to read and write each type's attributes, as far as it has been asked.
@@ -121,6 +140,35 @@ class Run:
         self.born[id(made)] = next(self.clock)
         self.frozen.discard(id(made))
         self.advanced.pop(id(made), None)
+
+    def copy_of(self, value: Any) -> Copy | None:
+        found = self.copies.get(id(value))
+        return found if found and found.tensor() is value else None
+
+    def has_joins(self) -> bool:
+        return bool(self.has_forked or self.copies or (self.outer and self.outer.has_joins()))
+
+    def check_shows(self, tensor: Tensor, name: str) -> None:
+        """Before an attribute of `tensor` is used."""
+        if (found := self.copy_of(tensor)) and name in found.hides:
+            self.regroup(f"`{name}` of a tensor that was merged is used", "Use it in the branch")
+        if name == "grad" and id(tensor) in self.partly_reached and tensor.grad is not None:
+            self.regroup("a `.grad` is None for only some examples", "Use torchext.grad")
+
+    def check_identity(self, *values: Any) -> None:
+        """Before they are told from others by what object they are."""
+        for value in values:
+            if self.copy_of(value) if isinstance(value, Tensor) else id(value) in self.frozen:
+                self.regroup(
+                    "the identity of a value that was merged is used",
+                    "Keep a flag that says which it is",
+                )
+
+    def check_keys(self, *values: Any) -> None:
+        """Before they are hashed or compared: by identity, for tensors and plain objects."""
+        if self.copies or self.frozen:
+            plain = object.__eq__, Tensor.__eq__
+            self.check_identity(*(x for x in values if type(x).__eq__ in plain))
 
     def is_newer(self, value: Any, than: Side) -> bool:
         return self.born.get(id(value), -1) > than.started
@@ -162,9 +210,12 @@ class Run:
         if (side := self.region()) and side.fork and not side.explicit:
             side.fork.split(f"a branch {what}", "Do that before the branch, or after it")
 
-    def regroup(self, reason: str, advice: str) -> NoReturn:
-        if (side := self.region()) and side.fork:
+    def regroup(self, reason: str, advice: str, alone: bool = False) -> NoReturn:
+        if not alone and (side := self.region()) and side.fork:
             side.fork.split(reason, advice)
+        # Examples that agreed there may have nothing to merge, and so stay together.
+        if self.last_fork and not alone:
+            self.last_fork.split(reason, advice)
         self.level.split(reason, advice)
 
 

@@ -42,7 +42,10 @@ def converted(function: FunctionType, runtime: CellType) -> FunctionType | None:
 
 
 def _convert(code: CodeType, namespace: dict[str, Any]) -> CodeType | None:
-    text = "".join(linecache.getlines(code.co_filename, namespace))
+    # Some of Python's own modules, such as `collections.abc`, are frozen but have their file too.
+    is_frozen = code.co_filename.startswith("<frozen ")
+    path = namespace.get("__file__", "") if is_frozen else code.co_filename
+    text = "".join(linecache.getlines(path, namespace))
     flags = code.co_flags & __future__.annotations.compiler_flag
     if not text:
         return None

@@ -227,13 +227,17 @@ class _Expressions(ast.NodeTransformer):
 
     visit_Starred = visit_YieldFrom = _unpacks
 
-    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+    def visit_Assign(self, node: ast.Assign) -> Any:
         self.generic_visit(node)
         if len(node.targets) == 1 and isinstance(node.targets[0], ast.Tuple | ast.List):
             node.value = _call("iterable", node.value)
+            for target in node.targets[0].elts:
+                if isinstance(target, ast.Starred) and isinstance(target.value, ast.Name):
+                    made = ast.Expr(_call("new", _load(target.value.id)))
+                    return [node, ast.copy_location(made, node)]
         return node
 
-    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
         return self.visit_Assign(ast.Assign([node.target], node.value)) if node.value else node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
@@ -361,7 +365,9 @@ class _Statements:
 
     def _branch(self, node: ast.If, live: Live) -> ast.stmt:
         exits, side = _exits([node]), self._expressions.temporary()
-        joined = live if exits - {ast.Return} else Live(live.after, always=live.always)
+        # Under a loop's flag, the examples that skip the branch have left by `break` or `continue`.
+        is_flag = isinstance(node.test, ast.Name) and any(node.test.id in x for x in self._loops)
+        joined = live if is_flag or exits - {ast.Return} else Live(live.after, always=live.always)
         variables = self._variables([*node.body, *node.orelse], joined, self._cleared_by(exits))
         sides = ast.copy_location(
             _call("sides", self._expressions.test(node.test), *variables), node.test
@@ -412,6 +418,7 @@ class _Statements:
         # Any statement inside may be the last to run.
         later = [*node.handlers, *node.orelse, *node.finalbody] if isinstance(node, ast.Try) else []
         inside = live._replace(always=frozenset().union(liveness.used(*later), *live))
+        cleared = sorted(self._cleared_by(_exits([node])))
         if isinstance(node, ast.With):
             node.items = [self._expressions.visit(item) for item in node.items]
         else:
@@ -421,13 +428,21 @@ class _Statements:
             for handler in node.handlers:
                 handler.body = [ast.Expr(_call("caught")), *self.block(handler.body, inside)]
         node.body = self.block(node.body, inside)
-        return node
+        if not cleared:
+            return node
+        # An exception from `__exit__` or `finally` cancels a `return` or `break` that is under way.
+        cancel = ast.ExceptHandler(None, None, [*(_assign(x, True) for x in cleared), ast.Raise()])
+        return ast.Try([node], [cancel], [], [])
 
 
 def _can_fork(function: ast.FunctionDef) -> bool:
-    """A generator would yield inside a region, and the others have exits that flags cannot copy."""
+    """A generator would yield inside a region, and the others have exits that flags cannot copy.
+
+    After a join, a variable that only some examples have assigned raises no `NameError`.
+    """
     return not any(
         isinstance(node, (*_YIELDS, ast.Match, ast.TryStar))
+        or (isinstance(node, ast.Name) and node.id in ("NameError", "UnboundLocalError"))
         or (isinstance(node, ast.Try) and node.finalbody and _exits(node.finalbody))
         for node in walk_scope(function.body)
     )

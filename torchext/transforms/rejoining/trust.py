@@ -22,6 +22,9 @@ _OPERATORS = ("torch", "torch._C._nn", "torch._C._linalg", "torch._C._fft", "tor
 # The rest of torch's C that a branch may call: questions, and the switch of grad mode.
 _QUESTIONS = ("is_", "_is_", "get_", "_get_", "_has_", "_are_", "_log_api", "_set_grad_enabled")
 
+# `torch.optim` switches the compiler off and on around each step, and asks for the device.
+OF_OPTIMIZERS = ("set_eval_frame", "_accelerator_getAccelerator")
+
 # These change what a tensor is, for all the examples that have it.
 CHANGE_A_TENSOR = frozenset(
     """requires_grad_ detach_ retain_grad register_hook register_post_accumulate_grad_hook

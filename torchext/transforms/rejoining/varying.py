@@ -224,7 +224,11 @@ def first(value: Any) -> Any:
     """As the first example has it, for the message of an error."""
 
     def pick(x: Any) -> Any:
-        return x.values()[0] if type(x) is Varying else first(x.options[pick(x.which)])
+        if type(x) is not Varying:
+            return first(x.options[pick(x.which)])
+        # If the error is caught, each example must see its own.
+        C.examples_of([x.tensor]).note_error()
+        return x.values()[0]
 
     return substituted(value, pick)
 

@@ -1,0 +1,116 @@
+"""Autograd that converted code calls, through a graph with joins in it. See Note [Rejoining].
+
+A merged tensor is a node of its own, where a loop has one of its sources. That shows in two ways: a
+gradient with respect to it misses the other uses of the source, and a leaf that only some examples
+reach gets zeros in the rest, where a loop leaves None.
+"""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+
+from torchext.transforms.rejoining import calls
+from torchext.transforms.rejoining.run import MERGE, Run, thread
+
+# What a join may put between a merged tensor and a source.
+_MOVES = ("WidenBackward", "NarrowBackward", "CloneBackward0")
+
+
+def _listed(given: Any) -> list[Any]:
+    if isinstance(given, Tensor | GradientEdge):
+        return [given]
+    return list(given.values() if isinstance(given, dict) else given or ())
+
+
+def _nodes(given: list[Any]) -> list[Node]:
+    edges = (get_gradient_edge(x) if getattr(x, "requires_grad", False) else x for x in given)
+    return [edge.node for edge in edges if isinstance(edge, GradientEdge)]
+
+
+def _children(node: Node) -> list[Any]:
+    return [child for child, _ in node.next_functions]
+
+
+def _is_merge(node: Node) -> bool:
+    if node.name() != "WhereBackward0":
+        return False
+    is_marked = MERGE in node.metadata  # type: ignore[operator]
+    # The other kind is a branch's write to a tensor from before it.
+    return is_marked or any(x and x.name() == "WidenBackward" for x in _children(node))
+
+
+def _below(roots: list[Node], without: Node | None = None) -> Iterator[Node]:
+    """Each node after its children."""
+    seen = {None, without}
+    waiting = [(root, False) for root in roots]
+    while waiting:
+        node, is_ready = waiting.pop()
+        if is_ready:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            waiting += [(node, True), *((child, False) for child in _children(node))]
+
+
+def _sources(merge: Node) -> set[Node]:
+    found, waiting = set(), _children(merge)
+    while waiting:
+        if (node := waiting.pop()) and node not in found:
+            found.add(node)
+            waiting += _children(node) if node.name() in _MOVES or _is_merge(node) else ()
+    return found
+
+
+def _reached(roots: list[Node], targets: list[Node]) -> dict[Node, bool]:
+    """The targets that some examples reach, and for each whether all do. With none, the leaves."""
+    bits = {node: 1 << i for i, node in enumerate(dict.fromkeys(targets))}
+    by_all: dict[Node | None, int] = {None: 0}
+    for node in _below(roots):
+        if not targets and hasattr(node, "variable"):
+            bits[node] = 1 << len(bits)
+        by_all[node] = own = bits.get(node, 0)
+        below = [by_all[child] for child in _children(node)]
+        for mask in [below[0] & below[1]] if _is_merge(node) else below:
+            by_all[node] = own = own | mask
+    return {
+        node: any(by_all[root] & bit for root in roots)
+        for node, bit in bits.items()
+        if node in by_all
+    }
+
+
+def _check(run: Run, outputs: Any, inputs: Any, gives: str) -> None:
+    roots, inputs = _nodes(_listed(outputs)), _listed(inputs)
+    for tensor in inputs:
+        if run.copy_of(tensor) and (merge := tensor.grad_fn):
+            run.check_shows(tensor, "requires_grad")
+            if gives == "grad" or not _sources(merge).isdisjoint(_below(roots, without=merge)):
+                run.regroup(
+                    "a gradient is taken with respect to a tensor that was merged",
+                    "Compute the loss after the branch, from that tensor alone",
+                )
+    if gives == "zeros":
+        return
+    for node, by_all in _reached(roots, _nodes(inputs)).items():
+        leaf = getattr(node, "variable", None)
+        if not by_all and (gives == "None" or leaf is None):
+            run.regroup(
+                "a gradient is None for only some examples",
+                "Pass materialize_grads=True, or use torchext.grad",
+            )
+        if leaf is not None and gives == "grad" and not by_all and leaf.grad is None:
+            run.partly_reached[id(leaf)] = leaf
+
+
+def differentiate(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """For `grad` and both forms of `backward`."""
+    if (run := thread.run) and run.has_joins():
+        given = inspect.signature(function).bind(*args, **kwargs).arguments
+        unused = "zeros" if given.get("materialize_grads") else "None"
+        gives = unused if function is torch.autograd.grad else "grad"
+        _check(run, next(iter(given.values())), given.get("inputs"), gives)
+    return calls.trusted(function, *args, **kwargs)

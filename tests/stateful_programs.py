@@ -241,12 +241,13 @@ def build(seed):
 
 
 def trial(seed, rejoining=True):
-    """Raises AssertionError on a difference. Returns "invalid", "regrouped" or "whole"."""
+    """Asserts that they agree. Returns "invalid", "refused", "regrouped" or "whole"."""
     text, func, log, nest = build(seed)
     generator = torch.Generator().manual_seed(seed)
     w, x = (torch.randn(shape, generator=generator) for shape in ((3,), (12, 3, 3)))
+    given = w.clone(), x.clone()  # A program may write to its arguments.
     try:
-        want = NESTS[nest](PLAIN, func)(w, x)
+        want = NESTS[nest](PLAIN, func)(*given)
     except (RuntimeError, NotImplementedError, AssertionError, ValueError, OverflowError):
         return "invalid"
     logged, log[:] = sorted(log), []
@@ -254,10 +255,12 @@ def trial(seed, rejoining=True):
         try:
             report = torchext.explain(NESTS[nest](OURS, func))(w, x)
         except Exception as error:
+            if isinstance(error, RuntimeError) and "cannot be undone" in str(error):
+                return "refused"
             raise AssertionError(f"seed {seed}, {nest}: {error!r}\n{text}") from error
     assert_close(
-        report.result,
-        want,
+        (report.result, w, x),
+        (want, *given),
         rtol=1e-7,
         atol=1e-7,
         equal_nan=True,

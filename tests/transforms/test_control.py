@@ -188,6 +188,19 @@ def test_results_of_other_shapes_regroup(may_loop):
     check_map(lambda x: cond(x[0] > 0, lambda: x[:2], lambda: x).sum(), rows(12))
 
 
+def test_an_inner_vmap_writes_to_what_only_some_outer_examples_alias(may_loop):
+    def func(sign, x):
+        total = torch.ones(3)
+        first = cond(sign > 0, lambda: total[0], lambda: sign)
+        total += x
+        return first
+
+    def nested(vmap):
+        return vmap(vmap(func, (None, 0)), (0, None))(torch.tensor([1.0, -1.0]), torch.arange(3.0))
+
+    assert_close(nested(vmap), nested(loop))
+
+
 def test_an_error_that_the_caller_catches_is_one_examples(may_loop):
     def func(x):
         try:

@@ -120,3 +120,15 @@ def test_a_write_through_a_row_under_functionalize(nest, may_loop):
 
     matrices, rows = torch.zeros(12, 3, 3), torch.arange(12) % 3
     assert_close(nest(func)(matrices, rows), loop(func)(matrices, rows))
+
+
+def test_an_inner_vmap_writes_through_an_outer_examples_row(may_loop):
+    def func(i, j):
+        matrix = torch.zeros(3, 3)
+        matrix[i][j] = 1.0
+        return matrix
+
+    def nested(vmap):
+        return vmap(vmap(func, (None, 0)), (0, None))(torch.arange(3), torch.arange(2))
+
+    assert_close(nested(vmap), nested(loop))

@@ -191,6 +191,10 @@ void prepare_write(const Step& step, VmapLevel& level, const Dependence& depende
                 "`, a tensor from outside the mapped function that all examples share. Create "
                 "it inside the function, pass it as a mapped argument (for BatchNorm "
                 "statistics: stack the buffers), or use the out-of-place operator.");
+    // The levels below will see a write to new memory, of which they know no copies.
+    for (const Frame* below = step.frame.parent.get(); below; below = below->parent.get()) {
+      below->level->written_above(target);
+    }
     if (!gain_batch_dimension(*wrapper, step.frame, level.size_of(dependence.subset))) {
       level.splitter.split("a tensor whose memory is shared gets per-example values",
                            kWriteToClone);

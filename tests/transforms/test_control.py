@@ -201,6 +201,23 @@ def test_an_inner_vmap_writes_to_what_only_some_outer_examples_alias(may_loop):
     assert_close(nested(vmap), nested(loop))
 
 
+@pytest.mark.parametrize(
+    "change",
+    [torch.Tensor.t_, torch.Tensor.detach_, lambda y: setattr(y, "data", y.detach() * 3)],
+    ids=["t_", "detach_", "data"],
+)
+def test_a_tensor_is_rebound_that_only_some_examples_alias(change, may_loop):
+    def func(x):
+        y = x * 1
+        alias = cond(x[0, 0] > 0, lambda: y, lambda: y * 2)
+        change(y)
+        return (alias[0] * x[1]).sum()
+
+    x = rows(4, 3)
+    x[:, 0, 0] = torch.tensor([1, -1, 1, -1])
+    assert_close(vmap(grad(func))(x), loop(gradient(func))(x))
+
+
 def test_an_error_that_the_caller_catches_is_one_examples(may_loop):
     def func(x):
         try:

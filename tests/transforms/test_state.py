@@ -95,6 +95,16 @@ def test_data_cannot_carry_a_tensor_out():
         vmap(lambda x: setattr(outside, "data", x))(torch.ones(2, 3))
 
 
+def test_a_view_follows_a_foreach_write_to_its_base():
+    def func(x):
+        y = x * 1
+        row = y[0]
+        torch._foreach_add_([y], [y * 2])
+        return row.sum()
+
+    assert_close(grad(func)(torch.ones(2, 2)), gradient(func)(torch.ones(2, 2)))
+
+
 def test_threads_do_not_disturb_each_other(define):
     barrier = threading.Barrier(8, timeout=60)
     opaque = define("opaque(Tensor x) -> Tensor", lambda x: x.detach().clone())

@@ -13,6 +13,13 @@ bool answer_yes(const OperatorHandle& op, Stack& stack) {
   return true;
 }
 
+// A copy may stand for this very tensor. See Note [Copies for views].
+void will_rebind(const Tensor& tensor) {
+  for (const Frame* frame = current_frame(); frame; frame = frame->parent.get()) {
+    frame->level->written_above(tensor);
+  }
+}
+
 // `a.data = b` copies b's fields into a, which is sound only between wrappers of one level.
 bool can_take_data(const OperatorHandle& op, Stack& stack) {
   const Values pair = arguments_of(op, stack);
@@ -29,6 +36,7 @@ bool can_take_data(const OperatorHandle& op, Stack& stack) {
               "torchext: `.data =` cannot move a tensor into or out of a transform. Use "
               "functional_call to swap parameters, or copy_() to change their values.");
   to->level()->will_replace_data(*to);
+  will_rebind(pair[0].toTensor());
   return answer_yes(op, stack);
 }
 
@@ -45,9 +53,13 @@ bool detach_in_place(const OperatorHandle& op, Stack& stack) {
   if (!wrapper) {
     return false;
   }
+  const auto is_tracked = [](const Tensor& t) { return t.requires_grad() || has_tangent(t); };
+  if (any_layer(self, is_tracked)) {
+    will_rebind(self);
+  }
   // torch's kernel only edits this level's metadata.
   op.redispatchBoxed(DispatchKeySet(keys::kLevelAutograd), &stack);
-  if (!any_layer(self, [](const Tensor& t) { return t.requires_grad() || has_tangent(t); })) {
+  if (!any_layer(self, is_tracked)) {
     return true;  // As for every `torch.tensor()`, which must not become a view.
   }
   const Tensor detached = self.detach();

@@ -11,8 +11,9 @@ Back::Back(const Step& step) : step_(step) {
   if (schema.is_view() && arguments[schema.viewed].isTensor()) {
     viewed_ = arguments[schema.viewed].toTensor();
   }
-  if (!schema.aten) {
-    // A custom operator may have no kernel that counts its writes.
+  if (!schema.aten ||
+      std::ranges::any_of(schema.written, [&](int i) { return arguments[i].isList(); })) {
+    // A custom operator may have no kernel that counts its writes, and `_foreach_add_` has none.
     step.for_each_written([&](const Tensor& target, int) {
       if (Wrapper* wrapper = step.ours(target)) {
         wrapper->bump_version();
@@ -54,6 +55,10 @@ bool reshape_by_viewing(const Step& step) {
   Wrapper* wrapper = step.ours(self);
   if (!wrapper || !twin || !Operator::of(*twin).schema.is_view()) {
     return false;
+  }
+  // Its copy may stand for this very tensor. See Note [Copies for views].
+  for (const Frame* frame = &step.frame; frame; frame = frame->parent.get()) {
+    frame->level->written_above(self);
   }
   step.level.back(Step(*twin, step.stack, step.frame));
   const Wrapper& view = *step.ours(step.stack.back().toTensor());

@@ -105,6 +105,20 @@ def test_a_view_follows_a_foreach_write_to_its_base():
     assert_close(grad(func)(torch.ones(2, 2)), gradient(func)(torch.ones(2, 2)))
 
 
+@pytest.mark.parametrize("reshape", [torch.Tensor.t_, lambda y: y.unsqueeze_(0)])
+@pytest.mark.parametrize("of_base", [True, False])
+def test_a_view_is_replayed_after_a_reshape_in_place(reshape, of_base):
+    def func(x):
+        base = x * 1
+        view = base[1:]
+        reshape(base if of_base else view)
+        view[0].mul_(3)
+        return view.sin().sum() + base[0].sum()
+
+    x = torch.randn(3, 3)
+    assert_close(grad(func)(x), gradient(func)(x))
+
+
 def test_threads_do_not_disturb_each_other(define):
     barrier = threading.Barrier(8, timeout=60)
     opaque = define("opaque(Tensor x) -> Tensor", lambda x: x.detach().clone())

@@ -95,6 +95,16 @@ def test_data_cannot_carry_a_tensor_out():
         vmap(lambda x: setattr(outside, "data", x))(torch.ones(2, 3))
 
 
+def test_data_cannot_replace_an_enclosing_derivatives_history():
+    def func(x):
+        y = x * 1
+        y.data = y * 3
+        return y
+
+    with pytest.raises(RuntimeError, match="derivatives taken outside"):
+        vmap(func)(torch.ones(2, 3, requires_grad=True))
+
+
 def test_a_view_follows_a_foreach_write_to_its_base():
     def func(x):
         y = x * 1

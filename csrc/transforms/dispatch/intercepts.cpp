@@ -13,6 +13,10 @@ bool answer_yes(const OperatorHandle& op, Stack& stack) {
   return true;
 }
 
+bool is_tracked(const Tensor& tensor) {
+  return tensor.requires_grad() || has_tangent(tensor);
+}
+
 // A copy may stand for this very tensor. See Note [Copies for views].
 void will_rebind(const Tensor& tensor) {
   for (const Frame* frame = current_frame(); frame; frame = frame->parent.get()) {
@@ -36,6 +40,10 @@ bool can_take_data(const OperatorHandle& op, Stack& stack) {
               "torchext: `.data =` cannot move a tensor into or out of a transform. Use "
               "functional_call to swap parameters, or copy_() to change their values.");
   to->level()->will_replace_data(*to);
+  // torch keeps a's history. At the levels below, it would be replaced by b's.
+  TORCH_CHECK(!any_layer(to->inner(), is_tracked) && !any_layer(from->inner(), is_tracked),
+              "torchext: `.data =` would change the derivatives taken outside this transform. Use "
+              "`.data.copy_()`, or assign a new tensor to the variable.");
   will_rebind(pair[0].toTensor());
   return answer_yes(op, stack);
 }
@@ -53,7 +61,6 @@ bool detach_in_place(const OperatorHandle& op, Stack& stack) {
   if (!wrapper) {
     return false;
   }
-  const auto is_tracked = [](const Tensor& t) { return t.requires_grad() || has_tangent(t); };
   if (any_layer(self, is_tracked)) {
     will_rebind(self);
   }

@@ -95,6 +95,40 @@ def test_data_cannot_carry_a_tensor_out():
         vmap(lambda x: setattr(outside, "data", x))(torch.ones(2, 3))
 
 
+def test_data_cannot_replace_an_enclosing_derivatives_history():
+    def func(x):
+        y = x * 1
+        y.data = y * 3
+        return y
+
+    with pytest.raises(RuntimeError, match="derivatives taken outside"):
+        vmap(func)(torch.ones(2, 3, requires_grad=True))
+
+
+def test_a_view_follows_a_foreach_write_to_its_base():
+    def func(x):
+        y = x * 1
+        row = y[0]
+        torch._foreach_add_([y], [y * 2])
+        return row.sum()
+
+    assert_close(grad(func)(torch.ones(2, 2)), gradient(func)(torch.ones(2, 2)))
+
+
+@pytest.mark.parametrize("reshape", [torch.Tensor.t_, lambda y: y.unsqueeze_(0)])
+@pytest.mark.parametrize("of_base", [True, False])
+def test_a_view_is_replayed_after_a_reshape_in_place(reshape, of_base):
+    def func(x):
+        base = x * 1
+        view = base[1:]
+        reshape(base if of_base else view)
+        view[0].mul_(3)
+        return view.sin().sum() + base[0].sum()
+
+    x = torch.randn(3, 3)
+    assert_close(grad(func)(x), gradient(func)(x))
+
+
 def test_threads_do_not_disturb_each_other(define):
     barrier = threading.Barrier(8, timeout=60)
     opaque = define("opaque(Tensor x) -> Tensor", lambda x: x.detach().clone())

@@ -549,6 +549,18 @@ def test_torchs_vectorized_jacobian(strategy, no_loop):
     assert_close(vmap(jacobian)(x), loop(jacobian)(x))
 
 
+def test_code_that_cannot_be_converted_runs_on_groups_that_agree(may_loop):
+    no_source = eval("lambda x: x.sin()")
+
+    def func(x):
+        y = x * 2 if x[0] > 0 and len(x) else x
+        return no_source(y)
+
+    x = torch.randn(64, 3, dtype=D)
+    check_map(func, x)
+    assert [finding.alone for finding in explain(vmap(func))(x).findings] == [0]
+
+
 def test_examples_that_agreed_at_the_last_fork_stay_together(may_loop):
     (finding,) = [
         x for x in explain(vmap(tensor_id))(torch.randn(64, 3, dtype=D)).findings if not x.rejoined

@@ -71,6 +71,8 @@ class Manner:
     records: bool = False
     # Set by the run: whether converting it made any difference.
     has_parted: bool = False
+    # Set by the run: whether it was given up at code that cannot be converted.
+    is_stuck: bool = False
 
 
 @dataclass(slots=True)
@@ -146,7 +148,7 @@ class Batch:
             attempt.discard()
             raise
         finally:
-            manner.has_parted = attempt.has_parted
+            manner.has_parted, manner.is_stuck = attempt.has_parted, attempt.is_stuck
         for site, (count, seconds) in attempt.keep().items():
             cause = "the examples take different paths"
             loops.report(loops.Event("split", cause, site, "They rejoin", rejoined=count), seconds)

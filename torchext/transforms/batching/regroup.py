@@ -107,9 +107,13 @@ class _Parts:
         if outcome is None or (isinstance(outcome, Disagreement) and _shortcuts.rejoins):
             if outcome is not None:
                 outcome.level.rewind_generators()
-            self._converted = True
+            plain = outcome
             outcome = batch.run(leaves, size, self._seeds, manner := Manner(converted=True))
-            _remember(batch.func, manner.has_parted)
+            self._converted = not manner.is_stuck
+            _remember(batch.func, manner.has_parted and self._converted)
+            if manner.is_stuck and plain and isinstance(outcome, Disagreement):
+                # The groups run as written, so they are those of the first disagreement.
+                outcome.keys, outcome.places = plain.keys, plain.places
         if isinstance(outcome, Outputs):
             # A symbolic size must not be counted out.
             return self.results.add(examples or (), outcome)
@@ -150,6 +154,9 @@ class _Parts:
                 continue
             manner = Manner(self._converted, on_copies=True)
             outcome = self._batch.run(leaves, len(group), self._seeds, manner)
+            if manner.is_stuck and isinstance(outcome, Disagreement):
+                self._converted = False
+                outcome = self._batch.run(leaves, len(group), self._seeds, Manner(on_copies=True))
             if isinstance(outcome, Outputs):
                 self.results.add(group, outcome)
             else:

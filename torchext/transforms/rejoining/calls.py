@@ -92,6 +92,7 @@ def _python(run: Run, function: FunctionType) -> Any:
     name = function.__qualname__
     # It could not tell a number or None that it finds in an object from a value that differs.
     if run.has_varying:
+        run.is_stuck = True
         run.regroup(f"{name} is called, which cannot be converted", "Define it in a file")
     run.doubt(f"calls {name}, which cannot be converted")
     return function
@@ -218,6 +219,7 @@ def unknown(function: Any, *args: Any, **kwargs: Any) -> Any:
             run.will_change(value, value)
         if run.has_varying and not isinstance(value, Differing) and _may_hold_differing(value):
             advice = "Give it tensors, or compute it with torch operators"
+            run.is_stuck = True
             run.regroup(f"{name} is given an object in which values may differ", advice)
     args, kwargs = varying.only((args, kwargs))
     # What it returns may keep an iterator, and advance it later.

@@ -37,6 +37,11 @@ class Attempt:
         """Whether it has done anything that the function as written would not have."""
         return self._run.has_forked or self._run.has_varying
 
+    @property
+    def is_stuck(self) -> bool:
+        """Whether regrouping should do without conversion. Inside converted code it cannot."""
+        return self._run.is_stuck and self._run.outer is None
+
     def call_mapped(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For the whole of a mapped function, whose logs can be given each example's entries."""
         if self._run.outer is None:

@@ -129,6 +129,8 @@ class Run:
         self.advanced: dict[int, Side] = outer.advanced if outer else {}
         self.has_varying: bool = bool(outer and outer.has_varying)
         self.has_forked = False
+        # It was given up at code that cannot be converted, which every rerun would meet too.
+        self.is_stuck = False
         # The latest fork of the whole batch.
         self.last_fork: C.Fork | None = None
         # Where examples have parted and rejoined. None unless someone asks.

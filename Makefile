@@ -12,7 +12,7 @@ SWEEP := PYTHONPATH=.:tests $(BIN)/python -m sweeps
 # torch looks for ninja on the PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-threads lint coverage derivatives programs bench sanitize clean
+.PHONY: demo test test-threads lint coverage derivatives architectures programs bench sanitize clean
 # Two pips must not write to one environment, and timings need the machine to themselves.
 .NOTPARALLEL:
 
@@ -40,11 +40,16 @@ coverage: $(VENV)/has-test
 derivatives: $(VENV)/has-test
 	$(SWEEP) derivatives outer $(ARGS)
 
+architectures: $(VENV)/has-test
+	PYTHONPATH=. $(BIN)/python tests/sweeps/architectures.py $(ARGS)
+
 programs: $(VENV)/has-test
 	PYTHONPATH=.:tests $(BIN)/python -m programs $(SEEDS)
 	PYTHONPATH=.:tests $(BIN)/python -m stateful_programs $(SEEDS)
 
+# BackPACK asks for torchvision, which it does not use here, and which may not fit this torch.
 bench: $(VENV)/has-bench
+	$(BIN)/python -m pip install --quiet --no-deps backpack-for-pytorch
 	mkdir -p build
 	$(BIN)/python benchmarks/run.py --device $(DEVICE) --chart build/bench-$(DEVICE).png $(ARGS)
 

@@ -97,3 +97,62 @@ def _register_transformer(peer: str, target: float | None) -> None:
 
 _register_transformer("Opacus", 1)
 _register_transformer("plain gradient", None)
+
+
+class Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(*_normed(width, width, 1), nn.ReLU(), *_normed(width, width, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(x + self.body(x))
+
+
+def _normed(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.GroupNorm(8, outputs)]
+
+
+def _resnet() -> nn.Module:
+    layers: list[nn.Module] = []
+    for inputs, width, stride in ((3, 32, 1), (32, 64, 2), (64, 128, 2), (128, 256, 2)):
+        layers += [*_normed(inputs, width, stride), nn.ReLU(), Residual(width)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, 10))
+
+
+@workload("Clipping, GroupNorm ResNet 32-64-128-256, 32 images of 32x32, against Opacus")
+def resnet(scale: int = 1) -> Contest:
+    model, x = _resnet(), torch.randn(32 * scale, 3, 32, 32)
+    contest = clipping(model, x, "Opacus", 1)
+    # One ReLU that rounds to the other side of zero moves a gradient by this much.
+    contest.tolerance = 1e-2
+    return contest
+
+
+class Llama(nn.Module):
+    """Classifies rows of tokens that are padded with zeros."""
+
+    def __init__(self) -> None:
+        from transformers import LlamaConfig, LlamaModel
+
+        super().__init__()
+        sizes = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4}
+        self.body = LlamaModel(LlamaConfig(vocab_size=8000, num_hidden_layers=2, **sizes))
+        self.head = nn.Linear(256, 10)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        mask = tokens != 0
+        hidden = self.body(tokens, attention_mask=mask.long(), use_cache=False).last_hidden_state
+        return self.head((hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+
+
+def _register_llama(peer: str, target: float) -> None:
+    @workload(f"Clipping, Llama of 2 layers of 256, 32 rows padded to 32, against {peer}")
+    def build(scale: int = 1) -> Contest:
+        lengths = torch.randint(8, 32, (32 * scale, 1))
+        lengths[0] = 32
+        tokens = torch.randint(1, 8000, (32 * scale, 32)) * (torch.arange(32) < lengths)
+        return clipping(Llama(), tokens, peer, target)
+
+
+_register_llama("plain gradient", 1 / 1.6)
+_register_llama("Opacus", 1)

@@ -39,8 +39,7 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     tokenizer.pad_token = tokenizer.eos_token
     model = AutoModelForCausalLM.from_pretrained(MODEL).eval()
-    # The model takes another path for a sentence with no padding, which would split the batch.
-    batch = tokenizer(SENTENCES, padding="max_length", max_length=16, return_tensors="pt")
+    batch = tokenizer(SENTENCES, padding=True, return_tensors="pt")
     tokens, masks = batch["input_ids"], batch["attention_mask"]
     params = {name: param.detach() for name, param in model.named_parameters()}
 

@@ -22,7 +22,7 @@ PYTHON_PARTS = [
     {"_compiler", "_shortcuts"},
     {"_scopes", "lazy"},
     {"transforms/value", "amp", "autograd_fallback"},
-    {"transforms/rejoining"},
+    {"transforms/rejoining", "transforms/factors"},
     {"transforms/batching"},
     {"transforms/autograd"},
     {"transforms"},

@@ -44,6 +44,14 @@ def test_the_adaptive_solver_matches_its_loop(tmp_path):
     assert (tmp_path / "plot.png").stat().st_size > 0
 
 
+def test_influence_finds_images_of_the_predicted_digit(tmp_path):
+    printed = run("-c", _RUNNER.format("influence.py"), tmp_path / "plot.png")
+    helpful, harmful = map(int, re.findall(r"(\d+)% of the most", printed))
+    # Chance gives 10%.
+    assert helpful >= 50 and harmful <= 5
+    assert (tmp_path / "plot.png").stat().st_size > 0
+
+
 def test_private_training_learns():
     assert number_in("private_training.py", r"accuracy ([\d.]+)% at epsilon [1-9]\.") >= 85
 

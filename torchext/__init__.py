@@ -15,6 +15,7 @@ from torchext.rules.registry import register_vmap
 from torchext.transforms.batching.loops import loop_fallback
 from torchext.transforms.clipping import clipped_grad
 from torchext.transforms.control import cond, while_loop
+from torchext.transforms.example_grads import ExampleGrads, example_grads
 from torchext.transforms.forward import jvp
 from torchext.transforms.functionalize import functionalize
 from torchext.transforms.jacobians import hessian, jacfwd, jacrev
@@ -23,12 +24,14 @@ from torchext.transforms.reverse import grad, grad_and_value, vjp
 from torchext.transforms.vmap import vmap
 
 __all__ = [
+    "ExampleGrads",
     "amp",
     "autocast",
     "autograd_fallback_mode",
     "clipped_grad",
     "cond",
     "debug",
+    "example_grads",
     "explain",
     "functional_call",
     "functionalize",

@@ -2,6 +2,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/bindings.h"
+#include "transforms/autograd/graph_inputs.h"
 #include "transforms/functionalize/level.h"
 #include "transforms/ops/call.h"
 #include "transforms/value/layers.h"
@@ -56,6 +57,8 @@ void bind_wrappers(py::module_& m) {
   m.def("memory_identity", raising([](const Tensor& tensor) {
           return reinterpret_cast<uintptr_t>(memory_identity(tensor));
         }));
+  m.def("graph_inputs", raising(graph_inputs));
+  m.def("cut_at_inputs", raising(cut_at_inputs));
   m.def("check_history", raising([](FunctionalizeLevel& level, const Tensor& tensor) {
           level.check_history(tensor);
         }));

@@ -411,3 +411,23 @@ def test_an_encoder_on_its_fast_path():
     with torch.no_grad():
         check_map(lambda x: layer(x, src_key_padding_mask=padding), torch.randn(3, 2, 3, 4))
         check_map(lambda x: layer.self_attn(x, x, x), torch.randn(3, 2, 3, 4))
+
+
+def by_expert(counts):
+    """Where the groups of 8 rows end."""
+    return torch.cat([counts.sort().values, counts.new_full((1,), 8)]).int()
+
+
+# The shapes of the two matrices: rows, the sum, or columns are divided among three experts.
+@pytest.mark.parametrize("shapes", [((8, 4), (3, 4, 12)), ((4, 8), (8, 12)), ((3, 12, 4), (4, 8))])
+def test_grouped_products(shapes):
+    def f(a, b, counts):
+        return torch._grouped_mm(
+            a.float().contiguous(), b.float().contiguous(), by_expert(counts)
+        ).sin()
+
+    def whole(shape):
+        # The kernel has no float64. Sums of these are exact in any order.
+        return lambda: torch.randint(-3, 4, shape).float()
+
+    check_every_mix(f, *map(whole, shapes), lambda: torch.randint(9, (2,)))

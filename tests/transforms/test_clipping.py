@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import torchext
 from torchext import clipped_grad, functional_call, grad, vmap
-from torchext.transforms.batching.deferred import Deferred
-from torchext.transforms.batching.factored import Factored
+from torchext.transforms.factors.deferred import Deferred
+from torchext.transforms.factors.factored import Factored
 
 pytestmark = pytest.mark.usefixtures("no_loop")
 
@@ -94,10 +94,8 @@ LINEAR_MAPS = {
 
 @pytest.mark.parametrize("use", LINEAR_MAPS.values(), ids=LINEAR_MAPS)
 def test_a_linear_map_is_never_built_however_it_is_written(use, built, monkeypatch):
-    summed, weighted_sum = [], Factored._sum_from_factors
-    monkeypatch.setattr(
-        Factored, "_sum_from_factors", lambda *a: summed.append(1) or weighted_sum(*a)
-    )
+    summed, weighted_sum = [], Factored.weighted_sum
+    monkeypatch.setattr(Factored, "weighted_sum", lambda *a: summed.append(1) or weighted_sum(*a))
     check(lambda p, x: use(p["w"], x).sin().sum(), {"w": randn(8, 9)}, randn(5, 2, 9))
     assert summed == [1] and (5, 8, 9) not in built
 
@@ -293,3 +291,61 @@ def test_the_sum_has_a_derivative_beside_an_example_with_no_gradient():
     xs[0] = 0
     clipped = clipped_grad(lambda w, x: (w @ x).sin().sum(), 1.0, (None, 0))
     assert torch.autograd.gradcheck(lambda w: clipped(w, xs), (w,), check_forward_ad=True)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 2])
+def test_a_bound_for_each_tensor(chunk_size, each_way):
+    def loss(p, x):
+        return ((p["w"] @ x) * p["b"]).sin().sum(), {"first": x[0]}
+
+    params, xs = {"w": randn(8, 9), "b": randn(8)}, randn(5, 9)
+    bounds = {"b": torch.tensor(2.0), "w": 3}
+    grads = loop(gradient(lambda p, x: loss(p, x)[0]), (None, 0))(params, xs)
+    norms = {name: g.flatten(1).norm(dim=1) for name, g in grads.items()}
+    options = {"chunk_size": chunk_size, "return_details": True, "has_aux": True}
+    clipped = clipped_grad(loss, bounds, (None, 0), **options)
+    for _ in range(2):
+        scales = {name: (bounds[name] / norms[name]).clamp(max=1) for name in grads}
+        want = {name: torch.tensordot(scales[name], g, 1) for name, g in grads.items()}
+        assert_close(clipped(params, xs), (want, norms, *loop(loss, (None, 0))(params, xs)))
+        bounds["b"].mul_(0.1)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 2])
+@pytest.mark.parametrize("bad", [torch.inf, torch.nan])
+def test_nonfinite(bad, chunk_size, each_way):
+    def loss(p, x):
+        return F.linear(x, p["w"], p["b"]).square().sum()
+
+    def clipped(nonfinite):
+        return clipped_grad(loss, 1, (None, 0), chunk_size=chunk_size, nonfinite=nonfinite)
+
+    params, xs = {"w": randn(8, 9), "b": randn(8)}, randn(5, 9)
+    xs[3, 0] = bad
+    assert clipped("propagate")(params, xs)["w"].isnan().any()
+    assert_close(clipped("drop")(params, xs), by_loop(loss, 1, params, xs[[0, 1, 2, 4]])[0])
+    assert_close(clipped("error")(params, xs[:3]), by_loop(loss, 1, params, xs[:3])[0])
+    assert message_of(clipped("error"), params, xs) == (
+        "RuntimeError: clipped_grad: the gradient of example 3 is not finite. "
+        'Pass nonfinite="drop" to leave such examples out.'
+    )
+
+
+def test_bad_bounds():
+    def message(max_norm, **options):
+        return message_of(
+            lambda: clipped_grad(lambda p, x: p["w"] * x, max_norm, (None, 0), **options)(
+                {"w": randn()}, randn(2)
+            )
+        )
+
+    bounds = {"v": 1}, {"w": -1}, torch.ones(2), torch.zeros(())
+    assert_expected_inline(
+        "\n".join([*map(message, bounds), message(1, nonfinite="skip")]),
+        """\
+ValueError: clipped_grad: max_norm must be one bound, or have the structure of the first argument. It lacks ['w'].
+ValueError: clipped_grad: max_norm['w'] must be a positive number, not -1
+ValueError: clipped_grad: max_norm must be a positive number, or a real tensor with no dimensions, but is a float32 tensor of shape [2]
+RuntimeError: clipped_grad: max_norm must be positive
+ValueError: clipped_grad: nonfinite must be one of "propagate", "drop", "error", not 'skip'""",
+    )

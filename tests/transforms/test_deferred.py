@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import torchext
 from torchext import clipped_grad, grad, vmap
-from torchext.transforms.batching.factored import Factored
+from torchext.transforms.factors.factored import Factored
 
 pytestmark = pytest.mark.usefixtures("no_loop")
 

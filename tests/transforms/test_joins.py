@@ -8,7 +8,7 @@ import contextlib
 import functools
 import io
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 
 import pytest
 import torch
@@ -357,6 +357,20 @@ def dataclass_branch(x):
     return state.items[0]
 
 
+@dataclass
+class Finished:
+    value: torch.Tensor
+    doubled: InitVar[bool]
+
+    def __post_init__(self, doubled):
+        if doubled:
+            self.value = self.value * 2
+
+
+def dataclass_that_finishes_itself(x):
+    return Finished(x, bool(x[0] > 0)).value
+
+
 def star_args(x):
 
     def f(*a):
@@ -508,7 +522,7 @@ UNSEEN = [
     *(tee_chain, unbound),
 ]
 TOGETHER = [
-    *(factory_list, factory_list_read, dataclass_branch, star_args),
+    *(factory_list, factory_list_read, dataclass_branch, dataclass_that_finishes_itself, star_args),
     *(dict_key_1, dict_get),
     *(hook_state, cancelled_return, break_liveness, break_liveness_with),
     *(alpha_int, alpha_tensor, addr_alpha, descent),

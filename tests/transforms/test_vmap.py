@@ -226,3 +226,18 @@ def test_a_nested_tensor_cannot_be_mapped():
         message_of(vmap(lambda rows: rows), ragged),
         """ValueError: vmap: cannot map rows, which is a nested tensor. Pad it with to_padded_tensor, or put None in in_dims to leave it unmapped.""",
     )
+
+
+def test_any_mapping_is_a_container():
+    class Encoding(collections.UserDict):
+        pass
+
+    class Odd(collections.UserDict):
+        def __init__(self):
+            super().__init__(x=x)
+
+    x = torch.randn(3, 2)
+    doubled = vmap(lambda given: type(given)({"y": given["x"] * 2}))(Encoding(x=x))
+    assert type(doubled) is Encoding
+    assert_close(doubled["y"], x * 2)
+    assert "Odd(a_dict) does not make another" in message_of(vmap(len), Odd())

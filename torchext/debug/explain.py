@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torchext.transforms.batching import loops
@@ -25,6 +25,15 @@ class Finding:
     alone: int = 0
 
 
+@dataclass
+class BuiltGradients:
+    """A parameter whose per-example gradients `example_grads` or `clipped_grad` had to build."""
+
+    parameter: str
+    cause: str
+    bytes: int = 0
+
+
 @dataclass(repr=False)
 class Report:
     """What the function returned, how long it took, and its findings, costliest first."""
@@ -32,10 +41,27 @@ class Report:
     result: Any
     seconds: float
     findings: list[Finding]
+    built: list[BuiltGradients] = field(default_factory=list)
 
     def __repr__(self) -> str:
+        return "\n".join([*self._on_findings(), *self._on_gradients()])
+
+    def _on_gradients(self) -> list[str]:
+        if not self.built:
+            return []
+        by_cause: dict[str, list[BuiltGradients]] = {}
+        for each in self.built:
+            by_cause.setdefault(each.cause, []).append(each)
+        lines = [f"Built {_bytes_of(self.built)} of per-example gradients:"]
+        for cause, group in by_cause.items():
+            more = f" and {len(group) - 3} more" if len(group) > 3 else ""
+            names = ", ".join(each.parameter for each in group[:3])
+            lines.append(f"  {_bytes_of(group)} because {cause}: {names}{more}")
+        return lines
+
+    def _on_findings(self) -> list[str]:
         if not self.findings:
-            return f"Ran in {self.seconds * 1e3:.1f} ms, fully vectorized."
+            return [f"Ran in {self.seconds * 1e3:.1f} ms, fully vectorized."]
         together = all(finding.rejoined for finding in self.findings)
         verdict = "vectorized, with branches" if together else "not fully vectorized"
         lines = [f"Ran in {self.seconds * 1e3:.1f} ms, {verdict}:"]
@@ -54,12 +80,18 @@ class Report:
             )
             if not finding.rejoined:
                 lines.append(f"    {finding.advice}.")
-        return "\n".join(lines)
+        return lines
+
+
+def _bytes_of(built: list[BuiltGradients]) -> str:
+    total = sum(each.bytes for each in built)
+    return f"{total / 1e6:,.1f} MB" if total >= 1e5 else f"{total:,} bytes"
 
 
 def explain(func: Callable[..., Any]) -> Callable[..., Report]:
     """Returns a function that runs `func` and reports what looped or split, in place of warning.
 
+    It also lists the per-example gradients that `example_grads` or `clipped_grad` built.
     The time of a split is that of its joins, or of the reruns that it caused. No time is in two
     findings.
     """
@@ -69,10 +101,15 @@ def explain(func: Callable[..., Any]) -> Callable[..., Report]:
 class Explained(Transformed):
     def __call__(self, *args: Any, **kwargs: Any) -> Report:
         findings: dict[Any, Finding] = {}
+        built: dict[Any, BuiltGradients] = {}
         # When each event began, and how long it took, unless it lay inside a later one.
         counted: list[tuple[float, float]] = []
 
         def observe(event: loops.Event, seconds: float) -> None:
+            if event.kind == "built":
+                key = event.parameter, event.cause
+                built.setdefault(key, BuiltGradients(*key)).bytes += event.bytes
+                return
             first = Finding(
                 event.kind, event.cause, *event.site, event.advice, rejoined=bool(event.rejoined)
             )
@@ -92,4 +129,5 @@ class Explained(Transformed):
         finally:
             restore()
         costliest_first = sorted(findings.values(), key=lambda finding: -finding.seconds)
-        return Report(result, time.perf_counter() - started, costliest_first)
+        largest_first = sorted(built.values(), key=lambda each: -each.bytes)
+        return Report(result, time.perf_counter() - started, costliest_first, largest_first)

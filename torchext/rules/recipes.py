@@ -15,6 +15,7 @@ from torchext.rules import (  # noqa: F401 (importing a family registers it)
     deferring,
     derivatives,
     embedding,
+    grouped,
     linalg,
     losses,
     normalization,

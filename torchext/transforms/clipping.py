@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable
 from numbers import Real
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -12,136 +12,199 @@ from torch import Tensor
 from torchext import _errors
 from torchext._compiler import eagerly
 from torchext._scopes import check_choice
-from torchext.transforms.batching.deferred import Deferred
-from torchext.transforms.batching.factored import Factored
-from torchext.transforms.batching.norms import row_norms
-from torchext.transforms.batching.snapshots import copying_on_write
-from torchext.transforms.reverse import Gradient
+from torchext.transforms.autograd.recomputed import with_history
+from torchext.transforms.batching.joining import Examples
+from torchext.transforms.example_runs import ExampleRun, Outcome, OverExamples
+from torchext.transforms.factors.norms import is_watched, total_norms
+from torchext.transforms.factors.per_example import PerExample, norms_of
 from torchext.transforms.value import trees
-from torchext.transforms.value.base import Transformed, check_chunk_size
-from torchext.transforms.vmap import RANDOMNESS, Mapped, Randomness
+from torchext.transforms.value.base import describe
+from torchext.transforms.vmap import Randomness
+
+Nonfinite = Literal["propagate", "drop", "error"]
+Bound = float | Tensor
 
 
 def clipped_grad(
     func: Callable[..., Any],
-    max_norm: float,
+    max_norm: Any,
     in_dims: Any,
     *,
     chunk_size: int | None = None,
     randomness: Randomness = "error",
     return_details: bool = False,
+    has_aux: bool = False,
+    nonfinite: Nonfinite = "propagate",
 ) -> Callable[..., Any]:
     """Returns a function that sums per-example gradients, each of L2 norm at most `max_norm`.
 
-    The gradient is with respect to the first argument, has its structure, and its norm is taken
-    over all of it.
+    The gradient is with respect to the first argument, and has its structure.
 
     Args:
         func: Takes the shared first argument and one example, and returns that example's loss.
+        max_norm: A number, or a tensor that holds one at each call, for the norm over all of the
+            first argument. Or a tree of those, like the first argument, for each of its tensors.
         in_dims: As for `vmap`, with None for the first argument.
         chunk_size, randomness: As for `vmap`.
         return_details: Return `(gradient, norms, losses)`, with each example's norm before
-            clipping and its loss.
+            clipping and its loss. The norms are a tree if `max_norm` is.
+        has_aux: `func` returns `(loss, aux)`. The stacked `aux` is returned last.
+        nonfinite: Whether an example whose gradient holds an inf or a NaN makes the sum NaN
+            (`"propagate"`), is left out (`"drop"`), or raises (`"error"`).
     """
-    return ClippedGradient(func, max_norm, in_dims, chunk_size, randomness, return_details)
+    return ClippedGradient(
+        func, max_norm, in_dims, chunk_size, randomness, return_details, has_aux, nonfinite
+    )
 
 
-class ClippedGradient(Transformed):
-    _mapped: Mapped
-    _max_norm: float
-    _return_details: bool
-
+class ClippedGradient(OverExamples):
     def __init__(
         self,
         func: Callable[..., Any],
-        max_norm: float,
+        max_norm: Any,
         in_dims: Any,
         chunk_size: int | None,
         randomness: Randomness,
         return_details: bool,
+        has_aux: bool,
+        nonfinite: Nonfinite,
     ) -> None:
-        super().__init__("clipped_grad", func)
-        if isinstance(max_norm, bool) or not isinstance(max_norm, Real) or not max_norm > 0:
-            raise _errors.ValueError(
-                f"clipped_grad: max_norm must be a positive number, not {max_norm!r}"
-            )
-        if not isinstance(in_dims, tuple | list) or not in_dims or in_dims[0] is not None:
-            raise _errors.ValueError(
-                "clipped_grad: in_dims must be a tuple that starts with None, for the argument "
-                f"that all examples share, as in (None, 0, 0). It is {in_dims!r}."
-            )
-        check_choice("clipped_grad", "randomness", randomness, RANDOMNESS)
-        check_chunk_size("clipped_grad", chunk_size)
-        gradient = Gradient("clipped_grad", func, 0, has_aux=False, with_value=True, deferred=True)
-        self._mapped = Mapped(gradient, in_dims, 0, randomness, chunk_size)
-        self._max_norm = float(max_norm) if max_norm <= sys.float_info.max else math.inf
+        super().__init__("clipped_grad", func, in_dims, has_aux, randomness, chunk_size)
+        check_choice("clipped_grad", "nonfinite", nonfinite, get_args(Nonfinite))
+        bounds, structure = trees.flatten(max_norm)
+        bounds = list(map(_checked_bound, bounds, trees.paths(structure, "max_norm")))
+        self._max_norm = trees.unflatten(structure, bounds)
         self._return_details = return_details
+        self._nonfinite = nonfinite
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The first release pickled its `vmap`, which holds these.
+        if mapped := state.pop("_mapped", None):
+            state |= {x: vars(mapped)[x] for x in ("_in_dims", "_randomness", "_chunk_size")}
+        vars(self).update({"_has_aux": False, "_nonfinite": "propagate"} | state)
 
     @eagerly
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        total: list[Tensor] = []
-        norms, losses = [], []
-        inputs = self._mapped_inputs(args)
-        with copying_on_write([x for x, _ in inputs]):
-            for grads, chunk_losses in self._mapped.chunks(args, kwargs):
-                leaves, structure = trees.flatten(grads)
-                del grads
-                dtypes = [leaf.dtype for leaf in leaves]
-                with torch._C._DisableAutocast():
-                    sums, chunk_norms = self._clip_and_sum(leaves, chunk_losses)
-                total = [a + b for a, b in zip(total, sums)] if total else sums
-                norms.append(chunk_norms)
-                losses.append(chunk_losses)
-        gradient = trees.unflatten(structure, [x.to(dtype) for x, dtype in zip(total, dtypes)])
-        return (gradient, torch.cat(norms), torch.cat(losses)) if self._return_details else gradient
+        run = ExampleRun(self, args, kwargs)
+        bounds = self._bounds_for(run.structure)
+        total = _Total(bounds, self._nonfinite)
+        outcome = run.run(total.add, in_instalments=True)
+        results = self._results(total, outcome, run.structure)
+        if (repeat := outcome.again) is None:
+            return results
 
-    def _mapped_inputs(self, args: tuple[Any, ...]) -> list[tuple[Any, int]]:
-        try:
-            leaves, dims, _ = trees.flatten_beside(args[1:], tuple(self._mapped._in_dims[1:]))
-        except trees.Mismatch:
-            return []  # vmap will say what is wrong.
-        return [(leaf, dim) for leaf, dim in zip(leaves, dims) if dim is not None]
+        def again() -> Any:
+            total = _Total(bounds, self._nonfinite)
+            return self._results(total, repeat(total.add), run.structure)
 
-    def _clip_and_sum(self, grads: list[Tensor], losses: Tensor) -> tuple[list[Tensor], Tensor]:
-        double = any(grad.dtype in (torch.float64, torch.complex128) for grad in grads)
-        dtype = torch.float64 if double else torch.float32
-        shapes = [grad.shape[1:] for grad in grads]
-        values = [_value_of(grad) for grad in grads]
-        grads.clear()
-        columns = [_norms(value, dtype).to(losses.device, dtype) for value in values]
-        norms = row_norms(torch.stack(columns or [torch.zeros_like(losses, dtype=dtype)], 1))
-        scales = _scales(norms, self._max_norm)
+        inputs = outcome.inputs + trees.tensors_in(bounds)
+        return with_history("clipped_grad", results, again, inputs)
+
+    def _bounds_for(self, structure: trees.Structure) -> Bound | list[Bound]:
+        bounds = self._max_norm
+        if not isinstance(bounds, Bound):
+            bounds = trees.flatten_like(bounds, structure)
+        if bounds is None:
+            raise _errors.ValueError(
+                "clipped_grad: max_norm must be one bound, or have the structure of the first "
+                f"argument. {trees.difference(structure, trees.flatten(self._max_norm)[1])}"
+            )
+        if tensors := trees.tensors_in(bounds):
+            least = torch.stack([x.detach().to(tensors[0].device) for x in tensors]).min()
+            torch._assert_async(least > 0, "clipped_grad: max_norm must be positive")
+        return bounds
+
+    def _results(self, total: "_Total", outcome: Outcome, structure: trees.Structure) -> Any:
+        results = [trees.unflatten(structure, total.sums())]
+        if self._return_details:
+            norms = total.norms()
+            if isinstance(self._max_norm, Bound):
+                whole = norms[0] if norms else torch.zeros_like(outcome.losses, dtype=torch.float32)
+                results += [whole, outcome.losses]
+            else:
+                results += [trees.unflatten(structure, norms), outcome.losses]
+        if self._has_aux:
+            results.append(outcome.aux)
+        return tuple(results) if len(results) > 1 else results[0]
+
+
+def _checked_bound(bound: Any, path: str) -> Bound:
+    if isinstance(bound, Tensor):
+        if bound.dim() or bound.is_complex() or bound.dtype is torch.bool:
+            raise _errors.ValueError(
+                f"clipped_grad: {path} must be a positive number, or a real tensor with no "
+                f"dimensions, but is {describe(bound)}"
+            )
+        return bound
+    if isinstance(bound, bool) or not isinstance(bound, Real) or bound <= 0 or bound != bound:
+        raise _errors.ValueError(f"clipped_grad: {path} must be a positive number, not {bound!r}")
+    return float(bound) if bound <= sys.float_info.max else math.inf
+
+
+class _Total:
+    """The clipped sum of the gradients that have been added, and their norms."""
+
+    def __init__(self, bounds: Bound | list[Bound], nonfinite: Nonfinite) -> None:
+        self._bounds = bounds
+        self._nonfinite = nonfinite
+        self._sums: list[Tensor] = []
+        self._dtypes: list[torch.dtype] = []
+        self._order: list[int] = []
+        self._norms: list[list[Tensor]] = []
+
+    def add(self, grads: list[PerExample], examples: Examples | None) -> None:
+        if not grads:
+            return
+        norms, bounds = norms_of(grads), self._bounds
+        if not isinstance(bounds, list):
+            norms, bounds = [total_norms(norms)], [bounds]
+        kept = self._kept(norms, examples)
+        scales = [_scales(each, bound, kept) for each, bound in zip(norms, bounds)]
+        self._order += examples or ()
+        self._norms.append(norms)
+        self._dtypes = [grad.dtype for grad in grads]
+        sums = []
         # Popped, so that each gradient is freed once it has been used.
-        sums = [_weighted_sum(values.pop(), scales).view(shape) for shape in reversed(shapes)]
-        return sums[::-1], norms
+        while grads:
+            part = grads.pop().weighted_sum(scales[len(grads) % len(scales)], kept)
+            sums.append(self._sums.pop() + part if self._sums else part)
+        self._sums = sums[::-1]
+
+    def sums(self) -> list[Tensor]:
+        return [total.to(dtype) for total, dtype in zip(self._sums, self._dtypes)]
+
+    def norms(self) -> list[Tensor]:
+        """For each bound, in the examples' order."""
+        columns = [torch.cat(column) for column in zip(*self._norms)]
+        if self._order == sorted(self._order):
+            return columns
+        places = torch.tensor(self._order).argsort()
+        return [column[places] for column in columns]
+
+    def _kept(self, norms: list[Tensor], examples: Examples | None) -> Tensor | None:
+        """None for all of the examples."""
+        if self._nonfinite == "propagate":
+            return None
+        finite = torch.stack([each.to(norms[0].device) for each in norms]).isfinite().all(0)
+        if self._nonfinite == "drop":
+            return finite
+        advice = 'Pass nonfinite="drop" to leave such examples out.'
+        if is_watched() or finite.is_meta:
+            torch._assert_async(finite.all(), f"clipped_grad: a gradient is not finite. {advice}")
+        elif bad := (~finite).nonzero()[:, 0].tolist():
+            example = examples[bad[0]] if examples else bad[0]
+            raise RuntimeError(
+                f"clipped_grad: the gradient of example {example} is not finite. {advice}"
+            )
+        return None
 
 
-def _value_of(grad: Tensor) -> Factored | Tensor:
-    """Its factors if it still has them; otherwise an ordinary tensor."""
-    if isinstance(grad, Deferred):
-        if (value := grad.factored()) is not None:
-            return value
-        grad = grad.build()
-    return grad
-
-
-def _rows(grad: Tensor, dtype: torch.dtype) -> Tensor:
-    flat = grad.flatten(1) if grad.dim() > 1 else grad[:, None]
-    return flat.to(torch.promote_types(flat.dtype, dtype))
-
-
-def _norms(value: Factored | Tensor, dtype: torch.dtype) -> Tensor:
-    return value.norms() if isinstance(value, Factored) else row_norms(_rows(value, dtype))
-
-
-def _scales(norms: Tensor, max_norm: float) -> Tensor:
-    within = norms <= (max_norm if max_norm <= torch.finfo(norms.dtype).max else math.inf)
+def _scales(norms: Tensor, bound: Bound, kept: Tensor | None) -> Tensor:
+    if isinstance(bound, Tensor):
+        bound = bound.to(norms)
+    elif bound > torch.finfo(norms.dtype).max:
+        bound = math.inf
+    within = norms <= bound
     # The inner `where` keeps a norm of 0 out of the quotient, whose derivative would be NaN.
-    return torch.where(within, 1, max_norm / torch.where(within, 1, norms))
-
-
-def _weighted_sum(value: Factored | Tensor, weights: Tensor) -> Tensor:
-    if isinstance(value, Factored):
-        return value.weighted_sum(weights)
-    rows = _rows(value, weights.dtype)
-    return weights.to(rows) @ rows
+    scales = torch.where(within, 1, bound / torch.where(within, 1, norms))
+    return scales if kept is None else torch.where(kept.to(norms.device), scales, 0)

@@ -101,18 +101,18 @@ class Gradient(Derivative):
         has_aux: bool,
         *,
         with_value: bool = False,
-        deferred: bool = False,
     ) -> None:
         super().__init__(name, func, argnums, has_aux)
         self._with_value = with_value
-        self._deferred = deferred
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # The first release pickled no `_with_value`.
         vars(self).update({"_with_value": state["_name"] != "grad"} | state)
 
-    @eagerly
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def record(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Differentiated, Recording, Tensor]:
+        """Runs the function. The last result is the cotangent of its output."""
         inputs = Differentiated(self._name, self._func, args, self._argnums, keep_stand_ins=True)
         recording = Recording(self._name, self._func, inputs, kwargs, self._has_aux)
         output = recording.output
@@ -123,13 +123,14 @@ class Gradient(Derivative):
                 "return extras with has_aux=True, or use jacrev or vjp."
             )
         value = recording.peel(output)
-        seed = torch.ones((), dtype=value.dtype, device=value.device)
-        grads = recording.pull_back([output], [seed], False, deferred=self._deferred)
-        if self._deferred:
-            # The caller only reads them.
-            gradient = inputs.shaped(grads)
-        else:
-            gradient = inputs.shaped_results(grads, recording.inputs)
+        return inputs, recording, torch.ones((), dtype=value.dtype, device=value.device)
+
+    @eagerly
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs, recording, seed = self.record(args, kwargs)
+        output = recording.output
+        grads = recording.pull_back([output], [seed], False)
+        gradient = inputs.shaped_results(grads, recording.inputs)
         if not (self._with_value or self._has_aux):
             return gradient
         extras = recording.aux

@@ -1,7 +1,7 @@
 """`vmap`: checks the arguments, runs the function in a level, and stacks what it returns."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 from torch import Tensor
@@ -72,13 +72,9 @@ class Mapped(Transformed):
 
     @eagerly
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return regroup.run(self._batch(args, kwargs), self._chunk_size)
+        return regroup.run(self.batch(args, kwargs), self._chunk_size)
 
-    def chunks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
-        """The result for each chunk in turn, for a caller that reduces them."""
-        return regroup.run_each_chunk(self._batch(args, kwargs), self._chunk_size)
-
-    def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+    def batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         try:
             leaves, dims, structure = trees.flatten_beside(args, self._in_dims)
         except trees.Mismatch as error:

@@ -14,7 +14,7 @@ from torchext.transforms.autograd.differentiated import (
     Differentiated,
     split_aux,
 )
-from torchext.transforms.batching import deferral
+from torchext.transforms.factors import deferral
 from torchext.transforms.value import trees
 from torchext.transforms.value.results import taken_out
 from torchext.transforms.value.stand_ins import built, when_built
@@ -126,7 +126,7 @@ class Recording:
             )
             # A deferred value could not be differentiated.
             grads = backward() if create_graph else deferral.run_backward(backward, deferred)
-        self.reached_inputs = any(grad is not None for grad in grads)
+        self.reached = [grad is not None for grad in grads]
         found = [
             torch.zeros_like(self.peel(leaf)) if grad is None else self.peel(grad)
             for leaf, grad in zip(self._inputs, grads)

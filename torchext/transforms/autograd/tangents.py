@@ -32,7 +32,7 @@ def transpose(
     seeds: list[Any] = [tangents[i] for i in used]
     pushed = recording.pull_back([grads[i] for i in used], seeds, retain_graph=False)
     # A gradient that ignores the incoming one must be zero, or it was computed out of sight.
-    unseen = [i for i in used if not (recording.reached_inputs and recording.depends(grads[i]))]
+    unseen = [i for i in used if not (any(recording.reached) and recording.depends(grads[i]))]
     if unseen:
         probed = backward([_uneven_like(output) for output in outputs])
         if any(grad is not None and grad.any() for grad in (probed[i] for i in unseen)):

@@ -1,6 +1,6 @@
 """Puts the results of a batch's parts back in the examples' order."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,8 +20,9 @@ class Results:
     def add(self, examples: Examples, outputs: Outputs) -> None:
         self._done.append((examples, outputs))
 
-    def add_alone(self, examples: Examples, each: list[Outputs]) -> None:
+    def add_alone(self, examples: Examples, each: Iterable[Outputs]) -> None:
         """For outputs that have no batch dimension."""
+        each = list(each)
         first = each[0]
         if None not in first.dims and all(x.structure == first.structure for x in each):
             columns = list(zip(*(x.leaves for x in each)))

@@ -14,9 +14,9 @@ Mode = Literal["warn", "allow", "error"]
 
 @dataclass
 class Event:
-    """One operator that looped, or one split of the batch."""
+    """One operator that looped, one split of the batch, or one parameter's gradients, built."""
 
-    kind: Literal["loop", "split"]
+    kind: Literal["loop", "split", "built"]
     cause: str
     site: _call_site.CallSite
     advice: str
@@ -24,6 +24,9 @@ class Event:
     # For a split: how often it rejoined, or else how many examples ran alone.
     rejoined: int = 0
     alone: int = 0
+    # For built gradients.
+    parameter: str = ""
+    bytes: int = 0
 
     def problem(self) -> str:
         if self.kind == "loop":

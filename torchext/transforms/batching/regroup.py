@@ -45,12 +45,17 @@ def run(batch: Batch, chunk_size: int | None) -> Any:
     return parts.results.joined().placed()
 
 
-def run_each_chunk(batch: Batch, chunk_size: int | None) -> Iterator[Any]:
-    seeds = C.Seeds() if batch.randomness == "same" else None
+def run_into(
+    results: Results, batch: Batch, chunk_size: int | None, in_levels: bool
+) -> Iterator[None]:
+    """Adds each part's outputs to `results`, and pauses after each chunk.
+
+    With `in_levels`, an example that must run by itself does so in a level if it can.
+    """
+    parts = _Parts(batch, C.Seeds() if batch.randomness == "same" else None, results, in_levels)
     for examples, leaves in _chunks(batch, chunk_size):
-        parts = _Parts(batch, seeds)
         parts.run_chunk(examples, leaves)
-        yield parts.results.joined().placed()
+        yield
 
 
 def _chunks(batch: Batch, chunk_size: int | None) -> Iterator[tuple[Examples | None, list[Any]]]:
@@ -88,12 +93,19 @@ def _remember(func: Any, parts: bool) -> None:
 
 
 class _Parts:
-    def __init__(self, batch: Batch, seeds: C.Seeds | None) -> None:
+    def __init__(
+        self,
+        batch: Batch,
+        seeds: C.Seeds | None,
+        results: Results | None = None,
+        in_levels: bool = False,
+    ) -> None:
         self._batch = batch
         self._seeds = seeds
         self._converted = _starts_converted(batch)
         self._runs_to_spare = 0
-        self.results = Results()
+        self._in_levels = in_levels
+        self.results = results or Results()
 
     def run_chunk(
         self, examples: Examples | None, leaves: list[Any], first: Disagreement | None = None
@@ -162,17 +174,31 @@ class _Parts:
             else:
                 self._runs_to_spare -= 1
                 self._regroup(group, leaves, outcome, left)
-        self._run_alone(sorted(alone))
+        # A value is sure to agree in a level of one example. What else splits would do so again.
+        self._run_alone(sorted(alone), self._in_levels and split.keys is not None)
         return len(alone)
 
-    def _run_alone(self, examples: Examples) -> None:
+    def _run_alone(self, examples: Examples, in_levels: bool) -> None:
         batch = self._batch
         if batch.randomness == "same":
             # Only a level rewinds the generators.
-            self._run_in_levels(examples, None)
-        elif examples:
-            each = list(map(batch.run_alone, slicing.singles(batch, examples, keep_dim=False)))
+            return self._run_in_levels(examples, None)
+        if in_levels:
+            examples = self._try_in_levels(examples)
+        if examples:
+            each = map(batch.run_alone, slicing.singles(batch, examples, keep_dim=False))
             self.results.add_alone(examples, each)
+
+    def _try_in_levels(self, examples: Examples) -> Examples:
+        """Returns those from the first that cannot be batched even by itself."""
+        each = slicing.singles(self._batch, examples, keep_dim=True)
+        for place, leaves in enumerate(each):
+            outcome = self._batch.run(leaves, 1, None, Manner(thread.run is not None))
+            if isinstance(outcome, Disagreement):
+                outcome.level.rewind_generators()
+                return examples[place:]
+            self.results.add([examples[place]], outcome)
+        return ()
 
     def _replay_draws(self, examples: Examples, leaves: list[Any]) -> None:
         """See Note [Reading draws]."""

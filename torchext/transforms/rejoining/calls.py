@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import dataclasses
 import enum
 import inspect
 import logging
@@ -89,6 +88,8 @@ def _python(run: Run, function: FunctionType) -> Any:
         if twin.__code__.co_flags & inspect.CO_GENERATOR:
             return lambda *args, **kwargs: new(twin(*args, **kwargs))
         return twin
+    if function.__code__.co_qualname == "__create_fn__.<locals>.__init__":
+        return partial(_fill_dataclass, function)
     name = function.__qualname__
     # It could not tell a number or None that it finds in an object from a value that differs.
     if run.has_varying:
@@ -130,17 +131,27 @@ def _instance(cls: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(made, cls):
         return made
     init = type(made).__init__
-    generated = dataclasses.is_dataclass(cls) and type(init) is FunctionType
-    if generated and not source.converted(init, RUNTIME):
-        # `dataclass` wrote it. It only assigns, unless it calls the user's code.
-        (partial(unknown, init) if hasattr(cls, "__post_init__") else init)(made, *args, **kwargs)
-        given = set(map(id, (*args, *kwargs.values())))
-        for field in dataclasses.fields(cls):
-            if field.default_factory in CONTAINERS and id(getattr(made, field.name)) not in given:
-                new(getattr(made, field.name))
-    elif init is not object.__init__ or cls.__new__ is object.__new__:
+    if init is not object.__init__ or cls.__new__ is object.__new__:
         callee(init)(made, *args, **kwargs)
     return made
+
+
+def _fill_dataclass(init: FunctionType, made: Any, /, *args: Any, **kwargs: Any) -> None:
+    """The `__init__` that `dataclass` wrote has no source. A blank object shows what it does."""
+    finishing = []
+
+    class Blank:
+        def __post_init__(self, *given: Any) -> None:
+            finishing.append(given)
+
+    init(blank := Blank(), *args, **kwargs)
+    given, fields = set(map(id, (*args, *kwargs.values()))), made.__dataclass_fields__
+    assign = set_attribute if made.__dataclass_params__.frozen else callee(setattr)
+    for name, value in vars(blank).items():
+        is_new = fields[name].default_factory in CONTAINERS and id(value) not in given
+        assign(made, name, new(value) if is_new else value)
+    for arguments in finishing:
+        callee(made.__post_init__)(*arguments)
 
 
 def trusted(function: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,9 +1,11 @@
 """Nested containers of tensors.
 
-The containers are those of torch's pytree registry, plus dataclasses. Tuples, lists and dicts are
-walked here directly, since flattening is most of the cost of calling a transform on small tensors.
+The containers are those of torch's pytree registry, plus dataclasses and other mappings. Tuples,
+lists and dicts are walked here directly, since flattening is most of the cost of calling a
+transform on small tensors.
 """
 
+import contextlib
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -13,6 +15,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Parameter
 from torch.utils import _pytree as pytree
+
+from torchext import _errors
 
 # None for a leaf, or else (container type, what else rebuilds it, the children's structures).
 Structure = tuple[Any, Any, tuple[Any, ...]] | None
@@ -42,6 +46,8 @@ def _open(tree: Any) -> tuple[Any, Any, Collection[Any]] | None:
         fields = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
         names = tuple(dict.fromkeys([*fields, *getattr(tree, "__dict__", ())]))
         return dataclasses.dataclass, (kind, names), [getattr(tree, name) for name in names]
+    if isinstance(tree, Mapping) and tensors_in(values := list(tree.values())):
+        return Mapping, (kind, tuple(tree)), values
     return None
 
 
@@ -58,7 +64,19 @@ def _close(kind: Any, context: Any, children: list[Any]) -> Any:
         for name, child in zip(context[1], children):
             object.__setattr__(instance, name, child)
         return instance
+    if kind is Mapping:
+        return _mapping(context[0], dict(zip(context[1], children)))
     return pytree.SUPPORTED_NODES[kind].unflatten_fn(children, context)
+
+
+def _mapping(cls: Any, items: dict[Any, Any]) -> Any:
+    with contextlib.suppress(TypeError):
+        if (made := cls(items)).keys() == items.keys():
+            return made
+    raise _errors.TypeError(
+        f"a {cls.__name__} holds tensors, but {cls.__name__}(a_dict) does not make another. Pass a "
+        "dict, or register the class with torch.utils._pytree.register_pytree_node."
+    )
 
 
 def _names(kind: Any, context: Any, count: int) -> list[str] | None:
@@ -69,7 +87,7 @@ def _names(kind: Any, context: Any, count: int) -> list[str] | None:
         return [f".{name}" for name in context[1]]
     if hasattr(context, "_fields"):
         return [f".{name}" for name in context._fields]
-    keys = context[1] if kind is defaultdict else context
+    keys = context[1] if kind is defaultdict or kind is Mapping else context
     mapping = isinstance(kind, type) and issubclass(kind, Mapping)
     if mapping and isinstance(keys, tuple | list) and len(keys) == count:
         return [f"[{key!r}]" for key in keys]
@@ -172,6 +190,16 @@ def paths(structure: Structure, root: str) -> list[str]:
     kind, context, children = structure
     labels = _labels(kind, context, len(children))
     return [path for label, child in zip(labels, children) for path in paths(child, root + label)]
+
+
+def difference(wanted: Structure, given: Structure) -> str:
+    """A sentence on how `given` departs from `wanted`."""
+    ours, theirs = dict.fromkeys(paths(wanted, "")), dict.fromkeys(paths(given, ""))
+    for verb, some, rest in (("lacks", ours, theirs), ("also has", theirs, ours)):
+        if odd := [path for path in some if path and path not in rest]:
+            more = f" and {len(odd) - 3} more" if len(odd) > 3 else ""
+            return f"It {verb} {', '.join(odd[:3])}{more}."
+    return "It has containers of other kinds."
 
 
 def _opaque_nodes(structure: Structure, root: str) -> dict[str, Any]:

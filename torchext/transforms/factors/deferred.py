@@ -1,7 +1,8 @@
 """`Deferred`: the tensor that stands in for a `Factored` gradient during a backward pass.
 
 It has the strides and the aliases of the tensor that it stands for. It follows views, copies,
-casts and sums, and builds itself when any other operator wants it.
+casts, sums and the moves between a branch's examples and the batch's, and builds itself when any
+other operator wants it.
 """
 
 import weakref
@@ -12,7 +13,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from torchext.transforms.batching.factored import Factored
+from torchext.transforms.factors.factored import Factored
 from torchext.transforms.value import trees
 
 aten = torch.ops.aten
@@ -35,6 +36,10 @@ class _Memory:
 
     # B,rows,columns, contiguous.
     content: Factored | Tensor
+    # The memory is to hold the transpose of each `Factored` matrix.
+    transposed: bool = False
+    # It is still as `new_zeros` made it.
+    blank: bool = False
 
 
 class Deferred(Tensor):
@@ -68,7 +73,8 @@ class Deferred(Tensor):
         memory = self._memory
         if isinstance(memory.content, Factored):
             with torch._C._DisableAutocast():
-                memory.content = memory.content.build()
+                built = memory.content.build()
+            memory.content = built.mT.contiguous() if memory.transposed else built
         return memory.content.as_strided(self.shape, self.stride())
 
     def factored(self) -> Factored | None:
@@ -76,15 +82,17 @@ class Deferred(Tensor):
 
         None if there is none, or if this has been built, and so may have been written to.
         """
-        value = self._memory.content
-        if not isinstance(value, Factored) or not self.dim() or len(self) != len(value):
+        value, transposed = self._memory.content, self._memory.transposed
+        if not isinstance(value, Factored) or not self.dim() or len(self) != value.count:
             return None
         if self.is_contiguous():
-            return value
-        return value.transposed() if self._is_transposed(value) else None
+            return value.transposed() if transposed else value
+        if not self._is_transposed(*(value.shape[::-1] if transposed else value.shape)):
+            return None
+        return value if transposed else value.transposed()
 
-    def _is_transposed(self, value: Factored) -> bool:
-        """Whether each example is laid out as the transpose of its matrix, reshaped or not."""
+    def _is_transposed(self, rows: int, columns: int) -> bool:
+        """Whether each example is laid out as the transpose of such a matrix, reshaped or not."""
         # The size and stride of each stretch of dimensions that could be flattened into one.
         runs: list[tuple[int, int]] = []
         for size, stride in zip(self.shape[1:], self.stride()[1:]):
@@ -93,7 +101,7 @@ class Deferred(Tensor):
             if runs and runs[-1][1] == size * stride:
                 size *= runs.pop()[0]
             runs.append((size, stride))
-        return runs == [(value.columns, 1), (value.rows, value.columns)]
+        return runs == [(columns, 1), (rows, columns)]
 
     def _like(self, value: Factored | None, memory_format: Any = None) -> "Deferred | None":
         """In new memory, laid out as the result of a pointwise operator on this tensor is."""
@@ -105,7 +113,7 @@ class Deferred(Tensor):
             return None
         if self.is_contiguous() or memory_format == torch.contiguous_format:
             return Deferred.of(value, self.shape)
-        return Deferred(_Memory(value.transposed()), self.shape, self.stride())
+        return Deferred(_Memory(value, transposed=True), self.shape, self.stride())
 
     def _follow(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Deferred | None":
         if op in _VIEWS:
@@ -126,7 +134,39 @@ class Deferred(Tensor):
             )
             cast = value.to(kwargs.get("dtype") or self.dtype) if stays else None
             return self._like(cast, kwargs.get("memory_format"))
+        if op is aten.index_select.default and args[1] == 0 and args[2].dim() == 1:
+            rows = value.map(lambda factor: factor.index_select(0, args[2]))
+            return Deferred.of(rows, (len(args[2]), *self.shape[1:])) if len(args[2]) else None
+        if op is aten.new_zeros.default:
+            return self._zeros(value, args[1], kwargs)
+        if op is aten.index_copy_.default and args[1] == 0:
+            return self._fill(*args[2:])
         return None
+
+    def _zeros(self, like: Factored, shape: Any, options: dict[str, Any]) -> "Deferred | None":
+        """A branch's gradient is widened to the whole batch by a copy into zeros."""
+        usual = {"dtype": self.dtype, "device": self.device, "layout": torch.strided}
+        if any(option and option != usual.get(name) for name, option in options.items()):
+            return None
+        # A loop widens what all its later steps have added up, which may outgrow the product.
+        if tuple(shape[1:]) != self.shape[1:] or not shape[0] or like.held > like.size:
+            return None
+        zeros = like.map(lambda factor: factor.new_zeros(()).expand(shape[0], *factor.shape[1:]))
+        return Deferred(_Memory(zeros, blank=True), shape)
+
+    def _fill(self, index: Tensor, source: Tensor) -> "Deferred | None":
+        memory = self._memory
+        value = source.factored() if isinstance(source, Deferred) else None
+        fits = source.shape[1:] == self.shape[1:] and source.dtype == self.dtype
+        if value is None or not (fits and memory.blank and self.is_contiguous()):
+            return None
+        memory.content = value.map(
+            lambda factor: factor.new_zeros(len(self), *factor.shape[1:]).index_copy_(
+                0, index, factor
+            )
+        )
+        memory.blank = False
+        return self
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

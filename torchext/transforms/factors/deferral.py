@@ -1,13 +1,31 @@
 """Lets a backward pass under `vmap` keep its largest gradients as products. See `deferred.py`."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
 from torchext._native import C
-from torchext.transforms.batching.deferred import Deferred
+from torchext.transforms.factors.deferred import Deferred
 
 Gradients = Sequence[Tensor | None]
+
+_for_statistics = C.Carried("torchext.dense")
+
+
+def wants_dense() -> bool:
+    """Whether the backward pass that is running may give a dense gradient for a sparse one."""
+    return _for_statistics.get() is not None
+
+
+@contextlib.contextmanager
+def without_sparsity() -> Iterator[None]:
+    outer = _for_statistics.get()
+    _for_statistics.set(True)
+    try:
+        yield
+    finally:
+        _for_statistics.set(outer)
 
 
 def run_backward(backward: Callable[[], Gradients], keep_deferred: bool) -> Gradients:

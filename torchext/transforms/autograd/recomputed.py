@@ -1,0 +1,140 @@
+"""Results that record no graph, and are computed again if someone differentiates them.
+
+It is a checkpoint that finds its own inputs. Those that the function captured are read from the
+graph of its forward pass, which is then dropped.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import get_device_states, set_device_states
+
+from torchext._native import C
+from torchext.amp.region import bind
+from torchext.transforms.batching.loops import loop_fallback
+from torchext.transforms.factors.norms import is_watched
+from torchext.transforms.value import swaps, trees
+
+
+def may_postpone() -> bool:
+    """Whether only plain reverse mode could differentiate what is computed here, and later."""
+    return not (is_watched() or forward_ad._current_level >= 0 or C.saved_tensor_hook_count())
+
+
+class Replay:
+    """What a run depends on, beyond its function: taken before it, to repeat it afterwards."""
+
+    def __init__(self, name: str, arguments: Any, draws: bool) -> None:
+        self._name = name
+        self._since = torch.autograd._get_sequence_nr()
+        self._arguments = trees.tensors_in(arguments)
+        self._versions = _versions(self._arguments)
+        self._swaps = swaps.running()
+        self._draws = (
+            (torch.get_rng_state(), *get_device_states(self._arguments)) if draws else None
+        )
+        # The tensors that take gradients.
+        self.inputs = C.graph_inputs(self._arguments, self._since)
+
+    def cut(self, results: Any) -> Any:
+        """`results` without their history, whose inputs are noted."""
+        roots = [x for x in trees.tensors_in(results) if x.requires_grad]
+        if not roots:
+            return results
+        self.inputs = C.graph_inputs(self.inputs + roots, self._since)
+        return trees.map_tensors(Tensor.detach, results)
+
+    def later(self, run: Callable[[], Any]) -> Callable[[], Any]:
+        """`run`, in the state that this one began in. Call it in the same autocast region."""
+        watched = self._arguments + self.inputs
+        versions, bound = self._versions + _versions(self.inputs), bind(run)
+
+        def again() -> Any:
+            if _versions(watched) != versions:
+                raise self.error("an argument, or a tensor that it uses, has been written to")
+            with torch.enable_grad(), self._same_draws(), swaps.again(self._swaps):
+                return loop_fallback("allow")(bound)()
+
+        return lambda: C.run_in_frame(None, again, ())
+
+    def check(self, first: Tensor, second: Tensor, coarse: bool) -> None:
+        """Raises unless both runs gave the same losses. With a history, other kernels may run."""
+        tolerance = torch.finfo(torch.bfloat16 if coarse else first.dtype).eps ** 0.5
+        scale = first.nan_to_num(0, 0, 0).abs().mean().item()
+        if not torch.allclose(second, first, tolerance, tolerance * scale, equal_nan=True):
+            raise self.error("it now returns other losses")
+
+    def error(self, reason: str) -> RuntimeError:
+        return _cannot_repeat(self._name, reason)
+
+    @contextlib.contextmanager
+    def _same_draws(self) -> Iterator[None]:
+        if self._draws is None:
+            yield
+            return
+        state, devices, states = self._draws
+        kind = next((x.device.type for x in self._arguments if not x.is_cpu), "cuda")
+        with torch.random.fork_rng(devices, device_type=kind):
+            torch.set_rng_state(state)
+            set_device_states(devices, states, device_type=kind)
+            yield
+
+
+def _versions(tensors: Sequence[Tensor]) -> list[int]:
+    return [0 if x.is_inference() else x._version for x in tensors]
+
+
+def _cannot_repeat(name: str, reason: str) -> RuntimeError:
+    return RuntimeError(
+        f"{name}: to differentiate its result, func must run again, but {reason}. Call backward "
+        "before that changes, or differentiate with torchext.grad, which runs func once."
+    )
+
+
+def with_history(name: str, results: Any, again: Callable[[], Any], inputs: list[Tensor]) -> Any:
+    """`results`, differentiable by `inputs`. `again` returns the same, with their real history."""
+    leaves, structure = trees.flatten(results)
+    places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor)]
+    # Each edge once, as a cut needs.
+    inputs = C.graph_inputs(inputs, torch.autograd._get_sequence_nr())
+    tied = _Recomputed.apply(name, [leaves[i] for i in places], again, *inputs)
+    for i, tensor in zip(places, tied):
+        leaves[i] = tensor
+    return trees.unflatten(structure, leaves)
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, name: str, results: list[Tensor], again: Callable[[], Any], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.name, ctx.again, ctx.inputs, ctx.versions = name, again, inputs, _versions(inputs)
+        ctx.set_materialize_grads(False)
+        # Autograd forbids writing to a view that a Function returns.
+        return tuple(x.detach() for x in results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        if _versions(ctx.inputs) != ctx.versions:
+            raise _cannot_repeat(ctx.name, "one of its inputs has been written to")
+
+        def repeat() -> list[Tensor]:
+            with torch.enable_grad():
+                # Each result gets a node of its own, in case it is one of the inputs.
+                return [x.clone() for x in trees.tensors_in(ctx.again())]
+
+        results = zip(C.run_in_frame(None, repeat, ()), cotangents)
+        pairs = [(x, seed) for x, seed in results if seed is not None and x.requires_grad]
+        if not pairs:
+            return None, None, None, *[None] * len(ctx.inputs)
+        roots, seeds = map(list, zip(*pairs))
+        ends = C.run_in_frame(None, C.cut_at_inputs, (roots, ctx.inputs))
+        if ends is None:
+            raise _cannot_repeat(ctx.name, "it now uses another tensor that requires grad")
+        create_graph = torch.is_grad_enabled()
+        grads = torch.autograd.grad(roots, ends, seeds, True, create_graph, allow_unused=True)
+        return None, None, None, *grads

@@ -27,7 +27,8 @@ PYTHON_PARTS = [
     {"transforms/autograd"},
     {"transforms"},
     {"transforms/hooks", "rules", "debug"},
-    {"_callbacks"},
+    # Code that Dynamo traces reaches up to `compiling`, by a plain `import` that runs nowhere else.
+    {"_callbacks", "compiling"},
 ]
 NATIVE_PARTS = [
     {"core"},

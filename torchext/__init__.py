@@ -19,6 +19,7 @@ from torchext.transforms.example_grads import ExampleGrads, example_grads
 from torchext.transforms.forward import jvp
 from torchext.transforms.functionalize import functionalize
 from torchext.transforms.jacobians import hessian, jacfwd, jacrev
+from torchext.transforms.linearize import linearize
 from torchext.transforms.modules import functional_call
 from torchext.transforms.reverse import grad, grad_and_value, vjp
 from torchext.transforms.vmap import vmap
@@ -43,6 +44,7 @@ __all__ = [
     "jacrev",
     "jvp",
     "lazy",
+    "linearize",
     "loop_fallback",
     "realize_all",
     "register_vmap",

@@ -9,6 +9,8 @@ from torch.utils import checkpoint
 
 TESTED_TORCH = "2.11 to 2.16"
 TORCH_IS_NEWER = torch.__version__ >= "2.17.0.dev0"
+# Whether `compiling/` has been run against this version's Dynamo. If not, the graph breaks.
+FITS_DYNAMO = not TORCH_IS_NEWER
 
 # Older versions of `checkpoint` keep their inputs on this Function, which no gradient ever crosses.
 CHECKPOINT_INPUTS = getattr(checkpoint, "_NoopSaveInputs", None)

@@ -1,4 +1,7 @@
-"""Keeping `torch.compile` away from what it cannot see: thread state, and wrappers."""
+"""Keeps `torch.compile` from what it cannot see, or hands it to `compiling/`.
+
+That package sits above all the others, and is imported only by code that Dynamo is tracing.
+"""
 
 import functools
 import sys
@@ -7,13 +10,39 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch._C._dynamo import eval_frame
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.compiler import is_dynamo_compiling
 
+from torchext._compat import FITS_DYNAMO
 from torchext._native import C
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+class Intermediate:
+    """A transform's result that is no tensor. In a graph it passes from one node to the next."""
+
+
+def is_compiled() -> bool:
+    """Whether Dynamo is tracing the caller, and `compiling/` can take over."""
+    return FITS_DYNAMO and is_dynamo_compiling()
+
+
+def only_inlined(function: Callable[P, T]) -> Callable[P, T]:
+    """Dynamo traces it as part of a caller, and never compiles a frame of its own."""
+    strategy = eval_frame._FrameExecStrategy(
+        eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
+    )
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def folded(function: Callable[P, T]) -> Callable[P, T]:
+    """`torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def never_compiled(function: Callable[P, T]) -> Callable[P, T]:
@@ -59,13 +88,22 @@ class _EagerInTransforms:
         return getattr(object.__getattribute__(self, "_outer"), name)
 
 
-def eagerly(function: Callable[P, T]) -> Callable[P, T]:
-    """For a transform. Compiled functions inside it run eagerly too, as they would get wrappers."""
+def transform(function: Callable[P, T]) -> Callable[P, T]:
+    """As `eagerly`, but in compiled code it is one node of the graph. See Note [Compiling]."""
+    return eagerly(function, is_node=True)
+
+
+def eagerly(function: Callable[P, T], is_node: bool = False) -> Callable[P, T]:
+    """Compiled functions inside it run eagerly too, as they would get wrappers."""
 
     # One frame, where `never_compiled` would add a second to every call.
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         if is_dynamo_compiling() or get_eval_frame_callback() is not None:
+            if is_node and is_compiled():
+                import torchext.compiling.transforms as compiled
+
+                return compiled.call(function, args, kwargs)
             return disabled(*args, **kwargs)
         frames: Any = sys.modules.get("torch._dynamo.eval_frame")
         # Another thread may be importing it.
@@ -87,4 +125,4 @@ def eagerly(function: Callable[P, T]) -> Callable[P, T]:
                     frames._stance = frames._stance._outer
 
     disabled = torch._disable_dynamo(call)
-    return call
+    return only_inlined(call)

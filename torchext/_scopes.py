@@ -6,7 +6,7 @@ from contextlib import ContextDecorator
 from typing import Any, Self
 
 from torchext import _errors
-from torchext._compiler import never_compiled
+from torchext._compiler import is_compiled, never_compiled, only_inlined
 
 _thread = threading.local()
 
@@ -14,17 +14,38 @@ _thread = threading.local()
 class Scope(ContextDecorator):
     """A context manager and decorator that one may re-enter, and share between threads."""
 
+    # Whether entering it while a graph is traced leaves all of its effect in that graph.
+    _fits_in_graphs = False
+
     def _apply(self) -> Callable[[], object]:
         """Changes this thread's state, and returns the function that changes it back."""
         raise NotImplementedError
 
-    @never_compiled
+    @only_inlined
     def __enter__(self) -> Self:
+        if self._fits_in_graphs and is_compiled():
+            import torchext.compiling.regions as compiled
+
+            compiled.enter(type(self), dict(vars(self)))
+            return self
+        return self._enter()
+
+    @only_inlined
+    def __exit__(self, *exception: object) -> None:
+        if self._fits_in_graphs and is_compiled():
+            import torchext.compiling.regions as compiled
+
+            compiled.leave()
+        else:
+            self._exit()
+
+    @never_compiled
+    def _enter(self) -> Self:
         _thread.__dict__.setdefault("undo", {}).setdefault(id(self), []).append(self._apply())
         return self
 
     @never_compiled
-    def __exit__(self, *exception: object) -> None:
+    def _exit(self) -> None:
         waiting = getattr(_thread, "undo", {}).get(id(self))
         if not waiting:
             raise RuntimeError(

@@ -39,6 +39,9 @@ class Policy {
   // Null if the operator is not listed.
   const Entry* find(const Name& op) const;
 
+  // Of its table, so that compiled code can be told from that of another policy.
+  std::string digest;
+
  private:
   std::vector<Entry> entries_;
 };

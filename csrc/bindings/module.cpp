@@ -21,6 +21,7 @@ void bind_autocast(py::module_& m) {
       .value("unchanged", Cast::kUnchanged);
   py::class_<Policy, std::shared_ptr<Policy>>(m, "Policy", py::module_local())
       .def(py::init())
+      .def_readwrite("digest", &Policy::digest)
       .def("set", [](Policy& self, const std::string& op, Cast cast, std::string detail) {
         self.set(op, {cast, std::move(detail)});
       });
@@ -54,6 +55,15 @@ void bind_autocast(py::module_& m) {
       }
     };
     type.attr("__init__") = py::cpp_function(init, py::is_method(type));
+  });
+  m.def("digest_of_policies", [] {
+    std::string digest;
+    if (const Region* region = current_region()) {
+      for (const auto& policy : region->policies) {
+        digest += policy ? policy->digest : "";
+      }
+    }
+    return digest;
   });
   m.def("copy_region", [] { return current_region() ? *current_region() : Region(); });
   m.def("exchange_region", exchange_region);

@@ -1,12 +1,14 @@
 """`Policy`: the default tables, plus the user's changes."""
 
 import functools
+import hashlib
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch._ops import OpOverload
 
 from torchext import _errors, _operators
+from torchext._compiler import folded
 from torchext._native import C
 from torchext._scopes import check_choice
 from torchext.amp import tables
@@ -21,6 +23,9 @@ Cast = Literal[
     "unchanged",
 ]
 
+# (device type, overload, cast), sorted.
+Moves = tuple[tuple[str, str, str], ...]
+
 _CASTS = C.Cast.__members__
 
 
@@ -31,8 +36,7 @@ class Policy:
     It is an immutable value: `move` returns a new one.
     """
 
-    # (device type, overload, cast), sorted.
-    _moves: tuple[tuple[str, str, str], ...] = field(default=(), kw_only=True)
+    _moves: Moves = field(default=(), kw_only=True)
 
     def move(self, op: Any, to: Cast, *, device_type: str | None = None) -> "Policy":
         """Returns a policy that casts `op` as `to` says, on one device type or on all.
@@ -40,21 +44,7 @@ class Policy:
         `op` is an operator, aten or custom, or its name. Without an overload it stands for all of
         those that write to no argument and can be cast that way.
         """
-        check_choice("Policy.move", "to", to, _CASTS)
-        if device_type is not None:
-            check_choice("Policy.move", "device_type", device_type, tables.DEFAULTS)
-        overloads = _operators.overloads_of("Policy.move", op)
-        obstacles = {overload.name(): _obstacle(overload, to) for overload in overloads}
-        names = [name for name, obstacle in obstacles.items() if obstacle is None]
-        if not names:
-            name, obstacle = next(iter(obstacles.items()))
-            raise _errors.ValueError(
-                f'Policy.move: cannot move {name} to "{to}", because {obstacle}'
-            )
-        moves = {(device, name): cast for device, name, cast in self._moves}
-        for device in [device_type] if device_type else tables.DEFAULTS:
-            moves.update({(device, name): to for name in names})
-        return Policy(_moves=tuple(sorted((*key, cast) for key, cast in moves.items())))
+        return Policy(_moves=_moved(self._moves, op, to, device_type))
 
     def table(self, device_type: str) -> dict[str, str]:
         """Every overload that is cast on that device type, and how."""
@@ -76,6 +66,23 @@ class Policy:
             else:
                 text += "".join(f'{start}, device_type="{device}")' for device in where)
         return text
+
+
+@folded
+def _moved(before: Moves, op: Any, to: Cast, device_type: str | None) -> Moves:
+    check_choice("Policy.move", "to", to, _CASTS)
+    if device_type is not None:
+        check_choice("Policy.move", "device_type", device_type, tables.DEFAULTS)
+    overloads = _operators.overloads_of("Policy.move", op)
+    obstacles = {overload.name(): _obstacle(overload, to) for overload in overloads}
+    names = [name for name, obstacle in obstacles.items() if obstacle is None]
+    if not names:
+        name, obstacle = next(iter(obstacles.items()))
+        raise _errors.ValueError(f'Policy.move: cannot move {name} to "{to}", because {obstacle}')
+    moves = {(device, name): cast for device, name, cast in before}
+    for device in [device_type] if device_type else tables.DEFAULTS:
+        moves.update({(device, name): to for name in names})
+    return tuple(sorted((*key, cast) for key, cast in moves.items()))
 
 
 def _obstacle(op: OpOverload, cast: str) -> str | None:
@@ -114,8 +121,9 @@ def _overload_with_dtype(op: OpOverload) -> str | None:
 @functools.lru_cache(maxsize=64)
 def compiled(policy: Policy, device_type: str) -> Any:
     """The form that the kernel reads."""
-    native = C.Policy()
-    for name, cast in policy.table(device_type).items():
+    native, table = C.Policy(), policy.table(device_type)
+    native.digest = hashlib.blake2s(repr((device_type, sorted(table.items()))).encode()).hexdigest()
+    for name, cast in table.items():
         detail = ""
         if cast == "banned":
             detail = tables.BAN_REASONS.get(name, "is banned by this region's policy.")

@@ -11,7 +11,7 @@ from torchext import _errors
 from torchext._compiler import never_compiled
 from torchext._native import C, require
 from torchext._scopes import Scope, check_callable, check_choice
-from torchext.amp import tables
+from torchext.amp import guards, tables
 from torchext.amp.backward import install_hooks
 from torchext.amp.policy import Policy, compiled, compiled_for_export
 
@@ -57,6 +57,7 @@ def flip_switches(switches: Switches) -> Callable[[], None]:
 def _enter(region: Any, switches: Switches, cache_enabled: bool) -> Callable[[], None]:
     """Puts a state in force, and returns the function that brings back the one before."""
     install_hooks()
+    guards.install()
     outer_cache = torch.is_autocast_cache_enabled()
     # Before the exchange, which notes this count to recognise blocks opened later.
     torch.autocast_increment_nesting()
@@ -90,6 +91,8 @@ class autocast(Scope):
             or else True. It never changes a result.
         policy: A `torchext.amp.Policy`. By default that of the enclosing region.
     """
+
+    _fits_in_graphs = True
 
     def __init__(
         self,

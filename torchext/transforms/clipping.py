@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchext import _errors
-from torchext._compiler import eagerly
+from torchext._compiler import transform
 from torchext._scopes import check_choice
 from torchext.transforms.autograd.recomputed import with_history
 from torchext.transforms.batching.joining import Examples
@@ -83,7 +83,7 @@ class ClippedGradient(OverExamples):
             state |= {x: vars(mapped)[x] for x in ("_in_dims", "_randomness", "_chunk_size")}
         vars(self).update({"_has_aux": False, "_nonfinite": "propagate"} | state)
 
-    @eagerly
+    @transform
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         run = ExampleRun(self, args, kwargs)
         bounds = self._bounds_for(run.structure)

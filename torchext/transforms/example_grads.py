@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchext import _errors
-from torchext._compiler import eagerly
+from torchext._compiler import Intermediate, transform
 from torchext._native import C
 from torchext.transforms.autograd.recomputed import may_postpone, with_history
 from torchext.transforms.example_runs import ExampleRun, Outcome, OverExamples
@@ -41,7 +41,7 @@ def example_grads(
 
 
 class ExampleGradients(OverExamples):
-    @eagerly
+    @transform
     def __call__(self, *args: Any, **kwargs: Any) -> "ExampleGrads":
         run = ExampleRun(self, args, kwargs)
         grads: list[PerExample] = []
@@ -49,7 +49,7 @@ class ExampleGradients(OverExamples):
         return ExampleGrads(grads, run.structure, outcome)
 
 
-class ExampleGrads:
+class ExampleGrads(Intermediate):
     """The gradients of a batch's examples. `example_grads` makes it, and it never changes.
 
     A gradient is a vector over all of the parameters. A result with a row for each example is
@@ -63,23 +63,25 @@ class ExampleGrads:
         self._extras = self._computed(lambda x: (x._outcome.losses, x._outcome.aux))
 
     @property
+    @transform
     def losses(self) -> Tensor:
         """Each example's."""
         return self._extras[0]
 
     @property
+    @transform
     def aux(self) -> Any:
         """What `func` returned beside the loss, stacked. None without `has_aux`."""
         return self._extras[1]
 
     def __len__(self) -> int:
-        return len(self._outcome.losses)
+        return self.losses.shape[0]
 
     def __repr__(self) -> str:
         count = sum(grad.shape.numel() for grad in self._grads)
         return f"<ExampleGrads of {len(self)} examples, over {count:,} parameters>"
 
-    @eagerly
+    @transform
     def norms(self, *, per_tensor: bool = False) -> Any:
         """Each gradient's L2 norm (B,). With `per_tensor`, a tree like the parameters of those."""
 
@@ -91,15 +93,15 @@ class ExampleGrads:
 
         return self._computed(compute)
 
-    @eagerly
+    @transform
     def sum(self, weights: Tensor | None = None) -> Any:
         """The sum over the examples, each times its entry of `weights` (B,)."""
         losses = self._outcome.losses
         weights = torch.ones_like(losses) if weights is None else weights
         if not isinstance(weights, Tensor) or weights.shape != losses.shape or weights.is_complex():
             raise _errors.ValueError(
-                f"ExampleGrads.sum: weights must be a real tensor of shape [{len(self)}], with an "
-                f"entry for each example, but is {describe(weights)}"
+                f"ExampleGrads.sum: weights must be a real tensor of shape {list(losses.shape)}, "
+                f"with an entry for each example, but is {describe(weights)}"
             )
 
         def compute(x: ExampleGrads) -> Any:
@@ -107,12 +109,12 @@ class ExampleGrads:
 
         return self._computed(compute, [weights])
 
-    @eagerly
+    @transform
     def square_sum(self) -> Any:
         """The sum of the elementwise squares: the diagonal of the empirical Fisher matrix."""
         return self._computed(lambda x: x._tree([grad.square_sum() for grad in x._grads]))
 
-    @eagerly
+    @transform
     def dot(self, tree: Any) -> Tensor:
         """Each gradient's inner product (B,) with `tree`, which is like the parameters."""
         others = self._matching("dot", "tree", built(tree))
@@ -125,7 +127,7 @@ class ExampleGrads:
                 )
         return self._computed(lambda x: x._total(map(PerExample.dot, x._grads, others)), others)
 
-    @eagerly
+    @transform
     def gram(self, other: "ExampleGrads | None" = None) -> Tensor:
         """Each gradient's inner product with each of `other`'s (B, len(other)), or of its own."""
         other = self if other is None else other
@@ -151,7 +153,7 @@ class ExampleGrads:
 
         return self._computed(compute, [], *([] if other is self else [other]))
 
-    @eagerly
+    @transform
     def project(self, size: int, *, seed: int = 0) -> Tensor:
         """A random linear map of each gradient (B, size), which keeps inner products on average.
 
@@ -170,7 +172,7 @@ class ExampleGrads:
 
         return self._computed(compute)
 
-    @eagerly
+    @transform
     def dense(self) -> Any:
         """All of the gradients, built: what `vmap(grad(func))` returns."""
         return self._computed(lambda x: x._tree([grad.dense() for grad in x._grads]))

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torchext import _errors
-from torchext._compiler import eagerly
+from torchext._compiler import transform
 from torchext._native import C
 from torchext._scopes import check_callable
 from torchext.transforms.autograd.differentiated import (
@@ -62,7 +62,7 @@ def push_forward(
     return C.run_in_dual_level(forward_ad, run_and_unwrap)
 
 
-@eagerly
+@transform
 def jvp(
     func: Callable[..., Any],
     primals: Any,

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from torchext._compiler import eagerly
+from torchext._compiler import transform
 from torchext._native import C
 from torchext._scopes import check_choice
 from torchext.transforms.value import trees
@@ -30,7 +30,7 @@ class Functionalized(Transformed):
         check_choice("functionalize", "remove", remove, ("mutations", "mutations_and_views"))
         self._keep_views = remove == "mutations"
 
-    @eagerly
+    @transform
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         level = C.FunctionalizeLevel(self._keep_views)
         inputs: dict[int, tuple[Tensor, Tensor]] = {}

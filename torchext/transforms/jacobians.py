@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchext import _errors
-from torchext._compiler import eagerly
+from torchext._compiler import transform
 from torchext._scopes import check_choice
 from torchext.transforms.autograd.differentiated import (
     Argnums,
@@ -93,7 +93,7 @@ class ReverseJacobian(Derivative):
         check_chunk_size("jacrev", chunk_size)
         self._chunk_size = chunk_size
 
-    @eagerly
+    @transform
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = Differentiated("jacrev", self._func, args, self._argnums)
         _refuse_complex("jacrev", inputs.leaves, inputs.path)
@@ -129,7 +129,7 @@ class ForwardJacobian(Derivative):
         check_choice("jacfwd", "randomness", randomness, RANDOMNESS)
         self._randomness = randomness
 
-    @eagerly
+    @transform
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         name, has_aux = self._name, self._has_aux
         inputs = Differentiated(name, self._func, args, self._argnums)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchext._compiler import is_compiled, only_inlined
 from torchext._native import C
 from torchext.transforms.value import swaps
 from torchext.transforms.value.swaps import Slot
@@ -17,6 +18,7 @@ from torchext.transforms.value.swaps import Slot
 _REFUSED = (torch.jit.ScriptModule, nn.DataParallel)
 
 
+@only_inlined
 def functional_call(
     module: nn.Module,
     parameter_and_buffer_dicts: dict[str, Tensor] | Sequence[dict[str, Tensor]],
@@ -34,6 +36,11 @@ def functional_call(
         tie_weights: A value given for one name of a tied tensor serves for all its names.
         strict: Raise unless the names are exactly those of `module`.
     """
+    if is_compiled() and (given := _merged(parameter_and_buffer_dicts)) is not None:
+        import torchext.compiling.transforms as compiled
+
+        options = {"tie_weights": tie_weights, "strict": strict}
+        return compiled.functional_call(module, given, _as_tuple(args), kwargs or {}, **options)
     usual = (
         not torch.compiler.is_compiling()
         and C.takes(C.Shortcut.functional_call)
@@ -47,11 +54,14 @@ def functional_call(
         slots: dict[str, Slot] = {}
         _find_slots(module, "", slots)
         if (values := _by_original(given, slots)) is not None:
-            args = args if isinstance(args, tuple) else () if args is None else (args,)
-            return _call_swapped(module, given, slots, values, args, kwargs or {})
+            return _call_swapped(module, given, slots, values, _as_tuple(args), kwargs or {})
     return torch.func.functional_call(
         module, parameter_and_buffer_dicts, args, kwargs, tie_weights=tie_weights, strict=strict
     )
+
+
+def _as_tuple(args: Any) -> tuple[Any, ...]:
+    return args if isinstance(args, tuple) else () if args is None else (args,)
 
 
 def _merged(dicts: Any) -> dict[str, Tensor] | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchext import _errors
-from torchext._compiler import eagerly
+from torchext._compiler import Intermediate, transform
 from torchext._scopes import check_callable
 from torchext.transforms.autograd.differentiated import (
     Argnums,
@@ -22,7 +22,7 @@ from torchext.transforms.value.base import describe
 from torchext.transforms.value.results import unshared
 
 
-@eagerly
+@transform
 def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Returns `(func(*primals), vjp_fn)`, and `aux` after them if `func` returns `(output, aux)`.
 
@@ -44,8 +44,8 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     return output, vjp_fn, trees.map_tensors(Tensor.clone, aux)
 
 
-class Pullback:
-    """What `vjp` returns. A closure under `eagerly` would be part of a reference cycle."""
+class Pullback(Intermediate):
+    """What `vjp` returns. A closure under `transform` would be part of a reference cycle."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Pullback:
         self._structure = structure
         self.__name__ = self.__qualname__ = "vjp_fn"
 
-    @eagerly
+    @transform
     def __call__(
         self, cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None
     ) -> Any:
@@ -125,7 +125,7 @@ class Gradient(Derivative):
         value = recording.peel(output)
         return inputs, recording, torch.ones((), dtype=value.dtype, device=value.device)
 
-    @eagerly
+    @transform
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs, recording, seed = self.record(args, kwargs)
         output = recording.output

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from torch import Tensor
 
 from torchext import _errors
-from torchext._compiler import eagerly
+from torchext._compiler import transform
 from torchext._native import C
 from torchext._scopes import check_choice
 from torchext.lazy import Lazy
@@ -70,7 +70,7 @@ class Mapped(Transformed):
         self._randomness = randomness
         self._chunk_size = chunk_size
 
-    @eagerly
+    @transform
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return regroup.run(self.batch(args, kwargs), self._chunk_size)
 

@@ -51,7 +51,7 @@ class Term:
         return [x for x in vars(self).values() if isinstance(x, Tensor)]
 
     @property
-    def kind(self) -> Hashable:
+    def kind(self) -> tuple[object, ...]:
         """Terms of one kind can be joined, to sum over the rows of both."""
         fields = [type(self), *vars(self).values()]
         return tuple((x.shape[2:], x.dtype) if isinstance(x, Tensor) else x for x in fields)

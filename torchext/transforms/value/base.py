@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torchext import _errors
 from torchext._native import C
@@ -21,7 +22,8 @@ class Transformed:
 
     def __init__(self, name: str, func: Callable[..., Any]) -> None:
         check_callable(name, func, f"{name}(f)(x), and not {name}(f(x))")
-        functools.update_wrapper(self, func, updated=())
+        if not is_dynamo_compiling():
+            functools.update_wrapper(self, func, updated=())
         self._name = name
         self._func = func
 

@@ -1,0 +1,369 @@
+"""Transforms and regions that `torch.compile` sees through. The eager call is the reference."""
+
+import collections
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracles import parameters_of
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+import torchext
+from torchext import _compat, example_grads, grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
+
+pytestmark = [
+    pytest.mark.usefixtures("no_loop"),
+    pytest.mark.skipif(not _compat.FITS_DYNAMO, reason="with this torch the graph breaks"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _forget_compiled_code():
+    yield
+    torch.compiler.reset()
+
+
+def randn(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+def compiled(func, backend="aot_eager", fullgraph=True, **options):
+    counter = CompileCounterWithBackend(backend)
+    return torch.compile(func, fullgraph=fullgraph, backend=counter, **options), counter
+
+
+def check(func, *args, **options):
+    """The results, and their gradients by any argument that takes one."""
+    got, want = compiled(func, **options)[0](*args), func(*args)
+    assert_close(got, want)
+    if sources := [x for x in tree_leaves(args) if getattr(x, "requires_grad", False)]:
+        totals = (sum(y.sin().sum() for y in tree_leaves(x)) for x in (got, want))
+        assert_close(*(torch.autograd.grad(x, sources, materialize_grads=True) for x in totals))
+
+
+def layer(w, x):
+    return (w @ x).tanh()
+
+
+def energy(w, x):
+    return layer(w, x).square().sum()
+
+
+def pulled_back(w, xs):
+    y, pull = vjp(layer, w, xs[0])
+    return y, pull(y), vmap(pull)(torch.eye(3, dtype=w.dtype))
+
+
+def linearized(w, xs):
+    y, push = torchext.linearize(lambda x: layer(w, x), xs[0])
+    return y, push(xs[1]), vmap(push)(xs)
+
+
+def statistics(w, xs):
+    grads = example_grads(lambda p, x: energy(p["w"], x), (None, 0))({"w": w}, xs)
+    sums = grads.sum(grads.losses / len(grads)), grads.square_sum(), grads.dot({"w": w})
+    return sums, grads.norms(per_tensor=True), grads.gram(grads), grads.project(3), grads.dense()
+
+
+def written(x):
+    y = x.clone()
+    y[0] = 1
+    y[1:].mul_(x[0])
+    return y
+
+
+class Cube(torch.autograd.Function):
+    """Its backward is not the derivative of its forward."""
+
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.save_for_backward(x)
+        ctx.scale = scale
+        return x**3
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return ctx.scale * cotangent * ctx.saved_tensors[0].sin(), None
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return -cotangent
+
+
+def frozen(w, x):
+    with torch.no_grad():
+        scale = energy(w, x)
+    return scale * energy(w, x)
+
+
+Pair = collections.namedtuple("Pair", "w x")
+
+
+@dataclasses.dataclass
+class Box:
+    value: torch.Tensor
+    label: str
+
+
+NESTS = {
+    "vmap(grad)": vmap(grad(energy), (None, 0)),
+    "made inside": lambda w, xs: vmap(grad(energy, (0, 1)), (None, 0), -1)(w * 2, xs),
+    "vmap(vmap)": lambda w, xs: vmap(lambda a: vmap(lambda b: a.sin() * b)(xs))(w),
+    "grad(vmap)": grad(lambda w, xs: vmap(energy, (None, 0))(w, xs).sum()),
+    "grad(grad)": lambda w, xs: grad(lambda w: grad(energy)(w, xs[0]).square().sum())(w),
+    "chunks": vmap(grad(energy), (None, 0), chunk_size=2),
+    "value and aux": vmap(
+        torchext.grad_and_value(lambda w, x: (energy(w, x), {"x": x * 2}), has_aux=True), (None, 0)
+    ),
+    "keywords": lambda w, xs: vmap(lambda x, w, power: layer(w, x) ** power)(xs, w=w, power=2),
+    "jvp": lambda w, xs: jvp(layer, (w, xs[0]), (w.cos(), xs[1])),
+    "vjp": pulled_back,
+    "linearize": linearized,
+    "jacrev": vmap(jacrev(layer, 1), (None, 0)),
+    "jacfwd": vmap(jacfwd(layer), (None, 0)),
+    "hessian": vmap(hessian(energy, 1), (None, 0)),
+    "writes": lambda w, xs: vmap(grad(lambda x: energy(w, written(x))))(xs),
+    "functionalize": lambda w, xs: vmap(torchext.functionalize(written))(xs) @ w.T,
+    "subscript": lambda w, xs: vmap(lambda x: layer(w, x)[x[:3].argmax()])(xs),
+    "no_grad": vmap(grad(frozen), (None, 0)),
+    "containers": lambda w, xs: (
+        vmap(lambda p: Box(layer(p.w, p.x), "kept"), (Pair(None, 0),))(Pair(w, xs)).value
+    ),
+    "Function": vmap(grad(lambda w, x: Cube.apply(w @ x, 2.0).sum()), (None, 0)),
+    "identity Function": vmap(
+        grad(lambda w, x: energy(Reversed.apply(w), x) + energy(w, 2 * x)), (None, 0)
+    ),
+    "clipped_grad": torchext.clipped_grad(energy, 1.0, (None, 0), return_details=True),
+    "tensor bound": lambda w, xs: torchext.clipped_grad(
+        energy, w[0, 0].abs(), (None, 0), nonfinite="drop"
+    )(w, xs),
+    "example_grads": statistics,
+}
+
+
+@pytest.mark.parametrize("func", NESTS.values(), ids=NESTS)
+def test_nests(func):
+    check(func, randn(3, 4).requires_grad_(), randn(5, 4))
+
+
+@pytest.mark.parametrize("name", ["vmap(grad)", "hessian", "clipped_grad", "example_grads"])
+def test_any_batch_size_compiles_once(name):
+    func, counter = compiled(NESTS[name], dynamic=True)
+    for size in (9, 11, 2):
+        args = randn(3, 4), randn(size, 4)
+        assert_close(func(*args), NESTS[name](*args))
+    assert counter.frame_count == 1
+
+
+def per_sample(model):
+    def loss(params, x):
+        output = torchext.functional_call(model, params, x[None])
+        return (output[0] if isinstance(output, tuple) else output).sin().sum()
+
+    return vmap(grad(loss), (None, 0))
+
+
+def tied():
+    net = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9))
+    net[1].weight = net[0].weight
+    return net, torch.randint(9, (5, 3))
+
+
+MODELS = {
+    "cnn": lambda: (
+        nn.Sequential(nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4), nn.ReLU(), nn.MaxPool2d(2)),
+        randn(5, 2, 6, 6),
+    ),
+    "transformer": lambda: (
+        nn.TransformerEncoderLayer(8, 2, 12, dropout=0.0, batch_first=True),
+        randn(5, 3, 8),
+    ),
+    "tied": tied,
+}
+
+
+@pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
+def test_models(make):
+    model, xs = make()
+    before = list(model.double().parameters())
+    check(per_sample(model), parameters_of(model), xs)
+    assert list(map(id, model.parameters())) == list(map(id, before))
+
+
+def test_what_is_captured_is_never_baked_in():
+    net, state, xs = nn.Linear(4, 3).double(), {"power": 2, "shift": randn(3)}, randn(5, 4)
+
+    def residual(xs):
+        return vmap(grad(lambda x: ((net(x) + state["shift"]) ** state["power"]).sum()))(xs).sum()
+
+    func, counter = compiled(residual)
+    for change, graphs in [
+        (lambda: None, 1),
+        (lambda: net.weight.data.mul_(2), 1),
+        (lambda: setattr(net, "weight", nn.Parameter(randn(3, 4))), 1),
+        (lambda: state.update(shift=randn(3)), 1),
+        (lambda: state.update(power=3), 2),
+    ]:
+        change()
+        assert_close(*(torch.autograd.grad(f(xs), net.weight) for f in (func, residual)))
+        assert counter.frame_count == graphs
+
+
+def test_a_write_to_an_argument_is_kept():
+    xs, twin = (x := randn(5, 4)).clone(), x.clone()
+    compiled(vmap(lambda x: x.mul_(2).sum()))[0](xs)
+    assert_close(xs, twin * 2)
+
+
+def test_each_example_draws_its_own():
+    func = compiled(vmap(lambda x: F.dropout(x), randomness="different"))[0]
+    first, second = func(torch.ones(2, 99)), func(torch.ones(2, 99))
+    assert not first[0].equal(first[1]) and not first.equal(second)
+
+
+def logged(xs):
+    log = []
+    return vmap(lambda x, log: log.append(1) or x * 2, (0, None))(xs, log) + len(log)
+
+
+def captured_by_a_function(xs):
+    class Scaled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * xs[0])
+        backward = staticmethod(lambda ctx, cotangent: cotangent * xs[1])
+
+    return vmap(grad(lambda x: Scaled.apply(x).sum()))(xs)
+
+
+BREAKS = {
+    "if": vmap(lambda x: x.sin() if x[0] > 0 else x.cos()),
+    "item": vmap(lambda x: x * x[0].item()),
+    "mask": vmap(lambda x: x[x > 0].sum()),
+    "side effect": logged,
+    "Function": captured_by_a_function,
+}
+
+
+@pytest.mark.parametrize("func", BREAKS.values(), ids=BREAKS)
+def test_what_cannot_be_traced_runs_eagerly_or_raises(func, may_loop):
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException) as caught:
+        check(func, randn(6, 4))
+    assert not isinstance(caught.value, torch._dynamo.exc.InternalTorchDynamoError)
+    torch.compiler.reset()
+    for _ in range(2):
+        check(func, randn(6, 4), fullgraph=False)
+
+
+def test_a_checkpoint_inside():
+    def loss(w, x):
+        return checkpoint(layer, w, x, use_reentrant=False).sum()
+
+    check(vmap(grad(loss), (None, 0)), randn(3, 4), randn(5, 4))
+
+
+def test_an_object_that_leaves_the_graph_still_works():
+    args, compute = (randn(3, 4), randn(5, 4)), example_grads(energy, (None, 0))
+    assert_close(compiled(compute, fullgraph=False)[0](*args).gram(), compute(*args).gram())
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="would leave the graph"):
+        torch.compiler.reset()
+        compiled(compute)[0](*args)
+
+
+def test_a_mistake_gets_the_eager_error():
+    with pytest.raises(ValueError, match="mapped dimensions differ in size"):
+        compiled(vmap(torch.add), fullgraph=False)[0](randn(2), randn(3))
+
+
+class Wrapped(nn.Module):
+    def __init__(self, func):
+        super().__init__()
+        self.func, self.w = func, nn.Parameter(randn(3, 4))
+
+    def forward(self, xs):
+        return self.func(self.w, xs)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", ["vmap(grad)", "hessian", "vjp", "clipped_grad", "example_grads"])
+def test_export(name, strict):
+    model, sizes = Wrapped(NESTS[name]), [{0: torch.export.Dim.DYNAMIC}]
+    program = torch.export.export(model, (randn(5, 4),), dynamic_shapes=sizes, strict=strict).module()
+    model.w.data.mul_(2)
+    program.load_state_dict(model.state_dict())
+    assert_close(program(xs := randn(7, 4)), model(xs))
+
+
+# ---- Autocast
+
+WIDE = torchext.amp.Policy().move("linear", "float32")
+
+
+def test_regions_inside_compiled_code():
+    def step(w, xs):
+        with torchext.autocast("cpu"):
+            low = vmap(grad(lambda w, x: F.linear(x, w).float().sin().sum()), (None, 0))(w, xs)
+            with torchext.autocast("cpu", policy=WIDE.move("tanh", "lower_precision")):
+                moved = F.linear(xs, w).tanh()
+            return low, moved, F.linear(xs, w), vmap(torchext.autocast("cpu", enabled=False)(w.mv))(xs)
+
+    check(step, torch.randn(3, 4), torch.randn(5, 4))
+    assert not torch.is_autocast_enabled("cpu")
+
+
+def test_a_graph_break_inside_a_region():
+    def step(w, xs):
+        region = torchext.autocast("cpu")
+        region.__enter__()
+        first = F.linear(xs, w)
+        torch._dynamo.graph_break()
+        second = F.linear(xs, w)
+        region.__exit__(None, None, None)
+        return first, second, F.linear(xs, w)
+
+    check(step, torch.randn(3, 4), torch.randn(5, 4), fullgraph=False)
+
+
+def test_compiled_code_is_guarded_on_the_policy():
+    func, counter = compiled(lambda x: F.linear(x, x))
+    for policy, dtype in [(None, torch.bfloat16), (WIDE, torch.float32)] * 2:
+        with torchext.autocast("cpu", policy=policy):
+            assert func(torch.ones(2, 2)).dtype == dtype
+    assert counter.frame_count == 2
+
+
+FIRST_USE = """
+import sys, torch, torchext
+x = torch.ones(2, 2)
+with torchext.autocast("cpu"):
+    torchext.vmap(torch.sin)(x)
+    assert "torch._dynamo" not in sys.modules
+    {}
+"""
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'assert torchext.vmap(lambda r: torch.compile(lambda t: t + 1, backend="aot_eager")(r))(x).equal(x + 1)',
+        # The default backend, for its cache on disk.
+        """f = torch.compile(lambda t: t @ t)
+    for cast, dtype in ("unchanged", torch.float32), ("lower_precision", torch.bfloat16):
+        with torchext.autocast("cpu", policy=torchext.amp.Policy().move("matmul", cast).move("mm", cast)):
+            assert f(x).dtype == dtype""",
+    ],
+    ids=["inside a transform", "inside a region"],
+)
+def test_the_first_compilation_of_a_process(code):
+    subprocess.run([sys.executable, "-c", FIRST_USE.format(code)], check=True)

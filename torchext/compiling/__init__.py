@@ -1,0 +1,17 @@
+"""What `torch.compile` does with our transforms and regions. Only Dynamo ever imports this.
+
+Note [Compiling]
+Dynamo knows nothing of levels or wrappers. It traces the user's function alone, on one example,
+into a subgraph. That guards the Python values that the function reads, and makes inputs of the
+tensors that it captures. The outer graph gets one node, which applies the real transform to the
+subgraph. AOTAutograd runs that node, and so records the aten operators that our rules give.
+
+What one example looks like is found by starting the transform on fake tensors, so no transform has
+code of its own here. Whatever fails on the way is a graph break, and runs eagerly.
+
+    dynamo          all that is used of Dynamo's internals
+    values          between Dynamo's variables and real containers of fake tensors
+    transforms      a transform as a node; `functional_call` and `autograd.Function` inside one
+    regions         autocast as a pair of nodes
+    control         `cond` and `while_loop` as nodes, which run `primitives`
+"""

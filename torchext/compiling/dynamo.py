@@ -1,0 +1,248 @@
+"""All that is used of Dynamo's internals. See Note [Compiling]."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar
+from unittest import mock
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import exc, utils, variables
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder, wrap_fx_proxy
+from torch._dynamo.variables.higher_order_ops import speculate_subgraph
+
+F = TypeVar("F", bound=Callable[..., Any])
+# Dynamo's stand-in for a Python value.
+Variable = Any
+
+# Whether a run on fake tensors lacks the transforms that will be around it.
+_in_subgraph = ContextVar("in_subgraph", default=False)
+_usual_run_node = utils.run_node
+_usual_apply = variables.AutogradFunctionVariable.call_apply
+
+
+def translator() -> Any:
+    return InstructionTranslator.current_tx().output.current_tx
+
+
+def tracer() -> Any:
+    """Of the graph or subgraph that is being made."""
+    return translator().output.current_tracer
+
+
+def intrinsic(function: F) -> F:
+    """Where Dynamo meets a call of it, it runs `function` on the arguments' variables."""
+
+    def wrap(builder: Any, _: Any) -> Variable:
+        return variables.LambdaVariable(function, source=builder.source)
+
+    VariableBuilder._id_dispatch()[id(function)] = wrap
+    return function
+
+
+def inline(function: Callable[..., Any], *args: Variable) -> Variable:
+    return utils._make_inlined(translator(), function)(*args)
+
+
+def variable(value: Any) -> Variable:
+    """For a constant, or a tuple, list or dict of constants and variables."""
+    return SourcelessBuilder.create(translator(), value)
+
+
+def items(sequence: Variable) -> list[Variable]:
+    return list(sequence.realize().items)
+
+
+def is_constant(value: Variable) -> bool:
+    """Whether it is a number, a string, a dtype or the like."""
+    return isinstance(value.realize(), variables.ConstantVariable)
+
+
+def is_symbolic(value: Variable) -> bool:
+    return isinstance(value.realize(), variables.SymNodeVariable)
+
+
+def is_tensor(value: Variable) -> bool:
+    return isinstance(value.realize(), variables.TensorVariable)
+
+
+def constant(value: Variable) -> Any:
+    """A symbolic number is guarded to keep its present value."""
+    value = value.realize()
+    if is_symbolic(value):
+        return value.evaluate_expr()
+    if not value.is_python_constant():
+        refuse(f"A setting is a {value.python_type().__name__}, which is not a constant.")
+    return value.as_python_constant()
+
+
+def example(value: Variable | fx.Proxy) -> Any:
+    proxy = value if isinstance(value, fx.Proxy) else value.as_proxy()
+    return proxy.node.meta["example_value"]
+
+
+def refuse(reason: str) -> NoReturn:
+    """A graph break, or under `fullgraph` an error."""
+    exc.unimplemented(
+        gb_type="torchext cannot put this call in the graph",
+        context="",
+        explanation=reason,
+        hints=["Without fullgraph=True, the call runs eagerly."],
+    )
+
+
+@contextlib.contextmanager
+def on_fake_tensors() -> Iterator[None]:
+    """An error in here is a graph break: if it is the user's, the eager run will raise it."""
+    token = _in_subgraph.set(tracer().parent is not None)
+    try:
+        with translator().fake_mode, enable_python_dispatcher():
+            yield
+    except exc.TorchDynamoException:
+        raise
+    except Exception as error:
+        refuse(f"On fake tensors it raises {type(error).__name__}: {error}")
+    finally:
+        _in_subgraph.reset(token)
+
+
+class Opaque(variables.base.VariableTracker):
+    """An object that passes from node to node. It cannot leave the graph."""
+
+    _nonvar_fields = {"proxy", "containers", *variables.base.VariableTracker._nonvar_fields}  # noqa: RUF012
+
+    def __init__(self, proxy: fx.Proxy, **options: Any) -> None:
+        super().__init__(**options)
+        self.proxy = proxy
+        # Those that its methods may return.
+        self.containers: Any = None
+
+    def as_proxy(self) -> fx.Proxy:
+        return self.proxy
+
+    def python_type(self) -> type:
+        return object
+
+    def reconstruct(self, codegen: Any) -> NoReturn:
+        refuse(
+            "A vjp_fn, a jvp_fn or an ExampleGrads would leave the graph. Use it inside the "
+            "compiled function, with no graph break before its last use."
+        )
+
+
+def node(function: Callable[..., Any], inputs: Sequence[Any], result: Any = None) -> fx.Proxy:
+    """Adds a call to the graph. `result` is what it returns on fake tensors."""
+    proxy = translator().output.create_proxy("call_function", function, tuple(inputs), {})
+    utils.set_example_value(proxy.node, result)
+    return proxy
+
+
+def element(results: fx.Proxy, index: int) -> Variable:
+    value = example(results)[index]
+    proxy = node(operator.getitem, (results, index), value)
+    return wrap_fx_proxy(translator(), proxy) if isinstance(value, Tensor) else Opaque(proxy)
+
+
+@dataclass
+class Subgraph:
+    module: fx.GraphModule
+    # What it takes, after its own arguments.
+    captured: list[fx.Proxy]
+
+
+def subgraph(
+    name: str,
+    body: Callable[[list[Variable]], list[Variable]],
+    examples: Sequence[Tensor],
+    grad_enabled: bool | None = None,
+    may_write: bool = True,
+) -> Subgraph:
+    """Traces `body`, from tensors like `examples` to tensors."""
+    tx = translator()
+
+    def start() -> Variable:
+        inputs = (tracer().create_graph_input("example", Tensor, x) for x in examples)
+        with mock.patch.object(utils, "run_node", _run_node):
+            return variable(tuple(body([wrap_fx_proxy(tx, x, example(x)) for x in inputs])))
+
+    _, graph, lifted = speculate_subgraph(
+        tx,
+        variables.LambdaVariable(start),
+        [],
+        {},
+        name,
+        enable_grad=grad_enabled,
+        supports_input_mutation=may_write,
+    )
+    for each in graph.nodes:
+        if each.meta.get("unbacked_bindings"):
+            refuse(
+                f"The function given to {name} reads a tensor's value, or makes a shape from one "
+                f"({getattr(each.target, '__name__', each.target)}). Use torchext.cond, "
+                "torchext.while_loop or torch.where."
+            )
+        if each.target in _SUBSCRIPTS:
+            each.target = _SUBSCRIPTS[each.target]
+    return Subgraph(fx.GraphModule(dict(tx.output.nn_modules), graph), list(lifted))
+
+
+def _unread(index: Any) -> Any:
+    """torch reads a subscript that is one integer, where `vmap` gathers. Any gives the shape."""
+    if type(index) is tuple:
+        return tuple(map(_unread, index))
+    is_integer = isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)
+    return 0 if is_integer and not index.dim() else index
+
+
+def _run_node(tracer: Any, node: fx.Node, args: Any, *rest: Any) -> Any:
+    if node.target in _SUBSCRIPTS and isinstance(args[0], Tensor):
+        args = args[0], _unread(args[1]), *args[2:]
+    return _usual_run_node(tracer, node, args, *rest)
+
+
+def _getitem(value: Any, index: Any) -> Any:
+    return value[_unread(index) if _in_subgraph.get() else index]
+
+
+def _setitem(value: Any, index: Any, new: Any) -> None:
+    value[_unread(index) if _in_subgraph.get() else index] = new
+
+
+_SUBSCRIPTS: dict[Any, Any] = {operator.getitem: _getitem, operator.setitem: _setitem}
+
+
+@contextlib.contextmanager
+def discarded() -> Iterator[list[fx.Proxy]]:
+    """What is traced in here leaves its guards alone. The list then holds what it used."""
+    used: list[fx.Proxy] = []
+    with translator().output.subtracer("discarded", None) as inner:
+        yield used
+    used += inner.lifted_freevars
+
+
+def allow_side_effects(allowed: bool) -> None:
+    tracer().unsafe_allow_externally_visible_side_effects = allowed
+
+
+def at_the_end(function: Callable[[bool], None]) -> None:
+    """Calls it when tracing stops, with whether that is to make a graph."""
+    output = translator().output
+    output.add_cleanup_hook(lambda: function(output.should_exit))
+
+
+def replacing_function_apply(replacement: Callable[..., Variable]) -> Any:
+    """In this context `replacement(usual, cls, args)` traces each `Function.apply`."""
+    kind = variables.AutogradFunctionVariable
+
+    def call_apply(self: Any, tx: Any, args: Any, kwargs: Any) -> Variable:
+        if kwargs:
+            refuse(f"{self.fn_cls.__name__}.apply is given keyword arguments.")
+        return replacement(lambda: _usual_apply(self, tx, args, kwargs), self.fn_cls, args)
+
+    # Dynamo holds its lock while it traces.
+    return mock.patch.object(kind, "call_apply", call_apply)

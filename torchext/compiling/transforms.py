@@ -1,0 +1,174 @@
+"""A transform as one node of a graph. See Note [Compiling]."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn.utils import stateless
+
+from torchext._compiler import Intermediate
+from torchext._native import C
+from torchext.compiling import dynamo, regions
+from torchext.compiling.dynamo import Variable
+from torchext.compiling.values import Containers, Tree, Unknown, add_call
+from torchext.transforms.value import trees
+from torchext.transforms.value.base import Transformed
+
+
+def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`function` is a transform's `__call__`, takes the user's function first, or is a method."""
+    first, rest = (args[0], args[1:]) if args else (kwargs["func"], ())
+    if isinstance(first, Intermediate):
+        return _method(function, (args, kwargs))
+    if isinstance(first, Transformed) and function.__name__ == "__call__":
+        settings = {k: v for k, v in vars(first).items() if k[:2] != "__" and k != "_func"}
+        return _transform(function, first._func, type(first), settings, (rest, kwargs))
+    others = {name: value for name, value in kwargs.items() if name != "func"}
+    return _transform(function, first, None, {}, (rest, others))
+
+
+@dynamo.intrinsic
+def _method(function: Variable, arguments: Variable) -> Variable:
+    method, containers = dynamo.constant(function), Containers()
+    given = Tree(arguments, containers)
+    build = given.builder()
+
+    def run(*inputs: Any) -> Any:
+        args, kwargs = build(iter(inputs))
+        return method(*args, **kwargs)
+
+    # Its result is like the parameters, or like what the user's function returned.
+    for each in given.inputs:
+        if isinstance(each, dynamo.Opaque):
+            containers.adopt(each.containers)
+    return add_call(method.__name__, run, given.proxies, containers)
+
+
+@dynamo.intrinsic
+def _transform(
+    function: Variable, func: Variable, cls: Variable, settings: Variable, arguments: Variable
+) -> Variable:
+    containers = Containers()
+    options, given = Tree(settings, containers), Tree(arguments, containers, specialize=False)
+    apply = functools.partial(_apply, dynamo.constant(function), dynamo.constant(cls))
+    name = options.fake().get("_name") or dynamo.constant(function).__name__
+
+    fake = given.fake()
+    known = given.by_identity(fake)
+    probe = _Probe()
+    with dynamo.on_fake_tensors(), contextlib.suppress(_Probed):
+        apply(options.fake(), fake, probe)
+    leaves = trees.flatten(probe.arguments)[0]
+    places = [i for i in probe.examples if id(leaves[i]) not in known]
+    returned: list[Tree] = []
+
+    def body(examples: list[Variable]) -> list[Variable]:
+        parts = known | {id(leaves[i]): x for i, x in zip(places, examples)}
+        args, kwargs = (
+            containers.variable(x, lambda x: parts[id(x)], parts) for x in probe.arguments
+        )
+        with dynamo.replacing_function_apply(_function_apply):
+            returned.append(Tree(dynamo.inline(_call, func, args, kwargs), containers))
+        return returned[0].inputs
+
+    graph = dynamo.subgraph(name, body, [probe.examples[i] for i in places], probe.grad_enabled)
+    module, build_result = graph.module, returned[0].builder()
+    build_options, build_given = options.builder(), given.builder()
+
+    def run(*inputs: Any) -> Any:
+        left = iter(inputs)
+        settings, arguments, captured = build_options(left), build_given(left), list(left)
+
+        def replay(*args: Any, **kwargs: Any) -> Any:
+            leaves = trees.flatten((args, kwargs))[0]
+            with regions.closed_on_error():
+                return build_result(iter(module(*(leaves[i] for i in places), *captured)))
+
+        return apply(settings, arguments, replay)
+
+    return add_call(name, run, [*options.proxies, *given.proxies, *graph.captured], containers)
+
+
+def _apply(
+    function: Callable[..., Any], cls: Any, settings: dict[str, Any], arguments: Any, func: Any
+) -> Any:
+    if cls is not None:
+        transformed = object.__new__(cls)
+        vars(transformed).update(settings, _func=func)
+        func = transformed
+    return function(func, *arguments[0], **arguments[1])
+
+
+def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return func(*args, **kwargs)
+
+
+class _Probed(Exception):
+    pass
+
+
+class _Probe:
+    """Takes the place of the user's function, notes what it is given, and ends the transform."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self.arguments, self.grad_enabled = (args, kwargs), torch.is_grad_enabled()
+        leaves = enumerate(trees.flatten(self.arguments)[0])
+        self.examples = {i: example_like(x) for i, x in leaves if isinstance(x, Tensor)}
+        raise _Probed
+
+
+def example_like(tensor: Tensor) -> Tensor:
+    """A fake tensor that belongs to no level."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        dynamo.refuse("An argument is a sparse or a nested tensor.")
+    like = tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
+    return C.run_in_frame(None, _empty, like)
+
+
+def _empty(shape: Any, strides: Any, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    with torch.enable_grad():
+        # A leaf could not be written to.
+        return tensor.requires_grad_().clone() if requires_grad else tensor
+
+
+def _function_apply(trace: Callable[[], Any], cls: Any, args: list[Variable]) -> Variable:
+    """Dynamo's form of a Function has no second derivative, so the node applies the real one.
+
+    Its methods are traced all the same, for their guards.
+    """
+    containers = Containers()
+    given = Tree(dynamo.variable(tuple(args)), containers)
+    if cls.jvp is not torch.autograd.Function.jvp:
+        dynamo.refuse(f"{cls.__name__} defines jvp, which Dynamo does not trace.")
+    if any(isinstance(x, Unknown) for x in given.leaves):
+        dynamo.refuse(f"An argument of {cls.__name__}.apply is neither a tensor nor a constant.")
+    with dynamo.discarded() as used:
+        trace()
+    own = set(map(id, given.proxies))
+    if any(isinstance(dynamo.example(x), Tensor) and id(x) not in own for x in used):
+        dynamo.refuse(f"{cls.__name__} uses a tensor that is not among its arguments.")
+    build = given.builder()
+    return add_call(cls.__name__, lambda *x: cls.apply(*build(iter(x))), given.proxies, containers)
+
+
+def functional_call(
+    module: torch.nn.Module, given: dict[str, Tensor], args: Any, kwargs: Any, **options: bool
+) -> Any:
+    """A subgraph may change nothing outside it, but for this swap, which is undone."""
+    _allow_side_effects(True)
+    with stateless._reparametrize_module(module, given, **options):
+        _allow_side_effects(False)
+        result = module(*args, **kwargs)
+        _allow_side_effects(True)
+    _allow_side_effects(False)
+    return result
+
+
+@dynamo.intrinsic
+def _allow_side_effects(allowed: Variable) -> Variable:
+    dynamo.allow_side_effects(dynamo.constant(allowed))
+    return allowed

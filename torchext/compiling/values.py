@@ -1,0 +1,152 @@
+"""Between Dynamo's variables and real containers of fake tensors. See Note [Compiling]."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from torchext._compiler import Intermediate
+from torchext.compiling import dynamo
+from torchext.compiling.dynamo import Variable
+from torchext.transforms.example_grads import ExampleGrads
+from torchext.transforms.linearize import Pushforward
+from torchext.transforms.reverse import Pullback
+from torchext.transforms.value import trees
+
+_INTERMEDIATES = (ExampleGrads, Pullback, Pushforward)
+# The place of a value that the graph supplies.
+INPUT = object()
+
+
+class Unknown:
+    """Stands for an argument that only the user's function looks into."""
+
+
+class Tree:
+    """A variable, flattened. All but `inputs` can be kept after tracing."""
+
+    def __init__(self, value: Variable, containers: "Containers", specialize: bool = True) -> None:
+        self.inputs: list[Variable] = []
+        self.leaves: list[Any] = []
+        # Every container and leaf, parents first.
+        self.parts: list[Variable] = []
+        self._containers, self._specialize = containers, specialize
+        self.structure = self._flatten(value.realize())
+
+    def _flatten(self, value: Variable) -> trees.Structure:
+        self.parts.append(value)
+        if dynamo.is_constant(value) or (self._specialize and dynamo.is_symbolic(value)):
+            if type(leaf := dynamo.constant(value)) is not tuple:
+                return self.leaves.append(leaf)
+        elif dynamo.is_tensor(value):
+            return self._add_input(value)
+        if dynamo.is_constant(opened := dynamo.inline(_opened, value)):
+            return self.leaves.append(Unknown())
+        if isinstance(opened, dynamo.Opaque):
+            return self._add_input(opened)
+        kind, context, children = dynamo.items(opened)
+        label = self._containers.note(kind, context)
+        return *label, tuple(self._flatten(x.realize()) for x in dynamo.items(children))
+
+    def _add_input(self, value: Variable) -> None:
+        self.inputs.append(value)
+        self.leaves.append(INPUT)
+
+    @property
+    def proxies(self) -> list[fx.Proxy]:
+        return [x.as_proxy() for x in self.inputs]
+
+    def builder(self) -> Callable[[Iterator[Any]], Any]:
+        """From values for the inputs, the real tree. It holds nothing of Dynamo's."""
+        structure, leaves = self.structure, self.leaves
+        return lambda given: trees.unflatten(
+            structure, [next(given) if x is INPUT else x for x in leaves]
+        )
+
+    def fake(self) -> Any:
+        return self.builder()(map(dynamo.example, self.inputs))
+
+    def by_identity(self, real: Any) -> dict[int, Variable]:
+        """The variable for each part of a real tree."""
+        return dict(zip(map(id, _parts(real, self.structure)), self.parts))
+
+
+def _parts(real: Any, structure: trees.Structure) -> Iterator[Any]:
+    yield real
+    if structure and (opened := trees._open(real)):
+        for child, inner in zip(opened[2], structure[2]):
+            yield from _parts(child, inner)
+
+
+def _opened(value: Any) -> Any:
+    if isinstance(value, Intermediate):
+        return getattr(value, "_in_graph", None)
+    opened = trees._open(value)
+    return None if opened is None else (opened[0], opened[1], list(opened[2]))
+
+
+class Containers:
+    """Those that a call has met. Its results are made of no others, but for the builtin ones."""
+
+    def __init__(self) -> None:
+        self._met: list[tuple[tuple[Any, Any], tuple[Variable, Variable]]] = []
+
+    def note(self, kind: Variable, context: Variable) -> tuple[Any, Any]:
+        label = dynamo.constant(kind), dynamo.constant(context)
+        self._met.append((label, (kind, context)))
+        return label
+
+    def adopt(self, other: "Containers") -> None:
+        self._met += other._met
+
+    def variable(self, real: Any, leaf: Callable[[Any], Variable], known: Any = ()) -> Variable:
+        """`known` has the variables of some parts, by identity."""
+        if id(real) in known:
+            return known[id(real)]
+        if (opened := trees._open(real)) is None:
+            is_object = isinstance(real, Tensor | Intermediate | Unknown)
+            return leaf(real) if is_object else dynamo.variable(real)
+        kind, context, children = opened
+        parts = [self.variable(child, leaf, known) for child in children]
+        if kind in (tuple, list, dict):
+            return dynamo.variable(trees._close(kind, context, parts))
+        label = next(found for seen, found in self._met if seen == (kind, context))
+        return dynamo.inline(trees._close, *label, dynamo.variable(parts))
+
+
+def outputs_of(result: Any) -> tuple[Any, ...]:
+    """What a node returns."""
+    return tuple(x for x in trees.flatten(result)[0] if isinstance(x, Tensor | Intermediate))
+
+
+def add_call(
+    name: str, run: Callable[..., Any], inputs: Sequence[Any], containers: Containers
+) -> Variable:
+    """Adds a node for `run(*inputs)`, and returns the variable for its result."""
+
+    def call(*given: Any) -> tuple[Any, ...]:
+        return outputs_of(run(*given))
+
+    call.__name__ = call.__qualname__ = name
+    with dynamo.on_fake_tensors():
+        result = run(*(dynamo.example(x) if isinstance(x, fx.Proxy) else x for x in inputs))
+    outputs = outputs_of(result)
+    node, places = dynamo.node(call, inputs, outputs), iter(range(len(outputs)))
+
+    def leaf(real: Any) -> Variable:
+        if isinstance(real, Unknown):
+            dynamo.refuse(f"{name} returns something that is neither a tensor nor a constant.")
+        found = dynamo.element(node, next(places))
+        if isinstance(real, Tensor):
+            return found
+        found.containers = containers
+        return dynamo.inline(_holding, dynamo.variable(_INTERMEDIATES.index(type(real))), found)
+
+    return containers.variable(result, leaf)
+
+
+def _holding(kind: int, value: Any) -> Any:
+    """An empty object of the class, whose methods become nodes on `value`."""
+    made = object.__new__(_INTERMEDIATES[kind])
+    made._in_graph = value
+    return made

@@ -1,6 +1,6 @@
 """Keeps `torch.compile` from what it cannot see, or hands it to `compiling/`.
 
-That package sits above all the others, and is imported only by code that Dynamo is tracing.
+That package sits above all the others, and is imported only by code that is being traced.
 """
 
 import functools
@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch._C._dynamo import eval_frame
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from torchext._compat import FITS_DYNAMO
 from torchext._native import C
@@ -116,6 +116,11 @@ def eagerly(function: Callable[P, T], is_node: bool = False) -> Callable[P, T]:
                 frames._stance = _EagerInTransforms(frames._stance)
         try:
             _thread.in_transform = True
+            if is_exporting():
+                import torchext.compiling.export as export
+
+                with export.traced_below():
+                    return function(*args, **kwargs)
             return function(*args, **kwargs)
         finally:
             _thread.in_transform = False

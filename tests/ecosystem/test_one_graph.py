@@ -296,10 +296,14 @@ class Wrapped(nn.Module):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("name", ["vmap(grad)", "hessian", "vjp", "clipped_grad", "example_grads"])
+@pytest.mark.parametrize(
+    "name", ["vmap(grad)", "subscript", "vjp", "no_grad", "clipped_grad", "example_grads"]
+)
 def test_export(name, strict):
     model, sizes = Wrapped(NESTS[name]), [{0: torch.export.Dim.DYNAMIC}]
-    program = torch.export.export(model, (randn(5, 4),), dynamic_shapes=sizes, strict=strict).module()
+    program = torch.export.export(
+        model, (randn(5, 4),), dynamic_shapes=sizes, strict=strict
+    ).module()
     model.w.data.mul_(2)
     program.load_state_dict(model.state_dict())
     assert_close(program(xs := randn(7, 4)), model(xs))
@@ -316,7 +320,12 @@ def test_regions_inside_compiled_code():
             low = vmap(grad(lambda w, x: F.linear(x, w).float().sin().sum()), (None, 0))(w, xs)
             with torchext.autocast("cpu", policy=WIDE.move("tanh", "lower_precision")):
                 moved = F.linear(xs, w).tanh()
-            return low, moved, F.linear(xs, w), vmap(torchext.autocast("cpu", enabled=False)(w.mv))(xs)
+            return (
+                low,
+                moved,
+                F.linear(xs, w),
+                vmap(torchext.autocast("cpu", enabled=False)(w.mv))(xs),
+            )
 
     check(step, torch.randn(3, 4), torch.randn(5, 4))
     assert not torch.is_autocast_enabled("cpu")

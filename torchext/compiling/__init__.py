@@ -1,4 +1,4 @@
-"""What `torch.compile` does with our transforms and regions. Only Dynamo ever imports this.
+"""What `torch.compile` does with our transforms and regions. It is imported only there.
 
 Note [Compiling]
 Dynamo knows nothing of levels or wrappers. It traces the user's function alone, on one example,
@@ -13,5 +13,6 @@ code of its own here. Whatever fails on the way is a graph break, and runs eager
     values          between Dynamo's variables and real containers of fake tensors
     transforms      a transform as a node; `functional_call` and `autograd.Function` inside one
     regions         autocast as a pair of nodes
+    export          a transform under `torch.export`, with Dynamo or without
     control         `cond` and `while_loop` as nodes, which run `primitives`
 """

@@ -144,8 +144,12 @@ def node(function: Callable[..., Any], inputs: Sequence[Any], result: Any = None
 
 def element(results: fx.Proxy, index: int) -> Variable:
     value = example(results)[index]
-    proxy = node(operator.getitem, (results, index), value)
-    return wrap_fx_proxy(translator(), proxy) if isinstance(value, Tensor) else Opaque(proxy)
+    if not isinstance(value, Tensor):
+        return Opaque(node(operator.getitem, (results, index), value))
+    tx = translator()
+    return wrap_fx_proxy(
+        tx, tx.output.create_proxy("call_function", operator.getitem, (results, index), {})
+    )
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from torchext._compiler import Intermediate
-from torchext.compiling import dynamo
+from torchext.compiling import dynamo, export
 from torchext.compiling.dynamo import Variable
 from torchext.transforms.example_grads import ExampleGrads
 from torchext.transforms.linearize import Pushforward
@@ -125,7 +125,8 @@ def add_call(
     """Adds a node for `run(*inputs)`, and returns the variable for its result."""
 
     def call(*given: Any) -> tuple[Any, ...]:
-        return outputs_of(run(*given))
+        with export.traced_below():
+            return outputs_of(run(*given))
 
     call.__name__ = call.__qualname__ = name
     with dynamo.on_fake_tensors():

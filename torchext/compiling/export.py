@@ -1,0 +1,54 @@
+"""`torch.export` traces above every dispatch key, where it would see wrappers.
+
+For the length of a transform, its tracer is moved below them, to where `make_fx` has it.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import _ops, overrides
+from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
+from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
+
+from torchext.amp.region import read_switches
+
+_PROXY = torch._C._TorchDispatchModeKey.PROXY
+
+
+@contextlib.contextmanager
+def traced_below() -> Iterator[None]:
+    if _ops._get_dispatch_mode_pre_dispatch(_PROXY) is None:
+        yield
+        return
+    with contextlib.ExitStack() as scopes:
+        # The casts will be in the graph, so the program must make no more.
+        for device, (enabled, _) in read_switches().items():
+            if enabled:
+                scopes.enter_context(torch.autocast(device, enabled=False))
+                torch.set_autocast_enabled(device, True)
+        # A level sets the grad mode unrecorded, and the program must end up in the right one.
+        scopes.callback(torch._C._set_grad_enabled, torch.is_grad_enabled())
+        above = _ops.unset_mode_pre_dispatch(_PROXY)
+        scopes.callback(_ops._set_mode_pre_dispatch, above)
+        scopes.enter_context(_without_reading_subscripts())
+        scopes.enter_context(ProxyTorchDispatchMode(above.tracer, above.tracing_mode, False, True))
+        yield
+
+
+@contextlib.contextmanager
+def _without_reading_subscripts() -> Iterator[None]:
+    """One of export's modes calls `item()` on a subscript that `vmap` would gather by."""
+
+    def replace(modes: list[overrides.TorchFunctionMode]) -> None:
+        for _ in overrides._get_current_function_mode_stack():
+            overrides._pop_mode()
+        for mode in modes:
+            overrides._push_mode(mode)
+
+    before = overrides._get_current_function_mode_stack()
+    replace([mode for mode in before if not isinstance(mode, _NonStrictTorchFunctionHandler)])
+    try:
+        yield
+    finally:
+        replace(before)

@@ -44,7 +44,9 @@ class Policy:
         `op` is an operator, aten or custom, or its name. Without an overload it stands for all of
         those that write to no argument and can be cast that way.
         """
-        return Policy(_moves=_moved(self._moves, op, to, device_type))
+        moves = _moved(self._moves, op, to, device_type)
+        # Made anew, as Dynamo cannot guard on what it has folded.
+        return Policy(_moves=tuple([(device, name, cast) for device, name, cast in moves]))
 
     def table(self, device_type: str) -> dict[str, str]:
         """Every overload that is cast on that device type, and how."""

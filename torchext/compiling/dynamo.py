@@ -15,10 +15,13 @@ from torch._dynamo import exc, utils, variables
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder, wrap_fx_proxy
 from torch._dynamo.variables.higher_order_ops import speculate_subgraph
+from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar
+from torch.types import py_sym_types
 
 F = TypeVar("F", bound=Callable[..., Any])
 # Dynamo's stand-in for a Python value.
 Variable = Any
+Refusal = exc.Unsupported
 
 # Whether a run on fake tensors lacks the transforms that will be around it.
 _in_subgraph = ContextVar("in_subgraph", default=False)
@@ -79,6 +82,16 @@ def constant(value: Variable) -> Any:
     if not value.is_python_constant():
         refuse(f"A setting is a {value.python_type().__name__}, which is not a constant.")
     return value.as_python_constant()
+
+
+def with_constant_numbers(inputs: Sequence[fx.Proxy]) -> list[Any]:
+    """The symbolic ones that are no tensor's size are guarded to keep their present values."""
+    values = list(map(example, inputs))
+    sizes = free_symbols([x for x in values if isinstance(x, Tensor)])
+    return [
+        guard_scalar(x) if isinstance(x, py_sym_types) and not free_symbols(x) & sizes else proxy
+        for x, proxy in zip(values, inputs)
+    ]
 
 
 def example(value: Variable | fx.Proxy) -> Any:

@@ -70,8 +70,7 @@ def _transform(
         args, kwargs = (
             containers.variable(x, lambda x: parts[id(x)], parts) for x in probe.arguments
         )
-        with dynamo.replacing_function_apply(_function_apply):
-            returned.append(Tree(dynamo.inline(_call, func, args, kwargs), containers))
+        returned.append(Tree(trace_call(func, args, kwargs), containers))
         return returned[0].inputs
 
     graph = dynamo.subgraph(name, body, [probe.examples[i] for i in places], probe.grad_enabled)
@@ -100,6 +99,11 @@ def _apply(
         vars(transformed).update(settings, _func=func)
         func = transformed
     return function(func, *arguments[0], **arguments[1])
+
+
+def trace_call(func: Variable, args: Variable, kwargs: Variable) -> Variable:
+    with dynamo.replacing_function_apply(_function_apply):
+        return dynamo.inline(_call, func, args, kwargs)
 
 
 def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -66,6 +66,11 @@ class Tree:
     def fake(self) -> Any:
         return self.builder()(map(dynamo.example, self.inputs))
 
+    def with_inputs(self, inputs: Sequence[Variable]) -> Variable:
+        """The variable, with others in place of its inputs."""
+        left = iter(inputs)
+        return self._containers.variable(self.fake(), lambda _: next(left))
+
     def by_identity(self, real: Any) -> dict[int, Variable]:
         """The variable for each part of a real tree."""
         return dict(zip(map(id, _parts(real, self.structure)), self.parts))
@@ -129,8 +134,17 @@ def add_call(
             return outputs_of(run(*given))
 
     call.__name__ = call.__qualname__ = name
-    with dynamo.on_fake_tensors():
-        result = run(*(dynamo.example(x) if isinstance(x, fx.Proxy) else x for x in inputs))
+
+    def on_fakes() -> Any:
+        with dynamo.on_fake_tensors():
+            return run(*(dynamo.example(x) if isinstance(x, fx.Proxy) else x for x in inputs))
+
+    try:
+        result = on_fakes()
+    except dynamo.Refusal:
+        # Some of torch's formulas take no symbolic number.
+        inputs = dynamo.with_constant_numbers(inputs)
+        result = on_fakes()
     outputs = outputs_of(result)
     node, places = dynamo.node(call, inputs, outputs), iter(range(len(outputs)))
 

@@ -7,14 +7,16 @@ from typing import Any
 from torch import Tensor
 
 from torchext import _errors
-from torchext._compiler import never_compiled
+from torchext._compiler import is_compiled, never_compiled, only_inlined
 from torchext._native import C
 from torchext.transforms.rejoining import branches, builtins, entry
 from torchext.transforms.rejoining.varying import Differing
 from torchext.transforms.value.base import describe
 
+Function = Callable[..., Any]
 
-@never_compiled
+
+@only_inlined
 def cond(
     pred: bool | int | float | Tensor,
     true_fn: Callable[..., Any],
@@ -31,6 +33,17 @@ def cond(
         operands: A tuple or a list.
     """
     _check("cond", "operands", operands, true_fn=true_fn, false_fn=false_fn)
+    if is_compiled() and isinstance(pred, bool | int | float):
+        return true_fn(*operands) if pred else false_fn(*operands)
+    if is_compiled() and isinstance(pred, Tensor) and pred.numel() == 1:
+        import torchext.compiling.control as compiled
+
+        return compiled.cond(pred, true_fn, false_fn, operands)
+    return _cond(pred, true_fn, false_fn, operands)
+
+
+@never_compiled
+def _cond(pred: Any, true_fn: Function, false_fn: Function, operands: Any) -> Any:
     fork = _truth("cond: pred", pred)
 
     def run(function: Callable[..., Any]) -> Any:
@@ -42,7 +55,7 @@ def cond(
     return _rejoining(fork, lambda: branches.choose(fork, *sides, explicit=True))
 
 
-@never_compiled
+@only_inlined
 def while_loop(
     cond_fn: Callable[..., Any],
     body_fn: Callable[..., Any],
@@ -58,8 +71,22 @@ def while_loop(
         carried_inputs: A tuple or a list.
     """
     _check("while_loop", "carried_inputs", carried_inputs, cond_fn=cond_fn, body_fn=body_fn)
-    state = tuple(carried_inputs)
+    if is_compiled():
+        import torchext.compiling.control as compiled
 
+        final = compiled.while_loop(cond_fn, partial(_as_tuple, body_fn), tuple(carried_inputs))
+    else:
+        final = _while_loop(cond_fn, body_fn, tuple(carried_inputs))
+    return list(final) if isinstance(carried_inputs, list) else final
+
+
+def _as_tuple(body_fn: Function, *state: Any) -> Any:
+    result = body_fn(*state)
+    return tuple(result) if isinstance(result, list) else result
+
+
+@never_compiled
+def _while_loop(cond_fn: Function, body_fn: Function, state: tuple[Any, ...]) -> Any:
     def test() -> bool | C.Fork:
         return _truth("while_loop: the result of cond_fn", entry.converted(cond_fn)(*state))
 
@@ -87,8 +114,7 @@ def while_loop(
 
     while (fork := test()) is True:
         step()
-    final = state if fork is False else _rejoining(fork, lambda: finish(fork))
-    return list(final) if isinstance(carried_inputs, list) else final
+    return state if fork is False else _rejoining(fork, lambda: finish(fork))
 
 
 def _check(name: str, argument: str, operands: Any, **functions: Any) -> None:

@@ -1,0 +1,132 @@
+"""`cond` and `while_loop` as nodes of a graph. See Note [Compiling]."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchext._native import C
+from torchext.amp.region import bind
+from torchext.compiling import dynamo, primitives, regions
+from torchext.compiling.dynamo import Variable
+from torchext.compiling.transforms import example_like, trace_call
+from torchext.compiling.values import Containers, Tree, add_call
+from torchext.transforms import control
+from torchext.transforms.value import trees
+
+
+class _Function:
+    """One of the user's, traced on tensors like those that are `carried`, or on `given` itself."""
+
+    def __init__(
+        self, name: str, func: Variable, given: Tree, containers: Containers, carried: bool
+    ) -> None:
+        tensors = trees.tensors_in(given.fake()) if carried else []
+
+        def body(examples: list[Variable]) -> list[Variable]:
+            args = given.with_inputs(examples) if carried else given.parts[0]
+            self.result = Tree(trace_call(func, args, dynamo.variable({})), containers)
+            return self.result.inputs
+
+        with dynamo.on_fake_tensors():
+            examples = list(map(example_like, tensors))
+        self.graph = dynamo.subgraph(name, body, examples, may_write=False)
+        self._count = len(examples)
+        with dynamo.on_fake_tensors(), _RefusingDraws():
+            self.graph.module(*examples, *map(dynamo.example, self.graph.captured))
+
+    def among(self, captured: list[fx.Proxy]) -> Callable[..., Any]:
+        """Its graph, as a function of what is carried and then all of `captured`."""
+        places = {id(proxy): self._count + i for i, proxy in enumerate(captured)}
+        order = [*range(self._count), *(places[id(proxy)] for proxy in self.graph.captured)]
+        module = self.graph.module
+
+        def run(*values: Any) -> Any:
+            with regions.closed_on_error():
+                return module(*(values[i] for i in order))
+
+        return run
+
+
+def _captured_by(*functions: _Function) -> list[fx.Proxy]:
+    return list({id(x): x for each in functions for x in each.graph.captured}.values())
+
+
+def _check_alike(name: str, first: Tree, second: Tree) -> None:
+    def form(tree: Tree) -> Any:
+        return trees.flatten(trees.map_tensors(lambda x: (x.shape, x.dtype, x.device), tree.fake()))
+
+    if not first.inputs or form(first) != form(second):
+        dynamo.refuse(
+            f"The paths through {name} must give tensors of the same shapes and dtypes, and "
+            "agree in all else."
+        )
+
+
+class _RefusingDraws(TorchDispatchMode):
+    """A backward pass runs the functions again, and would draw other numbers."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
+            given = dict(zip((x.name for x in op._schema.arguments), args)) | kwargs
+            # Attention has the tag whatever its dropout.
+            if given.get("dropout_p", not any(x.name == "dropout_p" for x in op._schema.arguments)):
+                raise NotImplementedError(f"{op.name()} draws random numbers in a branch or a loop")
+        return op(*args, **kwargs)
+
+
+def _has_values(values: Sequence[Any]) -> bool:
+    """As with a backend that runs the graph as it is."""
+    return not any(is_fake(C.innermost(x)) for x in values if isinstance(x, Tensor))
+
+
+@dynamo.intrinsic
+def cond(pred: Variable, true_fn: Variable, false_fn: Variable, operands: Variable) -> Variable:
+    containers = Containers()
+    given = Tree(operands, containers, specialize=False)
+    first, second = (_Function("cond", x, given, containers, False) for x in (true_fn, false_fn))
+    _check_alike("cond", first.result, second.result)
+    captured, build = _captured_by(first, second), first.result.builder()
+    sides = first.among(captured), second.among(captured)
+
+    def run(pred: Tensor, *values: Any) -> Any:
+        if _has_values([pred]):
+            return build(iter(control.cond(pred, *sides, values)))
+        # A backward pass runs them again, after any autocast region has ended.
+        bound = tuple(map(bind, sides))
+        return build(iter(primitives.Branch.apply(bound, pred.reshape(()).bool(), *values)))
+
+    return add_call("cond", run, [pred.as_proxy(), *captured], containers)
+
+
+@dynamo.intrinsic
+def while_loop(cond_fn: Variable, body_fn: Variable, carried: Variable) -> Variable:
+    containers = Containers()
+    given = Tree(carried, containers)
+    test, step = (_Function("while_loop", x, given, containers, True) for x in (cond_fn, body_fn))
+    _check_alike("while_loop", given, step.result)
+    if not isinstance(verdict := test.result.fake(), Tensor) or verdict.numel() != 1:
+        dynamo.refuse("The cond_fn of while_loop does not return a tensor with one element.")
+    captured, build, count = _captured_by(test, step), given.builder(), len(given.inputs)
+    run_test, run_step = test.among(captured), step.among(captured)
+
+    def goes_on(*values: Any) -> Any:
+        return run_test(*values)[0].reshape(()).bool()
+
+    def run(*values: Any) -> Any:
+        if not _has_values(values):
+            loop = bind(goes_on), bind(run_step), count
+            return build(iter(primitives.Loop.apply(loop, *values)))
+        rest = values[count:]
+        final = control.while_loop(
+            lambda *x: goes_on(*x, *rest), lambda *x: run_step(*x, *rest), values[:count]
+        )
+        return build(iter(final))
+
+    return add_call("while_loop", run, [*given.proxies, *captured], containers)

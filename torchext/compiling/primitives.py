@@ -1,0 +1,244 @@
+"""A branch and a loop on traced tensors, which end as torch's own operators in the graph.
+
+Each is a Function over pure functions of flat operands, with a rule for every kind of level. A graph
+has fixed shapes, so `vmap` cannot narrow the batch. It fills the idle rows with a copy of a live
+example, which makes no NaN, error or endless loop of its own, and skips what no example takes.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._higher_order_ops.cond import cond_op
+from torch._higher_order_ops.while_loop import while_loop_op
+from torch.autograd import Function
+
+from torchext.transforms.forward import jvp
+from torchext.transforms.reverse import vjp
+from torchext.transforms.value.base import is_differentiable
+from torchext.transforms.vmap import vmap
+
+# From tensors and sizes to a tuple of tensors.
+Flat = Callable[..., Any]
+Dims = Sequence[int | None]
+
+
+class _Primitive(Function):
+    """Its first argument holds the functions, and the rest are the operands."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: Any) -> None:
+        ctx.functions, *operands = inputs
+        ctx.sizes = [None if isinstance(x, Tensor) else x for x in operands]
+        tensors = [x for x in operands if isinstance(x, Tensor)]
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.varying = _floating(outputs)
+        ctx.output_count = len(outputs)
+
+
+def _operands(ctx: Any) -> list[Any]:
+    tensors = iter(ctx.saved_tensors)
+    return [next(tensors) if size is None else size for size in ctx.sizes]
+
+
+class Branch(_Primitive):
+    """`apply((if_true, if_false), pred, *operands)`"""
+
+    @staticmethod
+    def forward(sides: tuple[Flat, Flat], pred: Tensor, *operands: Any) -> Any:
+        return tuple(cond_op(pred, *map(_with_own_results, sides), _own(operands)))
+
+    @staticmethod
+    def vmap(_: Any, in_dims: Dims, sides: tuple[Flat, Flat], pred: Tensor, *operands: Any) -> Any:
+        dims = tuple(in_dims[2:])
+        if in_dims[1] is None:
+            return Branch.apply(tuple(vmap(side, dims) for side in sides), pred, *operands), 0
+        if_true, if_false = (partial(_on_all, side, dims) for side in sides)
+
+        def both(taken: Tensor, *values: Any) -> Any:
+            first = if_true(taken, *_filled(taken, values, dims))
+            second = if_false(taken, *_filled(~taken, values, dims))
+            return tuple(map(partial(_chosen, taken), first, second))
+
+        def not_all(taken: Tensor, *values: Any) -> Any:
+            return Branch.apply((both, if_false), taken.any(), taken, *values)
+
+        return Branch.apply((if_true, not_all), pred.all(), pred, *operands), 0
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> Any:
+        pred, *operands = _operands(ctx)
+        wanted, count = _wanted(ctx.needs_input_grad[2:]), len(operands)
+
+        def pull_back(side: Flat, *values: Any) -> Any:
+            by_wanted = _restricted(side, values[:count], wanted, ctx.varying)
+            return vjp(by_wanted, *_at(values, wanted))[1](values[count:])
+
+        sides = tuple(partial(pull_back, side) for side in ctx.functions)
+        grads = Branch.apply(sides, pred, *operands, *_at(cotangents, ctx.varying))
+        return None, None, *_replaced([None] * count, wanted, grads)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, __: None, *tangents: Any) -> Any:
+        pred, *operands = _operands(ctx)
+        moving, count = _floating(operands), len(operands)
+
+        def push_forward(side: Flat, *values: Any) -> Any:
+            by_moving = _restricted(side, values[:count], moving, ctx.varying)
+            return jvp(by_moving, _at(values, moving), values[count:])[1]
+
+        sides = tuple(partial(push_forward, side) for side in ctx.functions)
+        found = Branch.apply(sides, pred, *operands, *_at(tangents, moving))
+        return _replaced([None] * ctx.output_count, ctx.varying, found)
+
+
+class Loop(_Primitive):
+    """`apply((test, step, count), *operands)`, of which the first `count` are carried."""
+
+    @staticmethod
+    def forward(loop: tuple[Flat, Flat, int], *operands: Any) -> Any:
+        test, step, count = loop
+        own = _own(operands)
+        run = partial(while_loop_op, lambda *x: test(*x).clone(), _with_own_results(step))
+        # torch's derivative takes a step even if the loop does not.
+        return tuple(run(own[:count], own[count:]))
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Dims, loop: tuple[Flat, Flat, int], *operands: Any) -> Any:
+        values, dims = _batched(operands, in_dims[1:], range(loop[2]), info.batch_size)
+        return Loop.apply(_mapped(loop, dims), *values), 0
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise NotImplementedError(
+                "while_loop: in a graph, its gradient cannot be differentiated in turn. Detach "
+                "whatever requires grad outside the transform."
+            )
+        operands, wanted = _operands(ctx), _wanted(ctx.needs_input_grad[1:])
+        seeds = _at(cotangents, ctx.varying)
+        grads = _LoopGradient.apply((ctx.functions, wanted, ctx.varying), *operands, *seeds)
+        return None, *_replaced([None] * len(operands), wanted, grads)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
+        (test, step, count), operands = ctx.functions, _operands(ctx)
+        # The tangents of what is carried go first, and those of the rest last.
+        moving, first = _floating(operands), len(ctx.varying)
+        own = slice(first, first + len(operands))
+
+        def dual_step(*values: Any) -> Any:
+            by_moving = _restricted(step, values[own], moving, ctx.varying, with_all=True)
+            given = values[:first] + values[own.stop :]
+            _, found, carried = jvp(by_moving, _at(values[own], moving), given, has_aux=True)
+            return *found, *carried
+
+        given = _at(tangents, moving)
+        dual = (lambda *values: test(*values[own])), dual_step, first + count
+        found = Loop.apply(dual, *given[:first], *operands, *given[first:])
+        return _replaced([None] * count, ctx.varying, found[:first])
+
+
+class _LoopGradient(_Primitive):
+    """`apply((loop, wanted, varying), *operands, *cotangents)`"""
+
+    @staticmethod
+    def forward(task: Any, *values: Any) -> Any:
+        loop, wanted, varying = task
+        operands, seeds = values[: -len(varying)], values[-len(varying) :]
+        # torch follows no carried value that starts out without a gradient.
+        floating = _floating(operands)
+        with torch.enable_grad():
+            leaves = [x.detach().requires_grad_() for x in _at(operands, floating)]
+            operands = _replaced(operands, floating, leaves)
+            results = _at(Loop.forward(loop, *operands), varying)
+        return torch.autograd.grad(results, _at(operands, wanted), seeds, materialize_grads=True)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Dims, task: Any, *values: Any) -> Any:
+        """With a copy of its own of each input, an example's gradient is that of the batch's sum."""
+        loop, wanted, varying = task
+        count = len(values) - len(varying)
+        own = {*range(loop[2]), *wanted, *range(count, len(values))}
+        batched, dims = _batched(values, in_dims[1:], own, info.batch_size)
+        return _LoopGradient.apply((_mapped(loop, dims[:count]), wanted, varying), *batched), 0
+
+
+def _mapped(loop: tuple[Flat, Flat, int], dims: Dims) -> tuple[Flat, Flat, int]:
+    test, step, count = vmap(loop[0], dims), vmap(loop[1], dims), loop[2]
+
+    def masked_step(*values: Any) -> Any:
+        going = test(*values)
+        return tuple(map(partial(_chosen, going), step(*_filled(going, values, dims)), values))
+
+    return lambda *values: test(*values).any(), masked_step, count
+
+
+def _batched(values: Sequence[Any], dims: Dims, places: Any, size: int) -> tuple[list[Any], Dims]:
+    """With those at `places` expanded, if they are shared."""
+    shared = [i for i in places if dims[i] is None]
+    expanded = [x.expand(size, *x.shape) for x in _at(values, shared)]
+    return list(_replaced(values, shared, expanded)), _replaced(dims, shared, [0] * len(shared))
+
+
+def _on_all(side: Flat, dims: Dims, taken: Tensor, *values: Any) -> Any:
+    """`taken` gives the batch its size, should no operand be batched."""
+    return vmap(lambda _, *own: side(*own), (0, *dims))(taken, *values)
+
+
+def _filled(live: Tensor, values: Sequence[Any], dims: Dims) -> list[Any]:
+    first = live.byte().argmax()[None]
+    return [
+        x if dim is None else _chosen(live, x, x.detach().index_select(0, first))
+        for x, dim in zip(values, dims)
+    ]
+
+
+def _chosen(rows: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    return torch.where(rows.view(-1, *[1] * (first.dim() - 1)), first, second)
+
+
+def _own(values: Sequence[Any]) -> tuple[Any, ...]:
+    """torch's operators refuse aliases, and strides that differ between paths."""
+    layout = torch.contiguous_format
+    return tuple(x.clone(memory_format=layout) if isinstance(x, Tensor) else x for x in values)
+
+
+def _with_own_results(function: Flat) -> Flat:
+    return lambda *values: _own(function(*values))
+
+
+def _restricted(
+    function: Flat,
+    values: Sequence[Any],
+    inputs: list[int],
+    outputs: list[int],
+    with_all: bool = False,
+) -> Flat:
+    """As a function from the values at `inputs`, to its results at `outputs`."""
+
+    def restricted(*some: Tensor) -> Any:
+        results = function(*_replaced(values, inputs, some))
+        return (_at(results, outputs), results) if with_all else _at(results, outputs)
+
+    return restricted
+
+
+def _floating(values: Sequence[Any]) -> list[int]:
+    return _wanted(list(map(is_differentiable, values)))
+
+
+def _wanted(flags: Sequence[bool]) -> list[int]:
+    return [i for i, flag in enumerate(flags) if flag]
+
+
+def _at(values: Sequence[Any], places: Sequence[int]) -> tuple[Any, ...]:
+    return tuple(values[i] for i in places)
+
+
+def _replaced(values: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> tuple[Any, ...]:
+    changes = dict(zip(places, new))
+    return tuple(changes.get(i, x) for i, x in enumerate(values))

@@ -16,7 +16,7 @@ CSRC = fingerprint.source_root()
 # A part may use itself, and those on the lines above its own.
 PYTHON_PARTS = [
     {"_errors"},
-    {"_call_site", "_compat", "_operators"},
+    {"_call_site", "_compat", "_higher_order", "_operators"},
     {"build"},
     {"_native"},
     {"_compiler", "_shortcuts"},

@@ -19,10 +19,12 @@ from torchext.transforms.hooks import (
     batched_grads,
     function_apply,
     functional_call,
+    higher_order,
     printing,
     probes,
     subscript,
 )
+from torchext.transforms.value import subclasses
 
 __all__ = [
     "abandon_run",
@@ -36,6 +38,15 @@ __all__ = [
     "tangent_from_backward",
 ]
 
+_HOOKS = (
+    batched_grads,
+    function_apply,
+    functional_call,
+    higher_order,
+    printing,
+    subclasses,
+    subscript,
+)
 _probed = threading.Lock()
 
 
@@ -44,7 +55,8 @@ def start() -> None:
     _native.require("transforms")
     C.hook_memory_reads()
     C.hook_seeding()
-    for hook in (batched_grads, function_apply, functional_call, printing, subscript):
+    C.hook_constructors()
+    for hook in _HOOKS:
         hook.install()
     # The probes are transforms, and so come here themselves.
     if _compat.TORCH_IS_NEWER and _probed.acquire(blocking=False):

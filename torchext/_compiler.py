@@ -88,3 +88,11 @@ def eagerly(function: Callable[P, T]) -> Callable[P, T]:
 
     disabled = torch._disable_dynamo(call)
     return call
+
+
+def is_held_off() -> bool:
+    """Whether a transform is making compiled functions run eagerly on this thread."""
+    stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    return type(stance) is _EagerInTransforms and (
+        _thread.in_transform or C.current_frame() is not None
+    )

@@ -9,7 +9,7 @@ from torch._library.custom_ops import OPDEFS
 from torch.autograd.forward_ad import unpack_dual
 from torch.utils import checkpoint
 
-from torchext import _errors, _operators
+from torchext import _errors, _higher_order, _operators
 from torchext._native import C, require
 from torchext._scopes import Scope, check_choice
 
@@ -45,6 +45,7 @@ def _set_mode(mode: Mode | None) -> None:
     if mode is not None:
         require("fallback")
         _hook_checkpoints()
+        _higher_order.register(C.FALLBACK_KEY)
     C.set_fallback_mode(None if mode is None else _MODES[mode])
 
 

@@ -38,10 +38,14 @@ py::object call_inside(Scope&& scope, py::handle function, py::handle args,
   return result;
 }
 
+// `wrapper` for Python, with the class of `source`, which is mapped along `dim`.
+py::object with_class_of(py::handle source, std::optional<int64_t> dim, const Tensor& wrapper);
+
 void bind_callbacks(py::module_& m);
 void bind_hooks(py::module_& m);
 void bind_levels(py::module_& m);
 void bind_regions(py::module_& m);
+void bind_subclasses(py::module_& m);
 void bind_thread(py::module_& m);
 void bind_wrappers(py::module_& m);
 

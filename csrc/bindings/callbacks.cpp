@@ -1,4 +1,5 @@
 // The C++'s ways of calling back into Python.
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
@@ -56,13 +57,31 @@ void replace_arguments(const OperatorHandle& op, Stack& stack, const py::object&
   std::ranges::move(converted, std::back_inserter(stack));
 }
 
+// For Python that stands in for a kernel. A subclass has had its say on the user's own call.
+class InKernel {
+ public:
+  InKernel() {
+    if (outer_ == at::impl::ENABLED) {
+      Overrides::set_disabled_state(at::impl::SUBCLASSES_DISABLED);
+    }
+  }
+  InKernel(const InKernel&) = delete;
+  ~InKernel() { Overrides::set_disabled_state(outer_); }
+
+ private:
+  using Overrides = at::impl::PythonTorchFunctionTLS;
+
+  py::gil_scoped_acquire gil_;
+  const at::impl::TorchFunctionDisabledState outer_ = Overrides::get_disabled_state();
+};
+
 // `function(*arguments)` gives the results, or NotImplemented.
 Substitute to_substitute(py::object function) {
   if (function.is_none()) {
     return {};
   }
   return [function = keep(std::move(function))](const OperatorHandle& op, Stack& stack) {
-    py::gil_scoped_acquire gil;
+    const InKernel in_kernel;
     const py::object results = function(*arguments_to_python(op, arguments_of(op, stack)));
     if (results.ptr() != Py_NotImplemented) {
       replace_arguments(op, stack, results);
@@ -89,7 +108,7 @@ OptionalRule to_optional_rule(py::object function) {
     return {};
   }
   return [function = keep(std::move(function))](Call& call) {
-    py::gil_scoped_acquire gil;
+    const InKernel in_kernel;
     const auto dim_of = [](const Operand& x) {
       return x.batched ? py::object(py::int_(0)) : py::none();
     };
@@ -153,7 +172,8 @@ void connect_transforms(py::object callbacks) {
                    to_optional_rule(found.attr("deferring_rule")),
                    to_decomposition(found.attr("decomposition")),
                    found.attr("faulty").cast<Faulty>(),
-                   to_substitute(found.attr("differentiable_form"))};
+                   to_substitute(found.attr("differentiable_form")),
+                   to_optional_rule(found.attr("sparse_rule"))};
   };
   host().run_loop = [](const OperatorHandle& op, Host::Body loop) {
     py::gil_scoped_acquire gil;
@@ -193,7 +213,7 @@ void connect_transforms(py::object callbacks) {
     })));
   };
   host().tangent_from_backward = [](const OperatorHandle& op, Stack& stack) {
-    py::gil_scoped_acquire gil;
+    const InKernel in_kernel;
     const py::tuple arguments = arguments_to_python(op, arguments_of(op, stack));
     replace_arguments(op, stack, python.attr("tangent_from_backward")(name_of(op), arguments));
   };

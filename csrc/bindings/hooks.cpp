@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/bindings.h"
+#include "core/keys.h"
 #include "transforms/vmap/examples.h"
 #include "transforms/vmap/subscript.h"
 
@@ -21,6 +22,13 @@ void check_hookable(bool found, const char* name) {
   TORCH_CHECK(found, "torchext's transforms cannot follow `", name,
               "` in this torch, and would give wrong results. Use a torch that torchext is tested "
               "with.");
+}
+
+// Set with the bindings.
+py::handle python_has_torch_function;
+
+bool has_torch_function(py::handle tensor) {
+  return python_has_torch_function(tensor).cast<bool>();
 }
 
 // ---- Methods
@@ -125,6 +133,26 @@ py::object numpy(PyObject* self, PyObject* args, PyObject* kwargs) {
               "its derivative. Use torch operators, or tensor.detach().numpy() for a constant.");
   return data_ptr(self, args, kwargs);
 }
+
+bool always() {
+  return true;
+}
+
+// `new` and `new_tensor` look for a backend in the highest key, which on a wrapper is ours.
+template <const char* name>
+py::object construct(PyObject* self, PyObject* args, PyObject* kwargs) {
+  const Tensor& tensor = THPVariable_Unpack(self);
+  // A mode or a subclass has its turn first, and then sends the call here again.
+  if (!Wrapper::of(tensor) || has_torch_function(self)) {
+    return {};
+  }
+  using Hook = MethodHook<construct<name>, always>;
+  const auto like = at::detail::make_tensor<c10::TensorImpl>(tensor.key_set().remove(keys::kFront),
+                                                             tensor.dtype(), tensor.device());
+  return steal_or_throw(Hook::call_torch(py::cast(like).ptr(), args, kwargs));
+}
+
+constexpr char kNew[] = "new", kNewTensor[] = "new_tensor";
 
 // A loop would seed it for each example, and so draw the same numbers for each.
 py::object manual_seed(PyObject* self, PyObject*, PyObject*) {
@@ -255,7 +283,6 @@ py::object run_in_dual_level(py::handle forward_ad, py::object function) {
 
 binaryfunc torch_get = nullptr;
 objobjargproc torch_set = nullptr;
-py::handle has_torch_function;
 
 bool is_ours(PyObject* self, PyObject* index) {
   const auto is_integer = [](PyObject* item) {
@@ -273,7 +300,7 @@ bool is_ours(PyObject* self, PyObject* index) {
     found = found || varies(PyTuple_GET_ITEM(index, i));
   }
   // A mode or a subclass has its turn first, and then sends the subscript here again.
-  return found && !has_torch_function(py::handle(self)).cast<bool>();
+  return found && !has_torch_function(self);
 }
 
 PyObject* get_item(PyObject* self, PyObject* index) {
@@ -316,8 +343,6 @@ void hook_subscripts(py::object get, py::object set) {
   python_get = keep(std::move(get));
   python_set = keep(std::move(set));
   if (!torch_get) {
-    has_torch_function =
-        keep(py::module_::import("torch.overrides").attr("has_torch_function_unary"));
     void *&getter = function_behind("__getitem__"), *&setter = function_behind("__setitem__");
     torch_get =
         reinterpret_cast<binaryfunc>(std::exchange(getter, reinterpret_cast<void*>(get_item)));
@@ -331,6 +356,8 @@ void hook_subscripts(py::object get, py::object set) {
 }  // namespace
 
 void bind_hooks(py::module_& m) {
+  python_has_torch_function =
+      keep(py::module_::import("torch.overrides").attr("has_torch_function_unary"));
   // Inside a transform, `apply` then becomes `function(cls, args, kwargs or None)`.
   m.def("hook_function_apply", raising([](py::object function) {
           python_apply = keep(std::move(function));
@@ -353,6 +380,10 @@ void bind_hooks(py::module_& m) {
           MethodHook<tolist>::install("TensorBase", "tolist");
           MethodHook<numpy>::install("TensorBase", "numpy");
           MethodHook<data_ptr>::install("TensorBase", "data_ptr");
+        }));
+  m.def("hook_constructors", raising([] {
+          MethodHook<construct<kNew>, always>::install("TensorBase", kNew);
+          MethodHook<construct<kNewTensor>, always>::install("TensorBase", kNewTensor);
         }));
   m.def("hook_seeding", raising([] {
           MethodHook<manual_seed>::install("Generator", "manual_seed");

@@ -23,13 +23,21 @@ Tensor in_open_region(Level& level, Tensor wrapped) {
   return wrapped;
 }
 
-Tensor wrap_input(Level& level, const Tensor& tensor, std::optional<int64_t> dim) {
-  Tensor value = dim.value_or(0) ? tensor.movedim(*dim, 0) : tensor;
-  drop_ended_levels(value, current_frame());
+Tensor as_argument(Tensor tensor) {
+  Frame* frame = current_frame();
+  drop_ended_levels(tensor, frame);
+  DerivativeLevel::replace_if_adopted(tensor, frame);
+  return tensor;
+}
+
+py::object wrap_input(Level& level, py::handle source, std::optional<int64_t> dim) {
+  const Tensor tensor = source.cast<Tensor>();
+  Tensor value = as_argument(dim.value_or(0) ? tensor.movedim(*dim, 0) : tensor);
   if (dim && value.requires_grad() && value.is_leaf() && c10::GradMode::is_enabled()) {
     value = value.alias();  // A node for hooks to go on.
   }
-  return in_open_region(level, level.wrap_input(value, dim.has_value()));
+  return with_class_of(source, dim,
+                       in_open_region(level, level.wrap_input(value, dim.has_value())));
 }
 
 // A new level, and `leaves` with each tensor that has a dimension in `dims` wrapped for it.
@@ -43,9 +51,8 @@ py::tuple start_vmap(const py::list& leaves, const py::list& dims, SymInt size,
   py::list inputs(leaves.size());
   for (size_t i = 0; i < leaves.size(); ++i) {
     const bool mapped = !dims[i].is_none() && THPVariable_Check(leaves[i].ptr());
-    inputs[i] = mapped ? py::cast(wrap_input(*level, THPVariable_Unpack(leaves[i].ptr()),
-                                             dims[i].cast<int64_t>()))
-                       : py::object(leaves[i]);
+    inputs[i] =
+        mapped ? wrap_input(*level, leaves[i], dims[i].cast<int64_t>()) : py::object(leaves[i]);
   }
   return py::make_tuple(std::move(level), std::move(inputs));
 }
@@ -89,7 +96,7 @@ void check_whole(const Level& level, const Tensor& output) {
 }
 
 // In `leaves`, each tensor that has a dimension in `dims` becomes its value, if that is batched.
-// Returns the positions of all the other leaves.
+// Returns the positions of all the other leaves, and of subclasses.
 py::list peel_batched(const Level& level, py::list leaves, const py::list& dims) {
   py::list others;
   for (size_t i = 0; i < leaves.size(); ++i) {
@@ -98,7 +105,7 @@ py::list peel_batched(const Level& level, py::list leaves, const py::list& dims)
     if (operand.batched && level.narrowed) {
       check_whole(level, THPVariable_Unpack(leaves[i].ptr()));
     }
-    if (operand.batched) {
+    if (operand.batched && THPVariable_CheckExact(leaves[i].ptr())) {
       leaves[i] = operand.value;
     } else {
       others.append(i);
@@ -184,7 +191,10 @@ void bind_levels(py::module_& m) {
            }))
       .def("run", raising(run));
 
-  LevelClass<DerivativeLevel, Level>(m, "DerivativeLevel", py::module_local());
+  m.def("as_argument", raising(as_argument));
+  py::class_<Adopted, std::shared_ptr<Adopted>>(m, "Adopted", py::module_local());
+  LevelClass<DerivativeLevel, Level>(m, "DerivativeLevel", py::module_local())
+      .def("take_adopted", &DerivativeLevel::take_adopted);
   LevelClass<GradLevel, DerivativeLevel>(m, "GradLevel", py::module_local()).def(py::init());
   LevelClass<JvpLevel, DerivativeLevel>(m, "JvpLevel", py::module_local()).def(py::init());
 

@@ -3,6 +3,7 @@
 #include "autocast/kernel.h"
 #include "autocast/region.h"
 #include "bindings/bindings.h"
+#include "core/keys.h"
 #include "fallback/mode.h"
 #include "transforms/dispatch/install.h"
 
@@ -82,6 +83,9 @@ PYBIND11_MODULE(_C, m) {
   m.def("install_transforms", raising([] { install_transforms(fallback::kernel_for_levels()); }));
   m.def("install_autocast", raising([] { autocast::install(); }));
   m.def("install_fallback", raising([] { fallback::install(); }));
+  m.attr("FRONT_KEY") = keys::kFront;
+  m.attr("AUTOCAST_KEY") = keys::kAutocast;
+  m.attr("FALLBACK_KEY") = keys::kFallback;
   // Leaves a class subscriptable, but not a sequence to C code, which Python cannot express.
   m.def("deny_being_a_sequence", [](py::type type) {
     reinterpret_cast<PyTypeObject*>(type.ptr())->tp_as_sequence->sq_item = nullptr;
@@ -90,6 +94,7 @@ PYBIND11_MODULE(_C, m) {
   bind_hooks(m);
   bind_levels(m);
   bind_regions(m);
+  bind_subclasses(m);
   bind_thread(m);
   bind_wrappers(m);
   bind_autocast(m);

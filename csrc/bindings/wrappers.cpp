@@ -38,6 +38,14 @@ void bind_wrappers(py::module_& m) {
     const Wrapper* wrapper = Wrapper::of(tensor);
     return wrapper ? wrapper->level() : nullptr;
   });
+  // The innermost level at which `tensor` is per example, or None.
+  m.def("mapping_level", [](const Tensor& tensor) {
+    const Wrapper* wrapper = Wrapper::of(tensor);
+    while (wrapper && !wrapper->batched()) {
+      wrapper = Wrapper::of(wrapper->inner());
+    }
+    return wrapper ? wrapper->level() : nullptr;
+  });
   m.def("innermost", raising([](const Tensor& tensor) { return innermost(tensor); }));
   m.def("without_ended_levels", raising([](Tensor tensor) {
           drop_ended_levels(tensor, current_frame());

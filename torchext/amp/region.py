@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from torchext import _errors
+from torchext import _errors, _higher_order
 from torchext._compiler import never_compiled
 from torchext._native import C, require
 from torchext._scopes import Scope, check_callable, check_choice
@@ -57,6 +57,7 @@ def flip_switches(switches: Switches) -> Callable[[], None]:
 def _enter(region: Any, switches: Switches, cache_enabled: bool) -> Callable[[], None]:
     """Puts a state in force, and returns the function that brings back the one before."""
     install_hooks()
+    _higher_order.register(C.AUTOCAST_KEY)
     outer_cache = torch.is_autocast_cache_enabled()
     # Before the exchange, which notes this count to recognise blocks opened later.
     torch.autocast_increment_nesting()
@@ -154,6 +155,7 @@ class detect_overflow(Scope):
 
     def _apply(self) -> Callable[[], object]:
         require("autocast")
+        _higher_order.register(C.AUTOCAST_KEY)
         region = C.copy_region()
         region.detects_overflow = True
         outer = C.exchange_region(region)

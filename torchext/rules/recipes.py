@@ -47,6 +47,7 @@ class Recipes(NamedTuple):
     decomposition: Function | None = None
     faulty: Any = C.Faulty.none
     differentiable_form: Function | None = None
+    sparse_rule: Function | None = None
 
 
 def find_recipes(name: str) -> Recipes:
@@ -62,6 +63,8 @@ def find_recipes(name: str) -> Recipes:
         return recipes._replace(rule=uncast(rule) if op.namespace == "aten" else rule)
     if name in tables.deferring_rules:
         recipes = recipes._replace(deferring_rule=_own_rule(op, tables.deferring_rules[name]))
+    if name in tables.sparse_rules:
+        recipes = recipes._replace(sparse_rule=_own_rule(op, tables.sparse_rules[name]))
     if name in tables.rules:
         recipes = recipes._replace(rule=_own_rule(op, tables.rules[name]))
     if name in tables.decompositions:

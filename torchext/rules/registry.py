@@ -12,6 +12,7 @@ Function = Callable[..., Any]
 user_rules: dict[str, Function] = {}
 rules: dict[str, Function] = {}
 deferring_rules: dict[str, Function] = {}
+sparse_rules: dict[str, Function] = {}
 decompositions: dict[str, Function] = {}
 differentiable_forms: dict[str, tuple[str, Function]] = {}
 
@@ -58,6 +59,11 @@ def rule(names: str) -> Function:
 def deferring_rule(names: str) -> Function:
     """Like `rule`, for a backward pass that may defer. `NotImplemented` asks for the usual rule."""
     return _into(deferring_rules, names, lambda function: function)
+
+
+def sparse_rule(names: str) -> Function:
+    """Like `rule`, for calls with a sparse argument, which no other rule gets."""
+    return _into(sparse_rules, names, lambda function: function)
 
 
 def decomposition(names: str) -> Function:

@@ -17,8 +17,15 @@ from torchext.transforms.autograd.differentiated import (
     flatten_outputs,
     split_aux,
 )
-from torchext.transforms.value import trees
-from torchext.transforms.value.results import taken_out, unshared
+from torchext.transforms.value import subclasses, trees
+from torchext.transforms.value.results import taken_out, unshared, with_adopted
+
+
+def _dual(primal: Tensor, tangent: Tensor) -> Tensor:
+    if type(primal) is Tensor and type(tangent) is Tensor:
+        return torch._make_dual(primal, tangent, 0)
+    with torch._C.DisableTorchFunctionSubclass():
+        return subclasses.like(primal, torch._make_dual(primal, tangent, 0), lambda x: x)
 
 
 def push_forward(
@@ -34,8 +41,10 @@ def push_forward(
     level = C.JvpLevel()
 
     def run() -> tuple[Any, ...]:
-        duals = [torch._make_dual(x, dx, 0) for x, dx in zip(inputs.leaves, tangents)]
-        output, aux = split_aux(name, func(*inputs.replaced(duals), **kwargs), has_aux)
+        duals = [_dual(x, dx) for x, dx in zip(inputs.leaves, tangents)]
+        result = func(*inputs.replaced(duals), **kwargs)
+        adopted = level.take_adopted()
+        output, aux = split_aux(name, with_adopted(result) if adopted else result, has_aux)
         outputs, structure = flatten_outputs(name, output)
         # A tensor from outside may have a tangent, but not one of ours.
         found = [None if peel(y) is y else C.tangent_of(y) for y in outputs]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchext._compiler import eagerly
 from torchext._native import C
 from torchext._scopes import check_choice
-from torchext.transforms.value import trees
+from torchext.transforms.value import subclasses, trees
 from torchext.transforms.value.base import Transformed, overlapping
 from torchext.transforms.value.stand_ins import built, now_or_later
 
@@ -44,7 +44,7 @@ class Functionalized(Transformed):
 
         def peel(tensor: Tensor) -> Tensor:
             C.check_history(level, tensor)
-            return level.peel(tensor)[0]
+            return subclasses.like(tensor, level.peel(tensor)[0], peel)
 
         leaves, structure = trees.flatten((args, kwargs))
         wrapped_leaves = [now_or_later(leaf, wrap) for leaf in leaves]

@@ -37,7 +37,7 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     outputs, structure = flatten_outputs("vjp", recording.output)
     vjp_fn = Pullback(inputs, recording, outputs, structure)
     # Copies: the graph may have saved these, and would not notice a write to them.
-    output = trees.unflatten(structure, [recording.peel(output).clone() for output in outputs])
+    output = trees.unflatten(structure, [recording.taken_out(y).clone() for y in outputs])
     if not has_aux:
         return output, vjp_fn
     aux, recording.aux = recording.aux, None
@@ -123,7 +123,11 @@ class Gradient(Derivative):
                 "return extras with has_aux=True, or use jacrev or vjp."
             )
         value = recording.peel(output)
-        seed = torch.ones((), dtype=value.dtype, device=value.device)
+        if type(value) is Tensor:
+            seed = torch.ones((), dtype=value.dtype, device=value.device)
+        else:
+            # A subclass's backward may take only its own kind.
+            seed = torch.ones_like(value)
         grads = recording.pull_back([output], [seed], False, deferred=self._deferred)
         if self._deferred:
             # The caller only reads them.

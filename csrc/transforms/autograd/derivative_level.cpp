@@ -76,16 +76,6 @@ bool run_linear_whole(const Step& step, Modes modes) {
   return true;
 }
 
-void refuse_write_to_outsider(const Step& step) {
-  const bool loses = std::ranges::any_of(step.schema.targets, [&](int i) {
-    return any_tensor(step.arguments()[i], is_differentiable);
-  });
-  TORCH_CHECK(!loses, step.level.name, ": ", name_of(step.op),
-              " would write a value that is being differentiated into a tensor from outside the "
-              "function, which cannot carry its derivative. Create that tensor inside the "
-              "function, or write a .detach()ed value.");
-}
-
 // Where torch has no forward-mode formula, the backward one implies it.
 void record_with_tangents(const Step& step, DispatchKeySet ks) {
   const Stack original(step.stack);
@@ -143,7 +133,12 @@ void DerivativeLevel::run(Frame& frame, c10::function_ref<void()> body) {
   c10::impl::tls_set_dispatch_key_excluded(DispatchKey::ADInplaceOrView, false);
   FrameScope scope(share(&frame));
   outer_tracer_ = current_tracer();
-  run_function(frame, body);
+  try {
+    run_function(frame, body);
+  } catch (...) {
+    untaken_.reset();
+    throw;
+  }
 
   std::lock_guard lock(mutex);
   for (const Wrapper* wrapper = wrappers; wrapper; wrapper = wrapper->next()) {
@@ -154,6 +149,42 @@ void DerivativeLevel::run(Frame& frame, c10::function_ref<void()> body) {
 void DerivativeLevel::wrapper_died(const Wrapper& wrapper) {
   share_hooks_with_value(wrapper);
   native_functions_.guard(wrapper);
+}
+
+bool DerivativeLevel::adopt_targets(const Step& step) {
+  bool found = false;
+  for (const int i : step.schema.targets) {
+    for_each_tensor(step.arguments()[i], [&](const Tensor& target) {
+      if (step.ours(target) || !is_differentiable(target)) {
+        return;
+      }
+      std::shared_ptr<Adopted> adopted = adopted_.lock();
+      if (!adopted) {
+        adopted_ = untaken_ = adopted = std::make_shared<Adopted>();
+      }
+      adopted->add(step.frame.level, target);
+      found = true;
+    });
+  }
+  return found;
+}
+
+bool DerivativeLevel::replace_if_adopted(Tensor& tensor, const Frame* frame) {
+  if (!frame || !Adopted::any()) {
+    return false;
+  }
+  const auto* level = dynamic_cast<const DerivativeLevel*>(frame->level.get());
+  const std::shared_ptr<Adopted> adopted = level ? level->adopted_.lock() : nullptr;
+  const auto replace = [&] { return adopted && adopted->replace(tensor); };
+  if (replace()) {
+    return true;
+  }
+  // If a level below was first, this one has adopted that level's wrapper.
+  const bool below = replace_if_adopted(tensor, frame->parent.get());
+  if (below) {
+    replace();
+  }
+  return below;
 }
 
 void DerivativeLevel::front(const Step& step, DispatchKeySet ks) {
@@ -173,10 +204,8 @@ void DerivativeLevel::front(const Step& step, DispatchKeySet ks) {
     return;
   }
   if (!aliases_only_ours(step)) {
-    if (modes.any() && !step.schema.is_view()) {
-      refuse_write_to_outsider(step);
-    }
-    return back(step);
+    const bool adopts = modes.any() && !step.schema.is_view() && adopt_targets(step);
+    return adopts ? step.op.callBoxed(&step.stack) : back(step);
   }
   if (!modes.any()) {
     return AutogradCall::skip_recording(step, Graph::kOwn, ks);

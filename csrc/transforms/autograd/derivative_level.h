@@ -2,6 +2,7 @@
 // inputs require grad, plus a backward pass, and `jvp` a level whose inputs are dual tensors.
 #pragma once
 
+#include "transforms/autograd/adoption.h"
 #include "transforms/autograd/native_functions.h"
 #include "transforms/ops/step.h"
 
@@ -19,12 +20,23 @@ class DerivativeLevel : public Level {
   }
   void wrapper_died(const Wrapper& wrapper) final;
 
+  // For every derivative on `frame`'s stack. Returns whether any had adopted `tensor`. See
+  // Note [Adopted tensors].
+  static bool replace_if_adopted(Tensor& tensor, const Frame* frame);
+  // Null if there are none. They hold the level, so its caller keeps them from here on.
+  std::shared_ptr<Adopted> take_adopted() { return std::move(untaken_); }
+
  private:
+  // Returns false if none of the targets could hold a derivative.
+  bool adopt_targets(const Step& step);
+
   // With autograd switched on, and `frame` current.
   virtual void run_function(const Frame& frame, c10::function_ref<void()> body) = 0;
 
   NativeFunctions native_functions_;
   const void* outer_tracer_ = nullptr;
+  std::weak_ptr<Adopted> adopted_;
+  std::shared_ptr<Adopted> untaken_;
 };
 
 class GradLevel final : public DerivativeLevel {

@@ -1,6 +1,7 @@
 #include "transforms/dispatch/front.h"
 
 #include "transforms/autograd/adapted_hooks.h"
+#include "transforms/autograd/derivative_level.h"
 #include "transforms/autograd/kernels.h"
 #include "transforms/autograd/lazy_zeros.h"
 #include "transforms/vmap/alone.h"
@@ -41,6 +42,16 @@ void drop_ended_levels(Values arguments, Frame* frame) {
   }
 }
 
+// See Note [Adopted tensors].
+void replace_adopted(const OperatorHandle& op, const Schema& schema, Stack& stack, Frame* frame) {
+  edit_tensors(last(stack, schema.arity), [&](Tensor& tensor) {
+    const bool replaced = DerivativeLevel::replace_if_adopted(tensor, frame);
+    TORCH_CHECK(!replaced || !schema.reshapes_in_place, frame->level->name, ": ", name_of(op),
+                " cannot reshape a tensor from outside the function once a differentiated value "
+                "has been written into it. Use the out-of-place operator.");
+  });
+}
+
 // Computes the operator another way if any level would use a formula that torch gets wrong.
 bool avoid_faulty_derivative(const OperatorHandle& op, const Rules& rules, Stack& stack) {
   if (C10_LIKELY(rules.faulty != Faulty::kAll && rules.faulty != Faulty::kForward)) {
@@ -61,6 +72,10 @@ Detours::Detours(DispatchKeySet ks)
       saved_tensor_hooks(AdaptedHooks::are_needed()) {}
 
 void front_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
+  if (C10_UNLIKELY(ks.has(DispatchKey::FuncTorchGradWrapper))) {
+    // A pullback of torch.func's has left these, and they may hide ours. That key takes them off.
+    return op.redispatchBoxed(DispatchKeySet(DispatchKey::FuncTorchGradWrapper), stack);
+  }
   const Operator& known = Operator::of(op);
   if (C10_UNLIKELY(known.rules.intercept) && known.rules.intercept(op, *stack)) {
     return;
@@ -77,6 +92,9 @@ void front_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
     return;
   }
 
+  if (C10_UNLIKELY(Adopted::any())) {
+    replace_adopted(op, known.schema, *stack, frame);
+  }
   const Detours detours(ks);
   if ((detours.from_autograd && AutogradCall::current()->resume(op, *stack)) ||
       (detours.autocast && AutocastTurn::give(op, ks, *stack)) ||

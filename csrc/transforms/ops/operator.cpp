@@ -40,6 +40,7 @@ Rules::Rules(const OperatorHandle& op, const Schema& schema) {
   deferring_rule = std::move(recipes.deferring_rule);
   faulty = recipes.faulty;
   differentiable_form = std::move(recipes.differentiable_form);
+  sparse_rule = std::move(recipes.sparse_rule);
 }
 
 const Operator& Operator::of(const OperatorHandle& op) {

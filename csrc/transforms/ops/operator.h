@@ -39,6 +39,8 @@ struct Recipes {
   Decomposition decomposition;
   Faulty faulty = Faulty::kNever;
   Substitute differentiable_form;
+  // For arguments that are not all strided, which no other rule gets.
+  OptionalRule sparse_rule;
 };
 
 // Set by the bindings.
@@ -60,6 +62,7 @@ struct Rules {
   Decomposition decomposition;
   Faulty faulty;
   Substitute differentiable_form;
+  OptionalRule sparse_rule;
 };
 
 struct Operator {

@@ -22,6 +22,8 @@ struct Host {
   std::function<void(Body)> without_gil;
   // Runs the user's code after its transform has returned, with `torch.compile` held off again.
   std::function<void(Body)> eagerly;
+  // Gives a new wrapper the Python class of the subclass that it holds. See Note [Subclasses].
+  std::function<void(const Tensor& wrapper)> give_class;
   // Pushes saved-tensor hooks that run the current ones on plain tensors. Those were set in
   // `owner`.
   std::function<void(FramePtr frame, FramePtr owner)> push_adapted_hooks;

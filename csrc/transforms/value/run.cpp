@@ -12,9 +12,7 @@ class Running {
  public:
   explicit Running(LevelPtr level) : level_(std::move(level)) {
     std::lock_guard lock(level_->mutex);
-    if (level_->runs++ == 0) {
-      Wrapper::wake_all(*level_);
-    }
+    ++level_->runs;
   }
   Running(const Running&) = delete;
 

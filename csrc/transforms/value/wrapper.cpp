@@ -3,6 +3,7 @@
 #include <c10/core/Contiguity.h>
 
 #include "core/keys.h"
+#include "transforms/value/host.h"
 
 namespace torchext {
 namespace {
@@ -15,7 +16,7 @@ constexpr DispatchKeySet kMirrored =
     DispatchKeySet(DispatchKeySet::RAW, c10::full_backend_mask) | c10::autocast_dispatch_keyset;
 
 constexpr DispatchKeySet kOwn({DispatchKey::Python, DispatchKey::AutogradFunctionality,
-                               DispatchKey::ADInplaceOrView});
+                               DispatchKey::ADInplaceOrView, keys::kFront});
 
 bool is_plain_constant(const Tensor& tensor) {
   return typeid(*tensor.unsafeGetTensorImpl()) == typeid(c10::TensorImpl) &&
@@ -102,9 +103,6 @@ void Wrapper::unlink() {
 
 void Wrapper::mirror_value() {
   key_set_ = (value_.key_set() & kMirrored) | kOwn;
-  if (!level_->running()) {
-    key_set_ = key_set_.add(keys::kFront);
-  }
   data_type_ = value_.dtype();
   device_opt_ = value_.device();
 }
@@ -122,20 +120,12 @@ void Wrapper::follow_lineage() {
   }
 }
 
-void Wrapper::wake_all(Level& level) {
-  for (Wrapper* wrapper = level.wrappers; wrapper; wrapper = wrapper->next_) {
-    wrapper->key_set_ = wrapper->key_set_.remove(keys::kFront);
-  }
-}
-
 std::vector<Tensor> Wrapper::retire_all(Level& level) {
   std::vector<Tensor> released;
   for (Wrapper *wrapper = level.wrappers, *next; wrapper; wrapper = next) {
     next = wrapper->next_;
     if (Tensor value = wrapper->value(); wrapper->leave_level()) {
       released.push_back(std::move(value));
-    } else {
-      wrapper->key_set_ = wrapper->key_set_.add(keys::kFront);
     }
   }
   return released;
@@ -224,6 +214,9 @@ c10::intrusive_ptr<c10::TensorImpl> Wrapper::shallow_copy_and_detach(
   copy->lineage = level_->lineage_of(const_cast<Wrapper&>(*this));
   if (is_for_data(mutable_metadata)) {
     level_->cut_history(*copy);
+  }
+  if (C10_UNLIKELY(holds_python_subclass(value_))) {
+    host().give_class(Tensor(copy));
   }
   return copy;
 }
@@ -329,7 +322,12 @@ Tensor wrap(const LevelPtr& level, Tensor value, bool batched) {
   TORCH_CHECK(!value.is_nested() || value.layout() != at::kStrided, level->name,
               ": a nested tensor cannot be transformed. Pad it with to_padded_tensor, or pass its "
               "components as a list.");
-  return at::detail::make_tensor<Wrapper>(level, std::move(value), batched);
+  const bool of_subclass = holds_python_subclass(value);
+  Tensor wrapped = at::detail::make_tensor<Wrapper>(level, std::move(value), batched);
+  if (C10_UNLIKELY(of_subclass)) {
+    host().give_class(wrapped);
+  }
+  return wrapped;
 }
 
 Tensor wrap_outsider(const LevelPtr& level, const Tensor& value, bool batched) {
@@ -362,9 +360,13 @@ void drop_ended_levels(Tensor& tensor, Frame* frame) {
     TORCH_CHECK(!wrapper->batched() || level.running(),
                 "vmap: a per-example tensor was used after its vmap had ended. It escaped through "
                 "an attribute, a global or a closure. Return it from the mapped function instead.");
-    TORCH_CHECK(!level.running() || !(wrapper->batched() || tensor.requires_grad()), level.name,
-                ": a tensor of this transform was used where the transform does not apply, such "
-                "as inside a batching rule or an operator's kernel. Pass it as an argument.");
+    TORCH_CHECK(
+        !level.running() || !(wrapper->batched() || tensor.requires_grad() || has_tangent(tensor)),
+        level.name,
+        ": a tensor of this transform was used where the transform does not apply. If that is "
+        "another thread, call the transform on that thread, or hand it "
+        "torchext.debug.unwrap(tensor). If it is a batching rule or an operator's kernel, pass the "
+        "tensor as an argument.");
     tensor = wrapper->inner();
   }
 }
@@ -374,6 +376,14 @@ Tensor innermost(Tensor tensor) {
     tensor = wrapper->inner();
   }
   return tensor;
+}
+
+bool holds_python_subclass(const Tensor& tensor) {
+  if (!tensor.key_set().has(DispatchKey::Python)) {
+    return false;
+  }
+  const Wrapper* wrapper = Wrapper::of(tensor);
+  return !wrapper || holds_python_subclass(wrapper->value());
 }
 
 bool is_differentiated(Values values) {

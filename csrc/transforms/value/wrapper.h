@@ -8,8 +8,7 @@
 // share. Once its level has stopped, a wrapper acts as its value, unless it is batched.
 //
 // A wrapper's keys are its value's plus `Python`, which makes torch's formulas treat it as a
-// subclass. It carries the front key only while its level is stopped, since `Tensor.new_tensor`
-// fails on a tensor with a key that torch does not know.
+// subclass, and the front key, which brings it to us even on a thread that is in no transform.
 #pragma once
 
 #include "core/arguments.h"
@@ -58,9 +57,8 @@ class Wrapper final : public c10::TensorImpl {
   // Depends on random numbers that were drawn for each example.
   bool drawn = false;
 
-  // As a level starts and ends. `retire_all` turns constants back into plain tensors, and returns
-  // references that are to be dropped outside the level's lock.
-  static void wake_all(Level& level);
+  // As a level ends, turns its constants back into plain tensors. Returns references that are to be
+  // dropped outside the level's lock.
   static std::vector<Tensor> retire_all(Level& level);
   // If this is a constant made inside, it becomes its own value, and returns true.
   bool leave_level();
@@ -140,6 +138,9 @@ void drop_ended_levels(Tensor& tensor, Frame* frame);
 
 // The plain tensor under every wrapper.
 Tensor innermost(Tensor tensor);
+
+// Whether that tensor's class has a `__torch_dispatch__`.
+bool holds_python_subclass(const Tensor& tensor);
 
 // Whether `test` holds for `tensor` or for any value under it.
 template <class Test>

@@ -236,7 +236,7 @@ void apply_rule(const Step& step, const VmapLevel& level, bool drawing, Call& ca
     return Loop(step, call).run_on_nothing();
   }
   if (any_tensor(step.arguments(), std::not_fn(VmapLevel::rules_accept))) {
-    return call.loop();
+    return rules.sparse_rule && rules.sparse_rule(call) ? void() : call.loop();
   }
   // Autocast has had its say on the logical operator. It must not recast the physical ones.
   if (schema.aten && (rules.rule ? !rules.from_python : bool(rules.decomposition))) {

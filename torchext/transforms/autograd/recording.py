@@ -16,7 +16,7 @@ from torchext.transforms.autograd.differentiated import (
 )
 from torchext.transforms.batching import deferral
 from torchext.transforms.value import trees
-from torchext.transforms.value.results import taken_out
+from torchext.transforms.value.results import taken_out, with_adopted
 from torchext.transforms.value.stand_ins import built, when_built
 
 
@@ -55,6 +55,10 @@ class Recording:
             for i, leaf in enumerate(inputs.leaves)
         ]
         result = level.run(func, inputs.replaced(self._leaves), kwargs)
+        # Kept for the backward pass, in which a checkpoint may need them.
+        self._adopted = level.take_adopted()
+        if self._adopted:
+            result = level.run(with_adopted, (result,), {})
         self._sources = inputs.leaves if inputs.has_stand_ins else None
         self._inputs: tuple[Any, ...] = tuple(self._leaves)
         if self._sources:

@@ -13,7 +13,7 @@ from torchext._native import C
 from torchext.lazy import Lazy
 from torchext.transforms.batching import loops
 from torchext.transforms.rejoining import entry
-from torchext.transforms.value import results, trees
+from torchext.transforms.value import results, subclasses, trees
 from torchext.transforms.value.stand_ins import built, when_built
 
 
@@ -119,8 +119,7 @@ class Batch:
             if outputs.dims[i] is None:
                 outputs.leaves[i] = _shared(level, leaf, outputs, i)
             elif isinstance(leaf, Tensor):
-                # A copy, as `stack` makes: writing to one row must not change the others.
-                outputs.leaves[i] = _repeated(level.peel(leaf)[0], size)
+                outputs.leaves[i] = _stacked(level, leaf)
         self._unshare(outputs, inputs)
         return outputs
 
@@ -191,6 +190,17 @@ def _wrap(level: C.VmapLevel, dim: int, tensor: Tensor) -> Tensor:
     return level.wrap_input(tensor, dim)
 
 
+def _stacked(level: C.VmapLevel, result: Tensor) -> Tensor:
+    """For a result that all examples share, or that is of a subclass."""
+    value, batched = level.peel(result)
+    if not batched:
+        if examples := subclasses.examples_within(level, value):
+            return torch.stack(examples)
+        # A copy, as `stack` makes: writing to one row must not change the others.
+        value = _repeated(value, level.batch_size)
+    return subclasses.like(result, value, lambda attribute: level.peel(attribute)[0])
+
+
 def _repeated(value: Tensor, size: int) -> Tensor:
     if value.layout is not torch.strided:
         return torch.stack([value] * size)
@@ -205,7 +215,7 @@ def _shared(level: C.VmapLevel, tree: Any, outputs: Outputs, position: int) -> A
                 f"vmap: out_dims is None for {trees.paths(outputs.structure, 'output')[position]}, "
                 "but it depends on the mapped inputs. Give it a dimension in out_dims."
             )
-        return value
+        return subclasses.like(tensor, value, peel)
 
     return trees.map_tensors(peel, tree)
 

@@ -42,10 +42,8 @@ def install() -> None:
 
 def _apply(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
     if torch._C._are_functorch_transforms_active():
-        raise RuntimeError(
-            "An autograd.Function cannot be used where transforms of torchext and of torch.func "
-            "are nested. Use torchext for every transform in the nest."
-        )
+        # This node is torch.func's own. Its forward applies the user's Function again, below it.
+        return C.unhooked_apply(cls, args)
     if cls is CHECKPOINT_INPUTS:
         with forward_ad._set_fwd_grad_enabled(False):
             return C.run_with_adapted_hooks(lambda: C.unhooked_apply(cls, args))
@@ -105,7 +103,7 @@ class _Application:
             self.modes.append((grad and frame.grad_mode, forward and frame.fw_grad_mode))
             self.frames.append(frame := frame.parent)
         self.levels = [frame.level for frame in self.frames[:-1]]
-        self.args = tuple(C.without_ended_levels(x) if isinstance(x, Tensor) else x for x in args)
+        self.args = tuple(C.as_argument(x) if isinstance(x, Tensor) else x for x in args)
         self.inputs = _Peeled.of(self.args, self.levels)
         self.regions = C.regions_for([x for x in self.args if isinstance(x, Tensor)])
         self.context = new(Context())

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchext._native import C
 from torchext.lazy import Lazy
-from torchext.transforms.value import trees
+from torchext.transforms.value import subclasses, trees
 
 
 def unshared(results: Any, others: Iterable[Any] = ()) -> Any:
@@ -25,4 +25,13 @@ def used(leaves: list[Any]) -> list[Any]:
 def taken_out(level: C.Level, tensor: Tensor) -> Tensor:
     """The value of `tensor`, copied if it came from outside `level`."""
     value = level.peel(tensor)[0]
-    return value.clone() if value is tensor else value
+    if value is tensor:
+        return value.clone()
+    if type(tensor) is Tensor:
+        return value
+    return subclasses.like(tensor, value, lambda attribute: level.peel(attribute)[0])
+
+
+def with_adopted(result: Any) -> Any:
+    """For a function's result, inside its level. See Note [Adopted tensors]."""
+    return trees.map_tensors(C.as_argument, result)

@@ -1,8 +1,9 @@
 """Function transforms, autocast and an autograd fallback on PyTorch's dispatcher."""
 
-from torch.func import stack_module_state
+from torch.func import replace_all_batch_norm_modules_, stack_module_state
 
 from torchext import _callbacks, amp, debug  # noqa: F401 (importing `_callbacks` connects them)
+from torchext._compat import rearrange
 from torchext.amp.region import autocast
 from torchext.autograd_fallback import (
     autograd_fallback_mode,
@@ -10,6 +11,7 @@ from torchext.autograd_fallback import (
     set_autograd_fallback_mode,
 )
 from torchext.debug.explain import explain
+from torchext.debug.levels import unwrap as debug_unwrap
 from torchext.lazy import lazy, realize_all
 from torchext.rules.registry import register_vmap
 from torchext.transforms.batching.loops import loop_fallback
@@ -29,6 +31,7 @@ __all__ = [
     "clipped_grad",
     "cond",
     "debug",
+    "debug_unwrap",
     "explain",
     "functional_call",
     "functionalize",
@@ -42,7 +45,9 @@ __all__ = [
     "lazy",
     "loop_fallback",
     "realize_all",
+    "rearrange",
     "register_vmap",
+    "replace_all_batch_norm_modules_",
     "set_autograd_fallback_mode",
     "stack_module_state",
     "vjp",

@@ -1,6 +1,7 @@
 """Every difference between the supported versions of torch and of Python."""
 
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ TORCH_IS_NEWER = torch.__version__ >= "2.17.0.dev0"
 
 # Older versions of `checkpoint` keep their inputs on this Function, which no gradient ever crosses.
 CHECKPOINT_INPUTS = getattr(checkpoint, "_NoopSaveInputs", None)
+
+# Older versions have it only under its first name.
+rearrange = getattr(torch.func, "rearrange", None) or import_module("functorch.einops").rearrange
 
 
 class PortableContext(FunctionCtx):

@@ -14,8 +14,12 @@
 namespace torchext {
 namespace {
 
+py::object own_attribute(py::handle type, const char* name) {
+  return type.attr("__dict__").attr("get")(name);
+}
+
 py::object own_attribute(const char* type, const char* name) {
-  return py::module_::import("torch._C").attr(type).attr("__dict__").attr("get")(name);
+  return own_attribute(py::module_::import("torch._C").attr(type), name);
 }
 
 void check_hookable(bool found, const char* name) {
@@ -43,7 +47,8 @@ bool is_in_transform() {
 template <Handler handler, bool (*applies)() = is_in_transform>
 class MethodHook {
  public:
-  static void install(const char* type, const char* name) {
+  // `type` is a class, or the name of one in `torch._C`.
+  static void install(auto type, const char* name) {
     const py::object method = own_attribute(type, name);
     const bool in_table = Py_IS_TYPE(method.ptr(), &PyMethodDescr_Type) ||
                           Py_IS_TYPE(method.ptr(), &PyClassMethodDescr_Type);
@@ -138,7 +143,13 @@ bool always() {
   return true;
 }
 
-// `new` and `new_tensor` look for a backend in the highest key, which on a wrapper is ours.
+// torch's oldest interfaces look for a backend in the highest key, which on a wrapper is ours. They
+// get this empty tensor of the same type.
+py::object of_same_type(const Tensor& wrapper) {
+  return py::cast(Tensor(at::detail::make_tensor<c10::TensorImpl>(
+      wrapper.key_set().remove(keys::kFront), wrapper.dtype(), wrapper.device())));
+}
+
 template <const char* name>
 py::object construct(PyObject* self, PyObject* args, PyObject* kwargs) {
   const Tensor& tensor = THPVariable_Unpack(self);
@@ -147,9 +158,16 @@ py::object construct(PyObject* self, PyObject* args, PyObject* kwargs) {
     return {};
   }
   using Hook = MethodHook<construct<name>, always>;
-  const auto like = at::detail::make_tensor<c10::TensorImpl>(tensor.key_set().remove(keys::kFront),
-                                                             tensor.dtype(), tensor.device());
-  return steal_or_throw(Hook::call_torch(py::cast(like).ptr(), args, kwargs));
+  return steal_or_throw(Hook::call_torch(of_same_type(tensor).ptr(), args, kwargs));
+}
+
+// `isinstance(value, torch.FloatTensor)`
+py::object is_of_type(PyObject* type, PyObject* value, PyObject*) {
+  if (!THPVariable_Check(value) || !Wrapper::of(THPVariable_Unpack(value))) {
+    return {};
+  }
+  const py::object like = of_same_type(THPVariable_Unpack(value));
+  return steal_or_throw(MethodHook<is_of_type, always>::call_torch(type, like.ptr(), nullptr));
 }
 
 constexpr char kNew[] = "new", kNewTensor[] = "new_tensor";
@@ -384,6 +402,8 @@ void bind_hooks(py::module_& m) {
   m.def("hook_constructors", raising([] {
           MethodHook<construct<kNew>, always>::install("TensorBase", kNew);
           MethodHook<construct<kNewTensor>, always>::install("TensorBase", kNewTensor);
+          const py::object legacy = py::module_::import("torch").attr("FloatTensor");
+          MethodHook<is_of_type, always>::install(py::type::of(legacy), "__instancecheck__");
         }));
   m.def("hook_seeding", raising([] {
           MethodHook<manual_seed>::install("Generator", "manual_seed");

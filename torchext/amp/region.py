@@ -18,7 +18,7 @@ from torchext.amp.policy import Policy, compiled, compiled_for_export
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_DTYPES = (torch.bfloat16, torch.float16)
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _DEFAULT_POLICY = Policy()
 
 # For each device type: whether it casts, and to what.
@@ -77,15 +77,27 @@ def _leave(region: Any, flip_back: Callable[[], None], cache_enabled: bool) -> N
     C.exchange_region(region)
 
 
+def _type_of(device: Any, enabled: bool) -> str:
+    """Without its index. Any device that torch can cast on may be switched off."""
+    with contextlib.suppress(RuntimeError):
+        if isinstance(device, str) and device not in tables.DEFAULTS:
+            kind = torch.device(device).type
+            if kind in tables.DEFAULTS or (not enabled and torch.amp.is_autocast_available(kind)):
+                return kind
+    check_choice("autocast", "device_type", device, tables.DEFAULTS)
+    return device
+
+
 class autocast(Scope):
     """Runs operators in the precision that suits each, as if their inputs were cast explicitly.
 
     A context manager and a decorator. It applies to this thread and to one device type.
 
     Args:
-        device_type: `"cpu"`, `"cuda"` or `"xpu"`.
+        device_type: `"cpu"`, `"cuda"` or `"xpu"`. An index, as in `"cuda:0"`, is ignored.
         dtype: `torch.bfloat16` or `torch.float16`. By default that of the enclosing region, or
-            else bfloat16 on the CPU and float16 on the others.
+            else bfloat16 on the CPU and float16 on the others. `torch.float32` casts up on CUDA,
+            and elsewhere switches casting off.
         enabled: False switches casting off inside an enclosing region.
         cache_enabled: Whether casts of weights are reused. By default as in the enclosing region,
             or else True. It never changes a result.
@@ -101,19 +113,22 @@ class autocast(Scope):
         *,
         policy: Policy | None = None,
     ) -> None:
-        check_choice("autocast", "device_type", device_type, tables.DEFAULTS)
         if not isinstance(enabled, bool):
             raise _errors.TypeError(f"autocast: enabled must be True or False, not {enabled!r}")
+        device_type = _type_of(device_type, enabled)
         if not (cache_enabled is None or isinstance(cache_enabled, bool)):
             raise _errors.TypeError(
                 f"autocast: cache_enabled must be True, False or None, not {cache_enabled!r}"
             )
+        if dtype is torch.float32 and device_type != "cuda":
+            # As in torch, where only CUDA casts up.
+            dtype, enabled = None, False
         if not (
             dtype is None or dtype in _DTYPES or (isinstance(dtype, torch.dtype) and not enabled)
         ):
             raise _errors.ValueError(
-                f"autocast: dtype must be torch.bfloat16 or torch.float16, not {dtype!r}. For "
-                "full precision, pass enabled=False."
+                "autocast: dtype must be torch.bfloat16, torch.float16 or torch.float32, not "
+                f"{dtype!r}. To cast nothing, pass enabled=False."
             )
         if not (policy is None or isinstance(policy, Policy)):
             raise _errors.TypeError(
@@ -135,9 +150,10 @@ class autocast(Scope):
                 "first, which records the casts, and export that."
             )
         region = C.copy_region()
-        if exporting:
+        has_table = device in tables.DEFAULTS
+        if has_table and exporting:
             region.set_policy(device, compiled_for_export(device))
-        elif self._policy or not region.has_policy(device):
+        elif has_table and (self._policy or not region.has_policy(device)):
             region.set_policy(device, compiled(self._policy or _DEFAULT_POLICY, device))
         region.keeps_cache |= self._enabled
         switches = {device: (self._enabled, self._dtype or torch.get_autocast_dtype(device))}

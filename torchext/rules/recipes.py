@@ -18,6 +18,7 @@ from torchext.rules import (  # noqa: F401 (importing a family registers it)
     linalg,
     losses,
     normalization,
+    optimizers,
     random,
     recurrent,
     searching,
@@ -30,6 +31,7 @@ from torchext.rules import (  # noqa: F401 (importing a family registers it)
 )
 from torchext.rules import registry as tables
 from torchext.rules.casting import like_kernel_of, uncast
+from torchext.rules.library import library_rule
 from torchext.rules.registry import Function
 from torchext.rules.support import Call, Shared, composite_kernel
 from torchext.transforms.batching.user_rules import VmapInfo, move_to_front
@@ -78,13 +80,7 @@ def find_recipes(name: str) -> Recipes:
         return recipes._replace(decomposition=kernel)
     if op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
         return recipes
-    return recipes._replace(default_rule=_user_rule(op, lambda: _custom_op_rule(name)))
-
-
-def _custom_op_rule(name: str) -> Function | None:
-    # Looked up at each call, since torch does not tell us when one is registered.
-    definition = torch._library.custom_ops.OPDEFS.get(name)
-    return getattr(definition, "_vmap_fn", None)
+    return recipes._replace(default_rule=_user_rule(op, lambda: library_rule(op)))
 
 
 def _own_rule(op: OpOverload, rule: Function) -> Function:

@@ -31,6 +31,8 @@ def derive(op: OpOverload) -> Function | None:
         return composite_kernel(op, DispatchKey.CompositeExplicitAutograd)
     if name.endswith("_") and torch.Tag.inplace_view not in op.tags:
         twin = _twin(op, name[:-1])
+        if twin and [str(result.type) for result in twin._schema.returns] != ["Tensor"]:
+            return None  # It writes to a list, or to more than `self`.
         direct = twin and (torch.Tag.pointwise in twin.tags or torch.Tag.pointwise in op.tags)
         random = torch.Tag.nondeterministic_seeded in op.tags
         return _in_place_variant(twin) if twin and not direct and not random else None

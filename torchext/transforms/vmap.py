@@ -11,7 +11,7 @@ from torchext._compiler import eagerly
 from torchext._native import C
 from torchext._scopes import check_choice
 from torchext.lazy import Lazy
-from torchext.transforms.batching import regroup
+from torchext.transforms.batching import ragged, regroup
 from torchext.transforms.batching.batch import Batch
 from torchext.transforms.value import trees
 from torchext.transforms.value.base import (
@@ -72,11 +72,15 @@ class Mapped(Transformed):
 
     @eagerly
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return regroup.run(self._batch(args, kwargs), self._chunk_size)
+        batch = self._batch(args, kwargs)
+        return ragged.run(batch) if batch.is_ragged else regroup.run(batch, self._chunk_size)
 
     def chunks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
         """The result for each chunk in turn, for a caller that reduces them."""
-        return regroup.run_each_chunk(self._batch(args, kwargs), self._chunk_size)
+        batch = self._batch(args, kwargs)
+        if batch.is_ragged:
+            return ragged.run_each(batch)
+        return regroup.run_each_chunk(batch, self._chunk_size)
 
     def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         try:
@@ -86,13 +90,12 @@ class Mapped(Transformed):
                 f"vmap: in_dims{error.path} {error}. It must mirror the positional arguments, "
                 "with an int or None for each tensor or container."
             ) from None
-        size, has_stand_ins = C.common_size(leaves, dims), False
+        size, has_stand_ins, is_ragged = C.common_size(leaves, dims), False, False
         if size is None:
             size, has_stand_ins = self._check_each(leaves, dims, structure)
-        out_dims, randomness = self._out_dims, self._randomness
-        return Batch(
-            self._func, leaves, dims, structure, kwargs, size, out_dims, randomness, has_stand_ins
-        )
+            is_ragged = bool(ragged.mapped_in(leaves, dims))
+        options = self._out_dims, self._randomness, has_stand_ins, is_ragged
+        return Batch(self._func, leaves, dims, structure, kwargs, size, *options)
 
     def _check_each(
         self, leaves: list[Any], dims: list[Any], structure: trees.Structure
@@ -151,8 +154,9 @@ class Mapped(Transformed):
         by_size: dict[Any, list[str]] = {}
         for path, leaf, dim in zip(argument_paths(self._func, structure), leaves, dims):
             if dim is not None and isinstance(leaf, Tensor) and -leaf.dim() <= dim < leaf.dim():
-                entry = f"{path} (dimension {dim} of {list(leaf.shape)})"
-                by_size.setdefault(int(leaf.shape[dim]), []).append(entry)
+                whole = "a nested tensor" if leaf.is_nested else list(leaf.shape)
+                entry = f"{path} (dimension {dim} of {whole})"
+                by_size.setdefault(int(leaf.size(dim)), []).append(entry)
         lines = [
             f"  {size} in {', '.join(entries[:3])}"
             + (f" and {len(entries) - 3} more" if len(entries) > 3 else "")
@@ -169,10 +173,12 @@ class Mapped(Transformed):
 
 def _size_along(leaf: Any, dim: int, func: Any, structure: trees.Structure, position: int) -> int:
     if isinstance(leaf, Tensor) and leaf.is_nested:
-        raise _errors.ValueError(
-            f"vmap: cannot map {argument_paths(func, structure)[position]}, which is a nested "
-            "tensor. Pad it with to_padded_tensor, or put None in in_dims to leave it unmapped."
-        )
+        if dim not in (0, -leaf.dim()):
+            raise _errors.ValueError(
+                f"vmap: cannot map dimension {dim} of {argument_paths(func, structure)[position]}, "
+                "which is a nested tensor. Use 0 in in_dims, or pad it with to_padded_tensor."
+            )
+        return leaf.size(0)
     shape = leaf.shape if isinstance(leaf, Tensor) else ()
     if not -len(shape) <= dim < len(shape):
         fix = f"Use an int from {-len(shape)} to {len(shape) - 1}, or" if shape else "Use"

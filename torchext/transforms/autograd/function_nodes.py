@@ -13,9 +13,10 @@ from torch.autograd import forward_ad
 from torch.autograd.function import Function
 
 from torchext import _shortcuts
-from torchext._compat import PortableContext, takes_boxed_grads
+from torchext._compat import takes_boxed_grads
 from torchext._compiler import eagerly
 from torchext._native import C
+from torchext.transforms.autograd.context import Context
 from torchext.transforms.autograd.linearity import run_if_linear
 from torchext.transforms.autograd.tangents import transpose
 from torchext.transforms.batching.batch import Abandon
@@ -27,17 +28,6 @@ from torchext.transforms.value.base import is_differentiable
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
-
-
-class Context(PortableContext):
-    """The `ctx` that the user's methods see. The nodes copy what they need from it."""
-
-    to_save: Any = ()
-    saved_for_forward: Any = ()
-    dirty_tensors: Any = ()
-    non_differentiable: Any = ()
-    saved_tensors: Sequence[Any] = ()
-    materialize_grads = True
 
 
 @dataclass(frozen=True)
@@ -95,6 +85,7 @@ class Node:
     outputs: list[Any]
     constant: list[bool]
     dirty: list[bool]
+    has_edge: list[bool]
     saved: list[Any]
     saved_for_forward: list[Any]
     surroundings: Surroundings
@@ -126,6 +117,9 @@ class Node:
         return context
 
     def _user_backward(self, context: Context, grads: Any) -> list[Any]:
+        return context._run_hooked(functools.partial(self._call_backward, context), grads)
+
+    def _call_backward(self, context: Context, grads: Any) -> list[Any]:
         cls, needs = self.cls, context.needs_input_grad
         method = cls.backward if cls.vjp is Function.vjp else cls.vjp
         if takes_boxed_grads(cls):
@@ -139,9 +133,13 @@ class Node:
             )
         return list(results[: len(needs)])
 
-    def backward(self, saved: Sequence[Any], needs: Sequence[bool], grads: Any) -> list[Any]:
+    def backward(self, ctx: Any, grads: Any) -> list[Any]:
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
+
         def body(saved: Any, grads: Any) -> list[Any]:
-            results = self._user_backward(self._context_with(saved, needs), grads)
+            context = self._context_with(saved, needs)
+            context._running = ctx, self.has_edge
+            results = self._user_backward(context, grads)
             results = [result if need else None for result, need in zip(results, needs)]
             return _not_kept(results, [*saved, *vars(self.context).values()])
 
@@ -265,6 +263,7 @@ class _AtOneLevel(Function):
     @staticmethod
     def forward(ctx: Any, node: Node, *inputs: Tensor | None) -> Any:
         ctx.node = node
+        node.has_edge = [x is not None for x in inputs]
         ctx.save_for_backward(*node.saved)
         ctx.set_materialize_grads(node.context.materialize_grads)
         ctx.mark_non_differentiable(*(y for y, c in zip(node.outputs, node.constant) if c))
@@ -275,7 +274,7 @@ class _AtOneLevel(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        return None, *ctx.node.backward(ctx.saved_tensors, ctx.needs_input_grad[1:], grads)
+        return None, *ctx.node.backward(ctx, grads)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
@@ -285,4 +284,15 @@ class _AtOneLevel(Function):
 @functools.cache
 def named_like(name: str) -> type[_AtOneLevel]:
     """Profiles show a node's name, and torch's module hooks check it."""
-    return type(name, (_AtOneLevel,), {})
+    function: Any = type(name, (_AtOneLevel,), {})
+    function._backward_cls.__getattr__ = _users_attribute
+    return function
+
+
+def _users_attribute(ctx: Any, name: str) -> Any:
+    """In torch, an output's `grad_fn` is the very `ctx` that the forward filled."""
+    if (node := vars(ctx).get("node")) is None or name.startswith("__"):
+        raise AttributeError(name)
+    if name not in vars(node.context):
+        raise AttributeError(f"{type(ctx).__name__!r} object has no attribute {name!r}")
+    return vars(node.context)[name]

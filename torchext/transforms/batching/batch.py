@@ -88,6 +88,8 @@ class Batch:
     out_dims: Any
     randomness: str
     has_stand_ins: bool
+    # A nested tensor is mapped.
+    is_ragged: bool = False
 
     def run(
         self, leaves: list[Any], size: int, seeds: C.Seeds | None, manner: Manner | None = None

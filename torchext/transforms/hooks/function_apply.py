@@ -20,8 +20,8 @@ from torchext import _errors
 from torchext._compat import CHECKPOINT_INPUTS
 from torchext._native import C
 from torchext.transforms.autograd import captured
+from torchext.transforms.autograd.context import Context
 from torchext.transforms.autograd.function_nodes import (
-    Context,
     Mapping,
     Node,
     Surroundings,
@@ -106,7 +106,7 @@ class _Application:
         self.args = tuple(C.as_argument(x) if isinstance(x, Tensor) else x for x in args)
         self.inputs = _Peeled.of(self.args, self.levels)
         self.regions = C.regions_for([x for x in self.args if isinstance(x, Tensor)])
-        self.context = new(Context())
+        self.context = new(Context(cls, self.args))
         self.context.needs_input_grad = tuple(
             isinstance(x, Tensor) and C.derivatives_of([x])[0] for x in self.args
         )

@@ -34,7 +34,9 @@ Function = Callable[..., Any]
 
 _AUTOCAST = functools.reduce(
     operator.or_,
-    map(DispatchKeySet, (DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA, DispatchKey.AutocastXPU)),
+    map(
+        DispatchKeySet, (DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA, DispatchKey.AutocastXPU)
+    ),
 )
 _BELOW_FRONT = torch._C._dispatch_keyset_full_after(C.FRONT_KEY)
 _BACKENDS = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)

@@ -1,0 +1,48 @@
+"""The batching rules that operators were given through `torch.library`."""
+
+import gc
+import weakref
+from types import FunctionType
+
+import torch
+from torch._ops import OpOverload
+
+from torchext.rules.registry import Function
+
+# The kernel that torch registered for each operator, or None if it was not made from a rule.
+_kernels: dict[OpOverload, weakref.ref[FunctionType] | None] = {}
+
+
+def library_rule(op: OpOverload) -> Function | None:
+    """Asked at each call, since torch does not tell us when one is registered."""
+    definition = torch._library.custom_ops.OPDEFS.get(op.name())
+    if rule := getattr(definition, "_vmap_fn", None):
+        return rule
+    if not op.has_kernel_for_dispatch_key(torch.DispatchKey.FuncTorchBatched):
+        _kernels.pop(op, None)
+        return None
+    if op not in _kernels or ((known := _kernels[op]) and known() is None):
+        _kernels[op] = _find_kernel(op)
+    kernel = (known := _kernels[op]) and known()
+    return _captured(kernel).get("func") if kernel else None
+
+
+def _find_kernel(op: OpOverload) -> weakref.ref[FunctionType] | None:
+    """For a defined operator, the rule is kept only by a kernel that the dispatcher never returns,
+    and that may be older than our import. A miss costs only the loop.
+    """
+    found = [
+        each
+        for each in gc.get_objects()
+        if type(each) is FunctionType
+        and each.__globals__ is vars(torch.library)
+        and each.__qualname__.startswith("register_vmap.")
+        and "func" in (held := _captured(each))
+        and held.get("op_overload") is op
+    ]
+    return weakref.ref(found[0]) if len(found) == 1 else None
+
+
+def _captured(function: FunctionType) -> dict[str, Function]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or ())
+    return {name: cell.cell_contents for name, cell in cells if name in ("func", "op_overload")}

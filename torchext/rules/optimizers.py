@@ -1,0 +1,79 @@
+"""The operators behind fused optimizers and `GradScaler`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchext import _call_site
+from torchext.rules.registry import decomposition, rule
+from torchext.rules.support import Call
+from torchext.transforms.batching import loops
+
+_FUSED = " ".join(
+    f"_fused_{name}_{overload}"
+    for name in ("sgd", "adam", "adamw", "adagrad")
+    for overload in ("", ".tensor_lr")
+)
+
+
+@rule(_FUSED)
+def fused_step(call: Call, *arguments: Any) -> None:
+    """Each kernel treats its lists element by element, and so takes the batch as it is.
+
+    It walks their memory and ignores strides, and a batch may be laid out otherwise than its
+    examples would be. So it gets contiguous tensors.
+    """
+    names = [argument.name for argument in call.op._schema.arguments]
+    state = [
+        i for i, x in enumerate(arguments) if isinstance(x, list) and names[i] != "state_steps"
+    ]
+    given = list(arguments)
+    for i in state:
+        given[i] = [x.contiguous() for x in arguments[i]]
+    others = [dims for i, dims in enumerate(call.dims) if i not in state]
+    if any(dims == 0 or (isinstance(dims, list) and 0 in dims) for dims in others):
+        _step_each(call, given)
+    else:
+        call.run(given)
+    for i in state:
+        for original, stepped in zip(arguments[i], given[i]):
+            if stepped is not original:
+                original.copy_(stepped)
+
+
+def _step_each(call: Call, arguments: list[Any]) -> None:
+    """A kernel takes one rate, one scale and one count of steps for a whole tensor."""
+
+    def part(value: Any, dims: Any, i: int) -> Any:
+        if isinstance(dims, list):
+            return [part(x, dim, i) for x, dim in zip(value, dims)]
+        return value if dims is None else value[i]
+
+    cause = f"{call.op.name()} with a rate, a scale or a count of steps for each example"
+    event = loops.Event("loop", cause, _call_site.find(), "Pass fused=False")
+    loops.announce(event)
+    for i in range(call.size):
+        call.run([part(value, dims, i) for value, dims in zip(arguments, call.dims)])
+    loops.conclude(event)
+
+
+@decomposition("_amp_foreach_non_finite_check_and_unscale_")
+def unscale(grads: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    for grad in grads:
+        found_inf.masked_fill_(~grad.isfinite().all(), 1)
+        # The product is in float32 at least, where a small scale does not vanish.
+        precise = torch.promote_types(grad.dtype, torch.float32)
+        grad.copy_(grad.to(precise) * inverse_scale.reshape(()))
+
+
+@decomposition("_amp_update_scale_")
+def update_scale(
+    scale: Tensor, streak: Tensor, found_inf: Tensor, growth: float, backoff: float, interval: int
+) -> Tensor:
+    failed, longer = found_inf.reshape(()) != 0, streak.reshape(()) + 1
+    grown, shrunk = ((scale.double() * factor).float() for factor in (growth, backoff))
+    due = longer == interval
+    kept = torch.where(due & grown.isfinite(), grown, scale)
+    streak.copy_(torch.where(failed | due, 0, longer))
+    return scale.copy_(torch.where(failed, shrunk, kept))

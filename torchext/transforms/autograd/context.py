@@ -1,0 +1,93 @@
+"""The `ctx` of an `autograd.Function` inside a transform."""
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.function import Function
+from torch.utils.hooks import RemovableHandle
+
+from torchext._compat import PortableContext
+
+
+class Context(PortableContext):
+    """What the user's methods see. Each level has a node of its own, which copies this."""
+
+    to_save: Any = ()
+    saved_for_forward: Any = ()
+    dirty_tensors: Any = ()
+    non_differentiable: Any = ()
+    saved_tensors: Sequence[Any] = ()
+    materialize_grads = True
+    requires_grad = True
+    _materialize_non_diff_grads = True
+    _is_pure_view = False
+    # In a backward: the node that is running, and which of the inputs it has edges for.
+    _running: tuple[Any, list[bool]] | None = None
+
+    def __init__(self, cls: type[Function], inputs: Sequence[Any]) -> None:
+        self._forward_cls = cls
+        self._tensor_places = [i for i, x in enumerate(inputs) if isinstance(x, Tensor)]
+        self.metadata: dict[Any, Any] = {}
+        self._prehooks: OrderedDict[int, Any] = OrderedDict()
+        self._posthooks: OrderedDict[int, Any] = OrderedDict()
+
+    def name(self) -> str:
+        return f"{self._forward_cls.__name__}Backward"
+
+    @property
+    def saved_variables(self) -> Sequence[Any]:
+        message = "'saved_variables' is deprecated; use 'saved_tensors'"
+        warnings.warn(message, DeprecationWarning, stacklevel=2)
+        return self.saved_tensors
+
+    def _node_for(self, name: str) -> tuple[Any, list[bool]]:
+        if self._running is None:
+            raise RuntimeError(
+                f"{self._forward_cls.__name__}: inside a transform, ctx.{name} exists only in "
+                "backward, as each derivative has a graph of its own. Use ctx.needs_input_grad."
+            )
+        return self._running
+
+    @property
+    def next_functions(self) -> tuple[tuple[Any, int], ...]:
+        node, has_edge = self._node_for("next_functions")
+        edges = iter(node.next_functions)
+        return tuple(next(edges) if has_edge[i] else (None, 0) for i in self._tensor_places)
+
+    def _sequence_nr(self) -> int:
+        return self._node_for("_sequence_nr")[0]._sequence_nr()
+
+    def maybe_clear_saved_tensors(self) -> None:
+        """The nodes hold them, and release them when the backward returns."""
+
+    def register_prehook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        return _added(self._prehooks, hook)
+
+    def register_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        return _added(self._posthooks, hook)
+
+    def _run_hooked(self, backward: Callable[[Any], list[Any]], grads: Sequence[Any]) -> list[Any]:
+        """As in torch, a hook sees no place for an input that is not a tensor."""
+        for hook in list(self._prehooks.values()):
+            grads = _replaced(grads, hook(tuple(grads)))
+        results = backward(grads)
+        for hook in list(self._posthooks.values()):
+            seen = tuple(results[i] for i in self._tensor_places)
+            for i, grad in zip(self._tensor_places, _replaced(seen, hook(seen, tuple(grads)))):
+                results[i] = grad
+        return results
+
+
+def _added(hooks: OrderedDict[int, Any], hook: Callable[..., Any]) -> RemovableHandle:
+    handle = RemovableHandle(hooks)
+    hooks[handle.id] = hook
+    return handle
+
+
+def _replaced(grads: Sequence[Any], answer: Any) -> Sequence[Any]:
+    if answer is not None and not (isinstance(answer, tuple) and len(answer) == len(grads)):
+        raise RuntimeError(f"A hook on a ctx must return None, or a tuple of {len(grads)}")
+    return grads if answer is None else answer

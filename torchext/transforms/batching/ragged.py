@@ -1,0 +1,119 @@
+"""Maps over nested tensors. Their examples differ in shape, so each runs by itself."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchext import _call_site, _errors
+from torchext._native import C
+from torchext.transforms.batching import loops
+from torchext.transforms.batching.batch import Batch, Disagreement, Outputs
+from torchext.transforms.batching.joining import Results
+from torchext.transforms.value import trees
+from torchext.transforms.value.stand_ins import built
+
+
+def mapped_in(leaves: list[Any], dims: list[Any]) -> list[Tensor]:
+    mapped = (x for x, dim in zip(leaves, dims) if dim is not None)
+    return [x for x in mapped if issubclass(type(x), Tensor) and x.is_nested]
+
+
+def run(batch: Batch) -> Any:
+    """Every tensor that is stacked becomes a nested one, whether or not its shapes differ."""
+    each = list(_examples(batch))
+    layout = mapped_in(batch.leaves, batch.dims)[0].layout
+    columns = {}
+    first, results = each[0], Results()
+    for i, (leaf, dim) in enumerate(zip(first.leaves, first.dims)):
+        if dim is None or not isinstance(leaf, Tensor):
+            continue
+        if dim:
+            raise _errors.ValueError(
+                f"vmap: out_dims is {dim} for {trees.paths(first.structure, 'output')[i]}, but a "
+                "nested tensor is mapped, so the results are nested. Use 0 or None."
+            )
+        alike = all(x.structure == first.structure and torch.is_tensor(x.leaves[i]) for x in each)
+        if alike:
+            columns[i] = [x.leaves[i][0] for x in each]
+    # What is left must agree, as between any parts of a batch.
+    for example, outputs in enumerate(each):
+        outputs.leaves = [None if i in columns else x for i, x in enumerate(outputs.leaves)]
+        results.add([example], outputs)
+    joined = results.joined()
+    for i, column in columns.items():
+        joined.leaves[i] = _nested(column, layout, trees.paths(first.structure, "output")[i])
+    return joined.placed()
+
+
+def run_each(batch: Batch) -> Iterator[Any]:
+    """The result for each example in turn, as a batch of one."""
+    return (outputs.placed() for outputs in _examples(batch))
+
+
+def _examples(batch: Batch) -> Iterator[Outputs]:
+    if not batch.size:
+        raise _errors.ValueError("vmap: cannot map an empty nested tensor, which has no shape")
+    cause = "a nested tensor is mapped"
+    event = loops.Event("split", cause, _call_site.find(), "Pad it with to_padded_tensor")
+    loops.announce(event)
+    event.alone = batch.size
+    columns = [
+        [leaf] * batch.size if dim is None else _cut(leaf, dim, batch.size)
+        for leaf, dim in zip(batch.leaves, batch.dims)
+    ]
+    dims = [None if dim is None else 0 for dim in batch.dims]
+    single = dataclasses.replace(batch, dims=dims, size=1, has_stand_ins=False)
+    # Only a level rewinds the generators.
+    seeds = C.Seeds() if batch.randomness == "same" else None
+    for leaves in zip(*columns):
+        yield _in_level(single, leaves, seeds) if seeds else _alone(single, leaves)
+    loops.conclude(event)
+
+
+def _cut(leaf: Any, dim: int, size: int) -> list[Any]:
+    tree = built(leaf)
+    if isinstance(tree, Tensor) and tree.is_nested:
+        return list(tree.unbind())
+    return [trees.map_tensors(lambda x, i=i: x.select(dim, i), tree) for i in range(size)]  # type: ignore[misc]
+
+
+def _alone(single: Batch, leaves: Any) -> Outputs:
+    outputs = single.run_alone(leaves)
+    outputs.leaves = [
+        x[None] if dim is not None and isinstance(x, Tensor) else x
+        for x, dim in zip(outputs.leaves, outputs.dims)
+    ]
+    return outputs
+
+
+def _in_level(single: Batch, leaves: Any, seeds: C.Seeds) -> Outputs:
+    given = [x if dim is None else x[None] for x, dim in zip(leaves, single.dims)]
+    outcome = single.run(given, 1, seeds)
+    if isinstance(outcome, Disagreement):
+        raise RuntimeError(
+            f"vmap: {outcome.event.problem()}. But it cannot be batched even one example at a "
+            'time, which randomness="same" needs. Draw the numbers outside, and pass them.'
+        )
+    return outcome
+
+
+def _nested(parts: list[Tensor], layout: torch.layout, path: str) -> Tensor:
+    first = parts[0]
+    if any(x.dim() != first.dim() for x in parts):
+        raise _errors.ValueError(
+            f"vmap: {path} does not have as many dimensions in every example, so it cannot be a "
+            "nested tensor. Reshape it."
+        )
+    if any(map(C.level_of, parts)) and layout is not torch.jagged:
+        raise RuntimeError(
+            f"vmap: {path} would be a strided nested tensor, which the enclosing transform cannot "
+            "hold. Map one with layout=torch.jagged, or pad it with to_padded_tensor."
+        )
+    if layout is torch.jagged and not (
+        first.dim() and all(x.shape[1:] == first.shape[1:] for x in parts)
+    ):
+        layout = torch.strided
+    return torch.nested.as_nested_tensor(parts, layout=layout)

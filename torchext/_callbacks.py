@@ -23,6 +23,7 @@ from torchext.transforms.hooks import (
     printing,
     probes,
     subscript,
+    torch_derivatives,
 )
 from torchext.transforms.value import subclasses
 
@@ -46,6 +47,7 @@ _HOOKS = (
     printing,
     subclasses,
     subscript,
+    torch_derivatives,
 )
 _probed = threading.Lock()
 

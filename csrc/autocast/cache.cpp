@@ -65,6 +65,14 @@ Tensor make_cast(const Tensor& source, at::ScalarType dtype) {
   return source.to(dtype);
 }
 
+Tensor with_history(Tensor cast, const Tensor& source) {
+  if (source.requires_grad() && c10::GradMode::is_enabled() &&
+      !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::AutogradFunctionality)) {
+    torch::autograd::set_history(cast, make_node<CastBackward>(source));
+  }
+  return cast;
+}
+
 // Copy-on-write needs the slot that holds a tripwire, on any thread, and asserts if it is taken.
 void before_lazy_clone(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   cache().invalidate(stack->back().toTensor());
@@ -85,6 +93,11 @@ void make_way_for_lazy_clones() {
 CastCache& cache() {
   static auto* instance = new CastCache();
   return *instance;
+}
+
+Tensor cast_sparse(const Tensor& source, at::ScalarType dtype) {
+  const bool plain = !source.key_set().has(DispatchKey::Python);
+  return plain ? with_history(make_cast(source, dtype), source) : source.to(dtype);
 }
 
 CastCache::View::View(const Tensor& source, at::ScalarType to)
@@ -132,11 +145,7 @@ Tensor CastCache::cast(const Tensor& source, at::ScalarType dtype) {
            at::DimVector(result.strides()),
            {}});
   }
-  if (source.requires_grad() && c10::GradMode::is_enabled() &&
-      !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::AutogradFunctionality)) {
-    torch::autograd::set_history(result, make_node<CastBackward>(source));
-  }
-  return result;
+  return with_history(std::move(result), source);
 }
 
 CastCache::Source& CastCache::source_of(const c10::Storage& storage) {

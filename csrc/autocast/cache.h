@@ -92,4 +92,7 @@ class CastCache {
 
 CastCache& cache();
 
+// `source.to(dtype)`, whose backward would refuse the dense gradient that `mm` gives it.
+Tensor cast_sparse(const Tensor& source, at::ScalarType dtype);
+
 }  // namespace torchext::autocast

@@ -18,9 +18,18 @@ constexpr std::array kTorchKeys{DispatchKey::AutocastCUDA, DispatchKey::Autocast
                                 DispatchKey::AutocastCPU};
 constexpr DispatchKeySet kAllTorchKeys({kTorchKeys[0], kTorchKeys[1], kTorchKeys[2]});
 
+// On a sparse matrix, the kernels of these call a listed operator. Cast only there, below autograd,
+// the result would have a dtype that the backward does not expect.
+const Name* find_inner_product(const std::string& name) {
+  return name == "aten::_sparse_addmm" ? &Name::of("aten::addmm")
+         : name == "aten::mv"          ? &Name::of("aten::matmul")
+                                       : nullptr;
+}
+
 struct Facts {
   explicit Facts(const OperatorHandle& op)
       : name(Name::of(name_of(op))),
+        inner_product(find_inner_product(name_of(op))),
         collective(op.operator_name().name.find("c10d") < op.operator_name().name.find("::")),
         in_place(is_aten(op) && op.schema().is_mutable()),
         // torch's kernel for cuDNN's RNN also repacks the weights, so it keeps the job.
@@ -35,6 +44,7 @@ struct Facts {
   }
 
   const Name& name;
+  const Name* const inner_product;
   const bool collective;
   // Or `out=`.
   const bool in_place;
@@ -152,7 +162,7 @@ class Casting {
       if (caches && CastCache::accepts(tensor)) {
         shared_.push_back(tensor = cache().cast(tensor, dtype));
       } else {
-        tensor = tensor.to(dtype);
+        tensor = tensor.is_sparse() ? cast_sparse(tensor, dtype) : tensor.to(dtype);
       }
     });
   }
@@ -199,7 +209,9 @@ void pass_on(const OperatorHandle& op, const Facts& facts, DispatchKeySet ks, St
 void kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   const Facts& facts = OperatorTable<Facts>::lookup(op);
   note_nesting();
-  const bool of_interest = facts.name.listed || anyone_detects_overflow();
+  const bool sparse_product =
+      facts.inner_product && any_tensor(arguments_of(op, *stack), std::mem_fn(&Tensor::is_sparse));
+  const bool of_interest = facts.name.listed || sparse_product || anyone_detects_overflow();
   const Region* current = of_interest ? current_region() : nullptr;
   if (!current) {
     return pass_on(op, facts, ks, *stack);
@@ -207,7 +219,8 @@ void kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   // A copy, because a Python kernel may open a region of its own.
   const Region region = *current;
   Casting casting(op, *stack, region);
-  const bool casts = casting.plan(facts.name);
+  const bool casts =
+      casting.plan(facts.name) || (sparse_product && casting.plan(*facts.inner_product));
   const auto run = [&] { casts ? casting.run() : pass_on(op, facts, ks, *stack); };
   region.detects_overflow ? run_checking_overflow(op, *stack, casts, run) : run();
 }

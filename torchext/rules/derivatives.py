@@ -38,6 +38,12 @@ def vector_norm(x: Tensor, order: Any, dim: Any, keepdim: bool, dtype: Any) -> A
     return torch.linalg.vector_norm(x.detach(), order, dim, keepdim, dtype=dtype)
 
 
+@differentiable_form("norm.Scalar norm.ScalarOpt_dtype", replaces="forward")
+def whole_norm(x: Tensor, order: Any, dtype: torch.dtype | None = None) -> Any:
+    # torch's tangent keeps the dimensions that the result has lost.
+    return torch.linalg.vector_norm(x, 2 if order is None else order, dtype=dtype)
+
+
 differentiable_form("_pdist_forward", replaces="all")(pdist)
 
 

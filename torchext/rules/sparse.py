@@ -1,13 +1,17 @@
-"""Products with sparse matrices."""
+"""Sparse tensors: their products under `vmap`, and derivatives that torch gets wrong."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchext import _operators
+from torchext._native import C
 from torchext.rules.embedding import first_largest
-from torchext.rules.registry import differentiable_form
-from torchext.rules.support import aten
+from torchext.rules.registry import differentiable_form, sparse_rule
+from torchext.rules.support import Call, aten, pad_rank
 
 
 @differentiable_form("_sparse_mm_reduce_impl", replaces="all")
@@ -24,3 +28,99 @@ def extreme_products(matrix: Tensor, dense: Tensor, reduce: str) -> Any:
     if reduce.endswith("max"):
         return first_largest(terms, rows, torch.zeros_like(value)), notes
     return -first_largest(-terms, rows, torch.zeros_like(value)), notes
+
+
+def _is_shared_matrix(call: Call, i: int) -> bool:
+    matrix = call.args[i]
+    return not call.is_batched(i) and matrix.layout is not torch.strided and matrix.dim() == 2
+
+
+def _is_dense(call: Call, i: int, rank: int) -> bool:
+    return call.args[i].layout is torch.strided and call.rank(i) == rank
+
+
+def _product(call: Call, first: int, multiply: Callable[[Tensor, Tensor], Tensor]) -> Any:
+    """Of arguments `first` and `first + 1`. The batch joins the dense one's rows or columns."""
+    left, right = call.args[first : first + 2]
+    rank = 1 if call.op._opname.endswith("mv") else 2
+    if _is_shared_matrix(call, first) and _is_dense(call, first + 1, rank):
+        # N,K x B,K,M -> N,K x K,(B*M)
+        columns = call.batched(first + 1).movedim(0, 1)
+        product = multiply(left, columns.flatten(1).contiguous())
+        return product.unflatten(1, columns.shape[1:]).movedim(1, 0)
+    if rank == 2 and _is_dense(call, first, 2) and _is_shared_matrix(call, first + 1):
+        rows = call.batched(first)
+        return multiply(rows.flatten(0, 1), right).unflatten(0, rows.shape[:2])
+    return NotImplemented
+
+
+@sparse_rule("mm mv")
+def product(call: Call, *_: Tensor) -> Any:
+    return _product(call, 0, torch.mm)
+
+
+@sparse_rule("addmm addmv _sparse_addmm")
+def add_product(
+    call: Call, addend: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any
+) -> Any:
+    if addend.layout is not torch.strided or addend.dtype != left.dtype:
+        return NotImplemented
+    # Only this operator keeps the gradient of a sparse matrix sparse.
+    keeps_sparse = call.op is aten._sparse_addmm.default
+
+    def multiply(a: Tensor, b: Tensor) -> Tensor:
+        zeros = addend.new_zeros(a.shape[0], b.shape[1])
+        return (aten._sparse_addmm if keeps_sparse else torch.addmm)(zeros, a, b, alpha=alpha)
+
+    result = _product(call, 1, multiply)
+    if result is NotImplemented or call.rank(0) >= result.dim():
+        return NotImplemented
+    addend = (pad_rank(addend, result.dim() - 1) if call.is_batched(0) else addend).expand_as(
+        result
+    )
+    # With beta = 0, even a NaN in the addend is ignored.
+    return result.add(addend, alpha=beta) if beta != 0 else result
+
+
+class _FromEntries(torch.autograd.Function):
+    """torch's backward reads the gradient with `_values()`, which loses every second derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, make: Callable[[Tensor], Tensor], indices: Tensor, values: Tensor) -> Any:
+        ctx.make = make
+        ctx.save_for_backward(indices)
+        return make(values)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (indices,) = ctx.saved_tensors
+        if not grad.is_sparse or grad.sparse_dim() != len(indices) or not len(indices):
+            dense = grad.to_dense()
+            rows = dense[tuple(indices)] if len(indices) else dense
+            return None, None, rows.expand(indices.shape[1], *dense.shape[len(indices) :])
+        grad = grad.coalesce()
+        steps = [math.prod(grad.shape[dim + 1 : len(indices)]) for dim in range(len(indices))]
+        held, wanted = ((x.T * x.new_tensor(steps)).sum(1) for x in (grad.indices(), indices))
+        # An entry that the gradient lacks gets the row of zeros at the end.
+        places = torch.searchsorted(held, wanted)
+        found = torch.cat([held, held.new_full((1,), -1)])[places] == wanted
+        values = grad.values()
+        values = torch.cat([values, values.new_zeros(1, *values.shape[1:])])
+        return None, None, values[torch.where(found, places, len(held))]
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, __: Any, tangent: Tensor) -> Any:
+        return ctx.make(tangent)
+
+
+@differentiable_form("_sparse_coo_tensor_with_dims_and_tensors", replaces="all")
+def from_entries(*arguments: Any) -> Any:
+    indices, values = arguments[3:5]
+    if not C.derivatives_of([values])[0]:
+        return NotImplemented
+
+    def make(values: Tensor) -> Tensor:
+        op = aten._sparse_coo_tensor_with_dims_and_tensors.default
+        return _operators.call(op, (*arguments[:4], values, *arguments[5:]))
+
+    return _FromEntries.apply(make, indices, values)

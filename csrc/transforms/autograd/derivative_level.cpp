@@ -1,6 +1,8 @@
 #include "transforms/autograd/derivative_level.h"
 
 #include <c10/core/InferenceMode.h>
+#include <torch/csrc/autograd/functions/basic_ops.h>
+#include <torch/csrc/autograd/functions/utils.h>
 
 #include "transforms/autograd/inner_tracers.h"
 #include "transforms/autograd/kernels.h"
@@ -46,6 +48,29 @@ void wrap_constants(const Step& step, bool all) {
   });
 }
 
+bool is_sparse(const Tensor& tensor) {
+  return tensor.key_set().has_any(DispatchKeySet({DispatchKey::Sparse, DispatchKey::SparseCsr})) &&
+         tensor.layout() != at::kStrided;
+}
+
+// torch would make a view, which a sparse tensor cannot have. A second wrapper does as well.
+void move_sparse_tangent(const Step& step, bool attaches) {
+  const Tensor self = step.arguments()[0].toTensor();
+  Tensor result = wrap_outsider(step.frame.level, step.ours(self)->value());
+  if (self.requires_grad() && c10::GradMode::is_enabled()) {
+    auto node = make_node<torch::autograd::Identity>();
+    node->set_next_edges(torch::autograd::collect_next_edges(self));
+    torch::autograd::set_history(result, node);
+  }
+  if (attaches) {
+    const Tensor& tangent = step.arguments()[1].toTensor();
+    TORCH_CHECK(tangent.layout() == self.layout(), step.level.name, ": the tangent of a ",
+                self.layout(), " tensor must have that layout too, and not ", tangent.layout());
+    result._set_fw_grad(tangent, step.arguments()[2].toInt(), /*is_inplace_op=*/false);
+  }
+  step.returns(result);
+}
+
 // A tangent lives at the innermost derivative, and is invisible to the levels below.
 bool move_tangent(const Step& step) {
   const bool attaches = step.schema.known == Schema::Known::kMakeDual;
@@ -55,7 +80,8 @@ bool move_tangent(const Step& step) {
   const Tensor self = step.arguments()[0].toTensor();
   if (attaches || (step.ours(self) && has_tangent(self))) {
     wrap_constants(step, /*all=*/true);
-    AutogradCall::record(step, Graph::kOwn, kWithAliasKernel);
+    is_sparse(self) ? move_sparse_tangent(step, attaches)
+                    : AutogradCall::record(step, Graph::kOwn, kWithAliasKernel);
   } else {
     step.returns(self);
   }
@@ -202,6 +228,10 @@ void DerivativeLevel::front(const Step& step, DispatchKeySet ks) {
   }
   if (run_linear_whole(step, modes) || expand_composite(step, ks, modes.any())) {
     return;
+  }
+  if (modes.forward && step.schema.aten && step.schema.written.empty() &&
+      step.schema.known != Schema::Known::kDetach && any_tensor(step.arguments(), is_sparse)) {
+    return host().tangent_from_backward(step.op, step.stack);
   }
   if (!aliases_only_ours(step)) {
     const bool adopts = modes.any() && !step.schema.is_view() && adopt_targets(step);

@@ -1,6 +1,7 @@
 #include "transforms/dispatch/intercepts.h"
 
 #include "core/keys.h"
+#include "core/operators.h"
 #include "transforms/ops/operator.h"
 #include "transforms/value/wrapper.h"
 
@@ -77,12 +78,31 @@ bool detach_in_place(const OperatorHandle& op, Stack& stack) {
   return true;
 }
 
+// These composites call no operator, and would leave wrappers inside a plain sparse tensor.
+template <c10::Layout... layout>
+bool make_compressed(const OperatorHandle& op, Stack& stack) {
+  static const OperatorHandle checked =
+      find_operator("sparse_compressed_tensor.comp_plain_value_size");
+  const Values arguments = arguments_of(op, stack);
+  if (!any_tensor(arguments, [](const Tensor& t) { return Wrapper::of(t); })) {
+    return false;
+  }
+  ((arguments[*op.schema().argumentIndexWithName("layout")] = layout), ...);
+  checked.callBoxed(&stack);
+  return true;
+}
+
 }  // namespace
 
 void register_intercepts() {
   register_intercept("_has_compatible_shallow_copy_type", can_take_data);
   register_intercept("_has_same_storage_numel", same_storage_size);
   register_intercept("detach_", detach_in_place);
+  register_intercept("_sparse_compressed_tensor_unsafe", make_compressed<>);
+  register_intercept("_sparse_csr_tensor_unsafe", make_compressed<at::kSparseCsr>);
+  register_intercept("_sparse_csc_tensor_unsafe", make_compressed<at::kSparseCsc>);
+  register_intercept("_sparse_bsr_tensor_unsafe", make_compressed<at::kSparseBsr>);
+  register_intercept("_sparse_bsc_tensor_unsafe", make_compressed<at::kSparseBsc>);
 }
 
 }  // namespace torchext

@@ -1,5 +1,6 @@
 #include "transforms/ops/back.h"
 
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/variable.h>
 
 namespace torchext {
@@ -75,6 +76,11 @@ void keep_views_replayable(const Step& step, const Tensor& self, const OperatorH
   }
 }
 
+bool views_compressed_values(const Step& step) {
+  const Tensor& source = step.arguments()[step.schema.viewed].toTensor();
+  return source.is_view() && source._base().key_set().has(DispatchKey::SparseCsr);
+}
+
 }  // namespace
 
 Back::Back(const Step& step) : step_(step) {
@@ -104,6 +110,15 @@ void Back::pass_down() const {
     }
   });
   Descend below(step_.frame);
+  if (C10_UNLIKELY(viewed_.defined() && views_compressed_values(step_))) {
+    // Inside a formula views are replayed, which torch cannot do for these.
+    auto& autograd = c10::AutogradState::get_tls_state();
+    const auto restore = c10::make_scope_exit([&, outer = autograd.get_view_replay_enabled()] {
+      autograd.set_view_replay_enabled(outer);
+    });
+    autograd.set_view_replay_enabled(false);
+    return step_.op.callBoxed(&step_.stack);
+  }
   step_.op.callBoxed(&step_.stack);
 }
 

@@ -35,11 +35,15 @@ class Running {
 
 }  // namespace
 
-void run_in_level(const LevelPtr& level, c10::function_ref<void()> body) {
+void refuse_inside_torch_func() {
   // The other way round works, since torch.func unwraps its tensors before our key sees a call.
   TORCH_CHECK(!c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerFrontMode),
               "torchext's transforms cannot be nested in those of torch.func (or torch.vmap). Use "
               "torchext for every transform in the nest.");
+}
+
+void run_in_level(const LevelPtr& level, c10::function_ref<void()> body) {
+  refuse_inside_torch_func();
   const auto frame = std::make_shared<Frame>(level);
   Running running(level);
   level->run(*frame, body);

@@ -18,6 +18,15 @@ constexpr DispatchKeySet kMirrored =
 constexpr DispatchKeySet kOwn({DispatchKey::Python, DispatchKey::AutogradFunctionality,
                                DispatchKey::ADInplaceOrView, keys::kFront});
 
+// Forward mode compares the strides of a tensor and its tangent. A compressed sparse tensor has
+// none, so its wrapper gives zeros, as one in the COO layout does.
+constexpr std::array<int64_t, 64> kNoStrides{};
+
+bool is_compressed(const Tensor& tensor) {
+  return tensor.key_set().has(DispatchKey::SparseCsr) &&
+         tensor.dim() <= static_cast<int64_t>(kNoStrides.size());
+}
+
 bool is_plain_constant(const Tensor& tensor) {
   return typeid(*tensor.unsafeGetTensorImpl()) == typeid(c10::TensorImpl) &&
          !tensor.key_set().has(DispatchKey::Python) && !tensor.is_inference() &&
@@ -242,6 +251,9 @@ at::IntArrayRef Wrapper::sizes_custom() const {
   return value_.sizes().slice(batched_);
 }
 at::IntArrayRef Wrapper::strides_custom() const {
+  if (C10_UNLIKELY(is_compressed(value_))) {
+    return at::IntArrayRef(kNoStrides).slice(0, value_.dim());
+  }
   const auto strides = value().strides();
   return strides.slice(batched_);
 }
@@ -262,6 +274,9 @@ SymInt Wrapper::sym_storage_offset_custom() const {
 }
 
 SymIntArrayRef Wrapper::sym_strides_custom() const {
+  if (C10_UNLIKELY(is_compressed(value_))) {
+    return c10::fromIntArrayRefKnownNonNegative(strides_custom());
+  }
   const auto strides = value().sym_strides();
   return strides.slice(batched_);
 }

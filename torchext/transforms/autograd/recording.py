@@ -16,6 +16,7 @@ from torchext.transforms.autograd.differentiated import (
 )
 from torchext.transforms.batching import deferral
 from torchext.transforms.value import trees
+from torchext.transforms.value.base import is_differentiable
 from torchext.transforms.value.results import taken_out, with_adopted
 from torchext.transforms.value.stand_ins import built, when_built
 
@@ -32,6 +33,14 @@ def is_first_derivative(tensors: Sequence[Tensor]) -> bool:
         return False
     below = [level.peel(x)[0] for x in tensors]
     return C.derivatives_of(tensors) == (True, False) and not is_differentiated(below)
+
+
+def showing_derivatives(tensor: Tensor) -> Tensor:
+    """For code that asks only `requires_grad`, which misses tangents and outer levels."""
+    tensor = C.as_argument(tensor)
+    if tensor.requires_grad or not is_differentiable(tensor) or not any(C.derivatives_of([tensor])):
+        return tensor
+    return tensor.clone().requires_grad_()
 
 
 class Recording:

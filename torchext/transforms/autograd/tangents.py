@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchext import _operators
 from torchext._native import C
+from torchext.transforms.autograd import sparse_tangents
 from torchext.transforms.autograd.differentiated import Differentiated
 from torchext.transforms.autograd.recording import Recording
 from torchext.transforms.value import trees
@@ -70,6 +71,10 @@ def tangent_from_backward(name: str, arguments: tuple[Any, ...]) -> Any:
         if _has_own_tangent(leaf):
             leaves[i], tangents[i] = torch._unpack_dual(leaf, 0)
 
+    if (rule := sparse_tangents.rule_for(op, leaves)) is not None:
+        beside = trees.unflatten(structure, [tangents.get(i) for i in range(len(leaves))])
+        return sparse_tangents.call(op, rule, trees.unflatten(structure, leaves), beside)
+
     def run(primals: list[Tensor]) -> Any:
         given = dict(zip(tangents, primals))
         values = trees.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
@@ -80,6 +85,12 @@ def tangent_from_backward(name: str, arguments: tuple[Any, ...]) -> Any:
     live = [i for i, y in enumerate(results) if is_differentiable(y) and recording.depends(y)]
     roots = [results[i] for i in live]
     results = [recording.peel(y) if isinstance(y, Tensor) else y for y in results]
+    if live and op.namespace == "aten" and any(map(sparse_tangents.is_sparse, (*leaves, *results))):
+        # A backward is masked to a pattern, and so need not be the transpose of the tangent.
+        raise NotImplementedError(
+            f"jvp: {name} has no forward-mode derivative for sparse tensors. Compute it from their "
+            "values(), or use reverse mode (grad, vjp or jacrev)."
+        )
     if live:
         pushed = transpose(
             name,

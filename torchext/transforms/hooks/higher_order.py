@@ -25,10 +25,10 @@ from torch.utils import _pytree as pytree
 
 from torchext import _compiler, _higher_order
 from torchext._native import C
+from torchext.transforms.autograd.recording import showing_derivatives
 from torchext.transforms.control import cond, while_loop
 from torchext.transforms.flex import flex_attention
 from torchext.transforms.value import trees
-from torchext.transforms.value.base import is_differentiable
 
 Function = Callable[..., Any]
 
@@ -102,7 +102,7 @@ def _front(op: HigherOrderOperator, /, *args: Any, **kwargs: Any) -> Any:
             f"{frame.level.name}: the autograd kernel of {op.name()} gives it no derivative that a "
             f"transform can follow. {_USE_A_FUNCTION}, or detach its arguments."
         )
-    args, kwargs = trees.map_tensors(_showing_derivatives, (args, kwargs))
+    args, kwargs = trees.map_tensors(showing_derivatives, (args, kwargs))
     return go_on(keys - _AUTOCAST)
 
 
@@ -115,14 +115,6 @@ def _has_own_derivative(op: HigherOrderOperator) -> bool:
         return type(op)._call_Autograd is not BaseHOP._call_Autograd
     kernels = (DispatchKey.Autograd, DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA)
     return not type(op).__module__.startswith("torch.") and any(x in op.py_kernels for x in kernels)
-
-
-def _showing_derivatives(tensor: Tensor) -> Tensor:
-    """An autograd kernel asks only `requires_grad`, which misses tangents and outer levels."""
-    tensor = C.as_argument(tensor)
-    if tensor.requires_grad or not is_differentiable(tensor) or not any(C.derivatives_of([tensor])):
-        return tensor
-    return tensor.clone().requires_grad_()
 
 
 # ---- Control flow

@@ -152,7 +152,7 @@ def trusted(function: Any, *args: Any, **kwargs: Any) -> Any:
     # torch would read it as a number.
     if isinstance(scale := kwargs.get(key := numbers.scale_of(name)), Tensor):
         kwargs[key] = scale if scale.requires_grad or scale.dim() else number_in(scale)
-    if name in ("vjp", "jvp") and function.__module__.startswith("torchext") and args:
+    if name in ("vjp", "jvp") and function.__module__.startswith("torchext.transforms") and args:
         return function(Converted(args[0]), *args[1:], **kwargs)
     if run is None or not run.has_varying:
         return function(*args, **kwargs)

@@ -66,7 +66,7 @@ void bind_subclasses(py::module_& m) {
       py::gil_scoped_acquire gil;
       const Wrapper& wrapper = *Wrapper::of(wrapped);
       const auto dim = wrapper.batched() ? std::optional<int64_t>(0) : std::nullopt;
-      imitate(py::cast(wrapper.value()), dim, wrapped);
+      imitate(py::cast(wrapper.inner()), dim, wrapped);
     };
   });
   py::class_<DispatchOfWrappers>(m, "DispatchOfWrappers", py::module_local())

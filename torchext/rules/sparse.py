@@ -124,3 +124,34 @@ def from_entries(*arguments: Any) -> Any:
         return _operators.call(op, (*arguments[:4], values, *arguments[5:]))
 
     return _FromEntries.apply(make, indices, values)
+
+
+def _softmax(x: Tensor, dim: int, finish: Callable[[Tensor], Tensor]) -> Tensor:
+    """Over the entries that `x` has. `finish` gets their log-probabilities."""
+    x, dim = x.coalesce(), dim % max(x.dim(), 1)
+    indices, values = x.indices(), x.values()
+    if dim >= len(indices):
+        logs = values.log_softmax(dim - len(indices) + 1)
+    else:
+        others = indices.index_fill(0, indices.new_tensor([dim]), 0)
+        groups = torch.unique(others, dim=1, return_inverse=True)[1] if len(values) else indices[0]
+        places = groups.view(-1, *[1] * (values.dim() - 1)).expand_as(values)
+        zeros = torch.zeros_like(values)
+        largest = zeros.scatter_reduce(0, places, values.detach(), "amax", include_self=False)
+        shifted = values - largest[groups]
+        logs = shifted - zeros.index_add(0, groups, shifted.exp())[groups].log()
+    return torch.sparse_coo_tensor(
+        indices, finish(logs), x.shape, is_coalesced=True, check_invariants=False
+    )
+
+
+@differentiable_form("_sparse_softmax", replaces="all")
+def softmax(x: Tensor, dim: int, _: bool) -> Tensor:
+    aten._sparse_softmax.default(x.detach(), dim, False)  # Checks the arguments.
+    return _softmax(x, dim, torch.exp)
+
+
+@differentiable_form("_sparse_log_softmax", replaces="all")
+def log_softmax(x: Tensor, dim: int, _: bool) -> Tensor:
+    aten._sparse_log_softmax.default(x.detach(), dim, False)
+    return _softmax(x, dim, lambda logs: logs)

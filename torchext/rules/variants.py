@@ -68,6 +68,7 @@ def _out_variant(op: OpOverload, twin: OpOverload) -> Function:
         if (
             dtype is not None
             and inputs[dtype] is None
+            and isinstance(inputs[0], Tensor)
             and inputs[0].dtype.is_complex == outs[0].dtype.is_complex
         ):
             inputs[dtype] = outs[0].dtype  # A reduction accumulates in the dtype of its `out`.

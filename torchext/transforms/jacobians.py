@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchext import _errors
 from torchext._compiler import eagerly
+from torchext._native import C
 from torchext._scopes import check_choice
 from torchext.transforms.autograd.differentiated import (
     Argnums,
@@ -17,7 +18,7 @@ from torchext.transforms.autograd.differentiated import (
 )
 from torchext.transforms.autograd.recording import Recording
 from torchext.transforms.forward import push_forward
-from torchext.transforms.value import trees
+from torchext.transforms.value import subclasses, trees
 from torchext.transforms.value.base import check_chunk_size
 from torchext.transforms.value.results import unshared
 from torchext.transforms.vmap import RANDOMNESS, Randomness, vmap
@@ -71,7 +72,11 @@ def _basis(tensors: Sequence[Tensor], rows: range) -> list[Tensor]:
     """Those rows of the identity on all the elements of `tensors`, cut into their shapes."""
     blocks, start = [], 0
     for tensor in tensors:
-        block = torch.zeros(len(rows), tensor.numel(), dtype=tensor.dtype, device=tensor.device)
+        shape, plain = (len(rows), tensor.numel()), C.innermost(tensor)
+        if subclasses.dispatches(type(plain)):
+            block = plain.new_zeros(shape)  # It may mix only with its own kind.
+        else:
+            block = torch.zeros(shape, dtype=tensor.dtype, device=tensor.device)
         block.diagonal(rows.start - start).fill_(1)
         blocks.append(block.view(len(rows), *tensor.shape))
         start += tensor.numel()

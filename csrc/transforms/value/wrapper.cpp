@@ -1,5 +1,6 @@
 #include "transforms/value/wrapper.h"
 
+#include <ATen/FunctionalTensorWrapper.h>
 #include <c10/core/Contiguity.h>
 
 #include "core/keys.h"
@@ -394,8 +395,13 @@ Tensor innermost(Tensor tensor) {
 }
 
 bool holds_python_subclass(const Tensor& tensor) {
-  if (!tensor.key_set().has(DispatchKey::Python)) {
+  if (!tensor.key_set().has_any(
+          DispatchKeySet({DispatchKey::Python, DispatchKey::Functionalize}))) {
     return false;
+  }
+  if (!tensor.key_set().has(DispatchKey::Python)) {
+    return holds_python_subclass(
+        at::functionalization::impl::unsafeGetFunctionalWrapper(tensor)->value());
   }
   const Wrapper* wrapper = Wrapper::of(tensor);
   return !wrapper || holds_python_subclass(wrapper->value());

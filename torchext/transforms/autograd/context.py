@@ -30,6 +30,7 @@ class Context(PortableContext):
     def __init__(self, cls: type[Function], inputs: Sequence[Any]) -> None:
         self._forward_cls = cls
         self._tensor_places = [i for i, x in enumerate(inputs) if isinstance(x, Tensor)]
+        self._shapes = {i: inputs[i].shape for i in self._tensor_places if not inputs[i].is_nested}
         self.metadata: dict[Any, Any] = {}
         self._prehooks: OrderedDict[int, Any] = OrderedDict()
         self._posthooks: OrderedDict[int, Any] = OrderedDict()
@@ -69,11 +70,27 @@ class Context(PortableContext):
     def register_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
         return _added(self._posthooks, hook)
 
+    def _reduced(self, place: int, grad: Any) -> Any:
+        """A backward may leave it to torch to undo a broadcast, which would sum the wrong
+        dimension of a batch.
+        """
+        shape = self._shapes.get(place)
+        if shape is None or not isinstance(grad, Tensor) or grad.is_nested or grad.shape == shape:
+            return grad
+        sizes = zip(reversed(shape), reversed(grad.shape))
+        fits = len(shape) <= grad.dim() and all(own in (1, given) for own, given in sizes)
+        if not fits and self.needs_input_grad[place]:
+            raise RuntimeError(
+                f"{self._forward_cls.__name__}.backward returned a gradient of shape "
+                f"{list(grad.shape)} for input {place}, which has shape {list(shape)}"
+            )
+        return grad.sum_to_size(shape) if fits else grad
+
     def _run_hooked(self, backward: Callable[[Any], list[Any]], grads: Sequence[Any]) -> list[Any]:
         """As in torch, a hook sees no place for an input that is not a tensor."""
         for hook in list(self._prehooks.values()):
             grads = _replaced(grads, hook(tuple(grads)))
-        results = backward(grads)
+        results = [self._reduced(i, grad) for i, grad in enumerate(backward(grads))]
         for hook in list(self._posthooks.values()):
             seen = tuple(results[i] for i in self._tensor_places)
             for i, grad in zip(self._tensor_places, _replaced(seen, hook(seen, tuple(grads)))):

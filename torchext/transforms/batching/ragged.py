@@ -107,10 +107,10 @@ def _nested(parts: list[Tensor], layout: torch.layout, path: str) -> Tensor:
             f"vmap: {path} does not have as many dimensions in every example, so it cannot be a "
             "nested tensor. Reshape it."
         )
-    if any(map(C.level_of, parts)) and layout is not torch.jagged:
+    if any(map(C.level_of, parts)):
         raise RuntimeError(
-            f"vmap: {path} would be a strided nested tensor, which the enclosing transform cannot "
-            "hold. Map one with layout=torch.jagged, or pad it with to_padded_tensor."
+            f"vmap: {path} would be a nested tensor, which the enclosing transform cannot hold. "
+            "Loop over the argument's unbind(), or pad it with to_padded_tensor."
         )
     if layout is torch.jagged and not (
         first.dim() and all(x.shape[1:] == first.shape[1:] for x in parts)

@@ -31,7 +31,7 @@ from torchext.transforms.autograd.function_nodes import (
 from torchext.transforms.batching.user_rules import VmapInfo, move_to_front
 from torchext.transforms.rejoining import entry
 from torchext.transforms.rejoining.run import new
-from torchext.transforms.value import trees
+from torchext.transforms.value import subclasses, trees
 from torchext.transforms.value.base import is_differentiable
 
 
@@ -254,6 +254,10 @@ class _Application:
             # A custom backward may treat each example's gradient in its own way.
             in_use = any(self.inputs.batched[depth]) or any(saved.batched[depth])
             if in_use and not layers.batched[depth][0]:
+                if subclasses.dispatches(type(output)):
+                    # It may be built around per-example tensors, and mix with no plain one.
+                    reason = f"{self.cls.__name__} returns a {type(output).__name__}"
+                    level.split(reason, "Make it outside the function")
                 ones = partial(torch.ones, level.batch_size, dtype=torch.bool, device=output.device)
                 everywhere = level.wrap(self._at_depth(depth + 1, ones), True)
                 return self._own(torch.where(everywhere, output, output), saved, has_tangents)

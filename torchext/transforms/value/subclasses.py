@@ -42,8 +42,9 @@ def _set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> Tensor:
     return tensor
 
 
-def _dispatches(kind: type[Tensor]) -> bool:
-    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+def dispatches(kind: type[Tensor]) -> bool:
+    """Whether the class computes its own operators."""
+    return kind not in _PLAIN and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def _real_class(tensor: Tensor) -> Any:
@@ -75,7 +76,7 @@ def imitate(source: Tensor, dim: int | None, make: Callable[[type], Tensor]) -> 
         make(kind)
         return
     attributes = _attributes(source)
-    if dim is not None and _dispatches(kind):
+    if dim is not None and dispatches(kind):
         make(_without(kind, frozenset(attributes)))
         return
     if dim is not None and source.shape[dim]:
@@ -99,7 +100,7 @@ def like(result: Tensor, value: Tensor, take_out: Callable[[Tensor], Tensor]) ->
     if type(result) is Tensor or value is result:
         return value
     kind = _real_class(result)
-    if kind in _PLAIN or _dispatches(kind):
+    if kind in _PLAIN or dispatches(kind):
         return value
     if kind is not type(result):
         return value if isinstance(value, kind) else value.as_subclass(kind)
@@ -109,7 +110,7 @@ def like(result: Tensor, value: Tensor, take_out: Callable[[Tensor], Tensor]) ->
 
 def examples_within(level: C.VmapLevel, result: Tensor) -> list[Tensor] | None:
     """If `result` is a subclass built around per-example tensors, a copy for each example."""
-    if not _dispatches(type(result)) or type(result) in _PLAIN:
+    if not dispatches(type(result)):
         return None
     attributes = _attributes(result)
     if not any(level.peel(x)[1] for x in trees.tensors_in(attributes)):

@@ -1,6 +1,7 @@
 """`vmap`: checks the arguments, runs the function in a level, and stacks what it returns."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, get_args
 
@@ -20,6 +21,7 @@ from torchext.transforms.value.base import (
     check_chunk_size,
     describe,
 )
+from torchext.transforms.value.shaped_trees import with_rank_changed
 from torchext.transforms.value.stand_ins import built, when_built
 
 Randomness = Literal["error", "same", "different"]
@@ -94,6 +96,8 @@ class Mapped(Transformed):
         if size is None:
             size, has_stand_ins = self._check_each(leaves, dims, structure)
             is_ragged = bool(ragged.mapped_in(leaves, dims))
+        if "tensordict" in sys.modules:
+            structure = with_rank_changed(-1, args, structure, dims)
         options = self._out_dims, self._randomness, has_stand_ins, is_ragged
         return Batch(self._func, leaves, dims, structure, kwargs, size, *options)
 

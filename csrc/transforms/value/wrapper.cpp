@@ -132,7 +132,12 @@ void Wrapper::follow_lineage() {
 
 std::vector<Tensor> Wrapper::retire_all(Level& level) {
   std::vector<Tensor> released;
+  // These may be all that keeps `next` alive, as through a tensor that a graph has saved.
+  std::vector<std::pair<LineagePtr, SubsetPtr>> held;
   for (Wrapper *wrapper = level.wrappers, *next; wrapper; wrapper = next) {
+    if (wrapper->lineage || wrapper->subset) {
+      held.emplace_back(wrapper->lineage, wrapper->subset);
+    }
     next = wrapper->next_;
     if (Tensor value = wrapper->value(); wrapper->leave_level()) {
       released.push_back(std::move(value));

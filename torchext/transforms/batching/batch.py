@@ -1,5 +1,6 @@
 """One run of a mapped function, on the whole batch or on a part of it."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,7 @@ from torchext.lazy import Lazy
 from torchext.transforms.batching import loops
 from torchext.transforms.rejoining import entry
 from torchext.transforms.value import results, subclasses, trees
+from torchext.transforms.value.shaped_trees import with_rank_changed
 from torchext.transforms.value.stand_ins import built, when_built
 
 
@@ -179,7 +181,9 @@ class Batch:
         try:
             outputs = Outputs(*trees.flatten_beside(result, dims), level)
             if Lazy in map(type, outputs.leaves):
-                outputs = Outputs(*trees.flatten_beside(built(result), dims), level)
+                outputs = Outputs(*trees.flatten_beside(result := built(result), dims), level)
+            if "tensordict" in sys.modules:
+                outputs.structure = with_rank_changed(1, result, outputs.structure, outputs.dims)
             return outputs
         except trees.Mismatch as error:
             raise _errors.ValueError(

@@ -107,8 +107,10 @@ class _Application:
         self.inputs = _Peeled.of(self.args, self.levels)
         self.regions = C.regions_for([x for x in self.args if isinstance(x, Tensor)])
         self.context = new(Context(cls, self.args))
+        # With no jvp of its own, its backward gives the tangents too.
+        modes = 2 if cls.jvp is Function.jvp else 1
         self.context.needs_input_grad = tuple(
-            isinstance(x, Tensor) and C.derivatives_of([x])[0] for x in self.args
+            isinstance(x, Tensor) and any(C.derivatives_of([x])[:modes]) for x in self.args
         )
 
     def run(self) -> Any:

@@ -1,0 +1,67 @@
+"""Containers with a shape of their own, as a `TensorDict` has.
+
+Indexing one takes a dimension from its `batch_size`, and stacking adds one. Rebuilt from other
+leaves, it could only guess that, so its structure is told.
+"""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch.utils import _pytree as pytree
+
+from torchext import _errors
+from torchext.transforms.value import trees
+
+
+class _Reshaped:
+    """A kind of node that is only ever built. Its context is the real kind and context, and a rank."""
+
+
+def _build(children: Any, context: tuple[Any, Any, int]) -> Any:
+    kind, own, rank = context
+    # A copy, since the container may edit it.
+    built = pytree.SUPPORTED_NODES[kind].unflatten_fn(children, dict(own))
+    shaped = [x for x in children if hasattr(x, "shape") and len(x.shape) >= rank]
+    if shaped:
+        built.batch_size = shaped[0].shape[:rank]
+    return built
+
+
+pytree.register_pytree_node(_Reshaped, lambda node: ([], None), _build)
+
+
+def _check(container: Any, dim: int, change: int) -> None:
+    """Refuses where a dimension of the leaves is not that of the container."""
+    name = type(container).__name__
+    if change < 0 and dim < 0:
+        raise _errors.ValueError(
+            f"vmap: in_dims is {dim} for a {name}. Count its dimension from the front."
+        )
+    if dim >= 0 and isinstance(container, sys.modules["tensordict"].LazyStackedTensorDict):
+        raise _errors.ValueError(f"vmap: cannot map or return a {name}. Use its contiguous().")
+
+
+def with_rank_changed(
+    change: int, tree: Any, structure: trees.Structure, dims: Sequence[int | None]
+) -> trees.Structure:
+    """`structure`, for when each leaf has gained (1) or lost (-1) its dimension in `dims`.
+
+    There can be no such container unless `tensordict` has been imported, which callers check.
+    """
+    library: Any = sys.modules["tensordict"]
+
+    def visit(tree: Any, structure: trees.Structure, rest: Iterator[Any]) -> tuple[Any, set[Any]]:
+        node = structure and trees._open(tree)
+        if not structure or not node:
+            return None, {next(rest)}
+        parts = [visit(child, own, rest) for child, own in zip(node[2], structure[2])]
+        kind, context, found = *structure[:2], set().union(*(dims for _, dims in parts))
+        if len(found) == 1 and library.is_tensor_collection(tree) and None not in found:
+            (dim,), rank = found, len(tree.batch_size)
+            _check(tree, dim, change)
+            if 0 <= dim < max(rank, rank + change):
+                kind, context = _Reshaped, (kind, context, rank + change)
+        return (kind, context, tuple(own for own, _ in parts)), found
+
+    return visit(tree, structure, iter(dims))[0]

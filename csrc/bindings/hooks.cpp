@@ -7,20 +7,32 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/bindings.h"
+#include "core/keys.h"
 #include "transforms/vmap/examples.h"
 #include "transforms/vmap/subscript.h"
 
 namespace torchext {
 namespace {
 
+py::object own_attribute(py::handle type, const char* name) {
+  return type.attr("__dict__").attr("get")(name);
+}
+
 py::object own_attribute(const char* type, const char* name) {
-  return py::module_::import("torch._C").attr(type).attr("__dict__").attr("get")(name);
+  return own_attribute(py::module_::import("torch._C").attr(type), name);
 }
 
 void check_hookable(bool found, const char* name) {
   TORCH_CHECK(found, "torchext's transforms cannot follow `", name,
               "` in this torch, and would give wrong results. Use a torch that torchext is tested "
               "with.");
+}
+
+// Set with the bindings.
+py::handle python_has_torch_function;
+
+bool has_torch_function(py::handle tensor) {
+  return python_has_torch_function(tensor).cast<bool>();
 }
 
 // ---- Methods
@@ -35,7 +47,8 @@ bool is_in_transform() {
 template <Handler handler, bool (*applies)() = is_in_transform>
 class MethodHook {
  public:
-  static void install(const char* type, const char* name) {
+  // `type` is a class, or the name of one in `torch._C`.
+  static void install(auto type, const char* name) {
     const py::object method = own_attribute(type, name);
     const bool in_table = Py_IS_TYPE(method.ptr(), &PyMethodDescr_Type) ||
                           Py_IS_TYPE(method.ptr(), &PyClassMethodDescr_Type);
@@ -125,6 +138,39 @@ py::object numpy(PyObject* self, PyObject* args, PyObject* kwargs) {
               "its derivative. Use torch operators, or tensor.detach().numpy() for a constant.");
   return data_ptr(self, args, kwargs);
 }
+
+bool always() {
+  return true;
+}
+
+// torch's oldest interfaces look for a backend in the highest key, which on a wrapper is ours. They
+// get this empty tensor of the same type.
+py::object of_same_type(const Tensor& wrapper) {
+  return py::cast(Tensor(at::detail::make_tensor<c10::TensorImpl>(
+      wrapper.key_set().remove(keys::kFront), wrapper.dtype(), wrapper.device())));
+}
+
+template <const char* name>
+py::object construct(PyObject* self, PyObject* args, PyObject* kwargs) {
+  const Tensor& tensor = THPVariable_Unpack(self);
+  // A mode or a subclass has its turn first, and then sends the call here again.
+  if (!Wrapper::of(tensor) || has_torch_function(self)) {
+    return {};
+  }
+  using Hook = MethodHook<construct<name>, always>;
+  return steal_or_throw(Hook::call_torch(of_same_type(tensor).ptr(), args, kwargs));
+}
+
+// `isinstance(value, torch.FloatTensor)`
+py::object is_of_type(PyObject* type, PyObject* value, PyObject*) {
+  if (!THPVariable_Check(value) || !Wrapper::of(THPVariable_Unpack(value))) {
+    return {};
+  }
+  const py::object like = of_same_type(THPVariable_Unpack(value));
+  return steal_or_throw(MethodHook<is_of_type, always>::call_torch(type, like.ptr(), nullptr));
+}
+
+constexpr char kNew[] = "new", kNewTensor[] = "new_tensor";
 
 // A loop would seed it for each example, and so draw the same numbers for each.
 py::object manual_seed(PyObject* self, PyObject*, PyObject*) {
@@ -255,7 +301,6 @@ py::object run_in_dual_level(py::handle forward_ad, py::object function) {
 
 binaryfunc torch_get = nullptr;
 objobjargproc torch_set = nullptr;
-py::handle has_torch_function;
 
 bool is_ours(PyObject* self, PyObject* index) {
   const auto is_integer = [](PyObject* item) {
@@ -273,7 +318,7 @@ bool is_ours(PyObject* self, PyObject* index) {
     found = found || varies(PyTuple_GET_ITEM(index, i));
   }
   // A mode or a subclass has its turn first, and then sends the subscript here again.
-  return found && !has_torch_function(py::handle(self)).cast<bool>();
+  return found && !has_torch_function(self);
 }
 
 PyObject* get_item(PyObject* self, PyObject* index) {
@@ -316,8 +361,6 @@ void hook_subscripts(py::object get, py::object set) {
   python_get = keep(std::move(get));
   python_set = keep(std::move(set));
   if (!torch_get) {
-    has_torch_function =
-        keep(py::module_::import("torch.overrides").attr("has_torch_function_unary"));
     void *&getter = function_behind("__getitem__"), *&setter = function_behind("__setitem__");
     torch_get =
         reinterpret_cast<binaryfunc>(std::exchange(getter, reinterpret_cast<void*>(get_item)));
@@ -331,6 +374,8 @@ void hook_subscripts(py::object get, py::object set) {
 }  // namespace
 
 void bind_hooks(py::module_& m) {
+  python_has_torch_function =
+      keep(py::module_::import("torch.overrides").attr("has_torch_function_unary"));
   // Inside a transform, `apply` then becomes `function(cls, args, kwargs or None)`.
   m.def("hook_function_apply", raising([](py::object function) {
           python_apply = keep(std::move(function));
@@ -353,6 +398,12 @@ void bind_hooks(py::module_& m) {
           MethodHook<tolist>::install("TensorBase", "tolist");
           MethodHook<numpy>::install("TensorBase", "numpy");
           MethodHook<data_ptr>::install("TensorBase", "data_ptr");
+        }));
+  m.def("hook_constructors", raising([] {
+          MethodHook<construct<kNew>, always>::install("TensorBase", kNew);
+          MethodHook<construct<kNewTensor>, always>::install("TensorBase", kNewTensor);
+          const py::object legacy = py::module_::import("torch").attr("FloatTensor");
+          MethodHook<is_of_type, always>::install(py::type::of(legacy), "__instancecheck__");
         }));
   m.def("hook_seeding", raising([] {
           MethodHook<manual_seed>::install("Generator", "manual_seed");

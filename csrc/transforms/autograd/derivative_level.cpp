@@ -1,6 +1,8 @@
 #include "transforms/autograd/derivative_level.h"
 
 #include <c10/core/InferenceMode.h>
+#include <torch/csrc/autograd/functions/basic_ops.h>
+#include <torch/csrc/autograd/functions/utils.h>
 
 #include "transforms/autograd/inner_tracers.h"
 #include "transforms/autograd/kernels.h"
@@ -46,6 +48,29 @@ void wrap_constants(const Step& step, bool all) {
   });
 }
 
+bool is_sparse(const Tensor& tensor) {
+  return tensor.key_set().has_any(DispatchKeySet({DispatchKey::Sparse, DispatchKey::SparseCsr})) &&
+         tensor.layout() != at::kStrided;
+}
+
+// torch would make a view, which a sparse tensor cannot have. A second wrapper does as well.
+void move_sparse_tangent(const Step& step, bool attaches) {
+  const Tensor self = step.arguments()[0].toTensor();
+  Tensor result = wrap_outsider(step.frame.level, step.ours(self)->value());
+  if (self.requires_grad() && c10::GradMode::is_enabled()) {
+    auto node = make_node<torch::autograd::Identity>();
+    node->set_next_edges(torch::autograd::collect_next_edges(self));
+    torch::autograd::set_history(result, node);
+  }
+  if (attaches) {
+    const Tensor& tangent = step.arguments()[1].toTensor();
+    TORCH_CHECK(tangent.layout() == self.layout(), step.level.name, ": the tangent of a ",
+                self.layout(), " tensor must have that layout too, and not ", tangent.layout());
+    result._set_fw_grad(tangent, step.arguments()[2].toInt(), /*is_inplace_op=*/false);
+  }
+  step.returns(result);
+}
+
 // A tangent lives at the innermost derivative, and is invisible to the levels below.
 bool move_tangent(const Step& step) {
   const bool attaches = step.schema.known == Schema::Known::kMakeDual;
@@ -55,7 +80,8 @@ bool move_tangent(const Step& step) {
   const Tensor self = step.arguments()[0].toTensor();
   if (attaches || (step.ours(self) && has_tangent(self))) {
     wrap_constants(step, /*all=*/true);
-    AutogradCall::record(step, Graph::kOwn, kWithAliasKernel);
+    is_sparse(self) ? move_sparse_tangent(step, attaches)
+                    : AutogradCall::record(step, Graph::kOwn, kWithAliasKernel);
   } else {
     step.returns(self);
   }
@@ -74,16 +100,6 @@ bool run_linear_whole(const Step& step, Modes modes) {
     step.level.back(step);
   }
   return true;
-}
-
-void refuse_write_to_outsider(const Step& step) {
-  const bool loses = std::ranges::any_of(step.schema.targets, [&](int i) {
-    return any_tensor(step.arguments()[i], is_differentiable);
-  });
-  TORCH_CHECK(!loses, step.level.name, ": ", name_of(step.op),
-              " would write a value that is being differentiated into a tensor from outside the "
-              "function, which cannot carry its derivative. Create that tensor inside the "
-              "function, or write a .detach()ed value.");
 }
 
 // Where torch has no forward-mode formula, the backward one implies it.
@@ -143,7 +159,12 @@ void DerivativeLevel::run(Frame& frame, c10::function_ref<void()> body) {
   c10::impl::tls_set_dispatch_key_excluded(DispatchKey::ADInplaceOrView, false);
   FrameScope scope(share(&frame));
   outer_tracer_ = current_tracer();
-  run_function(frame, body);
+  try {
+    run_function(frame, body);
+  } catch (...) {
+    untaken_.reset();
+    throw;
+  }
 
   std::lock_guard lock(mutex);
   for (const Wrapper* wrapper = wrappers; wrapper; wrapper = wrapper->next()) {
@@ -154,6 +175,42 @@ void DerivativeLevel::run(Frame& frame, c10::function_ref<void()> body) {
 void DerivativeLevel::wrapper_died(const Wrapper& wrapper) {
   share_hooks_with_value(wrapper);
   native_functions_.guard(wrapper);
+}
+
+bool DerivativeLevel::adopt_targets(const Step& step) {
+  bool found = false;
+  for (const int i : step.schema.targets) {
+    for_each_tensor(step.arguments()[i], [&](const Tensor& target) {
+      if (step.ours(target) || !is_differentiable(target)) {
+        return;
+      }
+      std::shared_ptr<Adopted> adopted = adopted_.lock();
+      if (!adopted) {
+        adopted_ = untaken_ = adopted = std::make_shared<Adopted>();
+      }
+      adopted->add(step.frame.level, target);
+      found = true;
+    });
+  }
+  return found;
+}
+
+bool DerivativeLevel::replace_if_adopted(Tensor& tensor, const Frame* frame) {
+  if (!frame || !Adopted::any()) {
+    return false;
+  }
+  const auto* level = dynamic_cast<const DerivativeLevel*>(frame->level.get());
+  const std::shared_ptr<Adopted> adopted = level ? level->adopted_.lock() : nullptr;
+  const auto replace = [&] { return adopted && adopted->replace(tensor); };
+  if (replace()) {
+    return true;
+  }
+  // If a level below was first, this one has adopted that level's wrapper.
+  const bool below = replace_if_adopted(tensor, frame->parent.get());
+  if (below) {
+    replace();
+  }
+  return below;
 }
 
 void DerivativeLevel::front(const Step& step, DispatchKeySet ks) {
@@ -172,11 +229,13 @@ void DerivativeLevel::front(const Step& step, DispatchKeySet ks) {
   if (run_linear_whole(step, modes) || expand_composite(step, ks, modes.any())) {
     return;
   }
+  if (modes.forward && step.schema.aten && step.schema.written.empty() &&
+      step.schema.known != Schema::Known::kDetach && any_tensor(step.arguments(), is_sparse)) {
+    return host().tangent_from_backward(step.op, step.stack);
+  }
   if (!aliases_only_ours(step)) {
-    if (modes.any() && !step.schema.is_view()) {
-      refuse_write_to_outsider(step);
-    }
-    return back(step);
+    const bool adopts = modes.any() && !step.schema.is_view() && adopt_targets(step);
+    return adopts ? step.op.callBoxed(&step.stack) : back(step);
   }
   if (!modes.any()) {
     return AutogradCall::skip_recording(step, Graph::kOwn, ks);

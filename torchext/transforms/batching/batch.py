@@ -1,5 +1,6 @@
 """One run of a mapped function, on the whole batch or on a part of it."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,8 @@ from torchext._native import C
 from torchext.lazy import Lazy
 from torchext.transforms.batching import loops
 from torchext.transforms.rejoining import entry
-from torchext.transforms.value import results, trees
+from torchext.transforms.value import results, subclasses, trees
+from torchext.transforms.value.shaped_trees import with_rank_changed
 from torchext.transforms.value.stand_ins import built, when_built
 
 
@@ -88,6 +90,8 @@ class Batch:
     out_dims: Any
     randomness: str
     has_stand_ins: bool
+    # A nested tensor is mapped.
+    is_ragged: bool = False
 
     def run(
         self, leaves: list[Any], size: int, seeds: C.Seeds | None, manner: Manner | None = None
@@ -119,8 +123,7 @@ class Batch:
             if outputs.dims[i] is None:
                 outputs.leaves[i] = _shared(level, leaf, outputs, i)
             elif isinstance(leaf, Tensor):
-                # A copy, as `stack` makes: writing to one row must not change the others.
-                outputs.leaves[i] = _repeated(level.peel(leaf)[0], size)
+                outputs.leaves[i] = _stacked(level, leaf)
         self._unshare(outputs, inputs)
         return outputs
 
@@ -178,7 +181,9 @@ class Batch:
         try:
             outputs = Outputs(*trees.flatten_beside(result, dims), level)
             if Lazy in map(type, outputs.leaves):
-                outputs = Outputs(*trees.flatten_beside(built(result), dims), level)
+                outputs = Outputs(*trees.flatten_beside(result := built(result), dims), level)
+            if "tensordict" in sys.modules:
+                outputs.structure = with_rank_changed(1, result, outputs.structure, outputs.dims)
             return outputs
         except trees.Mismatch as error:
             raise _errors.ValueError(
@@ -189,6 +194,17 @@ class Batch:
 
 def _wrap(level: C.VmapLevel, dim: int, tensor: Tensor) -> Tensor:
     return level.wrap_input(tensor, dim)
+
+
+def _stacked(level: C.VmapLevel, result: Tensor) -> Tensor:
+    """For a result that all examples share, or that is of a subclass."""
+    value, batched = level.peel(result)
+    if not batched:
+        if examples := subclasses.examples_within(level, value):
+            return torch.stack(examples)
+        # A copy, as `stack` makes: writing to one row must not change the others.
+        value = _repeated(value, level.batch_size)
+    return subclasses.like(result, value, lambda attribute: level.peel(attribute)[0])
 
 
 def _repeated(value: Tensor, size: int) -> Tensor:
@@ -205,7 +221,7 @@ def _shared(level: C.VmapLevel, tree: Any, outputs: Outputs, position: int) -> A
                 f"vmap: out_dims is None for {trees.paths(outputs.structure, 'output')[position]}, "
                 "but it depends on the mapped inputs. Give it a dimension in out_dims."
             )
-        return value
+        return subclasses.like(tensor, value, peel)
 
     return trees.map_tensors(peel, tree)
 

@@ -20,8 +20,8 @@ from torchext import _errors
 from torchext._compat import CHECKPOINT_INPUTS
 from torchext._native import C
 from torchext.transforms.autograd import captured
+from torchext.transforms.autograd.context import Context
 from torchext.transforms.autograd.function_nodes import (
-    Context,
     Mapping,
     Node,
     Surroundings,
@@ -31,7 +31,7 @@ from torchext.transforms.autograd.function_nodes import (
 from torchext.transforms.batching.user_rules import VmapInfo, move_to_front
 from torchext.transforms.rejoining import entry
 from torchext.transforms.rejoining.run import new
-from torchext.transforms.value import trees
+from torchext.transforms.value import subclasses, trees
 from torchext.transforms.value.base import is_differentiable
 
 
@@ -42,10 +42,8 @@ def install() -> None:
 
 def _apply(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
     if torch._C._are_functorch_transforms_active():
-        raise RuntimeError(
-            "An autograd.Function cannot be used where transforms of torchext and of torch.func "
-            "are nested. Use torchext for every transform in the nest."
-        )
+        # This node is torch.func's own. Its forward applies the user's Function again, below it.
+        return C.unhooked_apply(cls, args)
     if cls is CHECKPOINT_INPUTS:
         with forward_ad._set_fwd_grad_enabled(False):
             return C.run_with_adapted_hooks(lambda: C.unhooked_apply(cls, args))
@@ -105,12 +103,14 @@ class _Application:
             self.modes.append((grad and frame.grad_mode, forward and frame.fw_grad_mode))
             self.frames.append(frame := frame.parent)
         self.levels = [frame.level for frame in self.frames[:-1]]
-        self.args = tuple(C.without_ended_levels(x) if isinstance(x, Tensor) else x for x in args)
+        self.args = tuple(C.as_argument(x) if isinstance(x, Tensor) else x for x in args)
         self.inputs = _Peeled.of(self.args, self.levels)
         self.regions = C.regions_for([x for x in self.args if isinstance(x, Tensor)])
-        self.context = new(Context())
+        self.context = new(Context(cls, self.args))
+        # With no jvp of its own, its backward gives the tangents too.
+        modes = 2 if cls.jvp is Function.jvp else 1
         self.context.needs_input_grad = tuple(
-            isinstance(x, Tensor) and C.derivatives_of([x])[0] for x in self.args
+            isinstance(x, Tensor) and any(C.derivatives_of([x])[:modes]) for x in self.args
         )
 
     def run(self) -> Any:
@@ -256,6 +256,10 @@ class _Application:
             # A custom backward may treat each example's gradient in its own way.
             in_use = any(self.inputs.batched[depth]) or any(saved.batched[depth])
             if in_use and not layers.batched[depth][0]:
+                if subclasses.dispatches(type(output)):
+                    # It may be built around per-example tensors, and mix with no plain one.
+                    reason = f"{self.cls.__name__} returns a {type(output).__name__}"
+                    level.split(reason, "Make it outside the function")
                 ones = partial(torch.ones, level.batch_size, dtype=torch.bool, device=output.device)
                 everywhere = level.wrap(self._at_depth(depth + 1, ones), True)
                 return self._own(torch.where(everywhere, output, output), saved, has_tangents)

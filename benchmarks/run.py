@@ -9,7 +9,7 @@ import torch
 from harness import measure, peak_bytes
 from workloads import OPTIONAL, WORKLOADS
 
-for _more in ("paths", "language_model", "clipping", "compiled", "sizes"):
+for _more in ("paths", "language_model", "clipping", "ensembles", "compiled", "sizes"):
     importlib.import_module(_more)
 
 

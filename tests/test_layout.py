@@ -26,7 +26,7 @@ PYTHON_PARTS = [
     {"transforms/batching"},
     {"transforms/autograd"},
     {"transforms"},
-    {"transforms/hooks", "rules", "debug"},
+    {"transforms/hooks", "rules", "debug", "ensemble"},
     {"_callbacks"},
 ]
 NATIVE_PARTS = [

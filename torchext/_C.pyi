@@ -177,6 +177,9 @@ class Shortcut(_Enum):
     deferral: ClassVar[Shortcut]
     unfolding: ClassVar[Shortcut]
     channels_last: ClassVar[Shortcut]
+    widening: ClassVar[Shortcut]
+    member_chunks: ClassVar[Shortcut]
+    stacked_step: ClassVar[Shortcut]
     lstm_backward: ClassVar[Shortcut]
     functional_call: ClassVar[Shortcut]
 

@@ -10,6 +10,7 @@ from torchext.autograd_fallback import (
     set_autograd_fallback_mode,
 )
 from torchext.debug.explain import explain
+from torchext.ensemble.module import Ensemble
 from torchext.lazy import lazy, realize_all
 from torchext.rules.registry import register_vmap
 from torchext.transforms.batching.loops import loop_fallback
@@ -23,6 +24,7 @@ from torchext.transforms.reverse import grad, grad_and_value, vjp
 from torchext.transforms.vmap import vmap
 
 __all__ = [
+    "Ensemble",
     "amp",
     "autocast",
     "autograd_fallback_mode",

@@ -88,6 +88,9 @@ void bind_shortcuts(py::module_& m) {
       .value("deferral", Shortcut::kDeferral)
       .value("unfolding", Shortcut::kUnfolding)
       .value("channels_last", Shortcut::kChannelsLast)
+      .value("widening", Shortcut::kWidening)
+      .value("member_chunks", Shortcut::kMemberChunks)
+      .value("stacked_step", Shortcut::kStackedStep)
       .value("lstm_backward", Shortcut::kLstmBackward)
       .value("functional_call", Shortcut::kFunctionalCall);
   py::enum_<Taken>(m, "Taken", py::module_local())

@@ -7,6 +7,22 @@
 namespace torchext::rules {
 namespace {
 
+// oneDNN has fast grouped kernels for contiguous images only if each group's channels fill its
+// vectors. With the channels last any number will do, which repays the changes of layout.
+bool prefers_channels_last(const Tensor& images, const Tensor& filters, bool transposed,
+                           const SymInt& groups) {
+  if (!images.is_cpu() || images.dim() != 4 || transposed || groups == 1 ||
+      !images.is_contiguous() || !filters.is_contiguous()) {
+    return false;
+  }
+  const SymInt in = filters.sym_size(1), out = filters.sym_size(0) / groups;
+  const bool ragged =
+      at::isReducedFloatingType(filters.scalar_type())
+          ? in > 1 && (in % 16 != 0 || out % 16 != 0)
+          : filters.scalar_type() == at::kFloat && in > 3 && (in % 8 != 0 || out % 8 != 0);
+  return takes(Shortcut::kChannelsLast, ragged && filters.sym_size(2) * filters.sym_size(3) > 1);
+}
+
 void convolution(Call& call) {
   enum { kInput, kWeight, kBias, kTransposed = 6, kGroups = 8 };
   const Operand input = call.operand(kInput), weight = call.operand(kWeight),
@@ -38,8 +54,18 @@ void convolution(Call& call) {
   if (bias.defined()) {
     call[kBias] = merge_into(call.batched(bias), 0).contiguous();
   }
+  const Tensor images = call.operand(kInput).value, filters = call[kWeight].toTensor();
+  const bool channels_last =
+      prefers_channels_last(images, filters, call[kTransposed].toBool(), call[kGroups].toSymInt());
+  if (channels_last) {
+    // The backward of these views gives the gradient the images' layout again.
+    call[kInput] = images.flatten(1).view_as(images);
+    call[kWeight] = filters.contiguous(at::MemoryFormat::ChannelsLast);
+  }
   call.run();
-  call.result() = split_out(call.result(), 1, call.batch_size);
+  // The layout must not show, since the function may `view` the result.
+  call.result() =
+      split_out(channels_last ? call.result().contiguous() : call.result(), 1, call.batch_size);
 }
 
 struct Geometry {
@@ -131,9 +157,17 @@ void convolution_backward(Call& call) {
   } else if (grouped_input || wanted[1]) {
     const Tensor filters =
         weight.batched ? merge_into(weight.value, 0) : placeholder(grad, weight.shape(), size);
-    const auto [of_input, of_weight, _] =
-        geometry.backward(merge_into(grad, 1), merge_into(call.batched(input), 1), filters, size,
-                          grouped_input, wanted[1]);
+    const Tensor images = merge_into(call.batched(input), 1);
+    const bool channels_last =
+        weight.batched &&
+        prefers_channels_last(images, filters, geometry.transposed, geometry.groups * size);
+    auto [of_input, of_weight, _] = geometry.backward(
+        merge_into(grad, 1), images,
+        channels_last ? filters.contiguous(at::MemoryFormat::ChannelsLast) : filters, size,
+        grouped_input, wanted[1]);
+    for (Tensor* result : {&of_input, &of_weight}) {
+      *result = channels_last && result->defined() ? result->contiguous() : *result;
+    }
     grad_input = grouped_input ? split_out(of_input, 1, size) : grad_input;
     grad_weight = wanted[1] ? split_out(of_weight, 0, size) : grad_weight;
   }

@@ -4,21 +4,35 @@
 namespace torchext::rules {
 namespace {
 
+// Pooling treats all planes alike, so any number that divides them can serve as the channels.
+SymInt widest_channels(const Tensor& images) {
+  const auto planes = (images.sym_size(0) * images.sym_size(1)).maybe_as_int();
+  const int64_t dividing = std::gcd(planes.value_or(1), 32);
+  return dividing >= 16 || images.sym_size(1) < dividing ? dividing : images.sym_size(1);
+}
+
 // The CPU's kernel is vectorized only over channels, which repays two changes of layout.
 void max_pool_channels_last(Call& call) {
   const Tensor images = call[0].toTensor();
-  const bool fits = images.is_cpu() && images.dim() == 4 && images.is_contiguous();
-  if (!fits ||
-      !takes(Shortcut::kChannelsLast, images.sym_size(1) >= 8 && images.sym_numel() >= 1 << 14)) {
+  const bool fits =
+      images.is_cpu() && images.dim() == 4 && images.is_contiguous() && images.sym_numel() > 0;
+  const SymInt channels = fits ? widest_channels(images) : 0;
+  if (!fits || !takes(Shortcut::kChannelsLast, channels >= 8 && images.sym_numel() >= 1 << 12)) {
     return call.run();
   }
   // Autograd would keep the copy alive, so it is shown a gather from the original.
   const bool recorded = may_need_gradient(images);
-  call[0] = (recorded ? images.detach() : images).contiguous(at::MemoryFormat::ChannelsLast);
+  call[0] = (recorded ? images.detach() : images)
+                .view_symint({-1, channels, images.sym_size(2), images.sym_size(3)})
+                .contiguous(at::MemoryFormat::ChannelsLast);
   call.run();
-  const Tensor places = call.result(1).contiguous();
+  const auto as_given = [&](const Tensor& result) {
+    return result.contiguous().view_symint(
+        {images.sym_size(0), images.sym_size(1), result.sym_size(2), result.sym_size(3)});
+  };
+  const Tensor places = as_given(call.result(1));
   call.returns(recorded ? images.flatten(2).gather(2, places.flatten(2)).view_as(places)
-                        : call.result(0).contiguous(),
+                        : as_given(call.result(0)),
                places);
 }
 

@@ -1,7 +1,7 @@
 """What goes with `torchext.autocast`: policies, the cast cache, and finding overflow."""
 
 from torchext.amp.cache import CacheInfo, cache_info, clear_cache
-from torchext.amp.modules import keep_float32
+from torchext.amp.modules import keep_float32, mixed_precision
 from torchext.amp.policy import Policy
 from torchext.amp.region import bind, detect_overflow
 
@@ -13,4 +13,5 @@ __all__ = [
     "clear_cache",
     "detect_overflow",
     "keep_float32",
+    "mixed_precision",
 ]

@@ -1,19 +1,110 @@
-"""Keeping one submodule out of autocast."""
+"""Giving a module a precision of its own, whoever calls it."""
 
+import inspect
 import threading
+from collections.abc import Callable, Container
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_any, tree_map
+from torch.utils._pytree import tree_any, tree_leaves, tree_map
 
 from torchext import _errors
 from torchext._compiler import never_compiled
-from torchext.amp.region import flip_switches, read_switches
+from torchext.amp import tables
+from torchext.amp.policy import Policy
+from torchext.amp.region import autocast, flip_switches, read_switches
 
 M = TypeVar("M", bound=nn.Module)
 
+_LOW = (torch.float16, torch.bfloat16)
+
 _thread = threading.local()
+
+
+def mixed_precision(
+    module: M, dtype: torch.dtype = torch.bfloat16, *, policy: Policy | None = None
+) -> M:
+    """Makes every call of `module` run in an autocast region, and returns it.
+
+    Its low-precision outputs are cast to float32, so the caller needs no region for its loss. The
+    class, the state dict and the signature of `forward` stay as they are, which trainers rely on.
+    The region is for the device type that the module is on when it is called.
+
+    Args:
+        dtype: `torch.bfloat16` or `torch.float16`.
+        policy: A `torchext.amp.Policy`. By default that of the enclosing region, if any.
+    """
+    if not isinstance(module, nn.Module):
+        raise _errors.TypeError(
+            f"mixed_precision: module must be a torch.nn.Module, not {module!r}"
+        )
+    if dtype not in _LOW:
+        raise _errors.ValueError(
+            f"mixed_precision: dtype must be torch.bfloat16 or torch.float16, not {dtype!r}"
+        )
+    if not (policy is None or isinstance(policy, Policy)):
+        raise _errors.TypeError(
+            f"mixed_precision: policy must be a torchext.amp.Policy, not {policy!r}"
+        )
+    # Hooks would leave the region open after a KeyboardInterrupt, which trainers catch.
+    replaced = vars(module).get("forward")
+    if isinstance(replaced, _MixedForward):
+        replaced = replaced.replaced
+    vars(module)["forward"] = _MixedForward(module, replaced, dtype, policy)
+    return module
+
+
+class _MixedForward:
+    """Unlike a closure, it follows its module through `deepcopy` and pickling."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        replaced: Callable[..., Any] | None,
+        dtype: torch.dtype,
+        policy: Policy | None,
+    ) -> None:
+        self.module, self.replaced, self.dtype, self.policy = module, replaced, dtype, policy
+
+    @property
+    def _forward(self) -> Callable[..., Any]:
+        return self.replaced or type(self.module).forward.__get__(self.module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._forward)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        device = _device_type(self.module, (args, kwargs))
+        with autocast(device, self.dtype, policy=self.policy):
+            output = self._forward(*args, **kwargs)
+        return _widened(output, (device,))
+
+
+def _device_type(module: nn.Module, inputs: Any) -> str:
+    tensor = next(chain(module.parameters(), module.buffers()), None)
+    if tensor is None or tensor.is_meta:
+        # Weights that are offloaded are on the meta device until they are used.
+        tensor = next((x for x in tree_leaves(inputs) if isinstance(x, Tensor)), None)
+    device = "cpu" if tensor is None or tensor.is_meta else tensor.device.type
+    if device not in tables.DEFAULTS:
+        raise RuntimeError(
+            f'mixed_precision: the module is on "{device}", but autocast supports only '
+            f"{', '.join(tables.DEFAULTS)}. Move it, or use torch.autocast."
+        )
+    return device
+
+
+def _widened(tree: Any, devices: Container[str]) -> Any:
+    def is_low(x: Any) -> bool:
+        return isinstance(x, Tensor) and x.dtype in _LOW and x.device.type in devices
+
+    # Mapping copies containers, and the module may mean to fill one.
+    if not tree_any(is_low, tree):
+        return tree
+    return tree_map(lambda x: x.float() if is_low(x) else x, tree)
 
 
 def keep_float32(module: M) -> M:
@@ -35,23 +126,10 @@ def _switch_off(module: nn.Module, args: Any, kwargs: Any) -> Any:
     switches = read_switches()
     casting = {device: (False, dtype) for device, (enabled, dtype) in switches.items() if enabled}
     _thread.__dict__.setdefault("running", []).append((module, flip_switches(casting)))
-
-    def is_low(x: Any) -> bool:
-        return (
-            isinstance(x, Tensor)
-            and x.dtype in (torch.float16, torch.bfloat16)
-            and x.device.type in casting
-        )
-
-    def widen(argument: Any) -> Any:
-        # Mapping copies containers, and the module may mean to fill one.
-        if not tree_any(is_low, argument):
-            return argument
-        return tree_map(lambda x: x.float() if is_low(x) else x, argument)
-
     if not casting:
         return None
-    return tuple(map(widen, args)), {name: widen(value) for name, value in kwargs.items()}
+    named = {name: _widened(value, casting) for name, value in kwargs.items()}
+    return tuple(_widened(value, casting) for value in args), named
 
 
 @never_compiled

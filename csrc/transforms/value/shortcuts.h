@@ -19,6 +19,9 @@ enum class Shortcut {
   kDeferral,
   kUnfolding,
   kChannelsLast,
+  kWidening,
+  kMemberChunks,
+  kStackedStep,
   kLstmBackward,
   kFunctionalCall,
   kCount

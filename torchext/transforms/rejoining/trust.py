@@ -13,6 +13,7 @@ _TRUSTED = """
 # Parts of those that call the user's code, or branch on values.
 _CONVERTED = (
     "torch.autograd.functional",
+    "torchext.ensemble.running",
     "torchext.transforms.modules",
     "torchext.transforms.hooks.functional_call",
     "torchext.transforms.rejoining.library",

@@ -1,0 +1,1 @@
+"""`Ensemble`: many modules of one structure, run and trained as one."""

@@ -1,0 +1,173 @@
+"""One call of an ensemble: lends each member its tensors, and keeps what `forward` assigns."""
+
+from itertools import chain
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils._named_member_accessor import _MISSING
+
+from torchext._native import C
+from torchext.ensemble import state
+from torchext.transforms.value import trees
+
+# Unlike other objects, these can be compared between the chunks of one call.
+_PLAIN = (Tensor, bool, int, float, str, type(None))
+
+
+class Call:
+    """`attributes` are the names of the plain attributes that hold stacked tensors."""
+
+    def __init__(self, stacked: nn.Module, size: int, attributes: set[str]) -> None:
+        self.module = stacked
+        self._size = size
+        self._attributes = attributes
+        self._modules = dict(stacked.named_modules())
+        self._tables: list[dict[str, Any]] = [
+            table
+            for m in self._modules.values()
+            for table in (m._parameters, m._modules, m._buffers, vars(m))
+        ]
+        self._before = list(map(dict.copy, self._tables))
+        self._parameters: dict[str, Any] = {}
+        self._variables: dict[str, Any] = {}
+        for prefix, module in self._modules.items():
+            for table, found in (
+                (module._parameters, self._parameters),
+                (module._buffers, self._variables),
+            ):
+                for key, tensor in table.items():
+                    if tensor is not None:
+                        found[state.joined(prefix, key)] = tensor
+        for name in sorted(attributes):
+            prefix, _, key = name.rpartition(".")
+            if prefix in self._modules and key in vars(self._modules[prefix]):
+                self._variables[name] = vars(self._modules[prefix])[key]
+        # What is mapped. The first entry gives vmap the size, should a member have no tensors.
+        self.tensors: dict[str, Tensor] = {"": torch.empty(size, 0)}
+        self._labels: dict[int, str] = {}
+        for name, value in (self._parameters | self._variables).items():
+            if isinstance(value, Tensor):
+                self._map(name, value)
+            else:
+                for i, tensor in enumerate(trees.tensors_in(value)):
+                    self._map(f"{name}[{i}]", tensor)
+        self._has_run = False
+        self._assigned: set[str] = set()
+        self._objects: dict[str, Any] = {}
+
+    def _map(self, label: str, tensor: Tensor) -> None:
+        # Tied names must get the same wrapper.
+        if self._labels.setdefault(id(tensor), label) is label:
+            self.tensors[label] = tensor
+
+    def _own(self, value: Any, own: dict[str, Tensor]) -> Any:
+        if isinstance(value, Tensor):
+            return own[self._labels[id(value)]]
+        return trees.map_tensors(lambda x: own[self._labels[id(x)]], value)
+
+    def _place(self, name: str) -> tuple[dict[str, Any], str]:
+        prefix, _, key = name.rpartition(".")
+        module = self._modules[prefix]
+        return module._buffers if key in module._buffers else vars(module), key
+
+    def begin(self, own: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Starts a run on some of the members. Returns what to give to `functional_call`."""
+        if self._has_run:
+            self.restore()
+        self._has_run = True
+        given = {}
+        for name, value in (self._parameters | self._variables).items():
+            if isinstance(value, Tensor):
+                given[name] = own[self._labels[id(value)]]
+            else:
+                table, key = self._place(name)
+                table[key] = self._own(value, own)
+        return given
+
+    def end(self, own: dict[str, Tensor], after: dict[str, Any]) -> dict[str, Any]:
+        """The values that the run must return, to be stacked and given to `keep`."""
+        for name, tensor in self._parameters.items():
+            if after[name] is not own[self._labels[id(tensor)]]:
+                raise _changed_structure(name)
+        assigned = self._changes()
+        now = {}
+        for name, value in self._variables.items():
+            now[name] = after[name] if name in after else assigned.pop(name, value)
+            if not _identical(now[name], self._own(value, own)):
+                assigned[name] = now[name]
+        self._assigned.update(assigned)
+        # Other runs may assign others, and all must return the same names.
+        if now and not self._has_every_member(own[""]):
+            assigned = now | assigned
+        returned = {}
+        for name, value in sorted(assigned.items()):
+            leaves = trees.flatten(value)[0]
+            plain = all(isinstance(x, _PLAIN) for x in leaves) or trees.tensors_in(leaves)
+            (returned if plain else self._objects)[name] = value
+        return returned
+
+    def _has_every_member(self, roster: Tensor) -> bool:
+        if torch.compiler.is_compiling():
+            return False
+        level = C.level_of(roster)
+        return isinstance(level, C.VmapLevel) and level.batch_size == self._size
+
+    def _is_unchanged(self) -> bool:
+        now, before = (
+            chain.from_iterable(map(dict.values, x)) for x in (self._tables, self._before)
+        )
+        same_sizes = list(map(len, self._tables)) == list(map(len, self._before))
+        return same_sizes and all(map(is_, now, before))
+
+    def _changes(self) -> dict[str, Any]:
+        """Apart from those to the tensors that `functional_call` has put back."""
+        found: dict[str, Any] = {}
+        if self._is_unchanged():
+            return found
+        owners = (owner for owner in self._modules.items() for _ in range(4))
+        for (prefix, module), table, before in zip(owners, self._tables, self._before):
+            for key in before | table:
+                value = table.get(key, _MISSING)
+                if value is not before.get(key, _MISSING) and not state.is_cache(module, key):
+                    if table is module._parameters or table is module._modules:
+                        raise _changed_structure(state.joined(prefix, key))
+                    found[state.joined(prefix, key)] = value
+                    if table is module._buffers:
+                        # A buffer that forward registers must stay one.
+                        before.setdefault(key, None)
+        return found
+
+    def restore(self) -> None:
+        """Takes back all that a run has put in the modules."""
+        if not self._is_unchanged():
+            for table, before in zip(self._tables, self._before):
+                table.clear()
+                table.update(before)
+
+    def keep(self, returned: dict[str, Any]) -> None:
+        for name, value in (returned | self._objects).items():
+            if name in self._assigned:
+                table, key = self._place(name)
+                if value is _MISSING:
+                    table.pop(key, None)
+                    continue
+                table[key] = value
+                if "training" in table and trees.tensors_in(value):
+                    self._attributes.add(name)
+
+
+def _identical(a: Any, b: Any) -> bool:
+    if a is b or isinstance(a, Tensor):
+        return a is b
+    (ours, structure), (theirs, their_structure) = trees.flatten(a), trees.flatten(b)
+    return structure == their_structure and all(map(is_, ours, theirs))
+
+
+def _changed_structure(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"Ensemble: forward sets the parameter or submodule {name}, which no optimizer would "
+        "follow. Make it in __init__, and change it in place. If fully_shard does this, apply it "
+        "to the ensemble as a whole."
+    )

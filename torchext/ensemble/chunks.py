@@ -1,0 +1,2 @@
+def choose(*a):
+    return None

@@ -1,0 +1,242 @@
+"""Checks that one copy of the first member, given each member's tensors, computes what each does."""
+
+import reprlib
+import weakref
+from collections.abc import Iterator, Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import type_before_parametrizations
+
+from torchext import _errors
+from torchext.ensemble import state
+from torchext.transforms.value import trees
+from torchext.transforms.value.base import describe, overlapping
+
+_HOOKS = sorted(field for field in state.MODULE_FIELDS if "hooks" in field)
+_TENSOR_FACTS = ("shape", "dtype", "device", "layout", "requires_grad")
+_ATOMS = (int, float, complex, str, bytes, set, frozenset, torch.dtype, torch.device)
+
+
+def checked(members: Any) -> list[nn.Module]:
+    """The members as a list, or an error that says why they cannot form an ensemble."""
+    one_module = isinstance(members, nn.Module) and not isinstance(members, nn.ModuleList)
+    if one_module or not hasattr(members, "__iter__"):
+        raise _errors.TypeError(
+            f"Ensemble: members must be a list of modules, not one {type(members).__name__}. "
+            "Write Ensemble([make_model() for _ in range(n)])."
+        )
+    members = list(members)
+    if not members:
+        raise _errors.ValueError("Ensemble: members is empty. Pass at least one module.")
+    for i, member in enumerate(members):
+        if not isinstance(member, nn.Module):
+            raise _errors.TypeError(
+                f"Ensemble: members[{i}] must be a torch.nn.Module, but is {describe(member)}"
+            )
+        for problem in _obstacles(member, f"members[{i}]"):
+            raise _errors.ValueError(f"Ensemble: {problem}")
+    # The first is compared too, since that also finds what refers back to it.
+    for i, member in enumerate(members):
+        for name, found, wanted in _Comparison(members[0], member).differences():
+            raise _errors.ValueError(
+                f"Ensemble: {_path(f'members[{i}]', name)} {found}, but "
+                f"{_path('members[0]', name)} {wanted}. Members may differ only in the values of "
+                "their tensors. To vary a number, keep it in a buffer."
+            )
+    return members
+
+
+def _path(root: str, name: str) -> str:
+    parts = name.split(".") if name else ()
+    return root + "".join(f"[{part}]" if part.isdigit() else f".{part}" for part in parts)
+
+
+def _obstacles(member: nn.Module, root: str) -> Iterator[str]:
+    for name, module in member.named_modules():
+        wrapped = (torch.jit.ScriptModule, nn.DataParallel, nn.parallel.DistributedDataParallel)
+        if isinstance(module, wrapped) or "_orig_mod" in module._modules:
+            yield (
+                f"{_path(root, name)} is a {type(module).__name__}. Pass plain modules, and wrap "
+                "or compile the ensemble."
+            )
+    tensors = state.named_tensors(member)
+    for name, tensor in tensors.items():
+        if is_lazy(tensor):
+            yield f"{_path(root, name)} is not initialized yet. Call each member once first."
+        if state.is_sharded(tensor):
+            yield f"{_path(root, name)} is sharded. Pass plain modules, and shard the ensemble."
+    # Hooks such as `weight_norm`'s compute an attribute anew before every call.
+    renewed = {id(x) for _, m, x in state.tensor_attributes(member) if m._forward_pre_hooks}
+    buffers = {id(buffer) for buffer in member.buffers()}
+    lasting = {id(x): (name, x) for name, x in tensors.items() if id(x) not in renewed}
+    dense = [x for _, x in lasting.values() if x.layout is torch.strided and not x.is_meta]
+    aliases = overlapping(dense)
+    if names := [_path(root, name) for key, (name, _) in lasting.items() if key in aliases]:
+        yield (
+            f"{' and '.join(names)} share memory, which their stacks would not. Tie them as one "
+            "tensor, or take the view in forward."
+        )
+    for key, (name, tensor) in lasting.items():
+        if not tensor.is_leaf and key not in buffers:
+            yield (
+                f"{_path(root, name)} was computed from parameters, and its copy would not follow "
+                "them. Compute it in forward, or detach it."
+            )
+
+
+class _Comparison:
+    def __init__(self, first: nn.Module, other: nn.Module) -> None:
+        self._modules = [dict(x.named_modules(remove_duplicate=False)) for x in (first, other)]
+        self._tensors = [state.named_tensors(x) for x in (first, other)]
+        # By the id of a part of the first member, the other's part of that name.
+        self._parts: dict[int, Any] = {}
+        self._own_tensors = {id(tensor) for tensor in self._tensors[0].values()}
+        # The pairs are kept, so that no id is used again.
+        self._seen: dict[tuple[int, int], Any] = {}
+        self._name = ""
+
+    def differences(self) -> Iterator[tuple[str, str, str]]:
+        """A name, and what holds for it in the other and in the first. Take only one."""
+        firsts, others = self._modules
+        yield from _differences_of_names(firsts, others)
+        for name, module in firsts.items():
+            kinds = [type_before_parametrizations(x) for x in (others[name], module)]
+            if kinds[0] is not kinds[1]:
+                yield name, *(f"is a {kind.__name__}" for kind in kinds)  # type: ignore[misc]
+            self._parts[id(module)] = others[name]
+            for table in ("_parameters", "_buffers", "_modules"):
+                self._parts[id(vars(module)[table])] = vars(others[name])[table]
+        yield from _differences_of_tensors(*self._tensors)
+        for name, module in firsts.items():
+            yield from self._differences_of_settings(name, module, others[name])
+
+    def _differences_of_settings(
+        self, name: str, first: nn.Module, other: nn.Module
+    ) -> Iterator[tuple[str, str, str]]:
+        if list(first._modules) != list(other._modules):
+            yield name, f"has {list(other._modules)}", f"has {list(first._modules)}"
+        if first.training != other.training:
+            modes = [f"is in {'train' if x.training else 'eval'} mode" for x in (other, first)]
+            yield name, modes[0], modes[1]
+        self._name = name
+        for field in _HOOKS:
+            hooks = [list(vars(x)[field].values()) for x in (first, other)]
+            if not self._same(*hooks):
+                kind = field.strip("_").replace("_", " ")
+                yield name, f"has the {kind} {_show(hooks[1])}", f"has {_show(hooks[0])}"
+        firsts, others = state.attributes(first), state.attributes(other)
+        for key in firsts | others:
+            self._name = state.joined(name, key)
+            both = key in firsts and key in others
+            if not both or not self._same_attribute(firsts[key], others[key]):
+                found, wanted = (
+                    f"is {_show(x[key])}" if key in x else "is missing" for x in (others, firsts)
+                )
+                yield self._name, found, "is another" if found == wanted else wanted
+
+    def _same_attribute(self, a: Any, b: Any) -> bool:
+        if not trees.tensors_in(a):
+            return self._same(a, b)
+        (ours, structure), (theirs, their_structure) = trees.flatten(a), trees.flatten(b)
+        return structure == their_structure and all(
+            isinstance(x, Tensor) or self._same(x, y) for x, y in zip(ours, theirs)
+        )
+
+    def _same(self, a: Any, b: Any, copied: bool = True) -> bool:
+        """`copied` is False inside a function, which a copy of the member would share."""
+        if id(a) in self._own_tensors or (id(a) in self._parts and not copied):
+            raise _errors.ValueError(
+                f"Ensemble: {_path('members[0]', self._name)} holds a function or an object that "
+                "refers to the member's own tensors, so every member would use the first one's. "
+                "Use a method or a submodule, which reads them from self."
+            )
+        if id(a) in self._parts:
+            return self._parts[id(a)] is b
+        if a is None or isinstance(a, _ATOMS):
+            return a is b or (isinstance(b, _ATOMS) and bool(a == b or (a != a and b != b)))
+        if type(a) is not type(b) or isinstance(a, type | ModuleType):
+            return a is b
+        if (id(a), id(b)) in self._seen:
+            return True
+        self._seen[id(a), id(b)] = a, b
+        if isinstance(a, Tensor):
+            return a is b or (a.dtype == b.dtype and a.device == b.device and torch.equal(a, b))
+        if isinstance(a, FunctionType):
+            return a.__code__ is b.__code__ and self._same(_captured(a), _captured(b), False)
+        if isinstance(a, weakref.ref):
+            return self._same(a(), b(), copied)
+        if type(a) is dict:
+            return self._same(list(a.items()), list(b.items()), copied)
+        if type(a) in (list, tuple):
+            return len(a) == len(b) and all(self._same(x, y, copied) for x, y in zip(a, b))
+        try:
+            recipes = _recipe(a), _recipe(b)
+        except Exception:
+            # Each object refuses pickling in its own way.
+            return a is b
+        return self._same(*recipes, copied)
+
+
+def _recipe(value: Any) -> Any:
+    """All that a copy of it is made from."""
+    parts = value.__reduce_ex__(4)
+    if isinstance(parts, str):
+        return id(value)
+    return [list(part) if isinstance(part, Iterator) else part for part in parts]
+
+
+def _captured(function: FunctionType) -> list[Any]:
+    found: list[Any] = [function.__defaults__, function.__kwdefaults__]
+    for cell in function.__closure__ or ():
+        try:
+            found.append(cell.cell_contents)
+        except ValueError:  # Not assigned yet.
+            found.append(None)
+    return found
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, list) and any(map(callable, value)):
+        return f"[{', '.join(map(_show, value))}]"
+    if callable(value) or type(value).__repr__ is object.__repr__:
+        return getattr(value, "__name__", f"a {type(value).__name__}")
+    return reprlib.repr(value)
+
+
+def _differences_of_names(
+    firsts: dict[str, Any], others: dict[str, Any]
+) -> Iterator[tuple[str, str, str]]:
+    for name in firsts | others:
+        if name not in others:
+            yield name, "is missing", "exists"
+        if name not in firsts:
+            yield name, "exists", "is missing"
+    ties = [_ties(others, firsts), _ties(firsts, firsts)]
+    for name in firsts:
+        if ties[0][name] != ties[1][name]:
+            found, wanted = (
+                "is not tied" if x[name] == name else f"is tied to {x[name]}" for x in ties
+            )
+            yield name, found, wanted
+
+
+def _ties(parts: dict[str, Any], order: Sequence[str] | dict[str, Any]) -> dict[str, str]:
+    """For each name, the first name of the same object."""
+    first: dict[int, str] = {}
+    return {name: first.setdefault(id(parts[name]), name) for name in order}
+
+
+def _differences_of_tensors(
+    firsts: dict[str, Tensor], others: dict[str, Tensor]
+) -> Iterator[tuple[str, str, str]]:
+    yield from _differences_of_names(firsts, others)
+    for name, first in firsts.items():
+        for fact in _TENSOR_FACTS:
+            found, wanted = getattr(others[name], fact), getattr(first, fact)
+            if found != wanted:
+                found, wanted = (list(x) if fact == "shape" else x for x in (found, wanted))
+                yield name, f"has {fact} {found}", f"has {fact} {wanted}"

@@ -1,4 +1,4 @@
-"""`Ensemble`: a forward and backward pass, and a whole step with a learning rate for each member."""
+"""`Ensemble`: a forward and backward pass, and a whole step with a rate for each member."""
 
 import contextlib
 import copy
@@ -44,8 +44,10 @@ def passes(members: list[nn.Module], x: Tensor, low: bool = False) -> dict[str, 
     def both_ways(predict: Callable[[], Tensor], params: list[Tensor], autocast: Any) -> Tensor:
         with autocast(x.device.type, torch.bfloat16) if low else contextlib.nullcontext():
             loss = summed_loss(predict(), labels)
-        torch.autograd.grad(loss, params)
-        return loss / len(members)
+        loss.backward()
+        for param in params:
+            param.grad = None
+        return loss.detach() / len(members)
 
     ensemble = torchext.Ensemble(members)
     params, buffers = torch.func.stack_module_state(members)

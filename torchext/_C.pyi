@@ -178,6 +178,7 @@ class Shortcut(_Enum):
     unfolding: ClassVar[Shortcut]
     channels_last: ClassVar[Shortcut]
     widening: ClassVar[Shortcut]
+    transposed_product: ClassVar[Shortcut]
     member_chunks: ClassVar[Shortcut]
     stacked_step: ClassVar[Shortcut]
     lstm_backward: ClassVar[Shortcut]

@@ -89,6 +89,7 @@ void bind_shortcuts(py::module_& m) {
       .value("unfolding", Shortcut::kUnfolding)
       .value("channels_last", Shortcut::kChannelsLast)
       .value("widening", Shortcut::kWidening)
+      .value("transposed_product", Shortcut::kTransposedProduct)
       .value("member_chunks", Shortcut::kMemberChunks)
       .value("stacked_step", Shortcut::kStackedStep)
       .value("lstm_backward", Shortcut::kLstmBackward)

@@ -1,4 +1,5 @@
 // A shared filter sees the batch as more images. A filter per example makes each example a group.
+#include <ATen/OpMathType.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/convolution_backward.h>
 
@@ -6,6 +7,121 @@
 
 namespace torchext::rules {
 namespace {
+
+struct Geometry {
+  // `first` is the position of the stride among the arguments.
+  Geometry(Call& call, size_t first)
+      : stride(call.shape(first)),
+        padding(call.shape(first + 1)),
+        dilation(call.shape(first + 2)),
+        output_padding(call.shape(first + 4)),
+        transposed(call[first + 3].toBool()),
+        groups(call[first + 5].toSymInt()) {}
+
+  std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad, const Tensor& input,
+                                              const Tensor& weight, const SymInt& copies,
+                                              bool of_input, bool of_weight) const {
+    return at::convolution_backward_symint(grad, input, weight, std::nullopt, stride, padding,
+                                           dilation, transposed, output_padding, groups * copies,
+                                           {of_input, of_weight, false});
+  }
+
+  Shape stride, padding, dilation, output_padding;
+  bool transposed;
+  SymInt groups;
+};
+
+const SymInt& along(const Shape& values, int64_t d, int64_t rank) {
+  TORCH_CHECK(values.size() == 1 || std::ssize(values) == rank,
+              "convolution: stride, padding and dilation need 1 or ", rank, " numbers");
+  return values[values.size() > 1 ? d : 0];
+}
+
+// What the filter sees at each position: ...,C,(image) -> ...,C,(taps),(positions)
+Tensor windows(const Geometry& geometry, Tensor input, SymIntArrayRef filter) {
+  const int64_t rank = filter.size() - 2, first = input.dim() - rank;
+  Shape padding;
+  for (int64_t d = rank - 1; d >= 0; --d) {
+    padding.append(2, along(geometry.padding, d, rank));
+  }
+  input = at::constant_pad_nd_symint(input, padding);
+  for (int64_t d = 0; d < rank; ++d) {
+    const SymInt dilation = along(geometry.dilation, d, rank);
+    const SymInt reach = (filter[2 + d] - 1) * dilation + 1;
+    input = input
+                .unfold(first + d, reach.guard_int(__FILE__, __LINE__),
+                        along(geometry.stride, d, rank).guard_int(__FILE__, __LINE__))
+                .slice_symint(-1, 0, reach, dilation);
+  }
+  return input.movedim(dims_between(first + rank, input.dim()), dims_between(first, first + rank));
+}
+
+bool onednn_has(const char* question) {
+  const auto op = c10::Dispatcher::singleton().findSchema({question, ""});
+  Stack answer;
+  if (op) {
+    op->callBoxed(answer);
+  }
+  return op && answer.at(0).toBool();
+}
+
+// Where the CPU has no instructions for a low precision, torch runs the groups one by one through
+// a plain loop. The products and their sums are float32 there as well.
+bool prefers_widening(const Tensor& images, const Tensor& filters) {
+  const at::ScalarType dtype = filters.scalar_type();
+  if (!filters.is_cpu() || images.scalar_type() != dtype ||
+      (dtype != at::kBFloat16 && dtype != at::kHalf)) {
+    return false;
+  }
+  static const bool has_bfloat16 = onednn_has("mkldnn::_is_mkldnn_bf16_supported"),
+                    has_float16 = onednn_has("mkldnn::_is_mkldnn_fp16_supported");
+  return takes(Shortcut::kWidening, !(dtype == at::kHalf ? has_float16 : has_bfloat16));
+}
+
+// A network's first layer has few input channels, which leaves the kernels' vectors nearly empty.
+// With many filters for the same images, unfolding those once is quicker. A call that the kernel
+// might refuse is left to it.
+bool prefers_product(const Geometry& geometry, const Tensor& images, const Tensor& filters,
+                     const Tensor& bias) {
+  const auto fits = [&](const Tensor& other) {
+    return other.is_cpu() && other.scalar_type() == filters.scalar_type() &&
+           !other.unsafeGetTensorImpl()->has_symbolic_sizes_strides() && other.numel() > 0;
+  };
+  if (!filters.is_floating_point() || !fits(filters) || !fits(images) || !images.is_contiguous() ||
+      !filters.is_contiguous() || images.size(1) != filters.size(1) ||
+      (bias.defined() && !(fits(bias) && bias.dim() == 1 && bias.size(0) == filters.size(0)))) {
+    return false;
+  }
+  const int64_t rank = filters.dim() - 2;
+  SymInt positions = 1;
+  for (int64_t d = 0; d < rank; ++d) {
+    const SymInt stride = along(geometry.stride, d, rank), pad = along(geometry.padding, d, rank),
+                 dilation = along(geometry.dilation, d, rank);
+    const SymInt room = images.size(2 + d) + 2 * pad - (filters.size(2 + d) - 1) * dilation - 1;
+    if (stride < 1 || pad < 0 || dilation < 1 || room < 0 ||
+        along(geometry.output_padding, d, rank) != 0) {
+      return false;
+    }
+    positions *= room / stride + 1;
+  }
+  const int64_t patch = filters.numel() / filters.size(0);
+  return takes(Shortcut::kUnfolding, filters.size(1) <= 3 && 4 * patch <= filters.size(0) &&
+                                         2 * patch <= positions && !may_need_gradient(images));
+}
+
+// N,C,(image) x O,C,(taps) -> N,O,(positions). In at least float32, since each image's share of the
+// filters' gradient is rounded before they are summed.
+Tensor product_with_windows(const Geometry& geometry, const Tensor& images, const Tensor& filters,
+                            const Tensor& bias) {
+  const int64_t rank = filters.dim() - 2;
+  const at::ScalarType wide = at::toOpMathType(filters.scalar_type());
+  const Tensor seen = windows(geometry, images.to(wide), filters.sym_sizes());
+  const Tensor patches = seen.flatten(2 + rank).flatten(1, 1 + rank);
+  const Tensor rows = filters.to(wide).flatten(1).expand({images.size(0), -1, -1});
+  const Tensor output =
+      bias.defined() ? bias.to(wide).unsqueeze(1).baddbmm(rows, patches) : rows.bmm(patches);
+  return output.to(filters.scalar_type()).unflatten(2, seen.sizes().slice(2 + rank));
+}
 
 // oneDNN has fast grouped kernels for contiguous images only if each group's channels fill its
 // vectors. With the channels last any number will do, which repays the changes of layout.
@@ -24,7 +140,7 @@ bool prefers_channels_last(const Tensor& images, const Tensor& filters, bool tra
 }
 
 void convolution(Call& call) {
-  enum { kInput, kWeight, kBias, kTransposed = 6, kGroups = 8 };
+  enum { kInput, kWeight, kBias, kStride, kGroups = 8 };
   const Operand input = call.operand(kInput), weight = call.operand(kWeight),
                 bias = call.operand(kBias);
   check_rank(call, kWeight, 3, 5);
@@ -44,51 +160,37 @@ void convolution(Call& call) {
     }
     return;
   }
+  const Geometry geometry(call, kStride);
   // With one input and one group, the examples are simply more output channels.
-  if (input.batched || groups != 1 || call[kTransposed].toBool()) {
-    // B,N,C -> N,(B*C)
-    call[kInput] = merge_into(call.batched(input), 1);
-    call[kGroups] = groups * call.batch_size;
+  const bool grouped = input.batched || groups != 1 || geometry.transposed;
+  // B,N,C -> N,(B*C)
+  Tensor images = grouped ? merge_into(call.batched(input), 1) : input.value;
+  Tensor filters = merge_into(weight.value, 0);
+  Tensor biases = bias.defined() ? merge_into(call.batched(bias), 0).contiguous() : Tensor();
+  if (!grouped && prefers_product(geometry, images, filters, biases)) {
+    const Tensor output = product_with_windows(geometry, images, filters, biases);
+    return call.returns(split_out(output, 1, call.batch_size));
   }
-  call[kWeight] = merge_into(weight.value, 0);
-  if (bias.defined()) {
-    call[kBias] = merge_into(call.batched(bias), 0).contiguous();
+  const at::ScalarType dtype = filters.scalar_type();
+  const bool widened =
+      (!biases.defined() || biases.scalar_type() == dtype) && prefers_widening(images, filters);
+  for (Tensor* tensor : {&images, &filters, &biases}) {
+    *tensor = widened && tensor->defined() ? tensor->to(at::kFloat) : *tensor;
   }
-  const Tensor images = call.operand(kInput).value, filters = call[kWeight].toTensor();
+  const SymInt all_groups = grouped ? groups * call.batch_size : groups;
   const bool channels_last =
-      prefers_channels_last(images, filters, call[kTransposed].toBool(), call[kGroups].toSymInt());
-  if (channels_last) {
-    // The backward of these views gives the gradient the images' layout again.
-    call[kInput] = images.flatten(1).view_as(images);
-    call[kWeight] = filters.contiguous(at::MemoryFormat::ChannelsLast);
-  }
+      prefers_channels_last(images, filters, geometry.transposed, all_groups);
+  // The backward of these views gives the gradient the images' layout again.
+  call[kInput] = channels_last ? images.flatten(1).view_as(images) : images;
+  call[kWeight] = channels_last ? filters.contiguous(at::MemoryFormat::ChannelsLast) : filters;
+  call[kBias] = biases.defined() ? biases : call[kBias];
+  call[kGroups] = all_groups;
   call.run();
+  Tensor& output = call.result();
   // The layout must not show, since the function may `view` the result.
-  call.result() =
-      split_out(channels_last ? call.result().contiguous() : call.result(), 1, call.batch_size);
+  output = channels_last ? output.contiguous() : output;
+  output = split_out(widened ? output.to(dtype) : output, 1, call.batch_size);
 }
-
-struct Geometry {
-  explicit Geometry(Call& call)
-      : stride(call.shape(4)),
-        padding(call.shape(5)),
-        dilation(call.shape(6)),
-        output_padding(call.shape(8)),
-        transposed(call[7].toBool()),
-        groups(call[9].toSymInt()) {}
-
-  std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad, const Tensor& input,
-                                              const Tensor& weight, const SymInt& copies,
-                                              bool of_input, bool of_weight) const {
-    return at::convolution_backward_symint(grad, input, weight, std::nullopt, stride, padding,
-                                           dilation, transposed, output_padding, groups * copies,
-                                           {of_input, of_weight, false});
-  }
-
-  Shape stride, padding, dilation, output_padding;
-  bool transposed;
-  SymInt groups;
-};
 
 // For an argument of which only the shape matters.
 Tensor placeholder(const Tensor& like, SymIntArrayRef shape, const SymInt& copies) {
@@ -106,32 +208,13 @@ bool prefers_unfolding(const Geometry& geometry, const Tensor& grad, SymIntArray
          takes(Shortcut::kUnfolding, positions <= filter[0] || patch <= filter[0]);
 }
 
-// B,N,O,(positions) x B,N,C,(positions),(taps) -> B,O,C,(taps)
-Tensor weight_gradient_by_unfolding(const Geometry& geometry, const Tensor& grad, Tensor input,
-                                    SymIntArrayRef filter) {
+// B,N,O,(positions) x B,N,C,(positions) -> B,O,C,(taps)
+Tensor weight_gradient_by_unfolding(const Geometry& geometry, const Tensor& grad,
+                                    const Tensor& input, SymIntArrayRef filter) {
   const int64_t rank = filter.size() - 2;
-  const auto along = [rank](const Shape& values, int64_t d) {
-    TORCH_CHECK(values.size() == 1 || std::ssize(values) == rank,
-                "convolution_backward: stride, padding and dilation need 1 or ", rank, " numbers");
-    return values[values.size() > 1 ? d : 0];
-  };
-  Shape padding;
-  for (int64_t d = rank - 1; d >= 0; --d) {
-    padding.append(2, along(geometry.padding, d));
-  }
-  input = at::constant_pad_nd_symint(input, padding);
-  at::DimVector order{0, 2};
-  for (int64_t d = 0; d < rank; ++d) {
-    const SymInt dilation = along(geometry.dilation, d), reach = (filter[2 + d] - 1) * dilation + 1;
-    input = input
-                .unfold(3 + d, reach.guard_int(__FILE__, __LINE__),
-                        along(geometry.stride, d).guard_int(__FILE__, __LINE__))
-                .slice_symint(-1, 0, reach, dilation);
-    order.push_back(3 + rank + d);
-  }
-  order.push_back(1);
-  order.append(dims_between(3, 3 + rank));
-  const Tensor patches = input.permute(order).flatten(2 + rank).flatten(1, 1 + rank);
+  // B,(C*taps),(N*positions)
+  const Tensor patches =
+      windows(geometry, input, filter).movedim(1, 2 + rank).flatten(2 + rank).flatten(1, 1 + rank);
   return grad.transpose(1, 2).flatten(2).bmm(patches.mT()).unflatten_symint(2, filter.slice(1));
 }
 
@@ -141,7 +224,7 @@ void convolution_backward(Call& call) {
   check_rank(call, 0, weight.rank(), weight.rank());
   check_rank(call, 1, weight.rank(), weight.rank());
   const Tensor grad = call.batched(0);
-  const Geometry geometry(call);
+  const Geometry geometry(call, 4);
   const SymInt& size = call.batch_size;
   const auto wanted = call[10].toBoolList();
   const bool grouped_input = wanted[0] && weight.batched;
@@ -155,18 +238,23 @@ void convolution_backward(Call& call) {
   if (wanted[1] && !grouped_input && prefers_unfolding(geometry, grad, weight.shape())) {
     grad_weight = weight_gradient_by_unfolding(geometry, grad, call.batched(input), weight.shape());
   } else if (grouped_input || wanted[1]) {
-    const Tensor filters =
+    Tensor filters =
         weight.batched ? merge_into(weight.value, 0) : placeholder(grad, weight.shape(), size);
-    const Tensor images = merge_into(call.batched(input), 1);
+    Tensor images = merge_into(call.batched(input), 1), grads = merge_into(grad, 1);
+    const bool widened = weight.batched && grad.scalar_type() == images.scalar_type() &&
+                         prefers_widening(images, filters);
+    for (Tensor* tensor : {&images, &filters, &grads}) {
+      *tensor = widened ? tensor->to(at::kFloat) : *tensor;
+    }
     const bool channels_last =
         weight.batched &&
         prefers_channels_last(images, filters, geometry.transposed, geometry.groups * size);
     auto [of_input, of_weight, _] = geometry.backward(
-        merge_into(grad, 1), images,
-        channels_last ? filters.contiguous(at::MemoryFormat::ChannelsLast) : filters, size,
-        grouped_input, wanted[1]);
+        grads, images, channels_last ? filters.contiguous(at::MemoryFormat::ChannelsLast) : filters,
+        size, grouped_input, wanted[1]);
     for (Tensor* result : {&of_input, &of_weight}) {
       *result = channels_last && result->defined() ? result->contiguous() : *result;
+      *result = widened && result->defined() ? result->to(grad.scalar_type()) : *result;
     }
     grad_input = grouped_input ? split_out(of_input, 1, size) : grad_input;
     grad_weight = wanted[1] ? split_out(of_weight, 0, size) : grad_weight;

@@ -4,6 +4,18 @@
 namespace torchext::rules {
 namespace {
 
+// A layer multiplies by its transposed weight. Unlike `mm`, `bmm` then gives that a gradient which
+// must be copied into the weight's layout. With few rows it is cheaper to transpose those.
+bool prefers_transposing(const Tensor& rows, const Tensor& weight) {
+  if (!may_need_gradient(weight) || weight.unsafeGetTensorImpl()->has_symbolic_sizes_strides() ||
+      rows.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || weight.stride(1) != 1 ||
+      weight.size(1) != rows.size(2)) {
+    return false;
+  }
+  const int64_t count = rows.size(1), in = weight.size(1), out = weight.size(2);
+  return takes(Shortcut::kTransposedProduct, 2 * count * (in + out) < in * out);
+}
+
 // ...,N,K x ...,K,M, where `...` is empty or one dimension.
 Tensor product(const Call& call, const Operand& a, const Operand& b) {
   if (!a.batched && !b.batched) {
@@ -18,6 +30,9 @@ Tensor product(const Call& call, const Operand& a, const Operand& b) {
     // An outer product, as in the per-example gradient of a linear layer. Its layout follows the
     // operands', so fix it: a product of matrices is contiguous.
     return a.value.contiguous().mul(b.value.contiguous()).contiguous();
+  }
+  if (b.batched && rank == 2 && prefers_transposing(call.batched(a), b.value)) {
+    return b.value.mT().bmm(call.batched(a).mT()).mT().contiguous();
   }
   if (a.batched && b.batched) {
     return rank == 2
@@ -102,6 +117,11 @@ void addmm(Call& call) {
       return call.returns(split_out(rows, 0, call.batch_size));
     }
     if (b.batched && (a.batched || !may_need_gradient(a.value))) {
+      if (self.rank() == 1 && prefers_transposing(call.batched(a), b.value)) {
+        const Tensor columns =
+            self.value.unsqueeze(-1).baddbmm(b.value.mT(), call.batched(a).mT(), beta, alpha);
+        return call.returns(columns.mT().contiguous());
+      }
       return call.returns(aligned(self, 2).baddbmm(call.batched(a), b.value, beta, alpha));
     }
   }

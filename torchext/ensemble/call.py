@@ -12,9 +12,6 @@ from torchext._native import C
 from torchext.ensemble import state
 from torchext.transforms.value import trees
 
-# Unlike other objects, these can be compared between the chunks of one call.
-_PLAIN = (Tensor, bool, int, float, str, type(None))
-
 
 class Call:
     """`attributes` are the names of the plain attributes that hold stacked tensors."""
@@ -23,16 +20,16 @@ class Call:
         self.module = stacked
         self._size = size
         self._attributes = attributes
-        self._modules = dict(stacked.named_modules())
+        self.modules = dict(stacked.named_modules())
         self._tables: list[dict[str, Any]] = [
             table
-            for m in self._modules.values()
+            for m in self.modules.values()
             for table in (m._parameters, m._modules, m._buffers, vars(m))
         ]
         self._before = list(map(dict.copy, self._tables))
         self._parameters: dict[str, Any] = {}
         self._variables: dict[str, Any] = {}
-        for prefix, module in self._modules.items():
+        for prefix, module in self.modules.items():
             for table, found in (
                 (module._parameters, self._parameters),
                 (module._buffers, self._variables),
@@ -42,8 +39,8 @@ class Call:
                         found[state.joined(prefix, key)] = tensor
         for name in sorted(attributes):
             prefix, _, key = name.rpartition(".")
-            if prefix in self._modules and key in vars(self._modules[prefix]):
-                self._variables[name] = vars(self._modules[prefix])[key]
+            if prefix in self.modules and key in vars(self.modules[prefix]):
+                self._variables[name] = vars(self.modules[prefix])[key]
         # What is mapped. The first entry gives vmap the size, should a member have no tensors.
         self.tensors: dict[str, Tensor] = {"": torch.empty(size, 0)}
         self._labels: dict[int, str] = {}
@@ -55,7 +52,7 @@ class Call:
                     self._map(f"{name}[{i}]", tensor)
         self._has_run = False
         self._assigned: set[str] = set()
-        self._objects: dict[str, Any] = {}
+        self._objects: dict[int, Any] = {}
 
     def _map(self, label: str, tensor: Tensor) -> None:
         # Tied names must get the same wrapper.
@@ -69,7 +66,7 @@ class Call:
 
     def _place(self, name: str) -> tuple[dict[str, Any], str]:
         prefix, _, key = name.rpartition(".")
-        module = self._modules[prefix]
+        module = self.modules[prefix]
         return module._buffers if key in module._buffers else vars(module), key
 
     def begin(self, own: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -86,8 +83,8 @@ class Call:
                 table[key] = self._own(value, own)
         return given
 
-    def end(self, own: dict[str, Tensor], after: dict[str, Any]) -> dict[str, Any]:
-        """The values that the run must return, to be stacked and given to `keep`."""
+    def end(self, own: dict[str, Tensor], after: dict[str, Any], output: Any) -> Any:
+        """What the run returns: the output, and the values that `keep` needs stacked."""
         for name, tensor in self._parameters.items():
             if after[name] is not own[self._labels[id(tensor)]]:
                 raise _changed_structure(name)
@@ -98,15 +95,21 @@ class Call:
             if not _identical(now[name], self._own(value, own)):
                 assigned[name] = now[name]
         self._assigned.update(assigned)
+        if self._has_every_member(own[""]):
+            return output, assigned
         # Other runs may assign others, and all must return the same names.
-        if now and not self._has_every_member(own[""]):
-            assigned = now | assigned
-        returned = {}
-        for name, value in sorted(assigned.items()):
-            leaves = trees.flatten(value)[0]
-            plain = all(isinstance(x, _PLAIN) for x in leaves) or trees.tensors_in(leaves)
-            (returned if plain else self._objects)[name] = value
-        return returned
+        return self._with_first_objects((output, dict(sorted((now | assigned).items()))))
+
+    def _with_first_objects(self, result: Any) -> Any:
+        """vmap passes on an object that it cannot stack, provided all runs return the same one.
+
+        One with a member's tensors inside raises when those are used, so the first run's will do.
+        """
+        leaves, structure = trees.flatten(result)
+        places = [i for i, x in enumerate(leaves) if not isinstance(x, Tensor) and _hides_rows(x)]
+        for i in places:
+            leaves[i] = self._objects.setdefault(i, leaves[i])
+        return trees.unflatten(structure, leaves) if places else result
 
     def _has_every_member(self, roster: Tensor) -> bool:
         if torch.compiler.is_compiling():
@@ -126,7 +129,7 @@ class Call:
         found: dict[str, Any] = {}
         if self._is_unchanged():
             return found
-        owners = (owner for owner in self._modules.items() for _ in range(4))
+        owners = (owner for owner in self.modules.items() for _ in range(4))
         for (prefix, module), table, before in zip(owners, self._tables, self._before):
             for key in before | table:
                 value = table.get(key, _MISSING)
@@ -147,7 +150,7 @@ class Call:
                 table.update(before)
 
     def keep(self, returned: dict[str, Any]) -> None:
-        for name, value in (returned | self._objects).items():
+        for name, value in returned.items():
             if name in self._assigned:
                 table, key = self._place(name)
                 if value is _MISSING:
@@ -156,6 +159,16 @@ class Call:
                 table[key] = value
                 if "training" in table and trees.tensors_in(value):
                     self._attributes.add(name)
+
+
+def _hides_rows(value: Any, depth: int = 3) -> bool:
+    if isinstance(value, Tensor):
+        level = C.level_of(value)
+        return isinstance(level, C.VmapLevel) and level.peel(value)[1]
+    fields = getattr(value, "__dict__", None)
+    if not depth or type(fields) is not dict:
+        return False
+    return any(_hides_rows(leaf, depth - 1) for leaf in trees.flatten(fields)[0])
 
 
 def _identical(a: Any, b: Any) -> bool:

@@ -1,2 +1,57 @@
-def choose(*a):
-    return None
+"""How many members to run at a time.
+
+On the CPU, stacking pays while the activations are small. Large ones fall out of the caches, and
+the C library maps each afresh, so that page faults take a third of the time. The choice rests on
+shapes alone, so the same call draws the same random numbers every time.
+"""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.conv import _ConvNd
+
+from torchext._native import C
+from torchext.transforms.value import trees
+
+_LAYERS = (nn.Linear, _ConvNd, nn.Embedding, nn.RNNBase)
+# For the largest activation of a chunk.
+_BYTES = 8 << 20
+# Each chunk's backward fills a gradient for up to this many chunks. See `slicing.py`.
+_PASSES_OVER_WEIGHTS = 8
+
+
+def choose(modules: Collection[nn.Module], size: int, inputs: Any, dims: Any) -> int | None:
+    if size == 1 or torch.compiler.is_compiling():
+        return None
+    largest = _largest_activation(modules, size, inputs, dims)
+    count = -(-size // max(1, (_BYTES - 1) // max(1, largest)))
+    if count > 1 and torch.is_grad_enabled():
+        trained = (p for m in modules for p in m.parameters(False) if p.requires_grad)
+        weights = sum(p.numel() * p.element_size() for p in trained) // size
+        count = count if weights * min(count, _PASSES_OVER_WEIGHTS) <= 2 * largest else 1
+    return -(-size // max(count, 2)) if C.takes(C.Shortcut.member_chunks, count > 1) else None
+
+
+def _largest_activation(modules: Collection[nn.Module], size: int, inputs: Any, dims: Any) -> int:
+    """An estimate for one member in bytes, from the largest input and the widths of the layers."""
+    elements = 0
+    for tree, dim in zip(*trees.flatten_beside(inputs, dims)[:2]):
+        for x in trees.tensors_in(tree):
+            if not x.is_cpu or x.is_nested or type(x.numel()) is not int:
+                return 0
+            elements = max(elements, x.numel() // (1 if dim is None else size))
+    layers = [m for m in modules if isinstance(m, _LAYERS)]
+    # A recurrent layer runs many small operators, whatever its output's size.
+    if not layers or any(isinstance(m, nn.RNNBase) for m in layers):
+        return 0
+    first: Any = layers[0]
+    if isinstance(first, _ConvNd):
+        positions = elements // max(1, first.in_channels * math.prod(first.stride))
+        return 4 * positions * first.out_channels
+    width = max((m.out_features for m in layers if isinstance(m, nn.Linear)), default=0)
+    if isinstance(first, nn.Embedding):
+        return 4 * elements * max(width, first.embedding_dim)
+    return 4 * elements // max(1, first.in_features) * width

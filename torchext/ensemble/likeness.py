@@ -1,4 +1,4 @@
-"""Checks that one copy of the first member, given each member's tensors, computes what each does."""
+"""Checks that the first member, given another's tensors, computes what that one does."""
 
 import reprlib
 import weakref

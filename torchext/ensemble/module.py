@@ -71,9 +71,8 @@ class Ensemble(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         dims = self._dims_of(args, kwargs)
         call = Call(self._stacked, self._size, self._attributes)
-        chunk_size = self._chunk_size or chunks.choose(
-            self._stacked, self._size, args, kwargs, dims
-        )
+        modules = call.modules.values()
+        chunk_size = self._chunk_size or chunks.choose(modules, self._size, (args, kwargs), dims)
         mapped = vmap(run_member, (None, 0, *dims), 0, self._randomness, chunk_size=chunk_size)
         try:
             output, assigned = mapped(call, call.tensors, args, kwargs)

@@ -11,4 +11,4 @@ from torchext.transforms.modules import functional_call
 def run_member(call: Call, state: dict[str, Tensor], args: Any, kwargs: Any) -> Any:
     tensors = call.begin(state)
     output = functional_call(call.module, tensors, args, kwargs)
-    return output, call.end(state, tensors)
+    return call.end(state, tensors, output)

@@ -20,6 +20,7 @@ enum class Shortcut {
   kUnfolding,
   kChannelsLast,
   kWidening,
+  kTransposedProduct,
   kMemberChunks,
   kStackedStep,
   kLstmBackward,

@@ -55,7 +55,26 @@ def test_differences():
     ]
     messages = [message_of(Ensemble, [first, first, other]) for first, other in pairs]
     assert all(message.endswith(ADVICE) for message in messages)
-    assert_expected_inline("\n".join(x.removesuffix(ADVICE) for x in messages), """""")
+    assert_expected_inline(
+        "\n".join(x.removesuffix(ADVICE) for x in messages),
+        """\
+ValueError: Ensemble: members[2][1] is a Tanh, but members[0][1] is a ReLU
+ValueError: Ensemble: members[2][1] is missing, but members[0][1] exists
+ValueError: Ensemble: members[2][1].p is 0.2, but members[0][1].p is 0.1
+ValueError: Ensemble: members[2][0].weight has shape [3, 2], but members[0][0].weight has shape [2, 2]
+ValueError: Ensemble: members[2].bias is missing, but members[0].bias exists
+ValueError: Ensemble: members[2].weight has dtype torch.float64, but members[0].weight has dtype torch.float32
+ValueError: Ensemble: members[2].weight has requires_grad False, but members[0].weight has requires_grad True
+ValueError: Ensemble: members[2] is in eval mode, but members[0] is in train mode
+ValueError: Ensemble: members[2][1].weight is tied to 0.weight, but members[0][1].weight is not tied
+ValueError: Ensemble: members[2] has the forward hooks [print], but members[0] has []
+ValueError: Ensemble: members[2].depth is 3, but members[0].depth is missing
+ValueError: Ensemble: members[2].act is tanh, but members[0].act is relu
+ValueError: Ensemble: members[2].act is <lambda>, but members[0].act differs from it
+ValueError: Ensemble: members[2].table is array([1., 1.]), but members[0].table is array([0., 0.])
+ValueError: Ensemble: members[2].config is namespace(a=2), but members[0].config is namespace(a=1)
+ValueError: Ensemble: members[2].parts is [tensor([1.]), 2], but members[0].parts is [tensor([1.]), 1]""",
+    )
 
 
 def test_equal_settings_need_not_be_one_object():
@@ -84,7 +103,20 @@ def test_what_cannot_be_stacked():
     derives.doubled = derives.weight * 2
     bad = [[], layer(), nn.Sequential(layer()), [layer(), None], [nn.LazyLinear(2)]]
     bad += [[nn.DataParallel(layer())], [closes], [hides], [aliases], [derives]]
-    assert_expected_inline("\n".join(message_of(Ensemble, x) for x in bad), """""")
+    assert_expected_inline(
+        "\n".join(message_of(Ensemble, x) for x in bad),
+        """\
+ValueError: Ensemble: members is empty. Pass at least one module.
+TypeError: Ensemble: members must be a list of modules, not one Linear. Write Ensemble([make_model() for _ in range(n)]).
+TypeError: Ensemble: members must be a list of modules, not one Sequential. Write Ensemble([make_model() for _ in range(n)]).
+TypeError: Ensemble: members[1] must be a torch.nn.Module, but is None
+ValueError: Ensemble: members[0].weight is not initialized yet. Call each member once first.
+ValueError: Ensemble: members[0] is a DataParallel. Pass plain modules, and wrap or compile the ensemble.
+ValueError: Ensemble: members[0].shift holds a function or an object that refers to the member's own tensors, so every member would use the first one's. Use a method or a submodule, which reads them from self.
+ValueError: Ensemble: members[0].prior holds a function or an object that refers to the member's own tensors, so every member would use the first one's. Use a method or a submodule, which reads them from self.
+ValueError: Ensemble: members[0].weight and members[0].back share memory, which their stacks would not. Tie them as one tensor, or take the view in forward.
+ValueError: Ensemble: members[0].doubled was computed from parameters, and its copy would not follow them. Compute it in forward, or detach it.""",
+    )
 
 
 def test_arguments():
@@ -108,7 +140,26 @@ def test_arguments():
         message_of(ensemble.optimizer, optim.SGD, params=members[0].parameters()),
         message_of(ensemble.optimizer(optim.SGD).add_param_group, {"params": []}),
     ]
-    assert_expected_inline("\n".join(messages), """""")
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
+ValueError: Ensemble: in_dims must be None, an int, or a tuple with an entry for each positional argument, not 'all'
+ValueError: Ensemble: randomness must be one of "error", "same", "different", not 'some'
+ValueError: Ensemble: chunk_size must be a positive int or None, not 0
+ValueError: Ensemble: args[0] is a float32 tensor of shape [5, 2], but in_dims asks for one entry for each of 3 members along its dimension 0. Use None in in_dims for what all members share.
+ValueError: Ensemble: kwargs['input'] is a float32 tensor of shape [], but in_dims asks for one entry for each of 3 members along its dimension 0. Use None in in_dims for what all members share.
+ValueError: Ensemble: in_dims has 2 entries, but describes 1. It must mirror the positional arguments, with an int or None for each tensor or container.
+IndexError: Ensemble: there is no member 3 among 3
+TypeError: Ensemble: an index must be an int, not slice(None, 2, None). For several members, write Ensemble([ensemble[i] for i in chosen]).
+ValueError: Ensemble.clip_grad_norm_: max_norm must be a number that is not negative, or a list of those, not -1
+ValueError: Ensemble.clip_grad_norm_: max_norm has 2 values, but there are 3 members. Give a list with a value for each, or one value for all.
+TypeError: Ensemble.optimizer: cls must be a class such as torch.optim.AdamW, not an instance of SGD
+ValueError: Ensemble.optimizer: LBFGS evaluates the loss as often as it likes, so members cannot step together. Train each ensemble[i] with its own.
+ValueError: Ensemble.optimizer: lr has 2 values, but there are 3 members. Give a list with a value for each, or one value for all.
+ValueError: Ensemble.optimizer: differentiable=True is not supported. Pass the ensemble's parameters to torch's optimizer directly.
+ValueError: Ensemble.optimizer: params must be one or more of ensemble.parameters(). For groups with different settings, make an optimizer for each.
+RuntimeError: An ensemble's optimizer has one group for each member, and takes no more. Make another with ensemble.optimizer(cls, params=...).""",
+    )
 
 
 def test_a_bad_setting_names_its_member():

@@ -216,7 +216,7 @@ def test_buffers_keep_their_identity_unless_assigned():
 def test_an_error_leaves_the_ensemble_usable():
     members = members_of(models.Remembering)
     ensemble = Ensemble(members)
-    with pytest.raises(RuntimeError, match="cannot be multiplied|Expected size"):
+    with pytest.raises(RuntimeError, match=r"cannot be multiplied|Expected size"):
         ensemble(rows()[:, :3])
     check_against_loop(ensemble, members)
 

@@ -189,7 +189,7 @@ def test_a_step_invalidates_a_graph(each_way):
     loss = total(ensemble(torch.randn(5, 4).double()))
     loss.backward(retain_graph=True)
     ensemble.optimizer(optim.SGD, lr=RATES).step()
-    with pytest.raises(RuntimeError, match="modified (by an )?inplace"):
+    with pytest.raises(RuntimeError, match=r"modified (by an )?inplace"):
         loss.backward()
 
 

@@ -1,5 +1,6 @@
 """One call of an ensemble: lends each member its tensors, and keeps what `forward` assigns."""
 
+from collections.abc import Iterator
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -52,6 +53,7 @@ class Call:
                     self._map(f"{name}[{i}]", tensor)
         self._has_run = False
         self._assigned: set[str] = set()
+        self._aliases: dict[str, list[str | None]] = {}
         self._objects: dict[int, Any] = {}
 
     def _map(self, label: str, tensor: Tensor) -> None:
@@ -89,16 +91,25 @@ class Call:
             if after[name] is not own[self._labels[id(tensor)]]:
                 raise _changed_structure(name)
         assigned = self._changes()
-        now = {}
+        now, whole = {}, self._has_every_member(own[""])
         for name, value in self._variables.items():
             now[name] = after[name] if name in after else assigned.pop(name, value)
             if not _identical(now[name], self._own(value, own)):
                 assigned[name] = now[name]
         self._assigned.update(assigned)
-        if self._has_every_member(own[""]):
+        self._note_aliases(own, now | assigned if assigned or not whole else {})
+        if whole:
             return output, assigned
         # Other runs may assign others, and all must return the same names.
         return self._with_first_objects((output, dict(sorted((now | assigned).items()))))
+
+    def _note_aliases(self, own: dict[str, Tensor], values: dict[str, Any]) -> None:
+        """vmap returns a copy of an input, and the copy of a parameter would not be trained."""
+        labels = {id(tensor): label for label, tensor in own.items()} if values else {}
+        for name, value in values.items():
+            found = [labels.get(id(x)) for x in trees.tensors_in(value)]
+            earlier = self._aliases.get(name, found)
+            self._aliases[name] = [a if a == b else None for a, b in zip(found, earlier)]
 
     def _with_first_objects(self, result: Any) -> Any:
         """vmap passes on an object that it cannot stack, provided all runs return the same one.
@@ -156,9 +167,13 @@ class Call:
                 if value is _MISSING:
                     table.pop(key, None)
                     continue
-                table[key] = value
-                if "training" in table and trees.tensors_in(value):
+                table[key] = self._with_aliases(value, iter(self._aliases[name]))
+                # Of a module's tables, only that of its attributes has this key.
+                if "training" in table and self._aliases[name]:
                     self._attributes.add(name)
+
+    def _with_aliases(self, value: Any, labels: Iterator[str | None]) -> Any:
+        return trees.map_tensors(lambda x: self.tensors[at] if (at := next(labels)) else x, value)
 
 
 def _hides_rows(value: Any, depth: int = 3) -> bool:

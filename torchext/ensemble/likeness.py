@@ -136,7 +136,7 @@ class _Comparison:
                 found, wanted = (
                     f"is {_show(x[key])}" if key in x else "is missing" for x in (others, firsts)
                 )
-                yield self._name, found, "is another" if found == wanted else wanted
+                yield self._name, found, "differs from it" if found == wanted else wanted
 
     def _same_attribute(self, a: Any, b: Any) -> bool:
         if not trees.tensors_in(a):

@@ -10,5 +10,6 @@ from torchext.transforms.modules import functional_call
 
 def run_member(call: Call, state: dict[str, Tensor], args: Any, kwargs: Any) -> Any:
     tensors = call.begin(state)
-    output = functional_call(call.module, tensors, args, kwargs)
+    # Every place has its name there. Tying would add a second for a module that is used twice.
+    output = functional_call(call.module, tensors, args, kwargs, tie_weights=False)
     return call.end(state, tensors, output)

@@ -37,7 +37,6 @@ def functional_call(
     usual = (
         not torch.compiler.is_compiling()
         and C.takes(C.Shortcut.functional_call)
-        and tie_weights
         and not strict
         and isinstance(module, nn.Module)
         and not isinstance(module, _REFUSED)
@@ -46,9 +45,9 @@ def functional_call(
     if usual and (given := _merged(parameter_and_buffer_dicts)) is not None:
         slots: dict[str, Slot] = {}
         _find_slots(module, "", slots)
-        if (values := _by_original(given, slots)) is not None:
+        if (swapped := _to_swap(given, slots, tie_weights)) is not None:
             args = args if isinstance(args, tuple) else () if args is None else (args,)
-            return _call_swapped(module, given, slots, values, args, kwargs or {})
+            return _call_swapped(module, given, slots, swapped, tie_weights, args, kwargs or {})
     return torch.func.functional_call(
         module, parameter_and_buffer_dicts, args, kwargs, tie_weights=tie_weights, strict=strict
     )
@@ -73,29 +72,33 @@ def _find_slots(module: nn.Module, prefix: str, slots: dict[str, Slot]) -> None:
             _find_slots(child, f"{prefix}{key}.", slots)
 
 
-def _by_original(given: dict[str, Tensor], slots: dict[str, Slot]) -> dict[int, Tensor] | None:
-    """Each value by the id of the tensor that it replaces, which is the same for tied names."""
+def _to_swap(
+    given: dict[str, Tensor], slots: dict[str, Slot], tie_weights: bool
+) -> list[tuple[Slot, Tensor]] | None:
+    """Each slot that gets a value, with that value."""
+    # By the id of the tensor that it replaces, which is the same for tied names.
     values: dict[int, Tensor] = {}
     for name, value in given.items():
         known = name in slots and isinstance(value, Tensor)
         if not known or values.setdefault(id(slots[name][2]), value) is not value:
             return None
-    return values
+    chosen = slots.values() if tie_weights else [slots[name] for name in given]
+    return [(slot, values[id(slot[2])]) for slot in chosen if id(slot[2]) in values]
 
 
 def _call_swapped(
     module: nn.Module,
     parameters_and_buffers: dict[str, Tensor],
     slots: dict[str, Slot],
-    values: dict[int, Tensor],
+    swapped: list[tuple[Slot, Tensor]],
+    tie_weights: bool,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    swapped = [slot for slot in slots.values() if id(slot[2]) in values]
-    outer = swaps.begin(module, parameters_and_buffers, tie_weights=True)
+    outer = swaps.begin(module, parameters_and_buffers, tie_weights)
     try:
-        for table, key, original in swapped:
-            table[key] = values[id(original)]
+        for (table, key, _), value in swapped:
+            table[key] = value
         return module(*args, **kwargs)
     finally:
         swaps.end(outer)
@@ -104,5 +107,5 @@ def _call_swapped(
             table, key, _ = slots[name]
             if key in table:
                 parameters_and_buffers[name] = table[key]
-        for table, key, original in swapped:
+        for (table, key, original), _ in swapped:
             table[key] = original

@@ -26,8 +26,10 @@ def number_in(script, pattern):
 _RUNNER = "import runpy, sys; sys.path.append('examples'); runpy.run_path('examples/{}', run_name='__main__')"
 
 
-def test_the_ensemble_is_accurate_in_bfloat16():
-    assert number_in("train_ensemble.py", r"torchext .* ([\d.]+)% .*bfloat16") >= 95
+def test_the_ensemble_is_accurate_in_bfloat16(tmp_path):
+    printed = run("-c", _RUNNER.format("train_ensemble.py"), "--plot", tmp_path / "plot.png")
+    assert float(re.search(r"torchext .* ([\d.]+)% .*bfloat16", printed)[1]) >= 95
+    assert (tmp_path / "plot.png").stat().st_size > 0
 
 
 def test_gradient_norms_find_spoiled_labels():

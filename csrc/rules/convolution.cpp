@@ -1,5 +1,6 @@
 // A shared filter sees the batch as more images. A filter per example makes each example a group.
 #include <ATen/OpMathType.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/convolution_backward.h>
 
@@ -56,28 +57,6 @@ Tensor windows(const Geometry& geometry, Tensor input, SymIntArrayRef filter) {
   return input.movedim(dims_between(first + rank, input.dim()), dims_between(first, first + rank));
 }
 
-bool onednn_has(const char* question) {
-  const auto op = c10::Dispatcher::singleton().findSchema({question, ""});
-  Stack answer;
-  if (op) {
-    op->callBoxed(answer);
-  }
-  return op && answer.at(0).toBool();
-}
-
-// Where the CPU has no instructions for a low precision, torch runs the groups one by one through
-// a plain loop. The products and their sums are float32 there as well.
-bool prefers_widening(const Tensor& images, const Tensor& filters) {
-  const at::ScalarType dtype = filters.scalar_type();
-  if (!filters.is_cpu() || images.scalar_type() != dtype ||
-      (dtype != at::kBFloat16 && dtype != at::kHalf)) {
-    return false;
-  }
-  static const bool has_bfloat16 = onednn_has("mkldnn::_is_mkldnn_bf16_supported"),
-                    has_float16 = onednn_has("mkldnn::_is_mkldnn_fp16_supported");
-  return takes(Shortcut::kWidening, !(dtype == at::kHalf ? has_float16 : has_bfloat16));
-}
-
 // A network's first layer has few input channels, which leaves the kernels' vectors nearly empty.
 // With many filters for the same images, unfolding those once is quicker. A call that the kernel
 // might refuse is left to it.
@@ -116,10 +95,13 @@ Tensor product_with_windows(const Geometry& geometry, const Tensor& images, cons
   const int64_t rank = filters.dim() - 2;
   const at::ScalarType wide = at::toOpMathType(filters.scalar_type());
   const Tensor seen = windows(geometry, images.to(wide), filters.sym_sizes());
-  const Tensor patches = seen.flatten(2 + rank).flatten(1, 1 + rank);
-  const Tensor rows = filters.to(wide).flatten(1).expand({images.size(0), -1, -1});
-  const Tensor output =
-      bias.defined() ? bias.to(wide).unsqueeze(1).baddbmm(rows, patches) : rows.bmm(patches);
+  Tensor patches = seen.flatten(2 + rank).flatten(1, 1 + rank), rows = filters.to(wide).flatten(1);
+  if (bias.defined()) {
+    // As one more tap, which always sees 1, it takes no pass over the output or its gradient.
+    patches = at::constant_pad_nd(patches, {0, 0, 0, 1}, 1);
+    rows = at::cat({rows, bias.to(wide).unsqueeze(1)}, 1);
+  }
+  const Tensor output = rows.expand({images.size(0), -1, -1}).bmm(patches);
   return output.to(filters.scalar_type()).unflatten(2, seen.sizes().slice(2 + rank));
 }
 

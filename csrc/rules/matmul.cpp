@@ -104,6 +104,21 @@ Rule multiply_add(int64_t left, int64_t right) {
   };
 }
 
+// B,N,K x B,K,M, plus `self`.
+Tensor own_layers(const Call& call, const Operand& self, const Operand& rows, const Tensor& weight,
+                  const at::Scalar& beta, const at::Scalar& alpha) {
+  if (self.value.scalar_type() == weight.scalar_type() && prefers_widening(rows.value, weight)) {
+    return own_layers(call, {self.value.to(at::kFloat), self.batched},
+                      {rows.value.to(at::kFloat), rows.batched}, weight.to(at::kFloat), beta, alpha)
+        .to(weight.scalar_type());
+  }
+  const Tensor each = call.batched(rows);
+  if (self.rank() == 1 && prefers_transposing(each, weight)) {
+    return self.value.unsqueeze(-1).baddbmm(weight.mT(), each.mT(), beta, alpha).mT().contiguous();
+  }
+  return aligned(self, 2).baddbmm(each, weight, beta, alpha);
+}
+
 // The layer of every network, so it keeps its fused kernel where it can.
 void addmm(Call& call) {
   const Operand self = call.operand(0), a = call.operand(1), b = call.operand(2);
@@ -117,12 +132,7 @@ void addmm(Call& call) {
       return call.returns(split_out(rows, 0, call.batch_size));
     }
     if (b.batched && (a.batched || !may_need_gradient(a.value))) {
-      if (self.rank() == 1 && prefers_transposing(call.batched(a), b.value)) {
-        const Tensor columns =
-            self.value.unsqueeze(-1).baddbmm(b.value.mT(), call.batched(a).mT(), beta, alpha);
-        return call.returns(columns.mT().contiguous());
-      }
-      return call.returns(aligned(self, 2).baddbmm(call.batched(a), b.value, beta, alpha));
+      return call.returns(own_layers(call, self, a, b.value, beta, alpha));
     }
   }
   multiply_add(2, 2)(call);

@@ -10,7 +10,27 @@ bool names_dims(const std::string& name) {
   return name.starts_with("dim") && (name.size() <= 4 || name == "dimension");
 }
 
+bool onednn_has(const char* question) {
+  const auto op = c10::Dispatcher::singleton().findSchema({question, ""});
+  Stack answer;
+  if (op) {
+    op->callBoxed(answer);
+  }
+  return op && answer.at(0).toBool();
+}
+
 }  // namespace
+
+bool prefers_widening(const Tensor& input, const Tensor& weight) {
+  const at::ScalarType dtype = weight.scalar_type();
+  if (!weight.is_cpu() || input.scalar_type() != dtype ||
+      (dtype != at::kBFloat16 && dtype != at::kHalf)) {
+    return false;
+  }
+  static const bool has_bfloat16 = onednn_has("mkldnn::_is_mkldnn_bf16_supported"),
+                    has_float16 = onednn_has("mkldnn::_is_mkldnn_fp16_supported");
+  return takes(Shortcut::kWidening, !(dtype == at::kHalf ? has_float16 : has_bfloat16));
+}
 
 Tensor example_numbers(const Call& call, const Tensor& like, int64_t rank) {
   return pad_rank(at::arange(call.batch_size, like.options().dtype(at::kLong)), rank);

@@ -88,6 +88,11 @@ inline bool is_none_or_empty(const IValue& dims) {
   return dims.isNone() || (dims.isList() && dims.toListRef().empty());
 }
 
+// Whether a layer with a weight for each example should compute in float32, and round its result.
+// Where the CPU has no instructions for a low precision, torch runs a plain loop for each example,
+// whose products and sums are float32 as well.
+bool prefers_widening(const Tensor& input, const Tensor& weight);
+
 // Gives every tensor argument the batch dimension and their common shape.
 void broadcast_operands(Call& call);
 

@@ -1,5 +1,6 @@
 """Training under DDP and FSDP2. As a script, it is one rank and saves what it learned."""
 
+import itertools
 import sys
 from pathlib import Path
 
@@ -49,6 +50,45 @@ def sharded(model):
     return model
 
 
+# Adam steps all members together, and Adafactor each apart.
+OPTIMIZERS = {"Adam": torch.optim.Adam, "Adafactor": torch.optim.Adafactor}
+RATES = [0.1, 0.01, 0.03]
+
+
+def members():
+    """Three, so that the shards differ in size. Each has a parameter of its own at the root."""
+    torch.manual_seed(0)
+    made = [nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2)) for _ in RATES]
+    for member in made:
+        member.shift = nn.Parameter(torch.randn(2))
+        member.register_forward_hook(lambda module, _, output: output + module.shift)
+    return [member.double() for member in made]
+
+
+def train_clipped(model, optimizer, clip, shards):
+    data, norms = torch.Generator().manual_seed(1), []
+    for _ in range(3):
+        x = torch.randn(2, 6, 4, generator=data).double()
+        optimizer.zero_grad()
+        for shard in shards:
+            (model(x[shard]).sin().sum() / len(shards)).backward()
+        norms.append(clip(1.0))
+        optimizer.step()
+    return torch.stack(norms, -1)
+
+
+def train_ensembles(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.init_device_mesh("cpu", (2,))
+    wrappers = {"ddp": DistributedDataParallel, "fsdp": lambda x: fully_shard(x, mesh=mesh)}
+    for (name, wrap), rule in itertools.product(wrappers.items(), OPTIMIZERS):
+        model = wrap(ensemble := torchext.Ensemble(members()))
+        optimizer = ensemble.optimizer(OPTIMIZERS[rule], lr=RATES)
+        norms = train_clipped(model, optimizer, ensemble.clip_grad_norm_, [rank])
+        yield (name, rule), list(zip(norms, (member.state_dict() for member in ensemble)))
+
+
 def main(folder):
     dist.init_process_group("gloo")
     rank, results = dist.get_rank(), {}
@@ -62,6 +102,7 @@ def main(folder):
                 key: value.full_tensor() if name == "fsdp" else value
                 for key, value in model.state_dict().items()
             }
+    results.update(train_ensembles(rank))
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 

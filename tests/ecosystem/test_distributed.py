@@ -6,6 +6,7 @@ import runpy
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,18 @@ def test_training_matches_one_process(trained, wrapper, span):
     ranks.train(model, lambda: torch.autocast("cpu", torch.bfloat16, cache_enabled=False), [0, 1])
     for results in trained:
         assert_close(results[wrapper, span], dict(model.state_dict()))
+
+
+@pytest.mark.parametrize("rule", ranks.OPTIMIZERS)
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_an_ensemble_matches_its_members(trained, wrapper, rule):
+    expected = []
+    for member, rate in zip(ranks.members(), ranks.RATES):
+        optimizer = ranks.OPTIMIZERS[rule](member.parameters(), lr=rate)
+        clip = partial(torch.nn.utils.clip_grad_norm_, list(member.parameters()))
+        expected.append((ranks.train_clipped(member, optimizer, clip, [0, 1]), member.state_dict()))
+    for results in trained:
+        assert_close(results[wrapper, rule], expected)
 
 
 def test_the_sharded_ensemble_matches_members_trained_alone(monkeypatch):

@@ -30,6 +30,7 @@ CALLS = {
     "one of two tied names": ({"second.weight": W}, {}),
     "both tied names": ({"first.weight": W, "second.weight": W}, {}),
     "untied": ({"first.weight": W, "second.weight": V}, {"tie_weights": False}),
+    "one name, untied": ({"second.weight": W}, {"tie_weights": False}),
     "a buffer that is assigned": ({"calls": torch.tensor(5.0)}, {}),
     "several dicts": (({"first.bias": B}, {"calls": torch.tensor(5.0)}), {}),
     "a plain attribute": ({"scale": torch.tensor(2.0)}, {}),

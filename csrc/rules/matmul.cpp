@@ -113,6 +113,11 @@ Tensor own_layers(const Call& call, const Operand& self, const Operand& rows, co
         .to(weight.scalar_type());
   }
   const Tensor each = call.batched(rows);
+  if (call.batch_size.maybe_as_int() == 1) {
+    // A chunk of one. The backward of `addmm` suits itself to the weight's layout.
+    const Tensor addend = self.batched ? self.value.squeeze(0) : self.value;
+    return addend.addmm(each.squeeze(0), weight.squeeze(0), beta, alpha).unsqueeze(0);
+  }
   if (self.rank() == 1 && prefers_transposing(each, weight)) {
     return self.value.unsqueeze(-1).baddbmm(weight.mT(), each.mT(), beta, alpha).mT().contiguous();
   }

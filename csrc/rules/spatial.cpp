@@ -7,7 +7,9 @@ namespace {
 // Pooling treats all planes alike, so any number that divides them can serve as the channels.
 SymInt widest_channels(const Tensor& images) {
   const auto planes = (images.sym_size(0) * images.sym_size(1)).maybe_as_int();
-  const int64_t dividing = std::gcd(planes.value_or(1), 32);
+  // The copy reads that many planes at once, and large ones evict each other from the cache.
+  const bool large = images.sym_size(2) * images.sym_size(3) >= 1024;
+  const int64_t dividing = std::gcd(planes.value_or(1), large ? 16 : 32);
   return dividing >= 16 || images.sym_size(1) < dividing ? dividing : images.sym_size(1);
 }
 

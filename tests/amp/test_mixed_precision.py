@@ -108,7 +108,10 @@ def test_mistakes():
         message_of(mixed_precision, Model(), "cpu"),
         message_of(mixed_precision, Model(), policy="float32"),
     ]
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 TypeError: mixed_precision: module must be a torch.nn.Module, not <built-in function print>
 ValueError: mixed_precision: dtype must be torch.bfloat16 or torch.float16, not 'cpu'
-TypeError: mixed_precision: policy must be a torchext.amp.Policy, not 'float32'""")
+TypeError: mixed_precision: policy must be a torchext.amp.Policy, not 'float32'""",
+    )

@@ -124,6 +124,17 @@ def test_ensemble(build, training, no_loop):
         assert_close({k: p.grad[i] for k, p in params.items()}, grads)
 
 
+@pytest.mark.parametrize("chunk_size", [None, 2])
+def test_an_ensemble_of_language_models(chunk_size, no_loop):
+    members, tokens = [gpt2().double().eval() for _ in range(3)], torch.randint(32, (2, 6))
+    ensemble = torchext.Ensemble(members, chunk_size=chunk_size)
+    ensemble(tokens).logits.sin().sum().backward()
+    for member in members:
+        member(tokens).logits.sin().sum().backward()
+    for name, param in ensemble.named_parameters():
+        assert_close(param.grad, torch.stack([m.get_parameter(name).grad for m in members]))
+
+
 @pytest.mark.parametrize("build", [resnet, vit])
 def test_autocast_equals_torchs(build):
     model, images, labels = build().eval(), torch.randn(2, 3, 16, 16), torch.arange(2)

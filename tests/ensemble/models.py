@@ -114,10 +114,10 @@ class Branching(Layer):
 class Checkpointed(Layer):
     def __init__(self):
         super().__init__()
-        self.shift = torch.randn(4)
+        self.shift, self.scales = torch.randn(4), [torch.randn(4)]
 
     def block(self, x):
-        return (self.linear(x) + self.shift).sin()
+        return (self.linear(x) * self.scales[0] + self.shift).sin()
 
     def forward(self, x):
         return checkpoint(self.block, x, use_reentrant=False)

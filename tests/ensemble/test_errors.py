@@ -82,6 +82,7 @@ def test_equal_settings_need_not_be_one_object():
         def __init__(self):
             super().__init__(2, 2)
             self.act, self.method = scaling(2), self.shifted
+            self.handle = self.register_forward_hook(lambda module, args, y: -y)
             self.partial = functools.partial(self.shifted, times=3)
             self.config = types.SimpleNamespace(table=np.arange(3), limit=float("nan"), me=self)
 
@@ -129,6 +130,9 @@ def test_arguments():
         message_of(ensemble, torch.ones(5, 2)),
         message_of(ensemble, input=torch.ones(())),
         message_of(Ensemble(members, (0, None)), torch.ones(3, 2)),
+        message_of(setattr, ensemble, "head", layer()),
+        message_of(setattr, ensemble, "scale", nn.Parameter(torch.ones(3))),
+        message_of(ensemble.register_buffer, "votes", torch.ones(3)),
         message_of(ensemble.__getitem__, 3),
         message_of(ensemble.__getitem__, slice(2)),
         message_of(ensemble.clip_grad_norm_, -1),
@@ -149,6 +153,9 @@ ValueError: Ensemble: chunk_size must be a positive int or None, not 0
 ValueError: Ensemble: args[0] is a float32 tensor of shape [5, 2], but in_dims asks for one entry for each of 3 members along its dimension 0. Use None in in_dims for what all members share.
 ValueError: Ensemble: kwargs['input'] is a float32 tensor of shape [], but in_dims asks for one entry for each of 3 members along its dimension 0. Use None in in_dims for what all members share.
 ValueError: Ensemble: in_dims has 2 entries, but describes 1. It must mirror the positional arguments, with an int or None for each tensor or container.
+ValueError: Ensemble: cannot add head, which the members do not have. Add it to each member first, or to a module that holds the ensemble.
+ValueError: Ensemble: cannot add scale, which the members do not have. Add it to each member first, or to a module that holds the ensemble.
+ValueError: Ensemble: cannot add votes, which the members do not have. Add it to each member first, or to a module that holds the ensemble.
 IndexError: Ensemble: there is no member 3 among 3
 TypeError: Ensemble: an index must be an int, not slice(None, 2, None). For several members, write Ensemble([ensemble[i] for i in chosen]).
 ValueError: Ensemble.clip_grad_norm_: max_norm must be a number that is not negative, or a list of those, not -1

@@ -71,19 +71,19 @@ class Call:
         module = self.modules[prefix]
         return module._buffers if key in module._buffers else vars(module), key
 
-    def begin(self, own: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Starts a run on some of the members. Returns what to give to `functional_call`."""
+    def begin(self, own: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Starts a run. Returns the tensors to swap in, and the containers that it has set."""
         if self._has_run:
             self.restore()
         self._has_run = True
-        given = {}
+        given, containers = {}, {}
         for name, value in (self._parameters | self._variables).items():
             if isinstance(value, Tensor):
                 given[name] = own[self._labels[id(value)]]
             else:
                 table, key = self._place(name)
-                table[key] = self._own(value, own)
-        return given
+                table[key] = containers[name] = self._own(value, own)
+        return given, containers
 
     def end(self, own: dict[str, Tensor], after: dict[str, Any], output: Any) -> Any:
         """What the run returns: the output, and the values that `keep` needs stacked."""

@@ -2,7 +2,7 @@
 
 import reprlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import type_before_parametrizations
+from torch.utils.hooks import RemovableHandle
 
 from torchext import _errors
 from torchext.ensemble import state
@@ -160,7 +161,8 @@ class _Comparison:
             return a is b or (isinstance(b, _ATOMS) and bool(a == b or (a != a and b != b)))
         if type(a) is not type(b) or isinstance(a, type | ModuleType):
             return a is b
-        if (id(a), id(b)) in self._seen:
+        # A handle holds the number of a hook, and the hooks themselves are compared.
+        if (id(a), id(b)) in self._seen or isinstance(a, RemovableHandle):
             return True
         self._seen[id(a), id(b)] = a, b
         if isinstance(a, Tensor):
@@ -224,7 +226,7 @@ def _differences_of_names(
             yield name, found, wanted
 
 
-def _ties(parts: dict[str, Any], order: Sequence[str] | dict[str, Any]) -> dict[str, str]:
+def _ties(parts: dict[str, Any], order: Iterable[str]) -> dict[str, str]:
     """For each name, the first name of the same object."""
     first: dict[int, str] = {}
     return {name: first.setdefault(id(parts[name]), name) for name in order}

@@ -1,7 +1,8 @@
 """The module."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, Self
 
 import torch
@@ -175,7 +176,12 @@ class Ensemble(nn.Module):
         return self
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
-        self._stacked._apply(fn) if recurse else super()._apply(fn, recurse)
+        if not recurse:
+            return super()._apply(fn, recurse)
+        # After a move, an RNN would pack its weights for cuDNN as if they were one member's.
+        packs = any(isinstance(module, nn.RNNBase) for module in self._stacked.modules())
+        with torch.backends.cudnn.flags(enabled=False) if packs else contextlib.nullcontext():
+            self._stacked._apply(fn)
         return self
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -201,7 +207,30 @@ class Ensemble(nn.Module):
         return vars(self._stacked)[name] if self._is_members(name) else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module):
+            self._check_exists(name, self._modules)
         if self._is_members(name) or (name == "training" and "_stacked" in vars(self)):
             setattr(self._stacked, name, value)
         if not self._is_members(name):
             super().__setattr__(name, value)
+
+    # Whatever were added would become part of every member.
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._check_exists(name, self._modules)
+        super().add_module(name, module)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        self._check_exists(name, self._parameters)
+        super().register_parameter(name, param)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        self._check_exists(name, self._buffers)
+        super().register_buffer(name, tensor, persistent)
+
+    def _check_exists(self, name: str, table: Container[str]) -> None:
+        if name not in table:
+            raise _errors.ValueError(
+                f"Ensemble: cannot add {name}, which the members do not have. Add it to each "
+                "member first, or to a module that holds the ensemble."
+            )

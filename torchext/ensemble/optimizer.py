@@ -128,10 +128,7 @@ class EnsembleOptimizer(Optimizer):
         if not differs:
             return merged
         # A tensor of another dtype would round the settings.
-        plain = all(
-            p.dtype in (torch.float32, torch.float64) and (p.grad is None or not p.grad.is_sparse)
-            for p in params
-        )
+        plain = all(p.dtype in (torch.float32, torch.float64) for p in params)
         needs_numbers = merged.get("fused") or merged.get("capturable")
         return merged | {"foreach": False} if plain and not needs_numbers else None
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from torchext.transforms.value import trees
 
-# What every module has: its tables, its hooks and its mode.
-MODULE_FIELDS = frozenset(vars(nn.Module()))
+# What every module has: its tables, its hooks, its mode, and what `compile` leaves and copies drop.
+MODULE_FIELDS = frozenset([*vars(nn.Module()), "_compiled_call_impl"])
 # torch's RNNs rebuild these from their parameters whenever those have changed.
 _RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
 

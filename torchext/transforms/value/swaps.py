@@ -16,7 +16,8 @@ from torchext._native import C
 
 class Swap(NamedTuple):
     module: nn.Module
-    tensors: dict[str, Tensor]
+    # An ensemble also swaps plain attributes that are containers of tensors.
+    tensors: dict[str, Any]
     tie_weights: bool
     # How many saved-tensor hooks were in force, which tells the checkpoints that it lies inside.
     hook_count: int
@@ -31,7 +32,7 @@ Swaps = tuple[Swap, ...]
 _running = C.Carried("torchext.swaps")
 
 
-def begin(module: nn.Module, tensors: dict[str, Tensor], tie_weights: bool) -> Swaps | None:
+def begin(module: nn.Module, tensors: dict[str, Any], tie_weights: bool) -> Swaps | None:
     """Records a call. Returns what to give to `end`."""
     outer: Swaps | None = _running.get()
     swap = Swap(module, tensors, tie_weights, C.saved_tensor_hook_count(), [])
@@ -52,9 +53,14 @@ def again(swaps: Sequence[Swap]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for module, tensors, tied, *_ in swaps:
             stack.callback(end, begin(module, tensors, tied))
+            plain = {name: x for name, x in tensors.items() if x is None or isinstance(x, Tensor)}
             stack.enter_context(
-                stateless._reparametrize_module(module, dict(tensors), tied, stack_weights=True)
+                stateless._reparametrize_module(module, plain, tied, stack_weights=True)
             )
+            for name in tensors.keys() - plain.keys():
+                prefix, _, key = name.rpartition(".")
+                slot = vars(module.get_submodule(prefix)), key, tensors[name]
+                stack.enter_context(filled([slot]))
         yield
 
 

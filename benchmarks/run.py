@@ -14,6 +14,7 @@ for _more in (
     "language_model",
     "clipping",
     "statistics_of_gradients",
+    "ensembles",
     "compiled",
     "sizes",
 ):

@@ -26,7 +26,7 @@ PYTHON_PARTS = [
     {"transforms/batching"},
     {"transforms/autograd"},
     {"transforms"},
-    {"transforms/hooks", "rules", "debug"},
+    {"transforms/hooks", "rules", "debug", "ensemble"},
     # Code that Dynamo traces reaches up to `compiling`, by a plain `import` that runs nowhere else.
     {"_callbacks", "compiling"},
 ]

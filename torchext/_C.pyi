@@ -196,6 +196,10 @@ class Shortcut(_Enum):
     deferral: ClassVar[Shortcut]
     unfolding: ClassVar[Shortcut]
     channels_last: ClassVar[Shortcut]
+    widening: ClassVar[Shortcut]
+    transposed_product: ClassVar[Shortcut]
+    member_chunks: ClassVar[Shortcut]
+    stacked_step: ClassVar[Shortcut]
     lstm_backward: ClassVar[Shortcut]
     functional_call: ClassVar[Shortcut]
 

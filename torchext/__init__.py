@@ -12,6 +12,7 @@ from torchext.autograd_fallback import (
 )
 from torchext.debug.explain import explain
 from torchext.debug.levels import unwrap as debug_unwrap
+from torchext.ensemble.module import Ensemble
 from torchext.lazy import lazy, realize_all
 from torchext.rules.registry import register_vmap
 from torchext.transforms.batching.loops import loop_fallback
@@ -27,6 +28,7 @@ from torchext.transforms.reverse import grad, grad_and_value, vjp
 from torchext.transforms.vmap import vmap
 
 __all__ = [
+    "Ensemble",
     "ExampleGrads",
     "amp",
     "autocast",

@@ -4,6 +4,18 @@
 namespace torchext::rules {
 namespace {
 
+// A layer multiplies by its transposed weight. Unlike `mm`, `bmm` then gives that a gradient which
+// must be copied into the weight's layout. With few rows it is cheaper to transpose those.
+bool prefers_transposing(const Tensor& rows, const Tensor& weight) {
+  if (!may_need_gradient(weight) || weight.unsafeGetTensorImpl()->has_symbolic_sizes_strides() ||
+      rows.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || weight.stride(1) != 1 ||
+      weight.size(1) != rows.size(2)) {
+    return false;
+  }
+  const int64_t count = rows.size(1), in = weight.size(1), out = weight.size(2);
+  return takes(Shortcut::kTransposedProduct, 2 * count * (in + out) < in * out);
+}
+
 // ...,N,K x ...,K,M, where `...` is empty or one dimension.
 Tensor product(const Call& call, const Operand& a, const Operand& b) {
   if (!a.batched && !b.batched) {
@@ -18,6 +30,9 @@ Tensor product(const Call& call, const Operand& a, const Operand& b) {
     // An outer product, as in the per-example gradient of a linear layer. Its layout follows the
     // operands', so fix it: a product of matrices is contiguous.
     return a.value.contiguous().mul(b.value.contiguous()).contiguous();
+  }
+  if (b.batched && rank == 2 && prefers_transposing(call.batched(a), b.value)) {
+    return b.value.mT().bmm(call.batched(a).mT()).mT().contiguous();
   }
   if (a.batched && b.batched) {
     return rank == 2
@@ -89,6 +104,26 @@ Rule multiply_add(int64_t left, int64_t right) {
   };
 }
 
+// B,N,K x B,K,M, plus `self`.
+Tensor own_layers(const Call& call, const Operand& self, const Operand& rows, const Tensor& weight,
+                  const at::Scalar& beta, const at::Scalar& alpha) {
+  if (self.value.scalar_type() == weight.scalar_type() && prefers_widening(rows.value, weight)) {
+    return own_layers(call, {self.value.to(at::kFloat), self.batched},
+                      {rows.value.to(at::kFloat), rows.batched}, weight.to(at::kFloat), beta, alpha)
+        .to(weight.scalar_type());
+  }
+  const Tensor each = call.batched(rows);
+  if (call.batch_size.maybe_as_int() == 1) {
+    // A chunk of one. The backward of `addmm` suits itself to the weight's layout.
+    const Tensor addend = self.batched ? self.value.squeeze(0) : self.value;
+    return addend.addmm(each.squeeze(0), weight.squeeze(0), beta, alpha).unsqueeze(0);
+  }
+  if (self.rank() == 1 && prefers_transposing(each, weight)) {
+    return self.value.unsqueeze(-1).baddbmm(weight.mT(), each.mT(), beta, alpha).mT().contiguous();
+  }
+  return aligned(self, 2).baddbmm(each, weight, beta, alpha);
+}
+
 // The layer of every network, so it keeps its fused kernel where it can.
 void addmm(Call& call) {
   const Operand self = call.operand(0), a = call.operand(1), b = call.operand(2);
@@ -102,7 +137,7 @@ void addmm(Call& call) {
       return call.returns(split_out(rows, 0, call.batch_size));
     }
     if (b.batched && (a.batched || !may_need_gradient(a.value))) {
-      return call.returns(aligned(self, 2).baddbmm(call.batched(a), b.value, beta, alpha));
+      return call.returns(own_layers(call, self, a, b.value, beta, alpha));
     }
   }
   multiply_add(2, 2)(call);

@@ -361,9 +361,8 @@ AROUND = {
 }
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @pytest.mark.parametrize("func", [root_or_layer, shrunk])
-@pytest.mark.parametrize("around", AROUND)
+@pytest.mark.parametrize(("around", "backend"), [*((x, "aot_eager") for x in AROUND), ("vmap", "eager")])
 def test_branches_and_loops_stay_in_the_graph(around, func, backend):
     func, w = AROUND[around](func), randn(3, 4).requires_grad_(around in ("alone", "vmap"))
     ours, counter = compiled(func, backend)

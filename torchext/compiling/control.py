@@ -86,6 +86,11 @@ def _has_values(values: Sequence[Any]) -> bool:
     return not any(is_fake(C.innermost(x)) for x in values if isinstance(x, Tensor))
 
 
+def _bound(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A backward pass runs it again, after any autocast region has ended."""
+    return bind(function) if torch._C._is_any_autocast_enabled() else function
+
+
 @dynamo.intrinsic
 def cond(pred: Variable, true_fn: Variable, false_fn: Variable, operands: Variable) -> Variable:
     containers = Containers()
@@ -98,8 +103,7 @@ def cond(pred: Variable, true_fn: Variable, false_fn: Variable, operands: Variab
     def run(pred: Tensor, *values: Any) -> Any:
         if _has_values([pred]):
             return build(iter(control.cond(pred, *sides, values)))
-        # A backward pass runs them again, after any autocast region has ended.
-        bound = tuple(map(bind, sides))
+        bound = tuple(map(_bound, sides))
         return build(iter(primitives.Branch.apply(bound, pred.reshape(()).bool(), *values)))
 
     return add_call("cond", run, [pred.as_proxy(), *captured], containers)
@@ -121,7 +125,7 @@ def while_loop(cond_fn: Variable, body_fn: Variable, carried: Variable) -> Varia
 
     def run(*values: Any) -> Any:
         if not _has_values(values):
-            loop = bind(goes_on), bind(run_step), count
+            loop = _bound(goes_on), _bound(run_step), count
             return build(iter(primitives.Loop.apply(loop, *values)))
         rest = values[count:]
         final = control.while_loop(

@@ -15,8 +15,10 @@ from torch._higher_order_ops.cond import cond_op
 from torch._higher_order_ops.while_loop import while_loop_op
 from torch.autograd import Function
 
+from torchext._native import C
 from torchext.transforms.forward import jvp
 from torchext.transforms.reverse import vjp
+from torchext.transforms.value import trees
 from torchext.transforms.value.base import is_differentiable
 from torchext.transforms.vmap import vmap
 
@@ -49,7 +51,7 @@ class Branch(_Primitive):
 
     @staticmethod
     def forward(sides: tuple[Flat, Flat], pred: Tensor, *operands: Any) -> Any:
-        return tuple(cond_op(pred, *map(_with_own_results, sides), _own(operands)))
+        return _below_every_level(partial(_run_branch, sides), pred, *operands)
 
     @staticmethod
     def vmap(_: Any, in_dims: Dims, sides: tuple[Flat, Flat], pred: Tensor, *operands: Any) -> Any:
@@ -100,11 +102,7 @@ class Loop(_Primitive):
 
     @staticmethod
     def forward(loop: tuple[Flat, Flat, int], *operands: Any) -> Any:
-        test, step, count = loop
-        own = _own(operands)
-        run = partial(while_loop_op, lambda *x: test(*x).clone(), _with_own_results(step))
-        # torch's derivative takes a step even if the loop does not.
-        return tuple(run(own[:count], own[count:]))
+        return _below_every_level(partial(_run_loop, *loop), *operands)
 
     @staticmethod
     def vmap(info: Any, in_dims: Dims, loop: tuple[Flat, Flat, int], *operands: Any) -> Any:
@@ -148,14 +146,20 @@ class _LoopGradient(_Primitive):
     @staticmethod
     def forward(task: Any, *values: Any) -> Any:
         loop, wanted, varying = task
-        operands, seeds = values[: -len(varying)], values[-len(varying) :]
-        # torch follows no carried value that starts out without a gradient.
-        floating = _floating(operands)
-        with torch.enable_grad():
-            leaves = [x.detach().requires_grad_() for x in _at(operands, floating)]
-            operands = _replaced(operands, floating, leaves)
-            results = _at(Loop.forward(loop, *operands), varying)
-        return torch.autograd.grad(results, _at(operands, wanted), seeds, materialize_grads=True)
+
+        def run(*values: Any) -> Any:
+            operands, seeds = values[: -len(varying)], values[-len(varying) :]
+            # torch follows no carried value that starts out without a gradient.
+            floating = _floating(operands)
+            with torch.enable_grad():
+                leaves = [x.detach().requires_grad_() for x in _at(operands, floating)]
+                operands = _replaced(operands, floating, leaves)
+                first = torch.ones((), dtype=torch.bool, device=seeds[0].device)
+                results = _at(_run_loop(*_at_least_once(*loop), first, *operands)[1:], varying)
+            inputs = _at(operands, wanted)
+            return torch.autograd.grad(results, inputs, seeds, materialize_grads=True)
+
+        return _below_every_level(run, *values)
 
     @staticmethod
     def vmap(info: Any, in_dims: Dims, task: Any, *values: Any) -> Any:
@@ -165,6 +169,42 @@ class _LoopGradient(_Primitive):
         own = {*range(loop[2]), *wanted, *range(count, len(values))}
         batched, dims = _batched(values, in_dims[1:], own, info.batch_size)
         return _LoopGradient.apply((_mapped(loop, dims[:count]), wanted, varying), *batched), 0
+
+
+def _below_every_level(function: Flat, *values: Any) -> Any:
+    """For a `forward`, in which nothing is batched and no level records."""
+    frame = C.current_frame()
+    while frame is not None:
+        values = tuple(frame.level.peel(x)[0] if isinstance(x, Tensor) else x for x in values)
+        frame = frame.parent
+
+    def run() -> Any:
+        with torch._C._PreserveDispatchKeyGuard():
+            # Our front would take torch's operator for the user's, and read its predicate.
+            torch._C._dispatch_tls_set_dispatch_key_included(C.FRONT_KEY, False)
+            return function(*values)
+
+    values = trees.map_tensors(C.without_ended_levels, values)
+    return C.run_in_frame(None, run, ())
+
+
+def _run_branch(sides: tuple[Flat, Flat], pred: Tensor, *operands: Any) -> tuple[Tensor, ...]:
+    return tuple(cond_op(pred, *map(_with_own_results, sides), _own(operands)))
+
+
+def _run_loop(test: Flat, step: Flat, count: int, *operands: Any) -> tuple[Tensor, ...]:
+    own, functions = _own(operands), (lambda *x: test(*x).clone(), _with_own_results(step))
+    return tuple(while_loop_op(*functions, own[:count], own[count:]))
+
+
+def _at_least_once(test: Flat, step: Flat, count: int) -> tuple[Flat, Flat, int]:
+    """torch's derivative takes one step even where the loop takes none. It must change nothing."""
+    sides = step, lambda *values: values[:count]
+
+    def guarded_step(first: Tensor, *values: Any) -> Any:
+        return torch.zeros_like(first), *Branch.apply(sides, test(*values), *values)
+
+    return lambda first, *values: first | test(*values), guarded_step, count + 1
 
 
 def _mapped(loop: tuple[Flat, Flat, int], dims: Dims) -> tuple[Flat, Flat, int]:

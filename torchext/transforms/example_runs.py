@@ -13,7 +13,7 @@ from torchext._native import C
 from torchext._scopes import check_choice
 from torchext.transforms.autograd import uses
 from torchext.transforms.autograd.recomputed import Replay, may_postpone
-from torchext.transforms.batching import loops, regroup
+from torchext.transforms.batching import loops, ragged, regroup
 from torchext.transforms.batching.batch import Outputs
 from torchext.transforms.batching.joining import Examples, Results
 from torchext.transforms.factors import deferral
@@ -125,10 +125,15 @@ class ExampleRun:
         self._gradient.create_graph = False if replay else None
         parts = _Parts(self, consume, in_instalments, replay)
         mapped = [x for x, dim in zip(batch.leaves, batch.dims) if dim is not None]
-        chunks = regroup.run_into(parts, batch, self._owner._chunk_size, self._is_lean)
+        if batch.is_ragged:
+            chunks = ragged.run_into(parts, batch)
+        else:
+            chunks = regroup.run_into(parts, batch, self._owner._chunk_size, self._is_lean)
         with copying_on_write(mapped):
             for _ in chunks:
-                parts.hand_over()
+                if in_instalments:
+                    parts.hand_over()
+            parts.hand_over()
         if self.params and not parts.any_used:
             _call_site.warn_at(
                 f"{self._owner._name}: the loss does not depend on any tensor in "

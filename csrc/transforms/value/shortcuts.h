@@ -19,6 +19,10 @@ enum class Shortcut {
   kDeferral,
   kUnfolding,
   kChannelsLast,
+  kWidening,
+  kTransposedProduct,
+  kMemberChunks,
+  kStackedStep,
   kLstmBackward,
   kFunctionalCall,
   kCount

@@ -48,9 +48,11 @@ def run(batch: Batch) -> Any:
     return joined.placed()
 
 
-def run_each(batch: Batch) -> Iterator[Any]:
-    """The result for each example in turn, as a batch of one."""
-    return (outputs.placed() for outputs in _examples(batch))
+def run_into(results: Results, batch: Batch) -> Iterator[None]:
+    """Adds each example's outputs to `results`, as a batch of one, and pauses after each."""
+    for example, outputs in enumerate(_examples(batch)):
+        results.add([example], outputs)
+        yield
 
 
 def _examples(batch: Batch) -> Iterator[Outputs]:

@@ -24,6 +24,9 @@ T = TypeVar("T")
 class Intermediate:
     """A transform's result that is no tensor. In a graph it passes from one node to the next."""
 
+    # Only while Dynamo traces, when it has no other attribute.
+    _in_graph: Any
+
 
 def is_compiled() -> bool:
     """Whether Dynamo is tracing the caller, and `compiling/` can take over."""

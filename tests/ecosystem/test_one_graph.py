@@ -184,9 +184,9 @@ def test_any_batch_size_compiles_once(name):
     assert len(counts) == 1
 
 
-def per_sample(model):
+def per_sample(model, functional_call):
     def loss(params, x):
-        output = torchext.functional_call(model, params, x[None])
+        output = functional_call(model, params, x[None])
         return (output[0] if isinstance(output, tuple) else output).sin().sum()
 
     return vmap(grad(loss), (None, 0))
@@ -211,12 +211,42 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
-def test_models(make):
-    model, xs = make()
+@pytest.mark.parametrize(
+    ("name", "library"), [*((x, torchext) for x in MODELS), ("tied", torch.func)]
+)
+def test_models(name, library):
+    model, xs = MODELS[name]()
     before = list(model.double().parameters())
-    check(per_sample(model), parameters_of(model), xs)
+    check(per_sample(model, library.functional_call), parameters_of(model), xs)
     assert list(map(id, model.parameters())) == list(map(id, before))
+
+
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x):
+        self.total = self.total + self.bias.detach().sum()
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("in_dims", [None, 0])
+@pytest.mark.parametrize(
+    ("make", "fullgraph"),
+    [(lambda: nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)), True), (Counting, False)],
+    ids=["one graph", "assigns a buffer"],
+)
+def test_an_ensemble(make, fullgraph, in_dims):
+    members, x = (
+        [make().double() for _ in range(2)],
+        randn(5, 4) if in_dims is None else randn(2, 5, 4),
+    )
+    ours, eager = torchext.Ensemble(members, in_dims), torchext.Ensemble(members, in_dims)
+    for call in (compiled(ours, fullgraph=fullgraph)[0], eager) * 2:
+        call(x).sin().sum().backward()
+    assert_close(ours.state_dict(), eager.state_dict())
+    assert_close(*([p.grad for p in each.parameters()] for each in (ours, eager)))
 
 
 def test_what_is_captured_is_never_baked_in():
@@ -362,7 +392,9 @@ AROUND = {
 
 
 @pytest.mark.parametrize("func", [root_or_layer, shrunk])
-@pytest.mark.parametrize(("around", "backend"), [*((x, "aot_eager") for x in AROUND), ("vmap", "eager")])
+@pytest.mark.parametrize(
+    ("around", "backend"), [*((x, "aot_eager") for x in AROUND), ("vmap", "eager")]
+)
 def test_branches_and_loops_stay_in_the_graph(around, func, backend):
     func, w = AROUND[around](func), randn(3, 4).requires_grad_(around in ("alone", "vmap"))
     ours, counter = compiled(func, backend)
@@ -411,6 +443,19 @@ def test_regions_inside_compiled_code():
 
     check(step, torch.randn(3, 4), torch.randn(5, 4))
     assert not torch.is_autocast_enabled("cpu")
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_modules_with_a_precision_of_their_own(breaks):
+    class Head(nn.Linear):
+        def forward(self, x):
+            if breaks:
+                torch._dynamo.graph_break()
+            return super().forward(x)
+
+    layers = nn.Linear(4, 4), torchext.amp.keep_float32(Head(4, 4)), nn.Linear(4, 4)
+    model = torchext.amp.mixed_precision(nn.Sequential(*layers))
+    check(model, torch.randn(5, 4), fullgraph=not breaks)
 
 
 def test_a_graph_break_inside_a_region():

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_any, tree_leaves, tree_map
 
 from torchext import _errors
-from torchext._compiler import never_compiled
+from torchext._compiler import is_compiled, never_compiled, only_inlined
+from torchext._scopes import Scope
 from torchext.amp import tables
 from torchext.amp.policy import Policy
-from torchext.amp.region import autocast, flip_switches, read_switches
+from torchext.amp.region import Switches, autocast, flip_switches, read_switches
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -121,19 +122,45 @@ def keep_float32(module: M) -> M:
     return module
 
 
-@never_compiled
+class _SwitchedOff(Scope):
+    _fits_in_graphs = True
+
+    def __init__(self, switches: Switches) -> None:
+        self._switches = switches
+
+    def _apply(self) -> Callable[[], object]:
+        return flip_switches(self._switches)
+
+
+@only_inlined
 def _switch_off(module: nn.Module, args: Any, kwargs: Any) -> Any:
     switches = read_switches()
     casting = {device: (False, dtype) for device, (enabled, dtype) in switches.items() if enabled}
-    _thread.__dict__.setdefault("running", []).append((module, flip_switches(casting)))
+    if is_compiled():
+        _SwitchedOff(casting).__enter__()
+    else:
+        _flip_for(module, casting)
     if not casting:
         return None
     named = {name: _widened(value, casting) for name, value in kwargs.items()}
     return tuple(_widened(value, casting) for value in args), named
 
 
-@never_compiled
+@only_inlined
 def _switch_back(module: nn.Module, args: Any, output: Any) -> None:
+    if is_compiled():
+        _SwitchedOff({}).__exit__()
+    else:
+        _flip_back(module)
+
+
+@never_compiled
+def _flip_for(module: nn.Module, switches: Switches) -> None:
+    _thread.__dict__.setdefault("running", []).append((module, flip_switches(switches)))
+
+
+@never_compiled
+def _flip_back(module: nn.Module) -> None:
     # This also runs when an earlier hook raised, before `_switch_off` had its turn.
     running = getattr(_thread, "running", None)
     if running and running[-1][0] is module:

@@ -11,7 +11,8 @@ code of its own here. Whatever fails on the way is a graph break, and runs eager
 
     dynamo          all that is used of Dynamo's internals
     values          between Dynamo's variables and real containers of fake tensors
-    transforms      a transform as a node; `functional_call` and `autograd.Function` inside one
+    transforms      a transform as a node, and an `autograd.Function` inside one
+    modules         `functional_call` inside one
     regions         autocast as a pair of nodes
     export          a transform under `torch.export`, with Dynamo or without
     control         `cond` and `while_loop` as nodes, which run `primitives`

@@ -14,7 +14,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import exc, utils, variables
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder, wrap_fx_proxy
-from torch._dynamo.variables.higher_order_ops import speculate_subgraph
+from torch._dynamo.variables.higher_order_ops import FunctionalCallVariable, speculate_subgraph
 from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar
 from torch.types import py_sym_types
 
@@ -48,8 +48,8 @@ def intrinsic(function: F) -> F:
     return function
 
 
-def inline(function: Callable[..., Any], *args: Variable) -> Variable:
-    return utils._make_inlined(translator(), function)(*args)
+def inline(function: Callable[..., Any], *args: Variable, **kwargs: Variable) -> Variable:
+    return utils._make_inlined(translator(), function)(*args, **kwargs)
 
 
 def variable(value: Any) -> Variable:
@@ -263,3 +263,12 @@ def replacing_function_apply(replacement: Callable[..., Variable]) -> Any:
 
     # Dynamo holds its lock while it traces.
     return mock.patch.object(kind, "call_apply", call_apply)
+
+
+def replacing_functional_call(replacement: Callable[..., Any]) -> Any:
+    """In this context Dynamo traces it in place of `torch.func.functional_call`."""
+
+    def call_function(_: Any, tx: Any, args: Any, kwargs: Any) -> Variable:
+        return inline(replacement, *args, **kwargs)
+
+    return mock.patch.object(FunctionalCallVariable, "call_function", call_function)

@@ -1,8 +1,8 @@
 """A branch and a loop on traced tensors, which end as torch's own operators in the graph.
 
-Each is a Function over pure functions of flat operands, with a rule for every kind of level. A graph
-has fixed shapes, so `vmap` cannot narrow the batch. It fills the idle rows with a copy of a live
-example, which makes no NaN, error or endless loop of its own, and skips what no example takes.
+Each is a Function over pure functions of flat operands, with a rule for every kind of level. A
+graph has fixed shapes, so `vmap` cannot narrow the batch. It fills the idle rows with a copy of a
+live example, which makes no NaN, error or endless loop of its own, and skips what no example takes.
 """
 
 from collections.abc import Callable, Sequence
@@ -163,7 +163,7 @@ class _LoopGradient(_Primitive):
 
     @staticmethod
     def vmap(info: Any, in_dims: Dims, task: Any, *values: Any) -> Any:
-        """With a copy of its own of each input, an example's gradient is that of the batch's sum."""
+        """Given its own copy of each input, an example's gradient is that of the batch's sum."""
         loop, wanted, varying = task
         count = len(values) - len(varying)
         own = {*range(loop[2]), *wanted, *range(count, len(values))}
@@ -193,8 +193,8 @@ def _run_branch(sides: tuple[Flat, Flat], pred: Tensor, *operands: Any) -> tuple
 
 
 def _run_loop(test: Flat, step: Flat, count: int, *operands: Any) -> tuple[Tensor, ...]:
-    own, functions = _own(operands), (lambda *x: test(*x).clone(), _with_own_results(step))
-    return tuple(while_loop_op(*functions, own[:count], own[count:]))
+    own, step = _own(operands), _with_own_results(step)
+    return tuple(while_loop_op(lambda *x: test(*x).clone(), step, own[:count], own[count:]))
 
 
 def _at_least_once(test: Flat, step: Flat, count: int) -> tuple[Flat, Flat, int]:

@@ -7,13 +7,13 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.nn.utils import stateless
 
 from torchext._compiler import Intermediate
 from torchext._native import C
 from torchext.compiling import dynamo, regions
 from torchext.compiling.dynamo import Variable
 from torchext.compiling.values import Containers, Tree, Unknown, add_call
+from torchext.transforms.modules import functional_call
 from torchext.transforms.value import trees
 from torchext.transforms.value.base import Transformed
 
@@ -102,7 +102,10 @@ def _apply(
 
 
 def trace_call(func: Variable, args: Variable, kwargs: Variable) -> Variable:
-    with dynamo.replacing_function_apply(_function_apply):
+    with (
+        dynamo.replacing_function_apply(_function_apply),
+        dynamo.replacing_functional_call(functional_call),
+    ):
         return dynamo.inline(_call, func, args, kwargs)
 
 
@@ -157,22 +160,3 @@ def _function_apply(trace: Callable[[], Any], cls: Any, args: list[Variable]) ->
         dynamo.refuse(f"{cls.__name__} uses a tensor that is not among its arguments.")
     build = given.builder()
     return add_call(cls.__name__, lambda *x: cls.apply(*build(iter(x))), given.proxies, containers)
-
-
-def functional_call(
-    module: torch.nn.Module, given: dict[str, Tensor], args: Any, kwargs: Any, **options: bool
-) -> Any:
-    """A subgraph may change nothing outside it, but for this swap, which is undone."""
-    _allow_side_effects(True)
-    with stateless._reparametrize_module(module, given, **options):
-        _allow_side_effects(False)
-        result = module(*args, **kwargs)
-        _allow_side_effects(True)
-    _allow_side_effects(False)
-    return result
-
-
-@dynamo.intrinsic
-def _allow_side_effects(allowed: Variable) -> Variable:
-    dynamo.allow_side_effects(dynamo.constant(allowed))
-    return allowed

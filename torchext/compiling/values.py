@@ -35,22 +35,21 @@ class Tree:
 
     def _flatten(self, value: Variable) -> trees.Structure:
         self.parts.append(value)
-        if dynamo.is_constant(value) or (self._specialize and dynamo.is_symbolic(value)):
-            if type(leaf := dynamo.constant(value)) is not tuple:
-                return self.leaves.append(leaf)
-        elif dynamo.is_tensor(value):
-            return self._add_input(value)
-        if dynamo.is_constant(opened := dynamo.inline(_opened, value)):
-            return self.leaves.append(Unknown())
-        if isinstance(opened, dynamo.Opaque):
-            return self._add_input(opened)
-        kind, context, children = dynamo.items(opened)
-        label = self._containers.note(kind, context)
-        return *label, tuple(self._flatten(x.realize()) for x in dynamo.items(children))
-
-    def _add_input(self, value: Variable) -> None:
-        self.inputs.append(value)
-        self.leaves.append(INPUT)
+        is_number = self._specialize and dynamo.is_symbolic(value)
+        if (is_number or dynamo.is_constant(value)) and value.python_type() is not tuple:
+            self.leaves.append(dynamo.constant(value))
+            return None
+        opened = value if dynamo.is_tensor(value) else dynamo.inline(_opened, value)
+        if dynamo.is_constant(opened):
+            self.leaves.append(Unknown())
+        elif dynamo.is_tensor(opened) or isinstance(opened, dynamo.Opaque):
+            self.inputs.append(opened)
+            self.leaves.append(INPUT)
+        else:
+            kind, context, children = dynamo.items(opened)
+            label = self._containers.note(kind, context)
+            return *label, tuple(self._flatten(x.realize()) for x in dynamo.items(children))
+        return None
 
     @property
     def proxies(self) -> list[fx.Proxy]:

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from torchext import _errors
+from torchext._compiler import is_compiled, never_compiled, only_inlined
 from torchext._scopes import check_choice
 from torchext.ensemble import chunks, likeness, state
 from torchext.ensemble.call import Call
 from torchext.ensemble.optimizer import EnsembleOptimizer
 from torchext.ensemble.per_member import beside, spread
 from torchext.ensemble.running import run_member
+from torchext.transforms.modules import functional_call
 from torchext.transforms.value import trees
 from torchext.transforms.value.base import check_chunk_size, describe
 from torchext.transforms.vmap import RANDOMNESS, Randomness, vmap
@@ -70,6 +72,20 @@ class Ensemble(nn.Module):
         vars(self)["_stacked"] = stacked
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(args, kwargs)
+
+    @only_inlined
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not is_compiled() or self._attributes:
+            return self._run_eagerly(args, kwargs)
+        # A member that assigns anything breaks the graph, and this call then runs eagerly.
+        tensors = dict(self._stacked.named_parameters()) | dict(self._stacked.named_buffers())
+        in_dims = None, 0, *self._dims_of(args, kwargs)
+        mapped = vmap(functional_call, in_dims, 0, self._randomness, chunk_size=self._chunk_size)
+        return mapped(self._stacked, tensors, args, kwargs)
+
+    @never_compiled
+    def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         dims = self._dims_of(args, kwargs)
         call = Call(self._stacked, self._size, self._attributes)
         modules = call.modules.values()

@@ -36,11 +36,14 @@ def functional_call(
         tie_weights: A value given for one name of a tied tensor serves for all its names.
         strict: Raise unless the names are exactly those of `module`.
     """
-    if is_compiled() and (given := _merged(parameter_and_buffer_dicts)) is not None:
-        import torchext.compiling.transforms as compiled
+    slots: dict[str, Slot] = {}
+    if is_compiled():
+        import torchext.compiling.modules as compiled
 
-        options = {"tie_weights": tie_weights, "strict": strict}
-        return compiled.functional_call(module, given, _as_tuple(args), kwargs or {}, **options)
+        if compiled.is_in_subgraph():
+            _find_slots(module, "", slots)
+            call = (tie_weights, strict), _as_tuple(args), kwargs or {}
+            return compiled.call_swapped(module, _merged(parameter_and_buffer_dicts), slots, *call)
     usual = (
         not torch.compiler.is_compiling()
         and C.takes(C.Shortcut.functional_call)
@@ -50,7 +53,6 @@ def functional_call(
         and not torch.jit.is_tracing()
     )
     if usual and (given := _merged(parameter_and_buffer_dicts)) is not None:
-        slots: dict[str, Slot] = {}
         _find_slots(module, "", slots)
         if (swapped := _to_swap(given, slots, tie_weights)) is not None:
             args = _as_tuple(args)

@@ -1,0 +1,63 @@
+"""`functional_call` in a subgraph, which may change nothing outside it but for this swap.
+
+Under torch's own, Dynamo overlooks what the module assigns to its buffers.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchext.compiling import dynamo
+from torchext.compiling.dynamo import Variable
+from torchext.transforms.value.swaps import Slot
+
+
+@dynamo.intrinsic
+def is_in_subgraph() -> Variable:
+    return dynamo.variable(dynamo.tracer().parent is not None)
+
+
+@dynamo.intrinsic
+def _allow_side_effects(allowed: Variable) -> Variable:
+    dynamo.allow_side_effects(dynamo.constant(allowed))
+    return allowed
+
+
+@dynamo.intrinsic
+def _refuse(reason: Variable) -> Variable:
+    dynamo.refuse(dynamo.constant(reason))
+
+
+def call_swapped(
+    module: nn.Module,
+    given: dict[str, Tensor] | None,
+    slots: dict[str, Slot],
+    options: tuple[bool, bool],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    tie_weights, strict = options
+    if given is None or any(name not in slots for name in given):
+        return _refuse("functional_call is given something that is no parameter or buffer.")
+    values = dict(given)
+    if tie_weights:
+        # By the tensors themselves: an id would be guarded.
+        by_original = {slots[name][2]: value for name, value in given.items()}
+        values = {k: by_original[slot[2]] for k, slot in slots.items() if slot[2] in by_original}
+    if any(values[name] is not given[name] for name in given):
+        _refuse("functional_call is given several values for one tied tensor.")
+    if strict and len(values) != len(slots):
+        _refuse("functional_call is strict, and is not given every tensor.")
+    _put(slots, values)
+    try:
+        return module(*args, **kwargs)
+    finally:
+        _put(slots, {name: slots[name][2] for name in values})
+
+
+def _put(slots: dict[str, Slot], values: dict[str, Tensor]) -> None:
+    _allow_side_effects(True)
+    for name, value in values.items():
+        table, key, _ = slots[name]
+        table[key] = value
+    _allow_side_effects(False)

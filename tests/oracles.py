@@ -129,3 +129,28 @@ def check_per_sample(module, loss, *batches):
     in_dims = (None, *[0] * len(batches))
     got = torchext.vmap(torchext.grad(of_params), in_dims)(parameters_of(module), *batches)
     assert_close(got, loop(gradient(of_params), in_dims)(parameters_of(module), *batches))
+
+
+def difference(func, x, direction, step=1e-6):
+    """`jvp`, by central differences."""
+    return (func(x + step * direction) - func(x - step * direction)) / (2 * step)
+
+
+def check_transforms(func, x, reference=None):
+    """`func` under each transform, against a loop, autograd and differences of `reference`."""
+    reference = reference or func
+    batch, direction = torch.stack([x, x / 2 + 0.1, -x, x + 0.3]), torch.randn_like(x)
+    ours, theirs = (lambda t: func(t).sin().sum()), (lambda t: reference(t).sin().sum())
+    # Differences are good to about the square root of the precision.
+    roughly = {"atol": 1e-6, "rtol": 1e-5}
+
+    assert_close(torchext.vmap(func)(batch), loop(reference)(batch))
+    assert_close(torchext.functionalize(func)(x), reference(x))
+    gradients = loop(gradient(theirs))(batch)
+    assert_close(torchext.vmap(torchext.grad(ours))(batch), gradients)
+    torchext.vmap(ours)(leaves := batch.clone().requires_grad_()).sum().backward()
+    assert_close(leaves.grad, gradients)
+    tangent = torchext.jvp(func, (x,), (direction,))[1]
+    assert_close(tangent, difference(reference, x, direction), **roughly)
+    curvature = torch.tensordot(torchext.hessian(ours)(x), direction, x.dim())
+    assert_close(curvature, difference(gradient(theirs), x, direction), **roughly)

@@ -11,7 +11,11 @@ import torch
 from amp.explicit import BF16, FP32, assert_same, gradients, linear
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+from torch.utils.checkpoint import (
+    checkpoint,
+    checkpoint_sequential,
+    create_selective_checkpoint_contexts,
+)
 
 from torchext import autocast, grad, vmap
 from torchext.amp import Policy, bind
@@ -158,3 +162,18 @@ def test_with_compiled_code(layer, x, run, where):
         y = compiled(lambda t: run(block, t))(x) if where == "around" else run(compiled(block), x)
     y.sin().sum().backward()
     assert_close((layer.weight.grad,), want)
+
+
+@pytest.mark.parametrize("saved", ["_to_copy", "addmm", "_to_copy addmm t view"])
+def test_a_selective_checkpoint_may_save_casts(saved):
+    layer, x = nn.Linear(4, 4), torch.randn(3, 4)
+    operators = [getattr(torch.ops.aten, name).default for name in saved.split()]
+    contexts = functools.partial(create_selective_checkpoint_contexts, operators)
+    with autocast("cpu"):
+        for _ in range(2):
+            layer(x)  # The cache now has casts that the recomputation would not find.
+        y = checkpoint(
+            lambda x: layer(layer(x).tanh()), x, use_reentrant=False, context_fn=contexts
+        )
+    want = linear(layer, linear(layer, x).tanh())
+    assert_same(gradients(y, layer.parameters()), gradients(want, layer.parameters()))

@@ -10,6 +10,7 @@ from amp.explicit import BF16, FP16, FP32, assert_same, gradients, in_thread, li
 from expecttest import assert_expected_inline
 from oracles import gradient, loop, parameters_of
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -84,9 +85,9 @@ def test_a_region_belongs_to_its_thread(layer, x):
 def test_bad_arguments():
     messages = []
     for args, kwargs in [
-        (["cuda:0"], {}),
+        (["mps"], {}),
         ([torch.device("cpu")], {}),
-        (["cpu", FP32], {}),
+        (["cpu", torch.float64], {}),
         (["cpu", "bfloat16"], {}),
         (["cpu"], {"enabled": "yes"}),
         (["cpu"], {"cache_enabled": 0}),
@@ -98,10 +99,10 @@ def test_bad_arguments():
     assert_expected_inline(
         "\n".join(messages),
         """\
-autocast: device_type must be one of "cpu", "cuda", "xpu", not 'cuda:0'
+autocast: device_type must be one of "cpu", "cuda", "xpu", not 'mps'
 autocast: device_type must be one of "cpu", "cuda", "xpu", not device(type='cpu')
-autocast: dtype must be torch.bfloat16 or torch.float16, not torch.float32. For full precision, pass enabled=False.
-autocast: dtype must be torch.bfloat16 or torch.float16, not 'bfloat16'. For full precision, pass enabled=False.
+autocast: dtype must be torch.bfloat16, torch.float16 or torch.float32, not torch.float64. To cast nothing, pass enabled=False.
+autocast: dtype must be torch.bfloat16, torch.float16 or torch.float32, not 'bfloat16'. To cast nothing, pass enabled=False.
 autocast: enabled must be True or False, not 'yes'
 autocast: cache_enabled must be True, False or None, not 0
 autocast: policy must be a torchext.amp.Policy, not {}""",
@@ -382,3 +383,16 @@ def test_a_derivative_in_a_region_keeps_a_float32_forwards_precision(make):
     with torchext.autocast("cpu"):
         got = torchext.vmap(torchext.grad(loss), (None, 0))(parameters_of(model), x)
     torch.testing.assert_close(got, expected)
+
+
+def test_arguments_that_torch_takes():
+    x = torch.ones(2, 2)
+    with autocast("cpu:0"):
+        assert (x @ x).dtype == BF16
+        with autocast("mps", enabled=False):
+            assert (x @ x).dtype == BF16
+        with autocast("cpu", FP32):
+            assert (x @ x).dtype == FP32
+    with FakeTensorMode(), autocast("cuda:1", FP32):
+        half = torch.empty(2, 2, dtype=FP16, device="cuda")
+        assert (half @ half).dtype == FP32

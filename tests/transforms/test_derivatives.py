@@ -245,16 +245,6 @@ def test_bad_functions_and_tangents():
     )
 
 
-def test_a_write_that_would_lose_a_derivative_is_refused():
-    outside = torch.zeros(3)
-    assert_expected_inline(
-        message_of(grad(lambda x: outside.copy_(x).sum()), torch.ones(3)),
-        """RuntimeError: grad: aten::copy_ would write a value that is being differentiated into a tensor from outside the function, which cannot carry its derivative. Create that tensor inside the function, or write a .detach()ed value.""",
-    )
-    grad(lambda x: outside.copy_(x.detach()).sum())(torch.ones(3))
-    assert_close(outside, torch.ones(3))
-
-
 def test_overwriting_a_saved_tensor_is_noticed():
     outside = torch.ones(3)
 

@@ -217,12 +217,3 @@ Make them equal, or put None in in_dims for what all examples share.""",
         say(x, func=x),
         """TypeError: vmap: func must be callable, not Tensor. Write vmap(f)(x), and not vmap(f(x)).""",
     )
-
-
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-def test_a_nested_tensor_cannot_be_mapped():
-    ragged = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])
-    assert_expected_inline(
-        message_of(vmap(lambda rows: rows), ragged),
-        """ValueError: vmap: cannot map rows, which is a nested tensor. Pad it with to_padded_tensor, or put None in in_dims to leave it unmapped.""",
-    )

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from torchext import _call_site
 from torchext.rules.registry import decomposition, rule
@@ -31,9 +32,15 @@ def fused_step(call: Call, *arguments: Any) -> None:
     given = list(arguments)
     for i in state:
         given[i] = [x.contiguous() for x in arguments[i]]
-    others = [dims for i, dims in enumerate(call.dims) if i not in state]
-    if any(dims == 0 or (isinstance(dims, list) and 0 in dims) for dims in others):
-        _step_each(call, given)
+    others = {i: dims for i, dims in enumerate(call.dims) if i not in state}
+    # Adagrad's schema claims to write the counts, which therefore always arrive batched.
+    for i in (i for i in others if names[i] == "state_steps" and None not in call.dims[i]):
+        if not is_in_torch_dispatch_mode() and all(
+            torch.equal(x, x[:1].expand_as(x)) for x in arguments[i]
+        ):
+            given[i], others[i] = [x[0] for x in arguments[i]], [None] * len(arguments[i])
+    if any(dims == 0 or (isinstance(dims, list) and 0 in dims) for dims in others.values()):
+        _step_each(call, given, [others.get(i, dims) for i, dims in enumerate(call.dims)])
     else:
         call.run(given)
     for i in state:
@@ -42,7 +49,7 @@ def fused_step(call: Call, *arguments: Any) -> None:
                 original.copy_(stepped)
 
 
-def _step_each(call: Call, arguments: list[Any]) -> None:
+def _step_each(call: Call, arguments: list[Any], in_dims: list[Any]) -> None:
     """A kernel takes one rate, one scale and one count of steps for a whole tensor."""
 
     def part(value: Any, dims: Any, i: int) -> Any:
@@ -54,7 +61,7 @@ def _step_each(call: Call, arguments: list[Any]) -> None:
     event = loops.Event("loop", cause, _call_site.find(), "Pass fused=False")
     loops.announce(event)
     for i in range(call.size):
-        call.run([part(value, dims, i) for value, dims in zip(arguments, call.dims)])
+        call.run([part(value, dims, i) for value, dims in zip(arguments, in_dims)])
     loops.conclude(event)
 
 

@@ -82,6 +82,17 @@ def add_product(
     return result.add(addend, alpha=beta) if beta != 0 else result
 
 
+@sparse_rule("linear")
+def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    if not (_is_shared_matrix(call, 1) and x.layout is torch.strided and call.rank(0)):
+        return NotImplemented
+    if bias is not None and not _is_dense(call, 2, 1):
+        return NotImplemented
+    x = call.batched(0)
+    result = torch.mm(x.flatten(0, -2), weight.t()).unflatten(0, x.shape[:-1])
+    return result if bias is None else result + pad_rank(call.batched(2), call.rank(0))
+
+
 class _FromEntries(torch.autograd.Function):
     """torch's backward reads the gradient with `_values()`, which loses every second derivative."""
 

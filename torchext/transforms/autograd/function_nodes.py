@@ -176,7 +176,7 @@ class Node:
 
     def jvp(self, tangents: Sequence[Any]) -> list[Any]:
         def primals(values: Sequence[Any]) -> list[Any]:
-            return [torch.ops.aten._fw_primal(x, 0) if is_differentiable(x) else x for x in values]
+            return [_primal(x) if is_differentiable(x) else x for x in values]
 
         needs = [tangent is not None for tangent in tangents]
         live = [is_differentiable(y) and not c for y, c in zip(self.outputs, self.constant)]
@@ -219,6 +219,16 @@ class Node:
             if x is output and tangent is not None and found is not None:
                 return tangent.copy_(found)
         return found
+
+
+def _primal(tensor: Tensor) -> Tensor:
+    """An attribute of `ctx` may still be a dual tensor of a level above this node's."""
+    frame, level = C.current_frame(), C.level_of(tensor)
+    while frame is not None and frame.level is not level:
+        frame = frame.parent
+    if frame is None and isinstance(level, C.DerivativeLevel):
+        return _primal(level.peel(tensor)[0])
+    return torch.ops.aten._fw_primal(tensor, 0)
 
 
 def _not_kept(grads: list[Any], kept: list[Any]) -> list[Any]:

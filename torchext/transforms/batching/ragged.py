@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -77,7 +78,7 @@ def _cut(leaf: Any, dim: int, size: int) -> list[Any]:
     tree = built(leaf)
     if isinstance(tree, Tensor) and tree.is_nested:
         return list(tree.unbind())
-    return [trees.map_tensors(lambda x, i=i: x.select(dim, i), tree) for i in range(size)]  # type: ignore[misc]
+    return [trees.map_tensors(methodcaller("select", dim, i), tree) for i in range(size)]
 
 
 def _alone(single: Batch, leaves: Any) -> Outputs:

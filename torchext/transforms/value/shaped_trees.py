@@ -15,7 +15,7 @@ from torchext.transforms.value import trees
 
 
 class _Reshaped:
-    """A kind of node that is only ever built. Its context is the real kind and context, and a rank."""
+    """A kind of node that is only ever built. Its context has the real one's, and a rank."""
 
 
 def _build(children: Any, context: tuple[Any, Any, int]) -> Any:

@@ -5,12 +5,12 @@ A subclass with only a `__torch_function__` lives in Python, above the levels. A
 gets its class and attributes, the class passes them on as it always does, and a result's value gets
 them back.
 
-One with a `__torch_dispatch__` is a value, below the levels. Every wrapper that holds one looks like
-it, so that its methods and overrides work, but its operators go through the levels first.
+One with a `__torch_dispatch__` is a value, below the levels. Every wrapper that holds one looks
+like it, so that its methods and overrides work, but its operators go through the levels first.
 
-Attributes that describe the whole batch, such as the tensor inside a mapped subclass, would be wrong
-for one example. Using one splits the batch, as does a `__torch_dispatch__` that meets a per-example
-tensor.
+Attributes that describe the whole batch, such as the tensor inside a mapped subclass, would be
+wrong for one example. Using one splits the batch, as does a `__torch_dispatch__` that meets a
+per-example tensor.
 """
 
 import functools
@@ -137,7 +137,7 @@ def _dispatch(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
 
 def install() -> None:
     hook: Any = C.DispatchOfWrappers(_dispatch, torch._C._disabled_torch_dispatch_impl)
-    Tensor.__torch_dispatch__ = hook  # type: ignore[method-assign]
+    Tensor.__torch_dispatch__ = hook
 
 
 C.connect_subclasses(imitate)

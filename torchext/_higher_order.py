@@ -18,7 +18,7 @@ _lock = threading.Lock()
 
 
 def register(key: DispatchKey, kernel: Kernel | None = None) -> None:
-    """Has every such operator, present or future, call `kernel(op, ...)` at `key`, or pass it by."""
+    """Has each such operator, present or future, call `kernel(op, ...)` at `key`, or pass it by."""
     if key in _kernels:
         return
     with _lock:

@@ -31,7 +31,8 @@ Tensor as_argument(Tensor tensor) {
 }
 
 py::object wrap_input(Level& level, py::handle source, std::optional<int64_t> dim) {
-  const Tensor tensor = source.cast<Tensor>();
+  TORCH_CHECK_TYPE(THPVariable_Check(source.ptr()), level.name, ": expected a tensor");
+  const Tensor& tensor = THPVariable_Unpack(source.ptr());
   refuse_inside_torch_func();
   Tensor value = as_argument(dim.value_or(0) ? tensor.movedim(*dim, 0) : tensor);
   if (dim && value.requires_grad() && value.is_leaf() && c10::GradMode::is_enabled()) {

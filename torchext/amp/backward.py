@@ -14,6 +14,7 @@ from typing import Any
 from torch.autograd.function import BackwardCFunction
 from torch.utils import checkpoint
 
+from torchext import _higher_order
 from torchext._compiler import never_compiled
 from torchext._native import C
 
@@ -31,6 +32,7 @@ def install_hooks() -> None:
             # Every `autograd.Function`: torch's reentrant checkpoint, and those of other libraries.
             C.notify_of_instances_in_regions(BackwardCFunction, _tie_node)
             _hook_non_reentrant_checkpoints()
+            _higher_order.register(C.AUTOCAST_KEY)
             _installed = True
 
 

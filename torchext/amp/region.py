@@ -57,7 +57,6 @@ def flip_switches(switches: Switches) -> Callable[[], None]:
 def _enter(region: Any, switches: Switches, cache_enabled: bool) -> Callable[[], None]:
     """Puts a state in force, and returns the function that brings back the one before."""
     install_hooks()
-    _higher_order.register(C.AUTOCAST_KEY)
     outer_cache = torch.is_autocast_cache_enabled()
     # Before the exchange, which notes this count to recognise blocks opened later.
     torch.autocast_increment_nesting()
@@ -79,8 +78,10 @@ def _leave(region: Any, flip_back: Callable[[], None], cache_enabled: bool) -> N
 
 def _type_of(device: Any, enabled: bool) -> str:
     """Without its index. Any device that torch can cast on may be switched off."""
-    with contextlib.suppress(RuntimeError):
-        if isinstance(device, str) and device not in tables.DEFAULTS:
+    if isinstance(device, str):
+        if device in tables.DEFAULTS:
+            return device
+        with contextlib.suppress(RuntimeError):
             kind = torch.device(device).type
             if kind in tables.DEFAULTS or (not enabled and torch.amp.is_autocast_available(kind)):
                 return kind

@@ -25,7 +25,7 @@ def flex_attention(
     mask_mod, batch, heads = block_mask[-1], query.shape[0], query.shape[1]
     if key.shape[0] not in (1, batch):
         raise RuntimeError(
-            f"flex_attention: key has a batch of {key.shape[0]}, but must have 1, or query's {batch}"
+            f"flex_attention: key has a batch of {key.shape[0]}, but needs 1, or query's {batch}"
         )
     if (group := heads // key.shape[1]) > 1:
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)

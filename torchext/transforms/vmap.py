@@ -1,8 +1,8 @@
 """`vmap`: checks the arguments, runs the function in a level, and stacks what it returns."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterator
+from sys import modules
 from typing import Any, Literal, get_args
 
 from torch import Tensor
@@ -96,10 +96,12 @@ class Mapped(Transformed):
         if size is None:
             size, has_stand_ins = self._check_each(leaves, dims, structure)
             is_ragged = bool(ragged.mapped_in(leaves, dims))
-        if "tensordict" in sys.modules:
+        if "tensordict" in modules:
             structure = with_rank_changed(-1, args, structure, dims)
-        options = self._out_dims, self._randomness, has_stand_ins, is_ragged
-        return Batch(self._func, leaves, dims, structure, kwargs, size, *options)
+        func, out, randomness = self._func, self._out_dims, self._randomness
+        return Batch(
+            func, leaves, dims, structure, kwargs, size, out, randomness, has_stand_ins, is_ragged
+        )
 
     def _check_each(
         self, leaves: list[Any], dims: list[Any], structure: trees.Structure

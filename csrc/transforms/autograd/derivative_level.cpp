@@ -16,6 +16,7 @@ namespace torchext {
 namespace {
 
 constexpr DispatchKeySet kWithAliasKernel(DispatchKey::ADInplaceOrView);
+constexpr DispatchKeySet kSparse({DispatchKey::Sparse, DispatchKey::SparseCsr});
 
 // Which of the level's derivatives a call takes part in.
 struct Modes {
@@ -49,8 +50,7 @@ void wrap_constants(const Step& step, bool all) {
 }
 
 bool is_sparse(const Tensor& tensor) {
-  return tensor.key_set().has_any(DispatchKeySet({DispatchKey::Sparse, DispatchKey::SparseCsr})) &&
-         tensor.layout() != at::kStrided;
+  return tensor.key_set().has_any(kSparse);
 }
 
 // torch would make a view, which a sparse tensor cannot have. A second wrapper does as well.
@@ -229,8 +229,9 @@ void DerivativeLevel::front(const Step& step, DispatchKeySet ks) {
   if (run_linear_whole(step, modes) || expand_composite(step, ks, modes.any())) {
     return;
   }
-  if (modes.forward && step.schema.aten && step.schema.written.empty() &&
-      step.schema.known != Schema::Known::kDetach && any_tensor(step.arguments(), is_sparse)) {
+  if (C10_UNLIKELY(ks.has_any(kSparse)) && modes.forward && step.schema.aten &&
+      step.schema.written.empty() && step.schema.known != Schema::Known::kDetach) {
+    // torch's formulas assume dense tensors.
     return host().tangent_from_backward(step.op, step.stack);
   }
   if (!aliases_only_ours(step)) {

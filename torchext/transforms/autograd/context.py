@@ -24,16 +24,25 @@ class Context(PortableContext):
     requires_grad = True
     _materialize_non_diff_grads = True
     _is_pure_view = False
+    _prehooks: Any = None
+    _posthooks: Any = None
     # In a backward: the node that is running, and which of the inputs it has edges for.
     _running: tuple[Any, list[bool]] | None = None
 
     def __init__(self, cls: type[Function], inputs: Sequence[Any]) -> None:
         self._forward_cls = cls
-        self._tensor_places = [i for i, x in enumerate(inputs) if isinstance(x, Tensor)]
-        self._shapes = {i: inputs[i].shape for i in self._tensor_places if not inputs[i].is_nested}
+        # By position, for each input that is a tensor.
+        self._shapes = {
+            i: None if x.is_nested else x.shape
+            for i, x in enumerate(inputs)
+            if isinstance(x, Tensor)
+        }
         self.metadata: dict[Any, Any] = {}
-        self._prehooks: OrderedDict[int, Any] = OrderedDict()
-        self._posthooks: OrderedDict[int, Any] = OrderedDict()
+
+    def __copy__(self) -> "Context":
+        copied = object.__new__(Context)
+        vars(copied).update(vars(self))
+        return copied
 
     def name(self) -> str:
         return f"{self._forward_cls.__name__}Backward"
@@ -56,7 +65,7 @@ class Context(PortableContext):
     def next_functions(self) -> tuple[tuple[Any, int], ...]:
         node, has_edge = self._node_for("next_functions")
         edges = iter(node.next_functions)
-        return tuple(next(edges) if has_edge[i] else (None, 0) for i in self._tensor_places)
+        return tuple(next(edges) if has_edge[i] else (None, 0) for i in self._shapes)
 
     def _sequence_nr(self) -> int:
         return self._node_for("_sequence_nr")[0]._sequence_nr()
@@ -65,18 +74,17 @@ class Context(PortableContext):
         """The nodes hold them, and release them when the backward returns."""
 
     def register_prehook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        self._prehooks = self._prehooks or OrderedDict()
         return _added(self._prehooks, hook)
 
     def register_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        self._posthooks = self._posthooks or OrderedDict()
         return _added(self._posthooks, hook)
 
-    def _reduced(self, place: int, grad: Any) -> Any:
+    def _reduced(self, place: int, grad: Tensor, shape: Sequence[int]) -> Tensor:
         """A backward may leave it to torch to undo a broadcast, which would sum the wrong
         dimension of a batch.
         """
-        shape = self._shapes.get(place)
-        if shape is None or not isinstance(grad, Tensor) or grad.is_nested or grad.shape == shape:
-            return grad
         sizes = zip(reversed(shape), reversed(grad.shape))
         fits = len(shape) <= grad.dim() and all(own in (1, given) for own, given in sizes)
         if not fits and self.needs_input_grad[place]:
@@ -86,14 +94,20 @@ class Context(PortableContext):
             )
         return grad.sum_to_size(shape) if fits else grad
 
-    def _run_hooked(self, backward: Callable[[Any], list[Any]], grads: Sequence[Any]) -> list[Any]:
-        """As in torch, a hook sees no place for an input that is not a tensor."""
-        for hook in list(self._prehooks.values()):
+    def _incoming(self, grads: Sequence[Any]) -> Sequence[Any]:
+        """What the backward gets."""
+        for hook in list(self._prehooks.values()) if self._prehooks else ():
             grads = _replaced(grads, hook(tuple(grads)))
-        results = [self._reduced(i, grad) for i, grad in enumerate(backward(grads))]
-        for hook in list(self._posthooks.values()):
-            seen = tuple(results[i] for i in self._tensor_places)
-            for i, grad in zip(self._tensor_places, _replaced(seen, hook(seen, tuple(grads)))):
+        return grads
+
+    def _outgoing(self, results: list[Any], grads: Sequence[Any]) -> list[Any]:
+        """What the inputs get. As in torch, a hook has no place for one that is not a tensor."""
+        for i, shape in self._shapes.items():
+            if shape is not None and isinstance(grad := results[i], Tensor) and grad.shape != shape:
+                results[i] = self._reduced(i, grad, shape)
+        for hook in list(self._posthooks.values()) if self._posthooks else ():
+            seen = tuple(results[i] for i in self._shapes)
+            for i, grad in zip(self._shapes, _replaced(seen, hook(seen, tuple(grads)))):
                 results[i] = grad
         return results
 

@@ -117,9 +117,7 @@ class Node:
         return context
 
     def _user_backward(self, context: Context, grads: Any) -> list[Any]:
-        return context._run_hooked(functools.partial(self._call_backward, context), grads)
-
-    def _call_backward(self, context: Context, grads: Any) -> list[Any]:
+        incoming = grads = context._incoming(grads)
         cls, needs = self.cls, context.needs_input_grad
         method = cls.backward if cls.vjp is Function.vjp else cls.vjp
         if takes_boxed_grads(cls):
@@ -131,7 +129,7 @@ class Node:
             raise RuntimeError(
                 f"{cls.__name__}.backward returned {len(results)} gradients for {len(needs)} inputs"
             )
-        return list(results[: len(needs)])
+        return context._outgoing(list(results[: len(needs)]), incoming)
 
     def backward(self, ctx: Any, grads: Any) -> list[Any]:
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]

@@ -141,9 +141,9 @@ def _pointwise(op: OpOverload, primals: Sequence[Any], tangents: Sequence[Any]) 
 
 
 _FAMILIES: dict[Rule, str] = {
-    _linear: """clone neg t transpose permute unsqueeze select index_select narrow_copy cat stack add
-        sub sum _sparse_sum _sparse_sum_backward _to_copy _to_dense _coalesce _sparse_broadcast_to
-        _conj_physical _sparse_coo_tensor_with_dims_and_tensors sparse_compressed_tensor""",
+    _linear: """clone neg t transpose permute unsqueeze select index_select narrow_copy cat stack
+        add sub sum _sparse_sum _sparse_sum_backward _to_copy _to_dense _coalesce _conj_physical
+        _sparse_broadcast_to _sparse_coo_tensor_with_dims_and_tensors sparse_compressed_tensor""",
     _product: "mul mm mv bmm hspmm _sparse_sparse_matmul",
     _sum_and_product: "addmm addmv _sparse_addmm sparse_sampled_addmm",
     _masked: "sparse_mask _sparse_mask_projection",

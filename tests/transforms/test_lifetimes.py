@@ -63,7 +63,7 @@ def test_a_nested_tensor_is_refused():
     nested = torch.nested.as_nested_tensor(torch.ones(2, 3))
     assert_expected_inline(
         message_of(grad(lambda t: t.unbind()[0].sum()), nested),
-        """RuntimeError: grad: a nested tensor cannot be transformed. Pad it with to_padded_tensor, or pass its components as a list.""",
+        """RuntimeError: grad: a nested tensor cannot be differentiated. Compute on its values(), pad it with to_padded_tensor, or pass its components as a list.""",
     )
     assert "nested tensor" in message_of(vjp, torch.sin, nested)
     for call in (functionalize(torch.sin), jacrev(torch.sin), lambda t: jvp(torch.sin, (t,), (t,))):

@@ -3,10 +3,10 @@
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from oracles import gradient, message_of
+from oracles import gradient, loop, message_of
 from torch.testing import assert_close
 
-from torchext import clipped_grad, grad, vmap
+from torchext import clipped_grad, functionalize, grad, jvp, vmap
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors"),
@@ -82,3 +82,28 @@ Make them equal, or put None in in_dims for what all examples share.
 ValueError: vmap: output does not have as many dimensions in every example, so it cannot be a nested tensor. Reshape it.
 RuntimeError: vmap: output would be a nested tensor, which the enclosing transform cannot hold. Loop over the argument's unbind(), or pad it with to_padded_tensor.""",
     )
+
+
+def test_a_derivative_through_one_is_refused(nested):
+    nested, weight = nested.detach(), torch.ones(3)
+
+    def made(x):
+        return torch.nested.as_nested_tensor([x, x[1:]], layout=nested.layout).values().sum()
+
+    for func in (lambda x: (nested * x.sum()).values().sum(), made):
+        assert "nested tensor cannot be" in message_of(grad(func), weight)
+        assert "nested tensor cannot be" in message_of(jvp, func, (weight,), (weight,))
+
+
+def test_one_that_is_made_inside(nested):
+    def padded(x):
+        return torch.nested.as_nested_tensor([x, x[1:]], layout=nested.layout).to_padded_tensor(0)
+
+    def with_autograd(x):
+        leaf = torch.ones(3, 2, requires_grad=True)
+        padded(leaf).sin().sum().backward()
+        return leaf.grad * x
+
+    x = torch.randn(3, 2)
+    assert_close(functionalize(padded)(x), padded(x))
+    assert_close(vmap(with_autograd)(x), loop(with_autograd)(x))

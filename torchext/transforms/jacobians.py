@@ -85,6 +85,7 @@ def _basis(tensors: Sequence[Tensor], rows: range) -> list[Tensor]:
 
 def _cut(whole: Tensor, dim: int, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Parts the dimension that runs over the elements of `tensors`, and gives it their shapes."""
+    whole = whole.to_dense() if whole.is_sparse else whole
     parts = whole.split([t.numel() for t in tensors], dim) if len(tensors) > 1 else [whole]
     before, after = whole.shape[:dim], whole.shape[dim + 1 :]
     return [part.reshape(before + t.shape + after) for part, t in zip(parts, tensors)]

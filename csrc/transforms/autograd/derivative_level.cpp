@@ -53,6 +53,13 @@ bool is_sparse(const Tensor& tensor) {
   return tensor.key_set().has_any(kSparse);
 }
 
+// torch's formulas for these are chosen by a key that a level does not use.
+void refuse_nested(bool found, const Level& level) {
+  TORCH_CHECK(!found, level.name,
+              ": a nested tensor cannot be differentiated. Compute on its values(), pad it with "
+              "to_padded_tensor, or pass its components as a list.");
+}
+
 // torch would make a view, which a sparse tensor cannot have. A second wrapper does as well.
 void move_sparse_tangent(const Step& step, bool attaches) {
   const Tensor self = step.arguments()[0].toTensor();
@@ -79,6 +86,7 @@ bool move_tangent(const Step& step) {
   }
   const Tensor self = step.arguments()[0].toTensor();
   if (attaches || (step.ours(self) && has_tangent(self))) {
+    refuse_nested(self.is_nested(), step.level);
     wrap_constants(step, /*all=*/true);
     is_sparse(self) ? move_sparse_tangent(step, attaches)
                     : AutogradCall::record(step, Graph::kOwn, kWithAliasKernel);
@@ -219,6 +227,7 @@ void DerivativeLevel::front(const Step& step, DispatchKeySet ks) {
     return;
   }
   const Modes modes(step, ks);
+  refuse_nested(modes.any() && ks.has(DispatchKey::NestedTensor), *this);
   if (modes.reverse) {
     native_functions_.guard_arguments(step);
   }
@@ -253,6 +262,7 @@ void DerivativeLevel::front(const Step& step, DispatchKeySet ks) {
     }
     AutogradCall::record(step, Graph::kOwn, ks);
   });
+  refuse_nested(any_tensor(step.results(), std::mem_fn(&Tensor::is_nested)), *this);
 }
 
 void DerivativeLevel::back(const Step& step) {
@@ -271,6 +281,7 @@ void DerivativeLevel::back(const Step& step) {
 }
 
 Tensor GradLevel::wrap_input(const Tensor& value, bool) {
+  refuse_nested(value.is_nested(), *this);
   return wrap_outsider(shared_from_this(), value).set_requires_grad(true);
 }
 
@@ -280,6 +291,7 @@ void GradLevel::run_function(const Frame&, c10::function_ref<void()> body) {
 }
 
 Tensor JvpLevel::wrap_input(const Tensor& value, bool) {
+  refuse_nested(value.is_nested(), *this);
   return wrap_outsider(shared_from_this(), value);
 }
 

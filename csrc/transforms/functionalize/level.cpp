@@ -56,6 +56,13 @@ Tensor with_history_of(const Tensor& old, const Tensor& data, bool keeps_own_tan
   return joined;
 }
 
+// The pass cannot hold a nested tensor, and has nothing to change in such a call.
+bool only_computes_nested(const Step& step) {
+  return step.schema.written.empty() && !step.schema.is_view() &&
+         (step.op.operator_name().name.starts_with("aten::_nested_") ||
+          any_tensor(step.arguments(), std::mem_fn(&Tensor::is_nested)));
+}
+
 }  // namespace
 
 void FunctionalizeLevel::back(const Step& step) {
@@ -72,7 +79,8 @@ void FunctionalizeLevel::back(const Step& step) {
     }
   });
   Back back(step);
-  if (writes_outsider || !any_tensor(step.arguments(), [&](auto& t) { return step.ours(t); })) {
+  if (writes_outsider || only_computes_nested(step) ||
+      !any_tensor(step.arguments(), [&](auto& t) { return step.ours(t); })) {
     back.pass_down();
   } else {
     run_keeping_history(step);

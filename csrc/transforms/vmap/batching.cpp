@@ -224,6 +224,10 @@ void compute_once(const Step& step, const SubsetPtr& subset, Back& back) {
     if (Wrapper* wrapper = back.wrap(result)) {
       wrapper->subset = subset;
       wrapper->lineage = parent ? Lineage::view(parent, step.op, arguments, index++) : LineagePtr();
+    } else if (result.is_nested() && result.requires_grad()) {
+      // With no wrapper, it could not keep this level's history apart from the caller's.
+      VmapLevel::of(step.level)
+          ->splitter.split("a nested tensor requires grad", "Compute on its values(), or pad it");
     }
   });
 }

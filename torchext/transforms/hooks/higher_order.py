@@ -13,13 +13,9 @@ from typing import Any
 import torch
 from torch import DispatchKey, DispatchKeySet, Tensor, _ops
 from torch._higher_order_ops import utils
-from torch._higher_order_ops.associative_scan import associative_scan_op, generic_associative_scan
+from torch._higher_order_ops.associative_scan import generic_associative_scan
 from torch._higher_order_ops.base_hop import BaseHOP
 from torch._higher_order_ops.cond import cond_op
-from torch._higher_order_ops.flex_attention import flex_attention as flex_attention_op
-from torch._higher_order_ops.map import map_impl
-from torch._higher_order_ops.scan import scan_op
-from torch._higher_order_ops.while_loop import while_loop_op
 from torch._ops import HigherOrderOperator
 from torch.utils import _pytree as pytree
 
@@ -84,8 +80,8 @@ def _front(op: HigherOrderOperator, /, *args: Any, **kwargs: Any) -> Any:
 
     if (keys & _AUTOCAST).highestPriorityTypeId() != DispatchKey.Undefined:
         return go_on(keys & _AUTOCAST)
-    if op in _RULES:
-        return _RULES[op](*args, **kwargs)
+    if type(op).__module__.startswith("torch.") and op.name() in _RULES:
+        return _RULES[op.name()](*args, **kwargs)
     if (frame := C.current_frame()) is None:
         args, kwargs = trees.map_tensors(C.without_ended_levels, (args, kwargs))
         return go_on(_ops._compute_keyset(args, kwargs, op.non_fallthrough_keys) & _BELOW_FRONT)
@@ -135,7 +131,7 @@ def _while_loop(
 
 def _structure_of_inputs(body_fn: Function, carried: Sequence[Any]) -> Any:
     """For a loop whose body never runs. `torch.while_loop` keeps it in a closure."""
-    if getattr(body_fn, "__module__", None) == type(while_loop_op).__module__:
+    if getattr(body_fn, "__module__", None) == "torch._higher_order_ops.while_loop":
         for cell in body_fn.__closure__ or ():
             if isinstance(cell.cell_contents, pytree.TreeSpec):
                 return pytree.tree_structure(
@@ -171,11 +167,11 @@ def _associative_scan(combine_fn: Function, xs: Sequence[Tensor], additional_inp
     return pytree.tree_unflatten(leaves, structure)
 
 
-_RULES: dict[HigherOrderOperator, Function] = {
-    associative_scan_op: _associative_scan,
-    cond_op: cond,
-    flex_attention_op: flex_attention,
-    map_impl: _map,
-    scan_op: _scan,
-    while_loop_op: _while_loop,
+_RULES: dict[str, Function] = {
+    "associative_scan": _associative_scan,
+    "cond": cond,
+    "flex_attention": flex_attention,
+    "map_impl": _map,
+    "scan": _scan,
+    "while_loop": _while_loop,
 }

@@ -84,6 +84,11 @@ def test_a_part_can_stay_in_float32():
     assert_close(model(x), by_hand(model, x, torch.float32))
 
 
+def test_compiled():
+    model, x = mixed_precision(Model(), policy=PRECISE_PRODUCT), torch.randn(3, 4)
+    assert_close(torch.compile(model, backend="aot_eager")(x), by_hand(model, x))
+
+
 def test_an_interrupt_closes_the_region():
     with pytest.raises(KeyboardInterrupt):
         mixed_precision(Model())(torch.ones(4), fail=KeyboardInterrupt)

@@ -1,5 +1,7 @@
 """Members with every kind of state, and the loop that an ensemble is checked against."""
 
+import types
+
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
@@ -70,6 +72,7 @@ class Averaging(Layer):
         self.scale = 0.5 * self.scale + 0.5 * y.detach().abs().mean(0)
         if self.first is None:
             self.first = y.detach()[0]
+        if not hasattr(self, "late"):
             self.register_buffer("late", y.detach()[1])
         return y + self.first * self.late
 
@@ -94,6 +97,32 @@ class Remembering(Layer):
         self.last = y.detach(), x
         self.parts["shift"][0] = shift + y.detach()[0].tanh()
         return {"y": y, "sums": (y.sum(), self.calls * y.sum(0))}
+
+
+class Filling(Layer):
+    """Changes containers that start with no tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts, self.past = {"calls": 0}, []
+
+    def forward(self, x):
+        self.counts["calls"] += 1
+        y = self.linear(x) * self.counts["calls"] + sum(self.past)
+        self.past.append(y.detach())
+        return y
+
+
+class Annealing(Layer):
+    """Changes an object that an ensemble cannot look into."""
+
+    def __init__(self):
+        super().__init__()
+        self.schedule = types.SimpleNamespace(steps=0)
+
+    def forward(self, x):
+        self.schedule.steps += 1
+        return self.linear(x) / self.schedule.steps
 
 
 class Branching(Layer):

@@ -24,6 +24,8 @@ KINDS = {
     "hooks for weights": models.with_hooks_for_weights,
     "assigned buffers": models.Averaging,
     "plain attributes": models.Remembering,
+    "containers": models.Filling,
+    "an object": models.Annealing,
     "branching": models.Branching,
     "checkpointed": models.Checkpointed,
     "a layer alone": lambda: nn.BatchNorm1d(4),
@@ -60,7 +62,9 @@ def test_outputs_gradients_and_state(kind, each_way, no_loop):
 
 
 @pytest.mark.parametrize("count, chunk_size", [(1, None), (3, 1), (80, 32)])
-@pytest.mark.parametrize("kind", ["assigned buffers", "plain attributes", "branching"])
+@pytest.mark.parametrize(
+    "kind", ["assigned buffers", "plain attributes", "containers", "branching"]
+)
 def test_sizes(kind, count, chunk_size, no_loop):
     members = members_of(KINDS[kind], count)
     check_against_loop(Ensemble(members, chunk_size=chunk_size), members)

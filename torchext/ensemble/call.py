@@ -15,7 +15,7 @@ from torchext.transforms.value import trees
 
 
 class Call:
-    """`attributes` are the names of the plain attributes that hold stacked tensors."""
+    """`attributes` are the names of the plain attributes that `state.is_variable` accepted."""
 
     def __init__(self, stacked: nn.Module, size: int, attributes: set[str]) -> None:
         self.module = stacked
@@ -54,6 +54,7 @@ class Call:
         self._has_run = False
         self._assigned: set[str] = set()
         self._aliases: dict[str, list[str | None]] = {}
+        self._new_buffers: set[str] = set()
         self._objects: dict[int, Any] = {}
 
     def _map(self, label: str, tensor: Tensor) -> None:
@@ -69,7 +70,8 @@ class Call:
     def _place(self, name: str) -> tuple[dict[str, Any], str]:
         prefix, _, key = name.rpartition(".")
         module = self.modules[prefix]
-        return module._buffers if key in module._buffers else vars(module), key
+        is_buffer = key in module._buffers or name in self._new_buffers
+        return module._buffers if is_buffer else vars(module), key
 
     def begin(self, own: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Starts a run. Returns the tensors to swap in, and the containers that it has set."""
@@ -149,8 +151,7 @@ class Call:
                         raise _changed_structure(state.joined(prefix, key))
                     found[state.joined(prefix, key)] = value
                     if table is module._buffers:
-                        # A buffer that forward registers must stay one.
-                        before.setdefault(key, None)
+                        self._new_buffers.add(state.joined(prefix, key))
         return found
 
     def restore(self) -> None:
@@ -169,7 +170,7 @@ class Call:
                     continue
                 table[key] = self._with_aliases(value, iter(self._aliases[name]))
                 # Of a module's tables, only that of its attributes has this key.
-                if "training" in table and self._aliases[name]:
+                if "training" in table and state.is_variable(value):
                     self._attributes.add(name)
 
     def _with_aliases(self, value: Any, labels: Iterator[str | None]) -> Any:

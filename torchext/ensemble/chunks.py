@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
 from torchext._native import C
+from torchext.ensemble import state
 from torchext.transforms.value import trees
 
 _LAYERS = (nn.Linear, _ConvNd, nn.Embedding, nn.RNNBase)
@@ -32,7 +33,9 @@ def choose(modules: Collection[nn.Module], size: int, inputs: Any, dims: Any) ->
         trained = (p for m in modules for p in m.parameters(False) if p.requires_grad)
         weights = sum(p.numel() * p.element_size() for p in trained) // size
         count = count if weights * min(count, _PASSES_OVER_WEIGHTS) <= 2 * largest else 1
-    return -(-size // max(count, 2)) if C.takes(C.Shortcut.member_chunks, count > 1) else None
+    if not C.takes(C.Shortcut.member_chunks, count > 1) or any(map(state.may_hide_state, modules)):
+        return None
+    return -(-size // max(count, 2))
 
 
 def _largest_activation(modules: Collection[nn.Module], size: int, inputs: Any, dims: Any) -> int:

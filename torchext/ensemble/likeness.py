@@ -126,7 +126,7 @@ class _Comparison:
         self._name = name
         for field in _HOOKS:
             hooks = [list(vars(x)[field].values()) for x in (first, other)]
-            if not self._same(*hooks):
+            if not self._same(hooks[0], hooks[1]):
                 kind = field.strip("_").replace("_", " ")
                 yield name, f"has the {kind} {_show(hooks[1])}", f"has {_show(hooks[0])}"
         firsts, others = state.attributes(first), state.attributes(other)

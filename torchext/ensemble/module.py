@@ -59,7 +59,7 @@ class Ensemble(nn.Module):
         self._in_dims = in_dims
         self._randomness = randomness
         self._chunk_size = chunk_size
-        self._attributes = {name for name, _, _ in state.tensor_attributes(stacked)}
+        self._attributes = state.variables(stacked)
         self._version = stacked._version
         self.training = stacked.training
         # As a submodule it would prefix every name. So the two share their tables instead.

@@ -57,7 +57,7 @@ class EnsembleOptimizer(Optimizer):
         self._apart: list[Optimizer] = []
         # These check each member's settings, and supply the defaults.
         apart = [self._own_optimizer(params, i) for i in range(size)]
-        groups = [own.param_groups[0] | {"params": []} for own in apart]
+        groups: list[Any] = [own.param_groups[0] | {"params": []} for own in apart]
         groups[0]["params"] = params
         super().__init__(groups, dict(apart[0].defaults))
         # Some classes fill their state when they are made.
@@ -115,7 +115,7 @@ class EnsembleOptimizer(Optimizer):
             return None
         merged, differs = dict(groups[0]), False
         for key in self.defaults:
-            values = [group.get(key) for group in groups]
+            values: list[Any] = [group.get(key) for group in groups]
             if values.count(values[0]) < len(values):
                 # Momentum of zero is another rule, with no buffer and no dampening.
                 if key not in _MAY_DIFFER[self._cls] or (key == "momentum" and 0 in values):

@@ -1,7 +1,11 @@
 """The tensors that a member holds: finding them, stacking them, and taking one member's out."""
 
 import copy
+from collections import deque
 from collections.abc import Iterator, Sequence
+from enum import Enum
+from numbers import Number
+from types import BuiltinFunctionType, FunctionType, NoneType
 from typing import Any
 
 import torch
@@ -13,6 +17,12 @@ from torchext.transforms.value import trees
 MODULE_FIELDS = frozenset([*vars(nn.Module()), "_compiled_call_impl"])
 # torch's RNNs rebuild these from their parameters whenever those have changed.
 _RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
+# A longer container is a table, such as a vocabulary, and too slow to copy for each call.
+_MOST_ENTRIES = 1024
+_STATELESS = (
+    *(Tensor, NoneType, Number, str, bytes, frozenset, Enum, torch.dtype, torch.device),
+    *(type, FunctionType, BuiltinFunctionType),
+)
 
 
 def joined(prefix: str, key: str) -> str:
@@ -38,6 +48,40 @@ def tensor_attributes(member: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]
         for key, value in attributes(module).items():
             if trees.tensors_in(value):
                 yield joined(prefix, key), module, value
+
+
+def is_variable(value: Any) -> bool:
+    """Whether a plain attribute is lent to each run as a value of its own, as buffers are.
+
+    So are lists and dicts with no tensors yet, which `forward` may fill or count in.
+    """
+    leaves, structure = trees.flatten(value)
+    small = isinstance(value, list | dict | deque) and structure and len(leaves) <= _MOST_ENTRIES
+    return bool(small) or any(isinstance(leaf, Tensor) for leaf in leaves)
+
+
+def variables(member: nn.Module) -> set[str]:
+    return {
+        joined(prefix, key)
+        for prefix, module in member.named_modules()
+        for key, value in attributes(module).items()
+        if is_variable(value)
+    }
+
+
+def may_hide_state(module: nn.Module) -> bool:
+    """Whether it holds an object that one run could change for the next, unnoticed."""
+    return any(
+        not isinstance(leaf, _STATELESS)
+        for key, value in attributes(module).items()
+        if key != "forward"
+        for leaf in (trees.flatten(value)[0] if _is_lent_or_frozen(value) else [value])
+    )
+
+
+def _is_lent_or_frozen(value: Any) -> bool:
+    flat = isinstance(value, tuple) and all(isinstance(x, _STATELESS) for x in value)
+    return flat or is_variable(value)
 
 
 def named_tensors(member: nn.Module) -> dict[str, Tensor]:
@@ -73,7 +117,7 @@ def stacked_copy(members: Sequence[nn.Module]) -> nn.Module:
 
 
 def member_copy(stacked: nn.Module, index: int, names: set[str]) -> nn.Module:
-    """`names` are the plain attributes that hold stacked tensors."""
+    """`names` are the plain attributes that are variables. Any other tensor is everyone's."""
     tensors = [*stacked.parameters(), *stacked.buffers()]
     for name, _, value in tensor_attributes(stacked):
         tensors += trees.tensors_in(value) if name in names else ()

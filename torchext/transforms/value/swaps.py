@@ -53,7 +53,9 @@ def again(swaps: Sequence[Swap]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for module, tensors, tied, *_ in swaps:
             stack.callback(end, begin(module, tensors, tied))
-            plain = {name: x for name, x in tensors.items() if x is None or isinstance(x, Tensor)}
+            plain: Any = {
+                name: x for name, x in tensors.items() if x is None or isinstance(x, Tensor)
+            }
             stack.enter_context(
                 stateless._reparametrize_module(module, plain, tied, stack_weights=True)
             )

@@ -113,6 +113,18 @@ class Filling(Layer):
         return y
 
 
+class Sharing(Layer):
+    """Two modules hold one dict."""
+
+    def __init__(self):
+        super().__init__()
+        self.notes = self.linear.notes = {"calls": 0}
+
+    def forward(self, x):
+        self.linear.notes["calls"] += 1
+        return self.linear(x) * self.notes["calls"]
+
+
 class Annealing(Layer):
     """Changes an object that an ensemble cannot look into."""
 

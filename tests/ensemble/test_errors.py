@@ -102,8 +102,11 @@ def test_what_cannot_be_stacked():
     hides.prior = torch.distributions.Normal(hides.bias, torch.ones(2))
     aliases.back = nn.Parameter(aliases.weight.T)
     derives.doubled = derives.weight * 2
+    outputs, masks = [], [torch.ones(2)]
+    collects = layer(outputs=outputs, note=lambda y: outputs.append(y))
     bad = [[], layer(), nn.Sequential(layer()), [layer(), None], [nn.LazyLinear(2)]]
     bad += [[nn.DataParallel(layer())], [closes], [hides], [aliases], [derives]]
+    bad += [[collects], [layer(masks=masks, same=masks)]]
     assert_expected_inline(
         "\n".join(message_of(Ensemble, x) for x in bad),
         """\
@@ -116,7 +119,9 @@ ValueError: Ensemble: members[0] is a DataParallel. Pass plain modules, and wrap
 ValueError: Ensemble: members[0].shift holds a function or an object that refers to the member's own tensors, so every member would use the first one's. Use a method or a submodule, which reads them from self.
 ValueError: Ensemble: members[0].prior holds a function or an object that refers to the member's own tensors, so every member would use the first one's. Use a method or a submodule, which reads them from self.
 ValueError: Ensemble: members[0].weight and members[0].back share memory, which their stacks would not. Tie them as one tensor, or take the view in forward.
-ValueError: Ensemble: members[0].doubled was computed from parameters, and its copy would not follow them. Compute it in forward, or detach it.""",
+ValueError: Ensemble: members[0].doubled was computed from parameters, and its copy would not follow them. Compute it in forward, or detach it.
+ValueError: Ensemble: members[0].outputs is a container that a function or another attribute also holds, so members cannot each have their own. Keep it in one attribute, and read it from self.
+ValueError: Ensemble: members[0].masks is a container that a function or another attribute also holds, so members cannot each have their own. Keep it in one attribute, and read it from self.""",
     )
 
 

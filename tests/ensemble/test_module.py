@@ -25,6 +25,7 @@ KINDS = {
     "assigned buffers": models.Averaging,
     "plain attributes": models.Remembering,
     "containers": models.Filling,
+    "a shared container": models.Sharing,
     "an object": models.Annealing,
     "branching": models.Branching,
     "checkpointed": models.Checkpointed,
@@ -288,6 +289,7 @@ def test_autocast(dtype, each_way, no_loop):
         (lambda: nn.Conv2d(1, 32, 1), (2, 1, 16, 16), 1),
         (lambda: nn.Conv2d(1, 32, 1), (6, 1, 64, 64), 2),
         (lambda: nn.Linear(2, 256), (8192, 2), 4),
+        (lambda: nn.TransformerEncoderLayer(2, 1, 512, dropout=0.0), (2, 2048, 2), 4),
     ],
 )
 def test_large_members_run_a_few_at_a_time(layer, shape, runs):

@@ -19,8 +19,8 @@ class Call:
 
     def __init__(self, stacked: nn.Module, size: int, attributes: set[str]) -> None:
         self.module = stacked
-        self._size = size
-        self._attributes = attributes
+        self.size = size
+        self.attributes = attributes
         self.modules = dict(stacked.named_modules())
         self._tables: list[dict[str, Any]] = [
             table
@@ -128,7 +128,7 @@ class Call:
         if torch.compiler.is_compiling():
             return False
         level = C.level_of(roster)
-        return isinstance(level, C.VmapLevel) and level.batch_size == self._size
+        return isinstance(level, C.VmapLevel) and level.batch_size == self.size
 
     def _is_unchanged(self) -> bool:
         now, before = (
@@ -171,7 +171,7 @@ class Call:
                 table[key] = self._with_aliases(value, iter(self._aliases[name]))
                 # Of a module's tables, only that of its attributes has this key.
                 if "training" in table and state.is_variable(value):
-                    self._attributes.add(name)
+                    self.attributes.add(name)
 
     def _with_aliases(self, value: Any, labels: Iterator[str | None]) -> Any:
         return trees.map_tensors(lambda x: self.tensors[at] if (at := next(labels)) else x, value)

@@ -15,6 +15,7 @@ from torch.nn.modules.conv import _ConvNd
 
 from torchext._native import C
 from torchext.ensemble import state
+from torchext.ensemble.call import Call
 from torchext.transforms.value import trees
 
 _LAYERS = (nn.Linear, _ConvNd, nn.Embedding, nn.RNNBase)
@@ -24,7 +25,8 @@ _BYTES = 8 << 20
 _PASSES_OVER_WEIGHTS = 8
 
 
-def choose(modules: Collection[nn.Module], size: int, inputs: Any, dims: Any) -> int | None:
+def choose(call: Call, inputs: Any, dims: Any) -> int | None:
+    modules, size = call.modules.values(), call.size
     if size == 1 or torch.compiler.is_compiling():
         return None
     largest = _largest_activation(modules, size, inputs, dims)
@@ -33,9 +35,11 @@ def choose(modules: Collection[nn.Module], size: int, inputs: Any, dims: Any) ->
         trained = (p for m in modules for p in m.parameters(False) if p.requires_grad)
         weights = sum(p.numel() * p.element_size() for p in trained) // size
         count = count if weights * min(count, _PASSES_OVER_WEIGHTS) <= 2 * largest else 1
-    if not C.takes(C.Shortcut.member_chunks, count > 1) or any(map(state.may_hide_state, modules)):
+    if not C.takes(C.Shortcut.member_chunks, count > 1):
         return None
-    return -(-size // max(count, 2))
+    return (
+        None if state.may_hide_state(call.modules, call.attributes) else -(-size // max(count, 2))
+    )
 
 
 def _largest_activation(modules: Collection[nn.Module], size: int, inputs: Any, dims: Any) -> int:

@@ -2,6 +2,7 @@
 
 import reprlib
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
@@ -49,6 +50,34 @@ def checked(members: Any) -> list[nn.Module]:
                 "their tensors. To vary a number, keep it in a buffer."
             )
     return members
+
+
+def variables(member: nn.Module) -> set[str]:
+    """The plain attributes of which each run can have its own, as nothing else refers to them."""
+    walk = _Comparison(member, member)
+    next(walk.differences(), None)
+    found = set()
+    for prefix, module in member.named_modules():
+        for key, value in state.attributes(module).items():
+            name, inner = state.joined(prefix, key), list(map(id, _containers_in(value)))
+            shared = any(walk.visits[x] > 1 for x in inner)
+            if walk.captured.intersection(inner) or (shared and trees.tensors_in(value)):
+                raise _errors.ValueError(
+                    f"Ensemble: {_path('members[0]', name)} is a container that a function or "
+                    "another attribute also holds, so members cannot each have their own. Keep "
+                    "it in one attribute, and read it from self."
+                )
+            if not shared and state.is_variable(value):
+                found.add(name)
+    return found
+
+
+def _containers_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, state.MUTABLE):
+        yield value
+    if isinstance(value, (*state.MUTABLE, tuple)):
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from _containers_in(child)
 
 
 def _path(root: str, name: str) -> str:
@@ -99,6 +128,9 @@ class _Comparison:
         # The pairs are kept, so that no id is used again.
         self._seen: dict[tuple[int, int], Any] = {}
         self._name = ""
+        # By id: how often each container was reached, and those that a function holds.
+        self.visits: Counter[int] = Counter()
+        self.captured: set[int] = set()
 
     def differences(self) -> Iterator[tuple[str, str, str]]:
         """A name, and what holds for it in the other and in the first. Take only one."""
@@ -112,8 +144,8 @@ class _Comparison:
             for table in ("_parameters", "_buffers", "_modules"):
                 self._parts[id(vars(module)[table])] = vars(others[name])[table]
         yield from _differences_of_tensors(*self._tensors)
-        for name, module in firsts.items():
-            yield from self._differences_of_settings(name, module, others[name])
+        for name in dict.fromkeys(_ties(firsts, firsts).values()):
+            yield from self._differences_of_settings(name, firsts[name], others[name])
 
     def _differences_of_settings(
         self, name: str, first: nn.Module, other: nn.Module
@@ -142,6 +174,7 @@ class _Comparison:
     def _same_attribute(self, a: Any, b: Any) -> bool:
         if not trees.tensors_in(a):
             return self._same(a, b)
+        self.visits.update(map(id, _containers_in(a)))
         (ours, structure), (theirs, their_structure) = trees.flatten(a), trees.flatten(b)
         return structure == their_structure and all(
             isinstance(x, Tensor) or self._same(x, y) for x, y in zip(ours, theirs)
@@ -161,6 +194,9 @@ class _Comparison:
             return a is b or (isinstance(b, _ATOMS) and bool(a == b or (a != a and b != b)))
         if type(a) is not type(b) or isinstance(a, type | ModuleType):
             return a is b
+        if isinstance(a, state.MUTABLE):
+            self.visits[id(a)] += 1
+            self.captured.update(() if copied else (id(a),))
         # A handle holds the number of a hook, and the hooks themselves are compared.
         if (id(a), id(b)) in self._seen or isinstance(a, RemovableHandle):
             return True

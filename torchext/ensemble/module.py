@@ -59,7 +59,7 @@ class Ensemble(nn.Module):
         self._in_dims = in_dims
         self._randomness = randomness
         self._chunk_size = chunk_size
-        self._attributes = state.variables(stacked)
+        self._attributes = likeness.variables(members[0])
         self._version = stacked._version
         self.training = stacked.training
         # As a submodule it would prefix every name. So the two share their tables instead.
@@ -72,8 +72,7 @@ class Ensemble(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         dims = self._dims_of(args, kwargs)
         call = Call(self._stacked, self._size, self._attributes)
-        modules = call.modules.values()
-        chunk_size = self._chunk_size or chunks.choose(modules, self._size, (args, kwargs), dims)
+        chunk_size = self._chunk_size or chunks.choose(call, (args, kwargs), dims)
         mapped = vmap(run_member, (None, 0, *dims), 0, self._randomness, chunk_size=chunk_size)
         try:
             output, assigned = mapped(call, call.tensors, args, kwargs)

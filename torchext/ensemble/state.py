@@ -17,6 +17,7 @@ from torchext.transforms.value import trees
 MODULE_FIELDS = frozenset([*vars(nn.Module()), "_compiled_call_impl"])
 # torch's RNNs rebuild these from their parameters whenever those have changed.
 _RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
+MUTABLE = (list, dict, deque)
 # A longer container is a table, such as a vocabulary, and too slow to copy for each call.
 _MOST_ENTRIES = 1024
 _STATELESS = (
@@ -56,32 +57,25 @@ def is_variable(value: Any) -> bool:
     So are lists and dicts with no tensors yet, which `forward` may fill or count in.
     """
     leaves, structure = trees.flatten(value)
-    small = isinstance(value, list | dict | deque) and structure and len(leaves) <= _MOST_ENTRIES
+    small = isinstance(value, MUTABLE) and structure and len(leaves) <= _MOST_ENTRIES
     return bool(small) or any(isinstance(leaf, Tensor) for leaf in leaves)
 
 
-def variables(member: nn.Module) -> set[str]:
-    return {
-        joined(prefix, key)
-        for prefix, module in member.named_modules()
-        for key, value in attributes(module).items()
-        if is_variable(value)
-    }
+def may_hide_state(modules: dict[str, nn.Module], variables: set[str]) -> bool:
+    """Whether one holds an object that a run could change for the next, unnoticed."""
 
+    def parts(name: str, value: Any) -> Any:
+        if name in variables:
+            return trees.flatten(value)[0]
+        return value if isinstance(value, tuple) else [value]
 
-def may_hide_state(module: nn.Module) -> bool:
-    """Whether it holds an object that one run could change for the next, unnoticed."""
-    return any(
-        not isinstance(leaf, _STATELESS)
+    return not all(
+        isinstance(part, _STATELESS)
+        for prefix, module in modules.items()
         for key, value in attributes(module).items()
         if key != "forward"
-        for leaf in (trees.flatten(value)[0] if _is_lent_or_frozen(value) else [value])
+        for part in parts(joined(prefix, key), value)
     )
-
-
-def _is_lent_or_frozen(value: Any) -> bool:
-    flat = isinstance(value, tuple) and all(isinstance(x, _STATELESS) for x in value)
-    return flat or is_variable(value)
 
 
 def named_tensors(member: nn.Module) -> dict[str, Tensor]:

@@ -6,13 +6,13 @@ namespace {
 
 // A layer multiplies by its transposed weight. Unlike `mm`, `bmm` then gives that a gradient which
 // must be copied into the weight's layout. With few rows it is cheaper to transpose those.
-bool prefers_transposing(const Tensor& rows, const Tensor& weight) {
+bool prefers_transposing(const Operand& rows, const Tensor& weight) {
   if (!may_need_gradient(weight) || weight.unsafeGetTensorImpl()->has_symbolic_sizes_strides() ||
-      rows.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || weight.stride(1) != 1 ||
-      weight.size(1) != rows.size(2)) {
+      rows.value.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || weight.stride(1) != 1 ||
+      weight.size(1) != rows.value.size(-1)) {
     return false;
   }
-  const int64_t count = rows.size(1), in = weight.size(1), out = weight.size(2);
+  const int64_t count = rows.value.size(-2), in = weight.size(1), out = weight.size(2);
   return takes(Shortcut::kTransposedProduct, 2 * count * (in + out) < in * out);
 }
 
@@ -31,7 +31,8 @@ Tensor product(const Call& call, const Operand& a, const Operand& b) {
     // operands', so fix it: a product of matrices is contiguous.
     return a.value.contiguous().mul(b.value.contiguous()).contiguous();
   }
-  if (b.batched && rank == 2 && prefers_transposing(call.batched(a), b.value)) {
+  if (b.batched && rank == 2 && (a.batched || !may_need_gradient(a.value)) &&
+      prefers_transposing(a, b.value)) {
     return b.value.mT().bmm(call.batched(a).mT()).mT().contiguous();
   }
   if (a.batched && b.batched) {
@@ -118,7 +119,7 @@ Tensor own_layers(const Call& call, const Operand& self, const Operand& rows, co
     const Tensor addend = self.batched ? self.value.squeeze(0) : self.value;
     return addend.addmm(each.squeeze(0), weight.squeeze(0), beta, alpha).unsqueeze(0);
   }
-  if (self.rank() == 1 && prefers_transposing(each, weight)) {
+  if (self.rank() == 1 && prefers_transposing(rows, weight)) {
     return self.value.unsqueeze(-1).baddbmm(weight.mT(), each.mT(), beta, alpha).mT().contiguous();
   }
   return aligned(self, 2).baddbmm(each, weight, beta, alpha);

@@ -10,6 +10,8 @@ from torch import Tensor
 from torchext import _errors
 from torchext.ensemble import state
 
+_WITH_ALPHA = {Tensor.add: Tensor.addcmul, Tensor.add_: Tensor.addcmul_}
+
 
 def spread(caller: str, name: str, value: Any, size: int) -> list[Any]:
     """One value for each member. A list, or an array with a dimension, has them already."""
@@ -81,10 +83,12 @@ class PerMember:
     ) -> Any:
         first, *rest = args
         kwargs = dict(kwargs or {})
-        # `alpha` and `value` must be numbers. Both multiply the second operand.
-        for name in ("alpha", "value"):
-            if isinstance(kwargs.get(name), PerMember):
-                rest[0] = rest[0] * kwargs.pop(name)._for(first)
+        # `alpha` and `value` must be numbers. These forms round as their kernels do.
+        if isinstance(kwargs.get("alpha"), PerMember):
+            func = _WITH_ALPHA[func]
+            rest.append(kwargs.pop("alpha"))
+        elif isinstance(kwargs.get("value"), PerMember):
+            rest[0] = rest[0] * kwargs.pop("value")._for(first)
         rest = [x._for(first) if isinstance(x, PerMember) else x for x in rest]
         named = {k: x._for(first) if isinstance(x, PerMember) else x for k, x in kwargs.items()}
         return func(first, *rest, **named)

@@ -24,6 +24,9 @@ KINDS = {
     "hooks for weights": models.with_hooks_for_weights,
     "assigned buffers": models.Averaging,
     "plain attributes": models.Remembering,
+    "containers": models.Filling,
+    "a shared container": models.Sharing,
+    "an object": models.Annealing,
     "branching": models.Branching,
     "checkpointed": models.Checkpointed,
     "a layer alone": lambda: nn.BatchNorm1d(4),
@@ -60,7 +63,9 @@ def test_outputs_gradients_and_state(kind, each_way, no_loop):
 
 
 @pytest.mark.parametrize("count, chunk_size", [(1, None), (3, 1), (80, 32)])
-@pytest.mark.parametrize("kind", ["assigned buffers", "plain attributes", "branching"])
+@pytest.mark.parametrize(
+    "kind", ["assigned buffers", "plain attributes", "containers", "branching"]
+)
 def test_sizes(kind, count, chunk_size, no_loop):
     members = members_of(KINDS[kind], count)
     check_against_loop(Ensemble(members, chunk_size=chunk_size), members)
@@ -284,6 +289,7 @@ def test_autocast(dtype, each_way, no_loop):
         (lambda: nn.Conv2d(1, 32, 1), (2, 1, 16, 16), 1),
         (lambda: nn.Conv2d(1, 32, 1), (6, 1, 64, 64), 2),
         (lambda: nn.Linear(2, 256), (8192, 2), 4),
+        (lambda: nn.TransformerEncoderLayer(2, 1, 512, dropout=0.0), (2, 2048, 2), 4),
     ],
 )
 def test_large_members_run_a_few_at_a_time(layer, shape, runs):

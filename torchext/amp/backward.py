@@ -17,6 +17,7 @@ from torch.utils import checkpoint
 from torchext import _higher_order
 from torchext._compiler import never_compiled
 from torchext._native import C
+from torchext.amp import guards
 
 # The methods of a node that the engine may call for its backward.
 _ENTRIES = [name for name in ("apply", "apply_boxed") if hasattr(BackwardCFunction, name)]
@@ -33,6 +34,7 @@ def install_hooks() -> None:
             C.notify_of_instances_in_regions(BackwardCFunction, _tie_node)
             _hook_non_reentrant_checkpoints()
             _higher_order.register(C.AUTOCAST_KEY)
+            guards.install()
             _installed = True
 
 

@@ -12,7 +12,6 @@ from torch._guards import GuardsContext
 from torchext._native import C
 
 
-@functools.cache
 def install() -> None:
     initialize = GuardsContext.__init__
 

@@ -11,7 +11,7 @@ from torchext import _errors, _higher_order
 from torchext._compiler import never_compiled
 from torchext._native import C, require
 from torchext._scopes import Scope, check_callable, check_choice
-from torchext.amp import guards, tables
+from torchext.amp import tables
 from torchext.amp.backward import install_hooks
 from torchext.amp.policy import Policy, compiled, compiled_for_export
 

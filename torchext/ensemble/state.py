@@ -1,7 +1,11 @@
 """The tensors that a member holds: finding them, stacking them, and taking one member's out."""
 
 import copy
+from collections import deque
 from collections.abc import Iterator, Sequence
+from enum import Enum
+from numbers import Number
+from types import BuiltinFunctionType, FunctionType, NoneType
 from typing import Any
 
 import torch
@@ -13,6 +17,13 @@ from torchext.transforms.value import trees
 MODULE_FIELDS = frozenset([*vars(nn.Module()), "_compiled_call_impl"])
 # torch's RNNs rebuild these from their parameters whenever those have changed.
 _RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
+MUTABLE = (list, dict, deque)
+# A longer container is a table, such as a vocabulary, and too slow to copy for each call.
+_MOST_ENTRIES = 1024
+_STATELESS = (
+    *(Tensor, NoneType, Number, str, bytes, frozenset, Enum, torch.dtype, torch.device),
+    *(type, FunctionType, BuiltinFunctionType),
+)
 
 
 def joined(prefix: str, key: str) -> str:
@@ -38,6 +49,33 @@ def tensor_attributes(member: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]
         for key, value in attributes(module).items():
             if trees.tensors_in(value):
                 yield joined(prefix, key), module, value
+
+
+def is_variable(value: Any) -> bool:
+    """Whether a plain attribute is lent to each run as a value of its own, as buffers are.
+
+    So are lists and dicts with no tensors yet, which `forward` may fill or count in.
+    """
+    leaves, structure = trees.flatten(value)
+    small = isinstance(value, MUTABLE) and structure and len(leaves) <= _MOST_ENTRIES
+    return bool(small) or any(isinstance(leaf, Tensor) for leaf in leaves)
+
+
+def may_hide_state(modules: dict[str, nn.Module], variables: set[str]) -> bool:
+    """Whether one holds an object that a run could change for the next, unnoticed."""
+
+    def parts(name: str, value: Any) -> Any:
+        if name in variables:
+            return trees.flatten(value)[0]
+        return value if isinstance(value, tuple) else [value]
+
+    return not all(
+        isinstance(part, _STATELESS)
+        for prefix, module in modules.items()
+        for key, value in attributes(module).items()
+        if key != "forward"
+        for part in parts(joined(prefix, key), value)
+    )
 
 
 def named_tensors(member: nn.Module) -> dict[str, Tensor]:
@@ -73,7 +111,7 @@ def stacked_copy(members: Sequence[nn.Module]) -> nn.Module:
 
 
 def member_copy(stacked: nn.Module, index: int, names: set[str]) -> nn.Module:
-    """`names` are the plain attributes that hold stacked tensors."""
+    """`names` are the plain attributes that are variables. Any other tensor is everyone's."""
     tensors = [*stacked.parameters(), *stacked.buffers()]
     for name, _, value in tensor_attributes(stacked):
         tensors += trees.tensors_in(value) if name in names else ()

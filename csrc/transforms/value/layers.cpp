@@ -24,7 +24,11 @@ Tensor Layers::around(const Tensor& data) const {
   if (layers_.empty()) {
     return tensor;
   }
-  tensor = tensor.tensor_data();
+  {
+    // Under a dispatch mode this calls the mode, whose own operators are no level's.
+    Descend below_all;
+    tensor = tensor.tensor_data();
+  }
   for (auto layer = layers_.rbegin(); layer != layers_.rend(); ++layer) {
     if (layer->history.is_valid()) {
       autograd::set_gradient_edge(tensor, layer->history);

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import in_jax
 import torch
-from harness import Contest
+from harness import Contest, Run
 from torch import Tensor
 from workloads import workload
 
@@ -14,7 +15,11 @@ DOUBLE = torch.float64
 
 
 def against_masking(
-    func: Callable[..., Any], masked: Callable[..., Any], cost: float, *batches: Tensor
+    func: Callable[..., Any],
+    masked: Callable[..., Any],
+    cost: float,
+    jitted: dict[str, Run],
+    *batches: Tensor,
 ) -> Contest:
     """`cost` is the most that our time may be, over that of `masked`."""
     mapped = torchext.loop_fallback("error")(torchext.vmap(func))
@@ -24,18 +29,23 @@ def against_masking(
         lambda: masked(*batches),
         1 / cost,
         "masked by hand",
-        others,
+        others | jitted,
         tolerance=1e-6,
     )
 
 
-@workload("Paths: 1,024 fixed points of a 16x16 tanh map, 5 to 60 steps")
-def fixed_points(scale: int = 1) -> Contest:
+def fixed_point_problem(scale: int) -> tuple[Tensor, Tensor]:
     weight = torch.linalg.qr(torch.randn(16, 16, dtype=DOUBLE)).Q * 0.9
     biases = (
         torch.randn(1024 * scale, 16, dtype=DOUBLE)
         * torch.logspace(-0.7, 1, 1024 * scale, dtype=DOUBLE)[:, None]
     )
+    return weight, biases
+
+
+@workload("Paths: 1,024 fixed points of a 16x16 tanh map, 5 to 60 steps")
+def fixed_points(scale: int = 1) -> Contest:
+    weight, biases = fixed_point_problem(scale)
 
     def solve(bias: Tensor) -> Tensor:
         x = torch.zeros_like(bias)
@@ -56,7 +66,7 @@ def fixed_points(scale: int = 1) -> Contest:
             x = torch.where(active[:, None], new, x)
         return x
 
-    return against_masking(solve, masked, 2, biases)
+    return against_masking(solve, masked, 2, in_jax.fixed_points(weight, biases), biases)
 
 
 @workload("Paths: 1,024 examples routed through 12 layers of two experts")
@@ -76,7 +86,8 @@ def routed_layers(scale: int = 1) -> Contest:
             )
         return x
 
-    return against_masking(forward, masked, 2, torch.randn(1024 * scale, 32, dtype=DOUBLE))
+    xs = torch.randn(1024 * scale, 32, dtype=DOUBLE)
+    return against_masking(forward, masked, 2, in_jax.routed_layers(layers, xs), xs)
 
 
 def van_der_pol(y: Tensor, mu: Tensor) -> Tensor:
@@ -114,7 +125,7 @@ def oscillators(scale: int = 1) -> Contest:
 
     count = 256 * scale
     starts, mus = torch.randn(count, 2, dtype=DOUBLE), torch.linspace(0.1, 4, count, dtype=DOUBLE)
-    return against_masking(integrate, masked, 3, starts, mus)
+    return against_masking(integrate, masked, 3, in_jax.oscillators(starts, mus), starts, mus)
 
 
 @workload("Paths: 256 Metropolis chains of 50 proposals in 4 dimensions")
@@ -146,9 +157,8 @@ def chains(scale: int = 1) -> Contest:
 
     count = 256 * scale
     starts, moves = torch.randn(count, 4, dtype=DOUBLE), torch.randn(count, 50, 4, dtype=DOUBLE)
-    return against_masking(
-        walk, masked, 4, starts, moves, torch.rand(count, 50, dtype=DOUBLE).log()
-    )
+    batches = starts, moves, torch.rand(count, 50, dtype=DOUBLE).log()
+    return against_masking(walk, masked, 4, in_jax.chains(*batches), *batches)
 
 
 def against_loop(

@@ -13,6 +13,18 @@ from workloads import mlp, workload
 import torchext
 
 
+def factors(model: nn.Module, x: Tensor, y: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Each linear layer's name, input and output gradient."""
+    names, inputs, outputs = [], [], []
+    for name, layer in model.named_children():
+        before, x = x, layer(x)
+        if isinstance(layer, nn.Linear):
+            names.append(name)
+            inputs.append(before.detach())
+            outputs.append(x)
+    return zip(names, inputs, torch.autograd.grad(F.cross_entropy(x, y, reduction="sum"), outputs))
+
+
 class Problem:
     def __init__(self, scale: int) -> None:
         self.model = mlp(784, 512, 512, 10)
@@ -26,27 +38,17 @@ class Problem:
     def grads(self) -> torchext.ExampleGrads:
         return self._compute(self.params, self.x, self.y)
 
-    def factors(self) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Each linear layer's name, input and output gradient."""
-        x, names, inputs, outputs = self.x, [], [], []
-        for name, layer in self.model.named_children():
-            before, x = x, layer(x)
-            if isinstance(layer, nn.Linear):
-                names.append(name)
-                inputs.append(before.detach())
-                outputs.append(x)
-        loss = F.cross_entropy(x, self.y, reduction="sum")
-        return zip(names, inputs, torch.autograd.grad(loss, outputs))
-
     def fisher_by_hand(self) -> dict[str, Tensor]:
         diagonal = {}
-        for name, x, grad in self.factors():
+        for name, x, grad in factors(self.model, self.x, self.y):
             squares = grad.square()
             diagonal |= {f"{name}.weight": squares.T @ x.square(), f"{name}.bias": squares.sum(0)}
         return diagonal
 
     def gram_by_hand(self) -> Any:
-        return sum((x @ x.T + 1) * (grad @ grad.T) for _, x, grad in self.factors())
+        return sum(
+            (x @ x.T + 1) * (grad @ grad.T) for _, x, grad in factors(self.model, self.x, self.y)
+        )
 
     def fisher_by_backpack(self) -> Run:
         from backpack import backpack, extend

@@ -91,9 +91,12 @@ def _rules(compiler: list[str], binary: Path) -> list[str]:
     def command(*words: str) -> str:
         return shlex.join(words).replace("$", "$$")
 
-    torch_root = Path(torch.__file__).parent
-    includes = [f"-isystem{i}" for i in (torch_root / "include", sysconfig.get_path("include"))]
-    libraries = [f"-L{torch_root / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
+    from torch.utils import cpp_extension  # Late, as it imports setuptools.
+
+    folders = [*cpp_extension.include_paths(), sysconfig.get_path("include")]
+    includes = [f"-isystem{folder}" for folder in folders]
+    libraries = [f"-L{folder}" for folder in cpp_extension.library_paths()]
+    libraries += ["-lc10", "-ltorch_cpu", "-ltorch_python"]
     if sys.platform == "darwin":
         libraries += ["-undefined", "dynamic_lookup"]
     else:

@@ -150,3 +150,15 @@ def test_backward_under_autocast(name, backward_inside):
     assert_close(y, want.bfloat16())
     wanted = torch.autograd.grad(want.sum(), (matrix, x))
     assert_close((entries(got[0]), got[1]), (entries(wanted[0]), wanted[1]))
+
+
+def test_a_write_to_the_values_is_followed_or_refused():
+    def doubled(matrix):
+        matrix.values().mul_(2)
+        return matrix @ RIGHT
+
+    values, direction = randn(2, 5)
+    got = jvp(lambda v: doubled(MAKERS["coo"](v * 1).coalesce()), (values,), (direction,))[1]
+    assert_close(got, 2 * dense(direction) @ RIGHT)
+    x = dense(values)
+    assert "cannot follow" in message_of(jvp, lambda x: doubled(x.to_sparse()), (x,), (x,))

@@ -17,6 +17,7 @@ from torchext.transforms.autograd.differentiated import (
     flatten_outputs,
     split_aux,
 )
+from torchext.transforms.autograd.sparse_tangents import check_unwritten
 from torchext.transforms.value import subclasses, trees
 from torchext.transforms.value.results import taken_out, unshared, with_adopted
 
@@ -62,6 +63,8 @@ def push_forward(
                     f"{name}: {trees.paths(structure, 'output')[i]} does not depend on the "
                     "primals, and strict=True. With strict=False its tangent is zero."
                 )
+            if tangent is not None and tangent.layout is not torch.strided:
+                check_unwritten(outputs[i], tangent)
             # torch's lazy zeros cannot be written to.
             lazy = tangent is None or tangent._is_zerotensor()
             found[i] = torch.zeros_like(values[i]) if lazy else peel(tangent)

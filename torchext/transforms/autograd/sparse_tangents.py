@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torchext import _operators
 from torchext.transforms.value import trees
@@ -19,6 +20,17 @@ from torchext.transforms.value.base import is_differentiable
 
 # Gets the operator, its primal arguments, and a tangent or None for each tensor among them.
 Rule = Callable[[OpOverload, Sequence[Any], Sequence[Any]], Tensor | None]
+
+# The tangents of which `values()` gave a copy, with their primal's version at that time.
+_copied_at = WeakIdKeyDictionary()
+
+
+def check_unwritten(primal: Tensor, tangent: Tensor) -> None:
+    if is_sparse(primal) and _copied_at.get(tangent, primal._version) != primal._version:
+        raise RuntimeError(
+            "jvp: the values() of a sparse tensor were written, and its tangent has other entries "
+            "and cannot follow. Make a new sparse tensor from the new values."
+        )
 
 
 def is_sparse(value: Any) -> bool:
@@ -57,10 +69,15 @@ def _zeros_like(x: Tensor) -> Tensor:
     return _with_values(x, torch.zeros_like(x._values() if x.is_sparse else x.detach().values()))
 
 
+def _has_pattern_of(x: Tensor, places: Tensor) -> bool:
+    ready = not x.is_sparse or x.is_coalesced()
+    return ready and all(map(torch.equal, _pattern(x), _pattern(places)))
+
+
 def _values_at(x: Tensor, places: Tensor) -> Tensor:
     """The values of `x` where the coalesced `places` has entries."""
     x = _coalesced(x)
-    if all(map(torch.equal, _pattern(x), _pattern(places))):
+    if _has_pattern_of(x, places):
         return x.values()
     return (x if x.is_sparse else x.to_dense()).sparse_mask(places.detach()).values()
 
@@ -122,7 +139,10 @@ def _masked(op: OpOverload, primals: Sequence[Any], tangents: Sequence[Any]) -> 
 
 
 def _values(op: OpOverload, primals: Sequence[Any], tangents: Sequence[Any]) -> Tensor:
-    return _values_at(tangents[0], primals[0])
+    matrix, tangent = primals[0], tangents[0]
+    if not _has_pattern_of(tangent, matrix):
+        _copied_at.setdefault(tangent, matrix._version)
+    return _values_at(tangent, matrix)
 
 
 def _compress(op: OpOverload, primals: Sequence[Any], tangents: Sequence[Any]) -> Tensor:

@@ -70,6 +70,7 @@ def tangent_from_backward(name: str, arguments: tuple[Any, ...]) -> Any:
     for i, leaf in enumerate(leaves):
         if _has_own_tangent(leaf):
             leaves[i], tangents[i] = torch._unpack_dual(leaf, 0)
+            sparse_tangents.check_unwritten(leaf, tangents[i])
 
     if (rule := sparse_tangents.rule_for(op, leaves)) is not None:
         beside = trees.unflatten(structure, [tangents.get(i) for i in range(len(leaves))])

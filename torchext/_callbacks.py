@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from torch.utils.checkpoint import _StopRecomputationError
 
-from torchext import _call_site, _compat, _native
+from torchext import _call_site, _compat, _compiler, _native
 from torchext._compiler import eagerly
 from torchext._native import C
 from torchext.rules.recipes import find_recipes
@@ -40,6 +40,7 @@ __all__ = [
 ]
 
 _HOOKS = (
+    _compiler,
     batched_grads,
     function_apply,
     functional_call,

@@ -91,6 +91,25 @@ class _EagerInTransforms:
         return getattr(object.__getattribute__(self, "_outer"), name)
 
 
+class _NoticingDynamo:
+    """An import hook that finds nothing. The transform that imports Dynamo needs the stance too."""
+
+    noticed = False
+
+    def find_spec(self, *_: Any) -> None:
+        frames: Any = sys.modules.get("torch._dynamo.eval_frame")
+        if not self.noticed and hasattr(frames, "_stance"):
+            self.noticed = True
+            if C.current_frame() is not None:
+                frames._stance = _EagerInTransforms(frames._stance)
+
+
+@functools.cache
+def install() -> None:
+    if "torch._dynamo" not in sys.modules:
+        sys.meta_path.insert(0, _NoticingDynamo())  # type: ignore[arg-type]
+
+
 def transform(function: Callable[P, T]) -> Callable[P, T]:
     """As `eagerly`, but in compiled code it is one node of the graph. See Note [Compiling]."""
     return eagerly(function, is_node=True)

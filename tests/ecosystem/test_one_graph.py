@@ -492,7 +492,7 @@ with torchext.autocast("cpu"):
 @pytest.mark.parametrize(
     "code",
     [
-        'assert torchext.vmap(lambda r: torch.compile(lambda t: t + 1, backend="aot_eager")(r))(x).equal(x + 1)',
+        "assert torchext.vmap(lambda r: torch.compile(lambda t: t + 1, backend=lambda *_: 1 / 0)(r))(x).equal(x + 1)",
         # The default backend, for its cache on disk.
         """f = torch.compile(lambda t: t @ t)
     for cast, dtype in ("unchanged", torch.float32), ("lower_precision", torch.bfloat16):

@@ -19,7 +19,7 @@ def randn(*shape):
 
 def test_torch_func_exports_nothing_that_we_lack():
     public = {name for name in dir(torch.func) if callable(getattr(torch.func, name))}
-    assert public - set(torchext.__all__) <= {"linearize"}
+    assert public - set(torchext.__all__) == set()
     norm = torchext.replace_all_batch_norm_modules_(torch.nn.BatchNorm1d(3).double())
     x, seen = randn(2, 4, 3), []
     assert_close(vmap(norm)(x), loop(norm)(x))

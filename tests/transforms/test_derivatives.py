@@ -10,7 +10,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
-from torchext import grad, grad_and_value, hessian, jacfwd, jacrev, jvp, vjp, vmap
+from torchext import grad, grad_and_value, hessian, jacfwd, jacrev, jvp, linearize, vjp, vmap
 
 pytestmark = pytest.mark.usefixtures("no_loop")
 
@@ -435,3 +435,58 @@ def test_the_callers_tensors_are_not_the_derivatives():
     output, pull_back = vjp(torch.exp, torch.zeros(1))
     output.mul_(2)
     assert pull_back(one) == (1,)
+
+
+def test_linearize():
+    runs = []
+
+    def func(x, p):
+        runs.append(1)
+        y = (p["w"] @ x).sin()
+        return {"y": y if y.sum() > 0 else -y, "constant": torch.ones(2, dtype=x.dtype)}
+
+    primals, xs, ws = (randn(3), {"w": randn(4, 3)}), randn(5, 3), {"w": randn(5, 4, 3)}
+    want = func(*primals), loop(lambda *tangents: jvp(func, primals, tangents)[1])(xs, ws)
+    runs.clear()
+    output, push = linearize(func, *primals)
+    primals[0].zero_()
+    assert_close((output, vmap(push)(xs, ws)), want)
+    assert len(runs) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_linearize_has_derivatives_by_the_primal_and_the_tangent(dtype):
+    def func(x):
+        return x.sin() * x.conj().sum()
+
+    def pushed(x, tangent):
+        return linearize(func, x)[1](tangent)
+
+    x, tangent = (torch.randn(3, dtype=dtype, requires_grad=True) for _ in range(2))
+    assert_close(pushed(x, tangent), jvp(func, (x,), (tangent,))[1])
+    assert torch.autograd.gradcheck(pushed, (x, tangent))
+    if not dtype.is_complex:
+        want = jacobian(lambda x: jvp(func, (x,), (tangent,))[1])(x)
+        assert_close(vmap(jacrev(pushed), (0, None))(x[None], tangent)[0], want)
+
+
+def test_linearize_keeps_its_draws():
+    output, push = linearize(F.dropout, x := torch.ones(50))
+    assert_close((push(x), push(2 * x)), (output, 2 * output))
+
+
+def test_linearize_refuses_a_backward_that_it_cannot_transpose():
+    class Opaque(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(torch.autograd.function.once_differentiable(lambda ctx, g: g * 2))
+
+    class Plain(Opaque):
+        backward = staticmethod(lambda ctx, g: g * 3)
+
+    x = randn(3)
+    assert_close(vmap(lambda x: linearize(Plain.apply, x)[1](x))(x), 3 * x)
+    for func in (Opaque.apply, lambda x: Opaque.apply(x).sin() + x):
+        for around in (lambda f: f, vmap):
+            with pytest.raises(NotImplementedError, match="cannot be transposed"):
+                around(lambda x, func=func: linearize(func, x)[0])(x)
+    assert "tangents" in message_of(linearize(torch.sin, randn(3))[1], randn(4))

@@ -1,20 +1,25 @@
 """`linearize`: a pullback is linear in its cotangents, and its own pullback is the `jvp`."""
 
+import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
 
 from torchext import _errors
 from torchext._compiler import Intermediate, transform
 from torchext._scopes import check_callable
+from torchext.transforms.autograd.captured import behind
 from torchext.transforms.autograd.differentiated import (
     Differentiated,
     flatten_matching,
     flatten_outputs,
 )
 from torchext.transforms.autograd.recording import Recording
+from torchext.transforms.autograd.tangents import uneven_like
 from torchext.transforms.value import trees
 
 
@@ -36,12 +41,31 @@ def linearize(func: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[..
     values = [recording.taken_out(output).clone() for output in outputs]
 
     def pull_back(*seeds: Tensor) -> list[Tensor]:
-        return recording.pull_back(outputs, seeds, retain_graph=True)
+        with contextlib.ExitStack() as hooks:
+            for node in filter(_is_custom, behind(outputs)):
+                hooks.enter_context(node.register_hook(partial(_check_linear, node.name())))
+            return recording.pull_back(outputs, [x.clone() for x in seeds], retain_graph=True)
 
-    zeros = tuple(map(torch.zeros_like, values))
-    seeds = Differentiated("linearize", pull_back, zeros, tuple(range(len(zeros))))
+    # Any point will do for a linear function. At this one, a gradient of zeros means none.
+    point = tuple(map(uneven_like, values))
+    seeds = Differentiated("linearize", pull_back, point, tuple(range(len(point))))
     transposed = Recording("linearize", pull_back, seeds, {}, False)
     return trees.unflatten(structure, values), Pushforward(inputs, transposed, seeds, structure)
+
+
+def _is_custom(node: Node) -> bool:
+    return isinstance(node, BackwardCFunction) or "CppNode" in node.name()
+
+
+def _check_linear(name: str, grads: Any, cotangents: Any) -> None:
+    """A gradient that was computed out of sight would be taken for a constant, with no tangent."""
+    sources = {x.grad_fn for x in cotangents if x is not None and x.grad_fn}
+    for grad in grads if sources else ():
+        if grad is not None and sources.isdisjoint(behind([grad])) and grad.any():
+            raise NotImplementedError(
+                f"linearize: {name} is not made of differentiable torch operators, so it cannot "
+                "be transposed. Give its Function a jvp, and call torchext.jvp."
+            )
 
 
 class Pushforward(Intermediate):

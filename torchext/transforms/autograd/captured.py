@@ -61,7 +61,7 @@ def _below(levels: Sequence[C.Level], tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _behind(tensors: Iterable[Any], ends: Iterable[Node] = ()) -> Iterator[Node]:
+def behind(tensors: Iterable[Any], ends: Iterable[Node] = ()) -> Iterator[Node]:
     waiting: list[Any] = [x.grad_fn for x in tensors if isinstance(x, Tensor)]
     seen = {None, *ends}
     while waiting:
@@ -82,7 +82,7 @@ def _reached(
     outside = [
         x for x in inputs if isinstance(x, Tensor) and x.requires_grad and _below(levels, x) is x
     ]
-    nodes = set(_behind(values)) if outside else set()
+    nodes = set(behind(values)) if outside else set()
     leaves = {id(leaf) for leaf in _variables(nodes)}
     return [x for x in outside if id(x) in leaves or x.grad_fn in nodes]
 
@@ -93,9 +93,9 @@ def _leaves(
     """The leaves behind `values`, except those that the levels' own graphs stand for."""
     own = []
     for level in levels:
-        own += [_below(levels, leaf) for leaf in _variables(_behind(roots))]
+        own += [_below(levels, leaf) for leaf in _variables(behind(roots))]
         roots = [level.peel(root)[0] for root in roots if isinstance(root, Tensor)]
         roots = [root for root in roots if C.level_of(root) in levels]
     ends = [get_gradient_edge(value).node for value in own if value.requires_grad]
     # A tensor that an enclosing derivative differentiates gets its gradient from that.
-    return [leaf for leaf in _variables(_behind(values, ends)) if C.level_of(leaf) is None]
+    return [leaf for leaf in _variables(behind(values, ends)) if C.level_of(leaf) is None]

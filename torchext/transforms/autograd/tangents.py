@@ -35,7 +35,7 @@ def transpose(
     # A gradient that ignores the incoming one must be zero, or it was computed out of sight.
     unseen = [i for i in used if not (any(recording.reached) and recording.depends(grads[i]))]
     if unseen:
-        probed = backward([_uneven_like(output) for output in outputs])
+        probed = backward([uneven_like(output) for output in outputs])
         if any(grad is not None and grad.any() for grad in (probed[i] for i in unseen)):
             raise NotImplementedError(
                 f"jvp: {what} has no forward-mode derivative, and its backward is not made of "
@@ -45,7 +45,7 @@ def transpose(
     return pushed
 
 
-def _uneven_like(tensor: Tensor) -> Tensor:
+def uneven_like(tensor: Tensor) -> Tensor:
     """So that no symmetry of a function cancels it."""
     counts = torch.arange(1, tensor.numel() + 1, device=tensor.device)
     return counts.view(tensor.shape).sin().to(tensor.dtype)

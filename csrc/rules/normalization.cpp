@@ -57,6 +57,13 @@ void layer_norm(Call& call) {
   }
   check_normalized_shape(weight, shape, /*whole=*/true);
   check_normalized_shape(bias, shape, /*whole=*/true);
+  if (call.batch_size.maybe_as_int() == 1) {
+    // A chunk of one, whose parameters the kernel can apply itself.
+    call[0] = call.batched(input);
+    call[2] = weight.batched ? weight.value.squeeze(0) : call[2];
+    call[3] = bias.batched ? bias.value.squeeze(0) : call[3];
+    return call.run();
+  }
   auto [output, mean, rstd] = at::native_layer_norm_symint(
       input.value.to(widest(input.value, weight, bias)), shape, {}, {}, call[4].toDouble());
   const int64_t rank = input.rank();

@@ -22,6 +22,7 @@ LAYERS = {
     "transposed": (F.conv_transpose2d, [(2, 3, 3, 3), (3, 2, 2, 2), (2,)]),
     "few rows": (F.linear, [(2, 24), (16, 24), (16,)]),
     "few rows, no bias": (lambda x, w, b: F.linear(x, w), [(2, 1, 24), (16, 24), (16,)]),
+    "layer norm": (lambda x, w, b: F.layer_norm(x, (6,), w, b), [(2, 6), (6,), (6,)]),
     "scaled": (lambda x, w, b: b.addmm(x, w.T, beta=2, alpha=3), [(2, 24), (16, 24), (1,)]),
 }
 MIXES = pytest.mark.parametrize("in_dims", [(None, 0, 0), (0, 0, 0), (None, 0, None)], ids=str)
@@ -39,6 +40,19 @@ def test_against_a_loop(name, in_dims):
     # A view shows whether the result is laid out as in a loop.
     check_map(lambda *a: layer(*a).view(len(a[0]), -1), x, w, b, in_dims=in_dims)
     check_gradients(lambda *a: layer(*a) + 0 * a[2].sum(), x, w, b, in_dims=in_dims)
+
+
+@MIXES
+@pytest.mark.parametrize("name", ["few rows", "scaled", "layer norm"])
+def test_chunks_of_one(name, in_dims):
+    layer, shapes = LAYERS[name]
+    given = [x.requires_grad_() for x in arguments(shapes, in_dims, torch.float64)]
+
+    def outcome(mapped):
+        output = mapped(*given)
+        return output, torch.autograd.grad(output.sin().sum(), given)
+
+    assert_close(outcome(vmap(layer, in_dims, chunk_size=1)), outcome(loop(layer, in_dims)))
 
 
 @MIXES

@@ -438,7 +438,7 @@ def test_regions_inside_compiled_code():
                 low,
                 moved,
                 F.linear(xs, w),
-                vmap(torchext.autocast("cpu", enabled=False)(w.mv))(xs),
+                vmap(torchext.autocast("cpu", enabled=False)(lambda x: w @ x))(xs),
             )
 
     check(step, torch.randn(3, 4), torch.randn(5, 4))

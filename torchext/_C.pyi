@@ -275,6 +275,7 @@ class Policy:
 
 class Region:
     keeps_cache: bool
+    cache_enabled: bool
     detects_overflow: bool
     def adopt_policies(self, other: Region, /) -> None: ...
     def has_policy(self, device: str, /) -> bool: ...

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from torch.utils.checkpoint import _StopRecomputationError
 
-from torchext import _call_site, _compat, _compiler, _native
+from torchext import _call_site, _compat, _compiler, _errors, _native
 from torchext._compiler import eagerly
 from torchext._native import C
 from torchext.rules.recipes import find_recipes
@@ -22,6 +22,7 @@ from torchext.transforms.hooks import (
     higher_order,
     printing,
     probes,
+    recurrent,
     subscript,
     torch_derivatives,
 )
@@ -46,6 +47,7 @@ _HOOKS = (
     functional_call,
     higher_order,
     printing,
+    recurrent,
     subclasses,
     subscript,
     torch_derivatives,
@@ -59,8 +61,9 @@ def start() -> None:
     C.hook_memory_reads()
     C.hook_seeding()
     C.hook_constructors()
-    for hook in _HOOKS:
-        hook.install()
+    with _errors.naming_the_version():
+        for hook in _HOOKS:
+            hook.install()
     # The probes are transforms, and so come here themselves.
     if _compat.TORCH_IS_NEWER and _probed.acquire(blocking=False):
         probes.warn_of_failures()

@@ -8,7 +8,6 @@ import torch
 from torch.autograd.function import Function, FunctionCtx
 from torch.utils import checkpoint
 
-TESTED_TORCH = "2.11 to 2.16"
 TORCH_IS_NEWER = torch.__version__ >= "2.17.0.dev0"
 # Whether `compiling/` has been run against this version's Dynamo. If not, the graph breaks.
 FITS_DYNAMO = not TORCH_IS_NEWER

@@ -1,6 +1,12 @@
-"""Mistakes in a call. torch raises `RuntimeError` for most of them, so ours are that as well."""
+"""Our errors. torch raises `RuntimeError` for most mistakes in a call, so ours are that as well."""
 
 import builtins
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+TESTED_TORCH = "2.11 to 2.16"
 
 
 class ValueError(builtins.ValueError, RuntimeError):
@@ -9,3 +15,18 @@ class ValueError(builtins.ValueError, RuntimeError):
 
 class TypeError(builtins.TypeError, RuntimeError):
     pass
+
+
+@contextlib.contextmanager
+def naming_the_version() -> Iterator[None]:
+    """Around code that looks up torch's private names, which a release may drop."""
+    try:
+        yield
+    except (AttributeError, ImportError) as error:
+        is_torchs = isinstance(error, AttributeError) or (error.name or "").split(".")[0] == "torch"
+        if not is_torchs:
+            raise
+        raise ImportError(
+            f"torchext needs something that torch {torch.__version__} lacks ({error}). It is "
+            f"tested with torch {TESTED_TORCH}: install one of those, or a newer torchext."
+        ) from error

@@ -15,8 +15,14 @@ namespace {
 
 // In the order of `kDevices`.
 constexpr std::array kTorchKeys{DispatchKey::AutocastCUDA, DispatchKey::AutocastXPU,
-                                DispatchKey::AutocastCPU};
-constexpr DispatchKeySet kAllTorchKeys({kTorchKeys[0], kTorchKeys[1], kTorchKeys[2]});
+                                DispatchKey::AutocastMPS, DispatchKey::AutocastCPU};
+constexpr DispatchKeySet kAllTorchKeys({kTorchKeys[0], kTorchKeys[1], kTorchKeys[2],
+                                        kTorchKeys[3]});
+
+// torch's kernels for these also repack the weights, so they keep the job.
+bool is_fused_rnn(const std::string& name) {
+  return name == "aten::_cudnn_rnn" || name == "aten::miopen_rnn" || name == "aten::_lstm_mps";
+}
 
 // On a sparse matrix, the kernels of these call a listed operator. Cast only there, below autograd,
 // the result would have a dtype that the backward does not expect.
@@ -32,8 +38,7 @@ struct Facts {
         inner_product(find_inner_product(name_of(op))),
         collective(op.operator_name().name.find("c10d") < op.operator_name().name.find("::")),
         in_place(is_aten(op) && op.schema().is_mutable()),
-        // torch's kernel for cuDNN's RNN also repacks the weights, so it keeps the job.
-        foreign(!is_aten(op) || op.operator_name().name == "aten::_cudnn_rnn") {
+        foreign(!is_aten(op) || is_fused_rnn(op.operator_name().name)) {
     // Collectives and batch norm write without saying so in their schemas.
     const auto& arguments = op.schema().arguments();
     for (size_t i = 0; i < arguments.size(); ++i) {
@@ -154,8 +159,9 @@ class Casting {
   }
 
   void cast_all(at::DeviceType device, at::ScalarType dtype, bool weights) {
-    const bool caches = weights && region_.keeps_cache && at::autocast::is_autocast_cache_enabled();
-    edit_tensors(arguments(), [&](Tensor& tensor) {
+    const bool caches = weights && region_.keeps_cache && region_.cache_enabled &&
+                        at::autocast::is_autocast_cache_enabled();
+    const auto cast = [&](Tensor& tensor) {
       if (!is_eligible(tensor, device) || tensor.scalar_type() == dtype) {
         return;
       }
@@ -164,7 +170,13 @@ class Casting {
       } else {
         tensor = tensor.is_sparse() ? cast_sparse(tensor, dtype) : tensor.to(dtype);
       }
-    });
+    };
+    for (size_t i = 0; i < arguments().size(); ++i) {
+      // Batch norm's update would go to the copy.
+      if (!op_.schema().arguments()[i].name().starts_with("running_")) {
+        edit_tensors(arguments()[i], cast);
+      }
+    }
   }
 
   OperatorHandle op_;

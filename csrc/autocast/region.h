@@ -7,7 +7,7 @@
 
 namespace torchext::autocast {
 
-inline constexpr std::array kDevices{at::kCUDA, at::kXPU, at::kCPU};
+inline constexpr std::array kDevices{at::kCUDA, at::kXPU, at::kMPS, at::kCPU};
 
 // Where a thread stood when it entered a region.
 struct Entrance {
@@ -25,6 +25,8 @@ struct Region {
   std::array<std::shared_ptr<const Policy>, kDevices.size()> policies;
   // The cache lives only as long as an enabled region, since only there does it see writes.
   bool keeps_cache = false;
+  // torch's own flag says so too, but does not follow a backward pass to a device's thread.
+  bool cache_enabled = true;
   bool detects_overflow = false;
   // Set only on what `exchange_region` returns, so that going back is not taken for entering.
   std::optional<Entrance> entrance;

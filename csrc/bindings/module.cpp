@@ -32,6 +32,7 @@ void bind_autocast(py::module_& m) {
   };
   py::class_<Region>(m, "Region", py::module_local())
       .def_readwrite("keeps_cache", &Region::keeps_cache)
+      .def_readwrite("cache_enabled", &Region::cache_enabled)
       .def_readwrite("detects_overflow", &Region::detects_overflow)
       .def("has_policy",
            [=](Region& self, const std::string& device) { return bool(slot_of(self, device)); })
@@ -40,6 +41,7 @@ void bind_autocast(py::module_& m) {
              for (size_t i = 0; i < kDevices.size(); ++i) {
                self.policies[i] = other.policies[i] ? other.policies[i] : self.policies[i];
              }
+             self.cache_enabled = self.cache_enabled && other.cache_enabled;
            })
       .def("set_policy",
            [=](Region& self, const std::string& device, std::shared_ptr<Policy> policy) {

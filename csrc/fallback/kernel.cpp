@@ -38,7 +38,7 @@ void kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   // Transforms and torch's autocast kernels call the operator anew, and we see it then.
   constexpr DispatchKeySet recall = DispatchKeySet(
       {keys::kFront, DispatchKey::FuncTorchDynamicLayerFrontMode, DispatchKey::AutocastCPU,
-       DispatchKey::AutocastCUDA, DispatchKey::AutocastXPU});
+       DispatchKey::AutocastCUDA, DispatchKey::AutocastXPU, DispatchKey::AutocastMPS});
   if (!mode || rest.has_any(recall) || has_autograd_kernel(op, ks)) {
     return op.redispatchBoxed(rest, stack);
   }

@@ -30,14 +30,14 @@ def in_thread(function):
 
 
 @contextlib.contextmanager
-def torch_cuda_autocast(dtype):
-    """`torch.autocast("cuda")` switches itself off where there is no GPU."""
-    before = torch.get_autocast_dtype("cuda")
-    torch.set_autocast_enabled("cuda", True)
-    torch.set_autocast_dtype("cuda", dtype)
+def torch_gpu_autocast(dtype, device="cuda"):
+    """`torch.autocast` switches itself off where there is no GPU."""
+    before = torch.get_autocast_dtype(device)
+    torch.set_autocast_enabled(device, True)
+    torch.set_autocast_dtype(device, dtype)
     try:
         yield
     finally:
-        torch.set_autocast_enabled("cuda", False)
-        torch.set_autocast_dtype("cuda", before)
+        torch.set_autocast_enabled(device, False)
+        torch.set_autocast_dtype(device, before)
         torch.clear_autocast_cache()

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from amp.explicit import BF16, FP16, FP32, assert_same, gradients, in_thread, linear
+from device_threads import as_on_a_gpu
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -499,3 +500,24 @@ def test_any_interleaving_matches_explicit_casts(actions):
                 opened.append((dtype, region))
             elif len(opened) > 1:
                 opened.pop()[1].close()
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_cache_enabled_follows_a_backward_pass_to_another_thread(enabled):
+    weight = torch.randn(64, 64)
+
+    def cast_twice(_):
+        with torchext.autocast("cpu"):
+            weight @ weight, weight @ weight
+            hits.append(torchext.amp.cache_info().hits)
+
+    def run():
+        with torchext.autocast("cpu", cache_enabled=enabled):
+            root = torch.ones((), requires_grad=True).clone()
+            root.register_hook(cast_twice)
+            root.backward()
+
+    hits = []
+    torchext.amp.clear_cache()
+    as_on_a_gpu(run)
+    assert bool(hits[0]) == enabled

@@ -114,7 +114,7 @@ def test_bad_moves(lib):
         "\n".join(messages),
         """\
 Policy.move: to must be one of "lower_precision", "float32", "float32_dtype_argument", "float32_overload", "promote", "banned", "unchanged", not 'half'
-Policy.move: device_type must be one of "cpu", "cuda", "xpu", not 'tpu'
+Policy.move: device_type must be one of "cpu", "cuda", "xpu", "mps", not 'tpu'
 Policy.move: there is no operator named 'no_such'
 Policy.move: op must be an operator such as torch.ops.aten.mm, a name such as "mylib::op" or the result of torch.library.custom_op, not 3
 Policy.move: cannot move aten::add_.Tensor to "float32", because it writes to an argument, and a cast would send the write to a copy

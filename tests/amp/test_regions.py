@@ -85,7 +85,7 @@ def test_a_region_belongs_to_its_thread(layer, x):
 def test_bad_arguments():
     messages = []
     for args, kwargs in [
-        (["mps"], {}),
+        (["hpu"], {}),
         ([torch.device("cpu")], {}),
         (["cpu", torch.float64], {}),
         (["cpu", "bfloat16"], {}),
@@ -99,8 +99,8 @@ def test_bad_arguments():
     assert_expected_inline(
         "\n".join(messages),
         """\
-autocast: device_type must be one of "cpu", "cuda", "xpu", not 'mps'
-autocast: device_type must be one of "cpu", "cuda", "xpu", not device(type='cpu')
+autocast: device_type must be one of "cpu", "cuda", "xpu", "mps", not 'hpu'
+autocast: device_type must be one of "cpu", "cuda", "xpu", "mps", not device(type='cpu')
 autocast: dtype must be torch.bfloat16, torch.float16 or torch.float32, not torch.float64. To cast nothing, pass enabled=False.
 autocast: dtype must be torch.bfloat16, torch.float16 or torch.float32, not 'bfloat16'. To cast nothing, pass enabled=False.
 autocast: enabled must be True or False, not 'yes'
@@ -389,7 +389,7 @@ def test_arguments_that_torch_takes():
     x = torch.ones(2, 2)
     with autocast("cpu:0"):
         assert (x @ x).dtype == BF16
-        with autocast("mps", enabled=False):
+        with autocast("hpu", enabled=False):
             assert (x @ x).dtype == BF16
         with autocast("cpu", FP32):
             assert (x @ x).dtype == FP32

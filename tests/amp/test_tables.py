@@ -11,22 +11,24 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from amp.explicit import BF16, FP16, FP32, assert_same, torch_cuda_autocast
+from amp.explicit import BF16, FP16, FP32, assert_same, torch_gpu_autocast
 from expecttest import assert_expected_inline
 from sweeps.samples import name_of, op_db
 from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torchext
 from torchext.amp import Policy
 
-KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU"}
+KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
 # Listed by us and not by torch. docs/autocast.md gives the reasons.
 OURS_ONLY = {
     "cpu": {"aten::lstm.input", "aten::_transformer_encoder_layer_fwd"},
     "cuda": set(),
+    "mps": set(),
 }
-LEFT_TO_TORCH = {"aten::_cudnn_rnn"}
+LEFT_TO_TORCH = {"aten::_cudnn_rnn", "aten::miopen_rnn", "aten::_lstm_mps"}
 CAST_BY_NEWER_TORCH = {"aten::rms_norm"} if torch.__version__ < "2.13" else set()
 
 
@@ -103,20 +105,21 @@ def test_opinfo_results_equal_torchs_on_the_cpu(dtype, inputs):
 
 
 @pytest.mark.parametrize(("dtype", "inputs"), [(FP16, FP32), (BF16, BF16)], ids=str)
-def test_opinfo_dtypes_equal_torchs_on_fake_cuda(dtype, inputs, caplog):
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_opinfo_dtypes_equal_torchs_on_a_fake_gpu(device, dtype, inputs, caplog):
     caplog.set_level("CRITICAL", "torch._subclasses.fake_tensor")
     mode = FakeTensorMode()
     changed, different = set(), set()
 
     def fake(x):
-        return torch.empty(x.shape, dtype=x.dtype, device="cuda")
+        return torch.empty(x.shape, dtype=x.dtype, device=device)
 
     for name, op, args, kwargs in calls(inputs, count=1):
         with mode:
             args, kwargs = tree_map_only(torch.Tensor, fake, (args, kwargs))
             want, got = (
                 (result := outcome(region, op, args, kwargs)) and [x.dtype for x in result]
-                for region in (torch_cuda_autocast(dtype), torchext.autocast("cuda", dtype))
+                for region in (torch_gpu_autocast(dtype, device), torchext.autocast(device, dtype))
             )
         if got != want:
             different.add(name)
@@ -142,6 +145,23 @@ def test_each_kind_of_policy_on_a_fake_gpu(device):
         assert torch.empty(2, dtype=torch.float64, device=device).sum().dtype == torch.float64
         assert torch.empty(2, dtype=torch.int32, device=device).sum().dtype == torch.int64
         assert torch.mm(torch.empty(2, 2), torch.empty(2, 2)).dtype == FP32
+
+
+def test_batch_norm_on_mps_updates_its_own_statistics():
+    seen = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if "batch_norm" in op.name():
+                seen.extend([args[0].dtype, args[3] is mean])
+                raise StopIteration
+            return op(*args, **(kwargs or {}))
+
+    with FakeTensorMode(), torchext.autocast("mps"), pytest.raises(StopIteration):
+        x, mean = (torch.empty(shape, dtype=FP16, device="mps") for shape in ((2, 3), 3))
+        with Watch():
+            F.batch_norm(x, mean, mean, training=True)
+    assert seen == [FP32, True]
 
 
 def test_banned_operator_points_to_the_logits_form():

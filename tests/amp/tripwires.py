@@ -48,7 +48,7 @@ def tripped(ops, device):
 warnings.simplefilter("ignore")
 library = torch.library.Library("aten", "IMPL")
 existing = set(torch._C._dispatch_get_all_op_names())
-for device in ("cpu", "cuda", "xpu"):
+for device in ("cpu", "cuda", "xpu", "mps"):
     names = set(torchext.amp.Policy().table(device)) & existing
     # Arguments that name a dimension cannot be made from plain values.
     ops = {by_name(name) for name in names if "name" not in name.partition(".")[2].lower()}

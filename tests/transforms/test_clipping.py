@@ -11,6 +11,7 @@ import torchext
 from torchext import clipped_grad, functional_call, grad, vmap
 from torchext.transforms.factors.deferred import Deferred
 from torchext.transforms.factors.factored import Factored
+from torchext.transforms.factors.terms import Product
 
 pytestmark = pytest.mark.usefixtures("no_loop")
 
@@ -349,3 +350,15 @@ ValueError: clipped_grad: max_norm must be a positive number, or a real tensor w
 RuntimeError: clipped_grad: max_norm must be positive
 ValueError: clipped_grad: nonfinite must be one of "propagate", "drop", "error", not 'skip'""",
     )
+
+
+@pytest.mark.parametrize(("precision", "trusted"), [("highest", True), ("high", False)])
+def test_factors_are_not_trusted_where_products_round_them(precision, trusted):
+    """As TF32 does, after which these rows would leave little but rounding."""
+    left = torch.randn(4, 1, 64) * torch.tensor([[1.0], [-1.0]])
+    right = torch.randn(4, 1, 64) + 0.2 * torch.randn(4, 2, 64)
+    torch.set_float32_matmul_precision(precision)
+    try:
+        assert Factored.product(Product(left, right)).survey()[1].tolist() == [trusted] * 4
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -195,3 +195,14 @@ def test_functions_pickled_by_the_first_release_still_run():
     slope, both = pickle.loads(Path(__file__).with_name("first_release.pickle").read_bytes())
     assert_close(slope(SIGNS), SIGNS.cos())
     assert_close(both(SIGNS), (SIGNS.cos(), SIGNS.sin()))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["torch.nn.utils.stateless._functional_call", "torch.autograd.graph._engine_run_backward"],
+)
+def test_a_private_name_that_has_gone_is_reported(name):
+    code = f"import torch.nn.utils.stateless; del {name}; import torchext"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    last = done.stderr.splitlines()[-1]
+    assert last.startswith("ImportError: torchext needs") and name.rpartition(".")[2] in last

@@ -95,7 +95,7 @@ class autocast(Scope):
     A context manager and a decorator. It applies to this thread and to one device type.
 
     Args:
-        device_type: `"cpu"`, `"cuda"` or `"xpu"`. An index, as in `"cuda:0"`, is ignored.
+        device_type: `"cpu"`, `"cuda"`, `"xpu"` or `"mps"`. An index after it is ignored.
         dtype: `torch.bfloat16` or `torch.float16`. By default that of the enclosing region, or
             else bfloat16 on the CPU and float16 on the others. `torch.float32` casts up on CUDA,
             and elsewhere switches casting off.
@@ -160,9 +160,10 @@ class autocast(Scope):
             region.set_policy(device, compiled(self._policy or _DEFAULT_POLICY, device))
         region.keeps_cache |= self._enabled
         switches = {device: (self._enabled, self._dtype or torch.get_autocast_dtype(device))}
-        return _enter(
-            region, switches, torch.is_autocast_cache_enabled() if cache is None else cache
-        )
+        if cache is None:
+            cache = region.cache_enabled and torch.is_autocast_cache_enabled()
+        region.cache_enabled = cache
+        return _enter(region, switches, cache)
 
 
 class detect_overflow(Scope):

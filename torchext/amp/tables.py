@@ -79,6 +79,14 @@ _CUDA = {
     "banned": "binary_cross_entropy",
 }
 
+# MPS has CUDA's table, without upsampling and these.
+_NOT_ON_MPS = """
+    cudnn_convolution cudnn_convolution_transpose linalg_vecdot _scaled_dot_product_flash_attention
+    gru_cell rnn_tanh_cell rnn_relu_cell _thnn_fused_lstm_cell _thnn_fused_gru_cell
+    rms_norm linalg_matrix_sqrth vdot binary_cross_entropy
+    norm.Scalar norm.ScalarOpt_dim norm.names_ScalarOpt_dim
+"""
+
 # What we cast and `torch.autocast` does not.
 NOT_IN_TORCH = {"cpu": ("aten::lstm.input", "aten::_transformer_encoder_layer_fwd")}
 
@@ -95,4 +103,22 @@ def _by_operator(table: dict[str, str]) -> dict[str, str]:
     return {f"aten::{name}": cast for cast, names in table.items() for name in names.split()}
 
 
-DEFAULTS = {"cpu": _by_operator(_CPU), "cuda": _by_operator(_CUDA), "xpu": _by_operator(_CUDA)}
+def _mps() -> dict[str, str]:
+    """Where CUDA sets a `dtype` argument, MPS casts the input."""
+    own = _by_operator(
+        {"lower_precision": "_mps_convolution", "float32": "batch_norm conv_transpose3d.input"}
+    )
+    shared = {
+        name: cast.removesuffix("_dtype_argument")
+        for name, cast in _by_operator(_CUDA).items()
+        if name.removeprefix("aten::") not in _NOT_ON_MPS.split() and "upsample" not in name
+    }
+    return shared | own
+
+
+DEFAULTS = {
+    "cpu": _by_operator(_CPU),
+    "cuda": _by_operator(_CUDA),
+    "xpu": _by_operator(_CUDA),
+    "mps": _mps(),
+}

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from torchext._compat import TESTED_TORCH
+from torchext._errors import TESTED_TORCH
 from torchext.build import cache, fingerprint, tools
 from torchext.build.fingerprint import Sources
 from torchext.build.tools import BuildError

@@ -106,12 +106,17 @@ def fused(call: Call, *arguments: Any) -> Any:
 
 
 def _folded_mask(mask: Tensor, sequences: int) -> Tensor:
-    mask = mask.expand(-1, sequences, -1, -1, -1)
-    if mask.is_cpu:
-        return fold(mask)
-    # The CUDA kernels want each row to start on a multiple of 16 elements.
-    width = mask.shape[-1]
-    return fold(F.pad(mask, (0, -width % 16))).narrow(-1, 0, width)
+    """What is broadcast stays so wherever it can: a mask for every head and example is huge."""
+    shape = mask.shape[0] * sequences, *mask.shape[2:]
+    if not any(C.derivatives_of([mask])):
+        for dim in (d for d in range(4) if not mask.stride(d) and mask.shape[d]):
+            mask = mask.narrow(dim, 0, 1)
+    if not mask.is_cpu:
+        # The CUDA kernels want each row to start on a multiple of 16 elements.
+        mask = F.pad(mask, (0, -shape[-1] % 16))
+    if mask.shape[:2] != (1, 1):
+        mask = mask.expand(shape[0] // max(sequences, 1), sequences, -1, -1, -1)
+    return fold(mask).narrow(-1, 0, shape[-1]).expand(shape)
 
 
 def _backward_form(name: str) -> None:

@@ -1,4 +1,4 @@
-"""Operators that only CUDA reaches, by way of the portable ones that they stand for."""
+"""Operators that only a GPU reaches, by way of the portable ones that they stand for."""
 
 from typing import Any
 
@@ -33,15 +33,25 @@ def convolution_transpose(
     return torch.convolution(x, weight, None, stride, padding, dilation, True, extra, groups)
 
 
+@decomposition("miopen_convolution miopen_depthwise_convolution _mps_convolution")
+def convolution_with_bias(
+    x: Tensor, weight: Tensor, bias: Any, padding: Any, stride: Any, dilation: Any, *rest: Any
+) -> Tensor:
+    extra = [0] * len(stride)
+    return torch.convolution(x, weight, bias, stride, padding, dilation, False, extra, rest[0])
+
+
 @decomposition("cudnn_batch_norm")
 def batch_norm(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     return *torch.native_batch_norm(x, *arguments), _reserve(x)
 
 
-@decomposition("cudnn_batch_norm_backward")
-def batch_norm_backward(x: Tensor, grad: Tensor, *arguments: Any) -> Any:
-    *statistics, eps, _ = arguments
-    return aten.native_batch_norm_backward(grad, x, *statistics, True, eps, [True] * 3)
+decomposition("miopen_batch_norm")(torch.native_batch_norm)
+
+
+@decomposition("cudnn_batch_norm_backward miopen_batch_norm_backward")
+def batch_norm_backward(x: Tensor, grad: Tensor, *rest: Any) -> Any:
+    return aten.native_batch_norm_backward(grad, x, *rest[:5], True, rest[5], [True] * 3)
 
 
 @decomposition("_batch_norm_with_update")
@@ -68,6 +78,11 @@ def affine_grid(theta: Tensor, *size: int) -> Tensor:
     return torch.affine_grid_generator(theta, size, True)
 
 
+@decomposition("cudnn_affine_grid_generator_backward")
+def affine_grid_backward(grad: Tensor, *size: int) -> Tensor:
+    return aten.affine_grid_generator_backward(grad, size, True)
+
+
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 
@@ -78,8 +93,10 @@ def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
 @decomposition("_thnn_fused_lstm_cell")
 def fused_lstm_cell(x: Tensor, h: Tensor, memory: Tensor, x_bias: Any, h_bias: Any) -> Any:
     x, h = _biased(x, x_bias), _biased(h, h_bias)
-    admit, keep, new, show = (x + h).chunk(4, -1)
-    workspace = torch.cat([admit.sigmoid(), keep.sigmoid(), new.tanh(), show.sigmoid()], -1)
+    input_gate, forget_gate, cell_gate, output_gate = (x + h).chunk(4, -1)
+    workspace = torch.cat(
+        [input_gate.sigmoid(), forget_gate.sigmoid(), cell_gate.tanh(), output_gate.sigmoid()], -1
+    )
     return *lstm_cell(x, h, (memory, memory)), workspace
 
 
@@ -87,18 +104,18 @@ def fused_lstm_cell(x: Tensor, h: Tensor, memory: Tensor, x_bias: Any, h_bias: A
 def fused_lstm_cell_backward(
     grad_h: Any, grad_memory: Any, old: Tensor, memory: Tensor, workspace: Tensor, has_bias: bool
 ) -> Any:
-    admit, keep, new, show = workspace.chunk(4, -1)
+    input_gate, forget_gate, cell_gate, output_gate = workspace.chunk(4, -1)
     grad_h = torch.zeros_like(memory) if grad_h is None else grad_h
     squashed = memory.tanh()
-    total = _biased(grad_h * show * (1 - squashed**2), grad_memory)
+    total = _biased(grad_h * output_gate * (1 - squashed**2), grad_memory)
     parts = [
-        aten.sigmoid_backward(total * new, admit),
-        aten.sigmoid_backward(total * old, keep),
-        aten.tanh_backward(total * admit, new),
-        aten.sigmoid_backward(grad_h * squashed, show),
+        aten.sigmoid_backward(total * cell_gate, input_gate),
+        aten.sigmoid_backward(total * old, forget_gate),
+        aten.tanh_backward(total * input_gate, cell_gate),
+        aten.sigmoid_backward(grad_h * squashed, output_gate),
     ]
     gates = torch.cat(parts, -1)
-    return gates, total * keep, gates.sum(0) if has_bias else None
+    return gates, total * forget_gate, gates.sum(0) if has_bias else None
 
 
 @decomposition("_thnn_fused_gru_cell")

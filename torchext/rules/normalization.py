@@ -98,7 +98,12 @@ def _batch_norm_form(name: str, kernel: Any, arrange: Callable[..., Any]) -> Non
         return _batch_norm(x, weight, bias, mean, var, training, rest[-1]), *others
 
 
-for _name in ("native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm"):
+for _name in (
+    "native_batch_norm",
+    "_native_batch_norm_legit",
+    "cudnn_batch_norm",
+    "miopen_batch_norm",
+):
     _batch_norm_form(_name, getattr(aten, _name).default, lambda *given: given)
 _batch_norm_form(
     "_native_batch_norm_legit.no_stats",
@@ -107,6 +112,9 @@ _batch_norm_form(
 )
 _batch_norm_form(
     "_batch_norm_with_update", aten._batch_norm_with_update.default, lambda *stats: (*stats, True)
+)
+_batch_norm_form(
+    "_batch_norm_no_update", aten._batch_norm_no_update.default, lambda *stats: (*stats, False)
 )
 
 
@@ -120,6 +128,16 @@ def batch_norm_backward(
     return _gradients(
         lambda x, w, b: _batch_norm(x, w, b, mean, var, training, eps), inputs, wanted, grad
     )
+
+
+@differentiable_form("cudnn_batch_norm_backward miopen_batch_norm_backward", replaces="all")
+def training_backward(x: Tensor, grad: Tensor, *rest: Any) -> Any:
+    return batch_norm_backward(grad, x, *rest[:5], True, rest[5], [True] * 3)
+
+
+@differentiable_form("batch_norm_backward", replaces="all")
+def consolidated_backward(*arguments: Any) -> Any:
+    return batch_norm_backward(*arguments[:-1])
 
 
 @differentiable_form("native_group_norm", replaces="forward")

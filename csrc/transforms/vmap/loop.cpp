@@ -8,6 +8,16 @@
 #include "transforms/value/host.h"
 
 namespace torchext {
+namespace {
+
+// The backward of cuDNN's and MIOpen's RNN overwrites this argument, and its schema does not say
+// so.
+bool is_scratch(const OperatorHandle& op, size_t argument) {
+  return op.schema().arguments()[argument].name() == "reserve" &&
+         op.operator_name().name.ends_with("_rnn_backward");
+}
+
+}  // namespace
 
 Stack Loop::run_example(int64_t index) {
   const Values arguments = step_.arguments();
@@ -38,6 +48,9 @@ Stack Loop::run_example(int64_t index) {
         tensor = examples_[read++][index];
       }
     });
+    if (is_scratch(call_.op, i)) {
+      edit_tensors(stack[i], [](Tensor& tensor) { tensor = tensor.clone(); });
+    }
   }
   call_.op.callBoxed(&stack);
   for (const auto& [tensor, shape] : written) {

@@ -238,7 +238,8 @@ class Factored(Block):
         squares, gross, largest = map(concatenated, zip(*parts))
         # What underflows in one factor is multiplied by the other.
         info = torch.finfo(self.dtype)
-        doubt = torch.add(gross * (_MARGIN * info.eps), largest + 1, alpha=info.tiny / info.eps)
+        eps = max(term.eps for term in self.terms)
+        doubt = torch.add(gross * (_MARGIN * eps), largest + 1, alpha=info.tiny / info.eps)
         return squares.sqrt(), (squares >= doubt) & (squares < torch.inf)
 
     def are_blank(self) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,8 @@ from torch import Tensor
 from torchext.transforms.factors import grouped
 
 aten = torch.ops.aten
+
+_EPS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 
 
 def scratch(device: torch.device) -> int:
@@ -45,6 +47,17 @@ class Term:
     def band_rows(self) -> int:
         """A band of the matrix begins and ends at multiples of this."""
         return 1
+
+    @property
+    def eps(self) -> float:
+        """Of the products that it is used in. A backend may round float32 factors, as to TF32."""
+        if self.right.dtype != torch.float32:
+            return torch.finfo(self.right.dtype).eps
+        return _EPS.get(self._backend.fp32_precision, torch.finfo(torch.float32).eps)
+
+    @property
+    def _backend(self) -> Any:
+        return (torch.backends.cuda if self.right.is_cuda else torch.backends.mkldnn).matmul
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -223,6 +236,10 @@ class Convolution(Term):
     @property
     def width(self) -> int:
         return sum(self.shape)
+
+    @property
+    def _backend(self) -> Any:
+        return (torch.backends.cudnn if self.right.is_cuda else torch.backends.mkldnn).conv
 
     def build(self) -> Tensor:
         size = len(self.left)

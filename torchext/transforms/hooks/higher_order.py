@@ -30,9 +30,7 @@ Function = Callable[..., Any]
 
 _AUTOCAST = functools.reduce(
     operator.or_,
-    map(
-        DispatchKeySet, (DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA, DispatchKey.AutocastXPU)
-    ),
+    (DispatchKeySet(getattr(DispatchKey, f"Autocast{x}")) for x in ("CPU", "CUDA", "XPU", "MPS")),
 )
 _BELOW_FRONT = torch._C._dispatch_keyset_full_after(C.FRONT_KEY)
 _BACKENDS = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)

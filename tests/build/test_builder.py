@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import torchext.build
-from torchext._compat import TESTED_TORCH
+from torchext._errors import TESTED_TORCH
 from torchext.build import BuildError, cache, ensure_built, extension_flags, fingerprint
 
 TREE = {

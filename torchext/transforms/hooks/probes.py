@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._compat import TESTED_TORCH
+from torchext._errors import TESTED_TORCH
 from torchext.transforms.vmap import vmap
 
 

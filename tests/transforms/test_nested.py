@@ -46,7 +46,7 @@ def test_per_example_gradients(rows, nested):
     assert_close(list(vmap(grad(loss), (None, 0))(weight, nested).unbind()), want)
     clipped = sum(x / x.norm().clamp(min=1) for x in want)
     got = clipped_grad(loss, 1.0, in_dims=(None, 0))(weight, nested.detach())
-    assert_close(got[0] if isinstance(got, tuple) else got, clipped, atol=1e-4, rtol=1e-4)
+    assert_close(got, clipped)
 
 
 def test_writes_and_shared_results(rows, nested):

@@ -38,11 +38,11 @@ def _find_kernel(op: OpOverload) -> weakref.ref[FunctionType] | None:
         and each.__globals__ is vars(torch.library)
         and each.__qualname__.startswith("register_vmap.")
         and "func" in (held := _captured(each))
-        and held.get("op_overload") is op
+        and any(value is op for value in held.values())
     ]
     return weakref.ref(found[0]) if len(found) == 1 else None
 
 
 def _captured(function: FunctionType) -> dict[str, Function]:
     cells = zip(function.__code__.co_freevars, function.__closure__ or ())
-    return {name: cell.cell_contents for name, cell in cells if name in ("func", "op_overload")}
+    return {name: cell.cell_contents for name, cell in cells}

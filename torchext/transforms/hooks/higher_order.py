@@ -145,7 +145,11 @@ def _stacked(rows: list[list[Any]]) -> list[Any]:
 
 
 def _scan(
-    combine_fn: Function, init: Sequence[Tensor], xs: Sequence[Tensor], additional_inputs: Any
+    combine_fn: Function,
+    init: Sequence[Tensor],
+    xs: Sequence[Tensor],
+    additional_inputs: Any,
+    **_: Any,
 ) -> Any:
     carry, rows = list(init), []
     for slices in zip(*(x.unbind() for x in xs)):
@@ -155,7 +159,7 @@ def _scan(
     return pytree.tree_unflatten(carry + _stacked(rows), structure)
 
 
-def _map(function: Function, xs: Sequence[Tensor], others: Sequence[Any]) -> Any:
+def _map(function: Function, xs: Sequence[Tensor], others: Sequence[Any], **_: Any) -> Any:
     rows = [pytree.tree_flatten(function(*x, *others)) for x in zip(*(x.unbind() for x in xs))]
     return pytree.tree_unflatten(_stacked([leaves for leaves, _ in rows]), rows[0][1])
 

@@ -107,7 +107,7 @@ class _NoticingDynamo:
 @functools.cache
 def install() -> None:
     if "torch._dynamo" not in sys.modules:
-        sys.meta_path.insert(0, _NoticingDynamo())  # type: ignore[arg-type]
+        sys.meta_path.insert(0, _NoticingDynamo())
 
 
 def transform(function: Callable[P, T]) -> Callable[P, T]:

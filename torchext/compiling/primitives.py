@@ -194,7 +194,8 @@ def _run_branch(sides: tuple[Flat, Flat], pred: Tensor, *operands: Any) -> tuple
 
 def _run_loop(test: Flat, step: Flat, count: int, *operands: Any) -> tuple[Tensor, ...]:
     own, step = _own(operands), _with_own_results(step)
-    return tuple(while_loop_op(lambda *x: test(*x).clone(), step, own[:count], own[count:]))
+    loop: Flat = while_loop_op
+    return tuple(loop(lambda *x: test(*x).clone(), step, own[:count], own[count:]))
 
 
 def _at_least_once(test: Flat, step: Flat, count: int) -> tuple[Flat, Flat, int]:

@@ -1,11 +1,14 @@
 """The examples run and reach what they promise, and so does every snippet in the manual."""
 
+import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+import torchext
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -71,3 +74,14 @@ def test_snippets(page, tmp_path):
 def test_links(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", SNIPPET.sub("", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("module", [torchext, torchext.amp, torchext.debug, torchext.build])
+def test_the_api_page_has_every_public_name_with_its_parameters(module):
+    page = (ROOT / "docs/api.md").read_text().split(f"## `{module.__name__}`")[1].split("\n## ")[0]
+    listed = dict(re.findall(r"`(\w+)(\([^`]*)?`", page))
+    names = [x for x in module.__all__ if not inspect.ismodule(getattr(module, x))]
+    assert set(names) <= set(listed)
+    for name in filter(listed.get, names):
+        parameters = re.findall(r"[(, ]\*?(\w+)(?=[=,)])", listed[name])
+        assert parameters == list(inspect.signature(getattr(module, name)).parameters)

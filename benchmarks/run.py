@@ -21,6 +21,10 @@ for _more in (
     importlib.import_module(_more)
 
 
+# The chart has the peers that a user would otherwise run, and leaves out bounds such as "by hand".
+ALTERNATIVES = ("torch.func", "torch.autocast", "Opacus", "BackPACK", "loop")
+
+
 def duration(seconds: float) -> str:
     # Below 999.5, three digits need no exponent.
     for unit, scale in (("µs", 1e6), ("ms", 1e3)):
@@ -29,18 +33,22 @@ def duration(seconds: float) -> str:
     return f"{seconds:.3g} s"
 
 
-def draw(ratios: dict[str, tuple[float, float | None]], path: str) -> None:
+def draw(ratios: dict[str, float], path: str) -> None:
+    import matplotlib
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 0.35 * len(ratios) + 1), layout="constrained")
+    figure = Figure(figsize=(10, 0.22 * len(ratios) + 0.7), layout="constrained")
     axes = figure.subplots()
-    axes.barh(list(ratios), [ratio - 1 for ratio, _ in ratios.values()], left=1)
-    targets = {title: target for title, (_, target) in ratios.items() if target}
-    axes.plot(list(targets.values()), list(targets), "k|", markersize=14, label="target")
-    axes.set(xscale="log", xlabel="the peer's time over torchext's (right of 1 is faster)")
-    axes.invert_yaxis()
-    axes.legend()
-    figure.savefig(path)
+    colours = ["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios.values()]
+    bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
+    axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=2, fontsize=8)
+    axes.set(xscale="log", xlabel="times as fast as the peer", ylim=(len(ratios) - 0.4, -0.6))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.margins(x=0.15)
+    axes.use_sticky_edges = False
+    axes.tick_params(labelsize=8)
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path)
 
 
 def main() -> None:
@@ -72,7 +80,8 @@ def main() -> None:
         contest = build(options.scale)
         times = measure(contest, options.seconds)
         ours, peer = times.pop("torchext"), times.pop(contest.peer_name)
-        ratios[title] = peer / ours, contest.target
+        if contest.peer_name in ALTERNATIVES:
+            ratios[f"{title.partition(', against')[0]} ({contest.peer_name})"] = peer / ours
         target = "" if contest.target is None else f"{contest.target:.3g}"
         cells = [
             title,

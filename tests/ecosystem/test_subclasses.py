@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from oracles import check_transforms, gradient, jacobian, loop
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
 from torch.testing import assert_close
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils import _pytree as pytree
@@ -108,14 +108,15 @@ def mesh():
 
 def test_dtensor(mesh, may_loop):
     x, weight = randn(4, 3), randn(3)
-    shared = distribute_tensor(weight, mesh, [Replicate()])
+    shared = DTensor.from_local(weight, mesh, [Replicate()])
     for name in ("vmap", "grad", "vmap(grad)", "jacrev", "jacfwd"):
         ours, plain = TRANSFORMS[name]
-        got = ours(lambda t: (t * shared).sin().sum())(distribute_tensor(x, mesh, [Shard(0)]))
-        assert_close(got.full_tensor(), plain(lambda t: (t * weight).sin().sum())(x))
+        got = ours(lambda t: (t * shared).sin().sum())(DTensor.from_local(x, mesh, [Shard(0)]))
+        # One rank has it all, and a fake group's collectives need not fill their results.
+        assert_close(got.to_local(), plain(lambda t: (t * weight).sin().sum())(x))
 
     def through(t):
-        return (DTensor.from_local(t, mesh, [Shard(0)]) * shared).sin().full_tensor()
+        return (DTensor.from_local(t, mesh, [Shard(0)]) * shared).sin().to_local()
 
     check_transforms(through, x, lambda t: (t * weight).sin())
 

@@ -112,13 +112,16 @@ def test_dtensor(mesh, may_loop):
     for name in ("vmap", "grad", "vmap(grad)", "jacrev", "jacfwd"):
         ours, plain = TRANSFORMS[name]
         got = ours(lambda t: (t * shared).sin().sum())(DTensor.from_local(x, mesh, [Shard(0)]))
-        # One rank has it all, and a fake group's collectives need not fill their results.
+        # One rank has it all. A fake group's collectives need not fill their results.
         assert_close(got.to_local(), plain(lambda t: (t * weight).sin().sum())(x))
 
     def through(t):
         return (DTensor.from_local(t, mesh, [Shard(0)]) * shared).sin().to_local()
 
-    check_transforms(through, x, lambda t: (t * weight).sin())
+    assert_close(vmap(grad(lambda t: through(t).sum()))(x), (x * weight).cos() * weight)
+    # In older versions, no tangent can be derived from the backward of `to_local`.
+    if torch.__version__ >= "2.13":
+        check_transforms(through, x, lambda t: (t * weight).sin())
 
 
 def test_the_oldest_ways_to_ask_for_a_type():

@@ -76,7 +76,7 @@ class Project:
         package = self.folder / "torchext"
         if not package.exists():
             shutil.copytree(Path(torchext.build.__file__).parent, package / "build")
-            shutil.copy(torchext._compat.__file__, package)
+            shutil.copy(torchext._errors.__file__, package)
             (package / "__init__.py").write_text("from torchext.build import load\nC = load()\n")
             self.write("module.cpp", MODULE)
         with open(output, "w") as file:

@@ -109,6 +109,8 @@ def test_meta_tensors_give_shapes_and_dtypes():
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_dataloader_workers_run_transforms(start):
+    if start == "fork" and torch.version.cuda:
+        pytest.skip("autograd refuses to fork once other tests have started its device threads")
     # Made of importable functions only, since a spawned worker cannot import this module.
     transform = vmap(grad(torch.linalg.vector_norm))
     x = torch.randn(3, 4, 2)

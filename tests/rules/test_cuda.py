@@ -86,6 +86,8 @@ CASES = {
 @pytest.mark.parametrize("in_dims", [(0, 0), (0, None), (None, 0)])
 @pytest.mark.parametrize(("func", "shapes", "results"), CASES.values(), ids=CASES)
 def test_shapes(func, shapes, results, in_dims):
+    if func is CASES["dropout"][0] and torch.version.cuda and not torch.cuda.is_available():
+        pytest.skip("a CUDA build asks the driver for its generator")
     with FakeTensorMode():
         one = [torch.empty(shape, device="cuda") for shape in shapes]
         results = results or [x.shape for x in pytree.tree_leaves(func(*one))]

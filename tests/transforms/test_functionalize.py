@@ -127,3 +127,13 @@ def test_replacing_an_arguments_contents_is_refused():
         message_of(functionalize(assign), torch.ones(2)),
         """RuntimeError: functionalize: `.data =` on an argument cannot be repeated on the caller's tensor. Use copy_().""",
     )
+
+
+def test_a_product_that_folds_its_rows_inside_another_transform():
+    x, w = torch.randn(2, 3, 4), torch.randn(4, 4)
+
+    def func(x):
+        return (x @ w).sin().sum()
+
+    assert_close(grad(functionalize(func))(x), gradient(func)(x))
+    assert_close(vmap(functionalize(func))(x[None])[0], func(x))

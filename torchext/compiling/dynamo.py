@@ -195,6 +195,7 @@ def subgraph(
         name,
         enable_grad=grad_enabled,
         supports_input_mutation=may_write,
+        supports_aliasing=True,
     )
     for each in graph.nodes:
         if each.meta.get("unbacked_bindings"):

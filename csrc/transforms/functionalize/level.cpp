@@ -233,6 +233,11 @@ void FunctionalizeLevel::run_pass(const Step& step) const {
   edit_tensors(step.arguments(), [&](Tensor& tensor) {
     if (const Wrapper* wrapper = step.ours(tensor)) {
       tensor = Tensor(wrapper->value());
+      // The pass asks its value for every size but `sym_numel`, for which it copies raw fields.
+      const Tensor& value = pass::unsafeGetFunctionalWrapper(tensor)->value();
+      if (Wrapper::of(value) && value.layout() == at::kStrided) {
+        tensor.unsafeGetTensorImpl()->set_sizes_and_strides(value.sym_sizes(), value.sym_strides());
+      }
     }
   });
   Descend below(step.frame);

@@ -196,6 +196,8 @@ def _builtin(run: Run, function: Any) -> Any:
             return function if is_quiet else partial(trusted, function)
         if module in ("math", "cmath"):
             return lambda *args, **kwargs: pure(function, *map(number_in, args), **kwargs)
+    elif name == "apply" and isinstance(owner, torch.autograd.function.FunctionMeta):
+        return partial(trusted, function)
     elif name == "__new__":
         return lambda *args, **kwargs: new(function(*args, **kwargs))
     elif getattr(function, "__objclass__", None) is object:

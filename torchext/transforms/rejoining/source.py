@@ -53,7 +53,8 @@ def _convert(code: CodeType, namespace: dict[str, Any]) -> CodeType | None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The compiler has given them once.
             definitions, codes = _parsed(text, code.co_filename, flags, "@pytest_ar" in namespace)
-            found = _locate(code, definitions) if id(code) in _checked or code in codes else None
+            written = code if id(code) in _checked else codes.get(_unnamed(code))
+            found = written and _locate(written, definitions)
             return found and _compile(found, code, flags)
     except (SyntaxError, RecursionError):
         # The file is no longer Python, or the rewritten function is nested too deeply.
@@ -70,7 +71,7 @@ def _inner_codes(code: CodeType) -> Iterator[CodeType]:
 @functools.lru_cache(maxsize=16)
 def _parsed(
     text: str, filename: str, flags: int, under_pytest: bool
-) -> tuple[list[_Definition], set[CodeType]]:
+) -> tuple[list[_Definition], dict[CodeType, CodeType]]:
     """The file's functions, and the code objects that they compile to."""
     definitions: list[_Definition] = []
 
@@ -87,7 +88,13 @@ def _parsed(
         tree = ast.parse(text, filename)
         sys.modules["_pytest.assertion.rewrite"].rewrite_asserts(tree, text.encode(), filename)
     flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    return definitions, set(_inner_codes(compile(tree, filename, "exec", flags, dont_inherit=True)))
+    module = compile(tree, filename, "exec", flags, dont_inherit=True)
+    return definitions, {_unnamed(code): code for code in _inner_codes(module)}
+
+
+def _unnamed(code: CodeType) -> CodeType:
+    """Some decorators rename their wrapper's code, for tracebacks."""
+    return code.replace(co_name="", co_qualname="")
 
 
 def _locate(code: CodeType, definitions: list[_Definition]) -> _Definition | None:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import exc, utils, variables
+from torch._dynamo.guards import install_guard
+from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder, wrap_fx_proxy
 from torch._dynamo.variables.higher_order_ops import FunctionalCallVariable, speculate_subgraph
@@ -92,6 +94,14 @@ def with_constant_numbers(inputs: Sequence[fx.Proxy]) -> list[Any]:
         guard_scalar(x) if isinstance(x, py_sym_types) and not free_symbols(x) & sizes else proxy
         for x, proxy in zip(values, inputs)
     ]
+
+
+def keep_values(numbers: Sequence[Any], besides: Sequence[Any]) -> None:
+    """Guards the symbolic ones, but for the sizes of the tensors among `besides`."""
+    sizes = free_symbols([x for x in besides if isinstance(x, Tensor)])
+    for x in numbers:
+        if isinstance(x, py_sym_types) and not free_symbols(x) <= sizes:
+            guard_scalar(x)
 
 
 def example(value: Variable | fx.Proxy) -> Any:
@@ -183,9 +193,8 @@ def subgraph(
     tx = translator()
 
     def start() -> Variable:
-        inputs = (tracer().create_graph_input("example", Tensor, x) for x in examples)
         with mock.patch.object(utils, "run_node", _run_node):
-            return variable(tuple(body([wrap_fx_proxy(tx, x, example(x)) for x in inputs])))
+            return variable(tuple(body(list(map(new_input, examples)))))
 
     _, graph, lifted = speculate_subgraph(
         tx,
@@ -235,11 +244,49 @@ _SUBSCRIPTS: dict[Any, Any] = {operator.getitem: _getitem, operator.setitem: _se
 
 @contextlib.contextmanager
 def discarded() -> Iterator[list[fx.Proxy]]:
-    """What is traced in here leaves its guards alone. The list then holds what it used."""
+    """What is traced in here leaves only its guards. The list then holds what it used."""
     used: list[fx.Proxy] = []
-    with translator().output.subtracer("discarded", None) as inner:
+    with (
+        translator().output.subtracer("discarded", None) as inner,
+        mock.patch.object(SideEffects, "should_allow_side_effects_in_hop", lambda _: False),
+    ):
         yield used
     used += inner.lifted_freevars
+
+
+def new_input(like: Tensor) -> Variable:
+    """Of the subgraph that is being made."""
+    return wrap_fx_proxy(translator(), tracer().create_graph_input("example", Tensor, like), like)
+
+
+def has_pending_changes() -> bool:
+    """Whether the code so far changes a Python object, which happens only once the graph has run.
+
+    A table of tensors does not count, as `functional_call` swaps those.
+    """
+
+    def is_table(value: Variable) -> bool:
+        return isinstance(value, variables.ConstDictVariable) and all(
+            is_tensor(x) or (is_constant(x) and constant(x) is None) for x in value.items.values()
+        )
+
+    existing = variables.base.AttributeMutationExisting, variables.base.ValueMutationExisting
+    changed = translator().output.side_effects._get_modified_vars()
+    return any(isinstance(x.mutation_type, existing) and not is_table(x) for x in changed)
+
+
+def keep_apart(tensors: Sequence[Variable]) -> None:
+    """Guards that these parameters stay different ones. Dynamo does so for other tensors only."""
+
+    def NOT_TIED(builder: Any, guard: Any) -> None:
+        is_parameter = isinstance(builder.get(guard), torch.nn.Parameter)
+        if is_parameter and guard.name not in builder.no_tensor_aliasing_names:
+            builder.no_tensor_aliasing_names.append(guard.name)
+            builder.no_tensor_aliasing_guard_managers.append(builder.get_guard_manager(guard))
+
+    for tensor in tensors:
+        if (source := tensor.realize().source) is not None:
+            install_guard(source.make_guard(NOT_TIED))
 
 
 def allow_side_effects(allowed: bool) -> None:
@@ -259,7 +306,7 @@ def replacing_function_apply(replacement: Callable[..., Variable]) -> Any:
     def call_apply(self: Any, tx: Any, args: Any, kwargs: Any) -> Variable:
         if kwargs:
             refuse(f"{self.fn_cls.__name__}.apply is given keyword arguments.")
-        return replacement(lambda: _usual_apply(self, tx, args, kwargs), self.fn_cls, args)
+        return replacement(lambda given: _usual_apply(self, tx, given, {}), self.fn_cls, args)
 
     # Dynamo holds its lock while it traces.
     return mock.patch.object(kind, "call_apply", call_apply)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +16,10 @@ from torchext.compiling.dynamo import Variable
 from torchext.compiling.values import Containers, Tree, Unknown, add_call
 from torchext.transforms.modules import functional_call
 from torchext.transforms.value import trees
-from torchext.transforms.value.base import Transformed
+from torchext.transforms.value.base import Transformed, is_differentiable
+
+# Whether the code being traced is inside a forward-mode transform, which no example shows.
+_has_tangents = ContextVar("has_tangents", default=False)
 
 
 def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -70,7 +74,11 @@ def _transform(
         args, kwargs = (
             containers.variable(x, lambda x: parts[id(x)], parts) for x in probe.arguments
         )
-        returned.append(Tree(trace_call(func, args, kwargs), containers))
+        token = _has_tangents.set(_has_tangents.get() or probe.has_tangents)
+        try:
+            returned.append(Tree(trace_call(func, args, kwargs), containers))
+        finally:
+            _has_tangents.reset(token)
         return returned[0].inputs
 
     graph = dynamo.subgraph(name, body, [probe.examples[i] for i in places], probe.grad_enabled)
@@ -84,7 +92,7 @@ def _transform(
         def replay(*args: Any, **kwargs: Any) -> Any:
             leaves = trees.flatten((args, kwargs))[0]
             with regions.closed_on_error():
-                return build_result(iter(module(*(leaves[i] for i in places), *captured)))
+                return build_result(iter(module.forward(*(leaves[i] for i in places), *captured)))
 
         return apply(settings, arguments, replay)
 
@@ -122,6 +130,7 @@ class _Probe:
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         self.arguments, self.grad_enabled = (args, kwargs), torch.is_grad_enabled()
+        self.has_tangents = C.derivatives_of(trees.tensors_in(self.arguments))[1]
         leaves = enumerate(trees.flatten(self.arguments)[0])
         self.examples = {i: example_like(x) for i, x in leaves if isinstance(x, Tensor)}
         raise _Probed
@@ -142,21 +151,44 @@ def _empty(shape: Any, strides: Any, dtype: Any, device: Any, requires_grad: boo
         return tensor.requires_grad_().clone() if requires_grad else tensor
 
 
-def _function_apply(trace: Callable[[], Any], cls: Any, args: list[Variable]) -> Variable:
+def _function_apply(trace: Callable[..., Any], cls: Any, args: list[Variable]) -> Variable:
     """Dynamo's form of a Function has no second derivative, so the node applies the real one.
 
     Its methods are traced all the same, for their guards.
     """
     containers = Containers()
     given = Tree(dynamo.variable(tuple(args)), containers)
-    if cls.jvp is not torch.autograd.Function.jvp:
-        dynamo.refuse(f"{cls.__name__} defines jvp, which Dynamo does not trace.")
+    for rule in ("jvp", "vmap"):
+        if getattr(cls, rule) is not getattr(torch.autograd.Function, rule):
+            dynamo.refuse(f"{cls.__name__} defines {rule}, which Dynamo does not trace.")
+    if dynamo.has_pending_changes():
+        dynamo.refuse(
+            f"The compiled code changes a Python object before it applies {cls.__name__}, which "
+            "would not see the change. Make it outside, or afterwards."
+        )
     if any(isinstance(x, Unknown) for x in given.leaves):
         dynamo.refuse(f"An argument of {cls.__name__}.apply is neither a tensor nor a constant.")
     with dynamo.discarded() as used:
-        trace()
+        if _has_tangents.get():
+            # Tangents come from its backward, which Dynamo traces only if it expects gradients.
+            with torch.enable_grad():
+                trace(dynamo.items(given.with_inputs(list(map(_taking_grad, given.inputs)))))
+        else:
+            trace(args)
     own = set(map(id, given.proxies))
-    if any(isinstance(dynamo.example(x), Tensor) and id(x) not in own for x in used):
+    captured = [dynamo.example(x) for x in used if id(x) not in own]
+    if any(isinstance(x, Tensor) for x in captured):
         dynamo.refuse(f"{cls.__name__} uses a tensor that is not among its arguments.")
+    # The real Function reads its Python numbers once, and not from the graph.
+    dynamo.keep_values(captured, besides=list(map(dynamo.example, given.inputs)))
     build = given.builder()
     return add_call(cls.__name__, lambda *x: cls.apply(*build(iter(x))), given.proxies, containers)
+
+
+def _taking_grad(value: Variable) -> Variable:
+    x = dynamo.example(value)
+    if not is_differentiable(x):
+        return value
+    with dynamo.on_fake_tensors():
+        like = _empty(x.shape, x.stride(), x.dtype, x.device, True)
+    return dynamo.new_input(like)

@@ -61,3 +61,12 @@ def test_a_function_has_its_side_effect_once():
     logged = scaling({"backward": 1}, forward=lambda x: log.append(1) or x * 1)
     compiled(grad(lambda x: logged(x).sum()), False)(torch.ones(2))
     assert log == [1]
+
+
+def test_weights_that_are_tied_after_compiling():
+    net, weight = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)), torch.randn(3, 3)
+    func = vmap(lambda x: torchext.functional_call(net, {"0.weight": weight}, x))
+    ours, x = compiled(func), torch.randn(2, 3)
+    ours(x)
+    net[1].weight = net[0].weight
+    assert_close(ours(x), func(x))

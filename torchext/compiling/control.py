@@ -36,7 +36,7 @@ class _Function:
         self.graph = dynamo.subgraph(name, body, examples, may_write=False)
         self._count = len(examples)
         with dynamo.on_fake_tensors(), _RefusingDraws():
-            self.graph.module(*examples, *map(dynamo.example, self.graph.captured))
+            self.graph.module.forward(*examples, *map(dynamo.example, self.graph.captured))
 
     def among(self, captured: list[fx.Proxy]) -> Callable[..., Any]:
         """Its graph, as a function of what is carried and then all of `captured`."""
@@ -46,7 +46,7 @@ class _Function:
 
         def run(*values: Any) -> Any:
             with regions.closed_on_error():
-                return module(*(values[i] for i in order))
+                return module.forward(*(values[i] for i in order))
 
         return run
 

@@ -24,6 +24,12 @@ def _allow_side_effects(allowed: Variable) -> Variable:
 
 
 @dynamo.intrinsic
+def _keep_untied(tensors: Variable) -> Variable:
+    dynamo.keep_apart(dynamo.items(tensors))
+    return tensors
+
+
+@dynamo.intrinsic
 def _refuse(reason: Variable) -> Variable:
     dynamo.refuse(dynamo.constant(reason))
 
@@ -41,6 +47,8 @@ def call_swapped(
         return _refuse("functional_call is given something that is no parameter or buffer.")
     values = dict(given)
     if tie_weights:
+        if len(given) < len(slots):
+            _keep_untied([slot[2] for slot in slots.values()])
         # By the tensors themselves: an id would be guarded.
         by_original = {slots[name][2]: value for name, value in given.items()}
         values = {k: by_original[slot[2]] for k, slot in slots.items() if slot[2] in by_original}

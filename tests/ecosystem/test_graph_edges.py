@@ -70,3 +70,8 @@ def test_weights_that_are_tied_after_compiling():
     ours(x)
     net[1].weight = net[0].weight
     assert_close(ours(x), func(x))
+
+
+def test_a_linearization_of_constants_has_no_history():
+    x = torch.ones(2)
+    assert not torchext.linearize(torch.exp, x)[1](x).requires_grad

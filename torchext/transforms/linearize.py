@@ -18,7 +18,7 @@ from torchext.transforms.autograd.differentiated import (
     flatten_matching,
     flatten_outputs,
 )
-from torchext.transforms.autograd.recording import Recording
+from torchext.transforms.autograd.recording import Recording, is_differentiated
 from torchext.transforms.autograd.tangents import uneven_like
 from torchext.transforms.value import trees
 
@@ -50,7 +50,8 @@ def linearize(func: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[..
     point = tuple(map(uneven_like, values))
     seeds = Differentiated("linearize", pull_back, point, tuple(range(len(point))))
     transposed = Recording("linearize", pull_back, seeds, {}, False)
-    return trees.unflatten(structure, values), Pushforward(inputs, transposed, seeds, structure)
+    jvp_fn = Pushforward(inputs, transposed, seeds, structure, list(map(recording.peel, outputs)))
+    return trees.unflatten(structure, values), jvp_fn
 
 
 def _is_custom(node: Node) -> bool:
@@ -77,7 +78,9 @@ class Pushforward(Intermediate):
         transposed: Recording,
         seeds: Differentiated,
         structure: trees.Structure,
+        values: list[Tensor],
     ) -> None:
+        self._values = values
         self._inputs = inputs
         self._transposed = transposed
         self._seeds = seeds
@@ -90,5 +93,7 @@ class Pushforward(Intermediate):
         given = flatten_matching(
             "linearize", "tangents", tangents, inputs.leaves, inputs.structure, "primals"
         )
-        products = transposed.pull_back(transposed.output, given, retain_graph=True)
+        # The pullback's results cannot tell: a saved output gives them the ended level's history.
+        create_graph = is_differentiated([*self._values, *given])
+        products = transposed.pull_back(transposed.output, given, True, create_graph)
         return trees.unflatten(self._structure, self._seeds.shaped_results(products, given))

@@ -75,3 +75,13 @@ def test_weights_that_are_tied_after_compiling():
 def test_a_linearization_of_constants_has_no_history():
     x = torch.ones(2)
     assert not torchext.linearize(torch.exp, x)[1](x).requires_grad
+
+
+class Routed(nn.Linear):
+    def forward(self, xs):
+        return vmap(lambda x: cond(x[0] > 0, lambda: self.weight @ x, lambda: -x))(xs)
+
+
+def test_export_of_a_mapped_branch():
+    model, xs = Routed(2, 2), torch.tensor([[1.0, 2.0], [-1.0, 2.0]])
+    assert_close(torch.export.export(model, (xs,), strict=True).module()(xs), model(xs))

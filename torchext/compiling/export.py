@@ -4,10 +4,11 @@ For the length of a transform, its tracer is moved below them, to where `make_fx
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 
 import torch
-from torch import _ops, overrides
+from torch import _ops, fx, overrides
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
@@ -18,7 +19,7 @@ _PROXY = torch._C._TorchDispatchModeKey.PROXY
 
 @contextlib.contextmanager
 def traced_below() -> Iterator[None]:
-    if _ops._get_dispatch_mode_pre_dispatch(_PROXY) is None:
+    if (tracing := _ops._get_dispatch_mode_pre_dispatch(_PROXY)) is None:
         yield
         return
     with contextlib.ExitStack() as scopes:
@@ -27,13 +28,26 @@ def traced_below() -> Iterator[None]:
             if enabled:
                 scopes.enter_context(torch.autocast(device, enabled=False))
                 torch.set_autocast_enabled(device, True)
-        # A level sets the grad mode unrecorded, and the program must end up in the right one.
-        scopes.callback(torch._C._set_grad_enabled, torch.is_grad_enabled())
+        scopes.enter_context(_ending_in_this_grad_mode(tracing.tracer.graph))
         above = _ops.unset_mode_pre_dispatch(_PROXY)
         scopes.callback(_ops._set_mode_pre_dispatch, above)
         scopes.enter_context(_without_reading_subscripts())
         scopes.enter_context(ProxyTorchDispatchMode(above.tracer, above.tracing_mode, False, True))
         yield
+
+
+@contextlib.contextmanager
+def _ending_in_this_grad_mode(graph: fx.Graph) -> Iterator[None]:
+    """A level sets the mode unrecorded. torch fails on needless changes around nested branches."""
+    start, enabled = len(graph.nodes), torch.is_grad_enabled()
+    yield
+    added = itertools.islice(reversed(graph.nodes), len(graph.nodes) - start)
+    changes = [node for node in added if node.target is torch._C._set_grad_enabled]
+    if enabled and all(node.args == (True,) for node in changes):
+        for node in changes:
+            graph.erase_node(node)
+    elif changes:
+        torch._C._set_grad_enabled(enabled)
 
 
 @contextlib.contextmanager

@@ -85,3 +85,68 @@ class Routed(nn.Linear):
 def test_export_of_a_mapped_branch():
     model, xs = Routed(2, 2), torch.tensor([[1.0, 2.0], [-1.0, 2.0]])
     assert_close(torch.export.export(model, (xs,), strict=True).module()(xs), model(xs))
+
+
+def with_a_root(a, b):
+    return cond(a > 0, lambda: (a * b.sqrt(), a), lambda: (a, b))
+
+
+def settled(a, b):
+    """Its residual reaches zero, where a root has no derivative."""
+
+    def step(x, _):
+        return a.sin(), (a.sin() - x).square().sqrt()
+
+    return while_loop(lambda _, residual: residual > 0, step, (b, b + 1))[0]
+
+
+def grown(a, b):
+    def step(x, y, z):
+        with torch.no_grad():
+            moved = y + a
+        return x + y + b.sqrt() + z.sqrt() + 1, moved, z
+
+    return while_loop(lambda x, *_: x < 3, step, (b, b, b))[0]
+
+
+def written_afterwards(a, b):
+    b = b.clone()
+    return cond(a > 0, lambda: a + b, lambda: a - b) * b.add_(2)
+
+
+BRANCHING = {
+    "an unused result": grad(lambda a, b: with_a_root(a, b)[1], (0, 1)),
+    "a constant operand": lambda a, b: jvp(lambda a: with_a_root(a, b), (a,), (a,)),
+    "an unused carried value": grad(settled),
+    "a constant carried value": lambda a, b: jvp(lambda a: grown(a, b), (a,), (a,)),
+    "a later write": grad(written_afterwards),
+    "no examples": lambda a, b: vmap(with_a_root)(a.expand(0), b.expand(0)),
+}
+
+
+@pytest.mark.parametrize("func", BRANCHING.values(), ids=BRANCHING)
+def test_branches_and_loops(func):
+    args = torch.tensor(1.0), torch.tensor(0.0)
+    assert_close(compiled(func)(*args), func(*args))
+
+
+def test_a_branch_captures_a_float_that_changes():
+    def func(x, scale):
+        return cond(x > 0, lambda: x * scale, lambda: x + scale)
+
+    ours = compiled(func)
+    for scale in (1.5, 2.5):
+        assert ours(torch.tensor(1.0), scale) == scale
+
+
+def test_branches_that_return_equal_numbers_of_two_types():
+    ours = compiled(lambda x: cond(x > 0, lambda: (x, 1), lambda: (x, 1.0)), False)
+    assert type(ours(torch.tensor(-1.0))[1]) is float
+
+
+def test_a_branch_that_updates_running_statistics():
+    def func(x, mean):
+        return cond(x[0, 0] > 0, lambda: F.batch_norm(x, mean, mean + 1, training=True), lambda: x)
+
+    compiled(func, False)(torch.ones(2, 1), mean := torch.zeros(1))
+    assert_close(mean, torch.tensor([0.1]))

@@ -1,6 +1,7 @@
 """`cond` and `while_loop` as nodes of a graph. See Note [Compiling]."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ class _Function:
             examples = list(map(example_like, tensors))
         self.graph = dynamo.subgraph(name, body, examples, may_write=False)
         self._count = len(examples)
-        with dynamo.on_fake_tensors(), _RefusingDraws():
+        with dynamo.on_fake_tensors(), _RefusingEffects():
             self.graph.module.forward(*examples, *map(dynamo.example, self.graph.captured))
 
     def among(self, captured: list[fx.Proxy]) -> Callable[..., Any]:
@@ -57,7 +58,11 @@ def _captured_by(*functions: _Function) -> list[fx.Proxy]:
 
 def _check_alike(name: str, first: Tree, second: Tree) -> None:
     def form(tree: Tree) -> Any:
-        return trees.flatten(trees.map_tensors(lambda x: (x.shape, x.dtype, x.device), tree.fake()))
+        leaves, structure = trees.flatten(tree.fake())
+        # As numbers, 1 equals 1.0 and True.
+        return structure, [
+            (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else (type(x), x) for x in leaves
+        ]
 
     if not first.inputs or form(first) != form(second):
         dynamo.refuse(
@@ -66,18 +71,24 @@ def _check_alike(name: str, first: Tree, second: Tree) -> None:
         )
 
 
-class _RefusingDraws(TorchDispatchMode):
-    """A backward pass runs the functions again, and would draw other numbers."""
+class _RefusingEffects(TorchDispatchMode):
+    """A backward pass runs the functions again, and would draw other numbers, or write twice."""
 
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
-            given = dict(zip((x.name for x in op._schema.arguments), args)) | kwargs
-            # Attention has the tag whatever its dropout.
-            if given.get("dropout_p", not any(x.name == "dropout_p" for x in op._schema.arguments)):
-                raise NotImplementedError(f"{op.name()} draws random numbers in a branch or a loop")
+        if not isinstance(op, torch._ops.OpOverload):
+            return op(*args, **kwargs)
+        names = [x.name for x in op._schema.arguments]
+        given = dict(zip(names, args)) | kwargs
+        # Attention has the tag whatever its dropout.
+        drops = given.get("dropout_p", "dropout_p" not in names)
+        if torch.Tag.nondeterministic_seeded in op.tags and drops:
+            raise NotImplementedError(f"{op.name()} draws random numbers in a branch or a loop")
+        # No version counts this write, so Dynamo misses it.
+        if given.get("training") and given.get("running_mean") is not None:
+            raise NotImplementedError(f"{op.name()} updates its statistics in a branch or a loop")
         return op(*args, **kwargs)
 
 
@@ -89,6 +100,22 @@ def _has_values(values: Sequence[Any]) -> bool:
 def _bound(function: Callable[..., Any]) -> Callable[..., Any]:
     """A backward pass runs it again, after any autocast region has ended."""
     return bind(function) if torch._C._is_any_autocast_enabled() else function
+
+
+def _on_operands(
+    functions: Sequence[Callable[..., Any]], values: Sequence[Any]
+) -> tuple[tuple[Any, ...], list[Any]]:
+    """torch's operators take only tensors and integers, so the functions keep any other value."""
+    kept = {i: x for i, x in enumerate(values) if isinstance(x, float | bool)}
+
+    def call(function: Callable[..., Any], *given: Any) -> Any:
+        left = iter(given)
+        return function(*(kept[i] if i in kept else next(left) for i in range(count)))
+
+    count, operands = len(values), [x for i, x in enumerate(values) if i not in kept]
+    # Copies: the backward pass starts from them, and later code may write to the originals.
+    copies = [x.clone() if isinstance(x, Tensor) else x for x in operands]
+    return tuple(_bound(partial(call, function)) for function in functions), copies
 
 
 @dynamo.intrinsic
@@ -103,8 +130,10 @@ def cond(pred: Variable, true_fn: Variable, false_fn: Variable, operands: Variab
     def run(pred: Tensor, *values: Any) -> Any:
         if _has_values([pred]):
             return build(iter(control.cond(pred, *sides, values)))
-        bound = tuple(map(_bound, sides))
-        return build(iter(primitives.Branch.apply(bound, pred.reshape(()).bool(), *values)))
+        bound, operands = _on_operands(sides, values)
+        return build(
+            iter(primitives.Branch.apply(bound, pred.reshape(()).bool().clone(), *operands))
+        )
 
     return add_call("cond", run, [pred.as_proxy(), *captured], containers)
 
@@ -125,8 +154,8 @@ def while_loop(cond_fn: Variable, body_fn: Variable, carried: Variable) -> Varia
 
     def run(*values: Any) -> Any:
         if not _has_values(values):
-            loop = _bound(goes_on), _bound(run_step), count
-            return build(iter(primitives.Loop.apply(loop, *values)))
+            bound, operands = _on_operands((goes_on, run_step), values)
+            return build(iter(primitives.Loop.apply((*bound, count), *operands)))
         rest = values[count:]
         final = control.while_loop(
             lambda *x: goes_on(*x, *rest), lambda *x: run_step(*x, *rest), values[:count]

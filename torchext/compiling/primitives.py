@@ -16,6 +16,9 @@ from torch._higher_order_ops.while_loop import while_loop_op
 from torch.autograd import Function
 
 from torchext._native import C
+from torchext.transforms.autograd.captured import behind
+from torchext.transforms.autograd.differentiated import Differentiated
+from torchext.transforms.autograd.recording import Recording
 from torchext.transforms.forward import jvp
 from torchext.transforms.reverse import vjp
 from torchext.transforms.value import trees
@@ -39,6 +42,8 @@ class _Primitive(Function):
         ctx.save_for_forward(*tensors)
         ctx.varying = _floating(outputs)
         ctx.output_count = len(outputs)
+        # A zero in place of None would make a NaN wherever a derivative is infinite.
+        ctx.set_materialize_grads(False)
 
 
 def _operands(ctx: Any) -> list[Any]:
@@ -74,19 +79,21 @@ class Branch(_Primitive):
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
         pred, *operands = _operands(ctx)
         wanted, count = _wanted(ctx.needs_input_grad[2:]), len(operands)
+        if not (seeded := _present(cotangents, ctx.varying)):
+            return None, None, *[None] * count
 
         def pull_back(side: Flat, *values: Any) -> Any:
-            by_wanted = _restricted(side, values[:count], wanted, ctx.varying)
+            by_wanted = _restricted(side, values[:count], wanted, seeded)
             return vjp(by_wanted, *_at(values, wanted))[1](values[count:])
 
         sides = tuple(partial(pull_back, side) for side in ctx.functions)
-        grads = Branch.apply(sides, pred, *operands, *_at(cotangents, ctx.varying))
+        grads = Branch.apply(sides, pred, *operands, *_at(cotangents, seeded))
         return None, None, *_replaced([None] * count, wanted, grads)
 
     @staticmethod
     def jvp(ctx: Any, _: None, __: None, *tangents: Any) -> Any:
         pred, *operands = _operands(ctx)
-        moving, count = _floating(operands), len(operands)
+        moving, count = _present(tangents, _floating(operands)), len(operands)
 
         def push_forward(side: Flat, *values: Any) -> Any:
             by_moving = _restricted(side, values[:count], moving, ctx.varying)
@@ -117,27 +124,40 @@ class Loop(_Primitive):
                 "whatever requires grad outside the transform."
             )
         operands, wanted = _operands(ctx), _wanted(ctx.needs_input_grad[1:])
-        seeds = _at(cotangents, ctx.varying)
-        grads = _LoopGradient.apply((ctx.functions, wanted, ctx.varying), *operands, *seeds)
+        if not (seeded := _present(cotangents, ctx.varying)):
+            return None, *[None] * len(operands)
+        test, step, count = ctx.functions
+        live = _live(step, operands, seeded, ctx.varying)
+
+        def live_step(*values: Any) -> Any:
+            return tuple(x if i in live else x.detach() for i, x in enumerate(step(*values)))
+
+        task = (test, live_step, count), wanted, seeded
+        grads = _LoopGradient.apply(task, *operands, *_at(cotangents, seeded))
         return None, *_replaced([None] * len(operands), wanted, grads)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
         (test, step, count), operands = ctx.functions, _operands(ctx)
+        moving = _moving(step, operands, _present(tangents, _floating(operands)), ctx.varying)
         # The tangents of what is carried go first, and those of the rest last.
-        moving, first = _floating(operands), len(ctx.varying)
+        carried_moving = [i for i in moving if i < count]
+        first = len(carried_moving)
         own = slice(first, first + len(operands))
 
         def dual_step(*values: Any) -> Any:
-            by_moving = _restricted(step, values[own], moving, ctx.varying, with_all=True)
+            by_moving = _restricted(step, values[own], moving, carried_moving, with_all=True)
             given = values[:first] + values[own.stop :]
             _, found, carried = jvp(by_moving, _at(values[own], moving), given, has_aux=True)
             return *found, *carried
 
-        given = _at(tangents, moving)
+        zeros = _replaced([None] * count, ctx.varying, _zeros(_at(operands, ctx.varying)))
+        if not first:
+            return zeros
+        given = [zeros[i] if tangents[i] is None else tangents[i] for i in moving]
         dual = (lambda *values: test(*values[own])), dual_step, first + count
         found = Loop.apply(dual, *given[:first], *operands, *given[first:])
-        return _replaced([None] * count, ctx.varying, found[:first])
+        return _replaced(zeros, carried_moving, found[:first])
 
 
 class _LoopGradient(_Primitive):
@@ -169,6 +189,39 @@ class _LoopGradient(_Primitive):
         own = {*range(loop[2]), *wanted, *range(count, len(values))}
         batched, dims = _batched(values, in_dims[1:], own, info.batch_size)
         return _LoopGradient.apply((_mapped(loop, dims[:count]), wanted, varying), *batched), 0
+
+
+def _live(step: Flat, operands: Sequence[Any], seeded: list[int], varying: list[int]) -> set[int]:
+    """The carried values that a gradient from those `seeded` reaches, in any number of steps."""
+    func = _restricted(step, operands, varying, varying)
+    inputs = Differentiated("while_loop", func, _at(operands, varying), (*range(len(varying)),))
+    recording = Recording("while_loop", func, inputs, {}, False)
+    outputs = dict(zip(varying, recording.output))
+    places = {id(leaf): i for i, leaf in zip(varying, recording.inputs)}
+    live: set[int] = set()
+    more = set(seeded)
+    while more:
+        live |= more
+        ends = [outputs[i] for i in more]
+        leaves = [*ends, *(getattr(node, "variable", None) for node in behind(ends))]
+        more = {places[id(x)] for x in leaves if id(x) in places} - live
+    return live
+
+
+def _moving(step: Flat, operands: Sequence[Any], given: list[int], varying: list[int]) -> list[int]:
+    """The operands that have a tangent after any number of steps, if those `given` have one."""
+    found = set(given)
+    moving: list[int] = []
+
+    def note(*some: Tensor) -> Any:
+        results = step(*_replaced(operands, moving, some))
+        found.update(i for i in varying if C.tangent_of(results[i]) is not None)
+        return some
+
+    while not found >= set(varying) and len(moving) < len(found):
+        moving[:] = sorted(found)
+        jvp(note, _at(operands, moving), _at(operands, moving))
+    return sorted(found)
 
 
 def _below_every_level(function: Flat, *values: Any) -> Any:
@@ -230,6 +283,8 @@ def _on_all(side: Flat, dims: Dims, taken: Tensor, *values: Any) -> Any:
 
 
 def _filled(live: Tensor, values: Sequence[Any], dims: Dims) -> list[Any]:
+    if not live.numel():
+        return list(values)
     first = live.byte().argmax()[None]
     return [
         x if dim is None else _chosen(live, x, x.detach().index_select(0, first))
@@ -238,7 +293,7 @@ def _filled(live: Tensor, values: Sequence[Any], dims: Dims) -> list[Any]:
 
 
 def _chosen(rows: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    return torch.where(rows.view(-1, *[1] * (first.dim() - 1)), first, second)
+    return torch.where(rows.view(*rows.shape, *[1] * (first.dim() - 1)), first, second)
 
 
 def _own(values: Sequence[Any]) -> tuple[Any, ...]:
@@ -269,6 +324,14 @@ def _restricted(
 
 def _floating(values: Sequence[Any]) -> list[int]:
     return _wanted(list(map(is_differentiable, values)))
+
+
+def _present(values: Sequence[Any], places: list[int]) -> list[int]:
+    return [i for i in places if values[i] is not None]
+
+
+def _zeros(values: Sequence[Tensor]) -> list[Tensor]:
+    return list(map(torch.zeros_like, values))
 
 
 def _wanted(flags: Sequence[bool]) -> list[int]:

@@ -106,3 +106,21 @@ RuntimeError: clipped_grad: to differentiate its result, func must run again, bu
 RuntimeError: clipped_grad: to differentiate its result, func must run again, but it now returns other losses. Call backward before that changes, or differentiate with torchext.grad, which runs func once.
 RuntimeError: clipped_grad: to differentiate its result, func must run again, but it now uses another tensor that requires grad. Call backward before that changes, or differentiate with torchext.grad, which runs func once.""",
     )
+
+
+@pytest.mark.parametrize("changed", ["weights", "bound", "hook", "clipped hook"])
+def test_a_change_that_leaves_the_losses_alone_raises(changed):
+    w, xs, scale = leaf(3, 4), leaf(5, 4).detach(), torch.ones(())
+
+    def loss(w, x):
+        value = (w @ x).sin().sum()
+        return value.detach() + (value - value.detach()) * (scale if "hook" in changed else 1)
+
+    if changed in ("bound", "clipped hook"):
+        total = clipped_grad(loss, scale if changed == "bound" else 1, (None, 0))(w, xs)
+    else:
+        weights = scale.expand(5) if changed == "weights" else None
+        total = example_grads(loss, (None, 0))(w, xs).sum(weights)
+    scale.mul_(3)
+    with pytest.raises(RuntimeError, match="func must run again"):
+        total.sum().backward()

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchext import _errors
 from torchext._compiler import transform
 from torchext._scopes import check_choice
-from torchext.transforms.autograd.recomputed import with_history
+from torchext.transforms.autograd.recomputed import check_norms, with_history
 from torchext.transforms.batching.joining import Examples
 from torchext.transforms.example_runs import ExampleRun, Outcome, OverExamples
 from torchext.transforms.factors.norms import is_watched, total_norms
@@ -93,9 +93,13 @@ class ClippedGradient(OverExamples):
         if (repeat := outcome.again) is None:
             return results
 
+        norms = total.norms()
+
         def again() -> Any:
             total = _Total(bounds, self._nonfinite)
-            return self._results(total, repeat(total.add), run.structure)
+            outcome = repeat(total.add)
+            check_norms("clipped_grad", norms, total.norms())
+            return self._results(total, outcome, run.structure)
 
         inputs = outcome.inputs + trees.tensors_in(bounds)
         return with_history("clipped_grad", results, again, inputs)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchext import _errors
 from torchext._compiler import Intermediate, transform
 from torchext._native import C
-from torchext.transforms.autograd.recomputed import may_postpone, with_history
+from torchext.transforms.autograd.recomputed import check_norms, may_postpone, with_history
 from torchext.transforms.example_runs import ExampleRun, Outcome, OverExamples
 from torchext.transforms.factors.norms import total_norms
 from torchext.transforms.factors.per_example import PerExample, norms_of
@@ -223,6 +223,9 @@ class ExampleGrads(Intermediate):
             return self
         grads: list[PerExample] = []
         outcome = self._outcome.again(lambda each, _: grads.extend(each))
+        with torch.no_grad():
+            norms = [C.run_in_frame(None, uncast, (norms_of, x)) for x in (self._grads, grads)]
+        check_norms("example_grads", *norms)
         return ExampleGrads(grads, self._structure, outcome)
 
 

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 from torchext._native import C
 from torchext.amp.region import bind
 from torchext.transforms.batching.loops import loop_fallback
-from torchext.transforms.factors.norms import is_watched
+from torchext.transforms.factors.norms import is_watched, total_norms
 from torchext.transforms.value import swaps, trees
 
 
@@ -63,9 +63,7 @@ class Replay:
 
     def check(self, first: Tensor, second: Tensor, coarse: bool) -> None:
         """Raises unless both runs gave the same losses. With a history, other kernels may run."""
-        tolerance = torch.finfo(torch.bfloat16 if coarse else first.dtype).eps ** 0.5
-        scale = first.nan_to_num(0, 0, 0).abs().mean().item()
-        if not torch.allclose(second, first, tolerance, tolerance * scale, equal_nan=True):
+        if not _agree(first, second, torch.bfloat16 if coarse else first.dtype):
             raise self.error("it now returns other losses")
 
     def error(self, reason: str) -> RuntimeError:
@@ -84,6 +82,24 @@ class Replay:
             yield
 
 
+def check_norms(name: str, first: list[Tensor], second: list[Tensor]) -> None:
+    """A change that only a backward pass reads, such as a hook's scale, leaves the losses alone."""
+
+    def check() -> None:
+        # The two runs reach them by different routes, in whatever precision `func` chose.
+        if first and not _agree(total_norms(first), total_norms(second), torch.bfloat16):
+            raise _cannot_repeat(name, "it now has other gradients")
+
+    with torch.no_grad():
+        C.run_in_frame(None, check, ())
+
+
+def _agree(first: Tensor, second: Tensor, precision: torch.dtype) -> bool:
+    tolerance = torch.finfo(precision).eps ** 0.5
+    scale = first.nan_to_num(0, 0, 0).abs().mean().item() if len(first) else 0
+    return torch.allclose(second, first, tolerance, tolerance * scale, equal_nan=True)
+
+
 def _versions(tensors: Sequence[Tensor]) -> list[int]:
     return [0 if x.is_inference() else x._version for x in tensors]
 
@@ -99,9 +115,17 @@ def with_history(name: str, results: Any, again: Callable[[], Any], inputs: list
     """`results`, differentiable by `inputs`. `again` returns the same, with their real history."""
     leaves, structure = trees.flatten(results)
     places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor)]
+    versions = _versions(inputs)
+
+    def checked() -> Any:
+        # Those that take no gradient count too.
+        if _versions(inputs) != versions:
+            raise _cannot_repeat(name, "one of its inputs has been written to")
+        return again()
+
     # Each edge once, as a cut needs.
-    inputs = C.graph_inputs(inputs, torch.autograd._get_sequence_nr())
-    tied = _Recomputed.apply(name, [leaves[i] for i in places], again, *inputs)
+    ends = C.graph_inputs(inputs, torch.autograd._get_sequence_nr())
+    tied = _Recomputed.apply(name, [leaves[i] for i in places], checked, *ends)
     for i, tensor in zip(places, tied):
         leaves[i] = tensor
     return trees.unflatten(structure, leaves)
@@ -112,16 +136,13 @@ class _Recomputed(torch.autograd.Function):
     def forward(
         ctx: Any, name: str, results: list[Tensor], again: Callable[[], Any], *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.name, ctx.again, ctx.inputs, ctx.versions = name, again, inputs, _versions(inputs)
+        ctx.name, ctx.again, ctx.inputs = name, again, inputs
         ctx.set_materialize_grads(False)
         # Autograd forbids writing to a view that a Function returns.
         return tuple(x.detach() for x in results)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        if _versions(ctx.inputs) != ctx.versions:
-            raise _cannot_repeat(ctx.name, "one of its inputs has been written to")
-
         def repeat() -> list[Tensor]:
             with torch.enable_grad():
                 # Each result gets a node of its own, in case it is one of the inputs.

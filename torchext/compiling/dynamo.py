@@ -14,6 +14,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import exc, utils, variables
 from torch._dynamo.guards import install_guard
 from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.source import GlobalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder, wrap_fx_proxy
 from torch._dynamo.variables.higher_order_ops import FunctionalCallVariable, speculate_subgraph
@@ -28,6 +29,7 @@ Refusal = exc.Unsupported
 # Whether a run on fake tensors lacks the transforms that will be around it.
 _in_subgraph = ContextVar("in_subgraph", default=False)
 _usual_run_node = utils.run_node
+_usual_wrap_float = VariableBuilder.wrap_symfloat
 _usual_apply = variables.AutogradFunctionVariable.call_apply
 
 
@@ -193,7 +195,10 @@ def subgraph(
     tx = translator()
 
     def start() -> Variable:
-        with mock.patch.object(utils, "run_node", _run_node):
+        with (
+            mock.patch.object(utils, "run_node", _run_node),
+            mock.patch.object(VariableBuilder, "wrap_symfloat", _wrap_float),
+        ):
             return variable(tuple(body(list(map(new_input, examples)))))
 
     _, graph, lifted = speculate_subgraph(
@@ -215,6 +220,16 @@ def subgraph(
         if each.target in _SUBSCRIPTS:
             each.target = _SUBSCRIPTS[each.target]
     return Subgraph(fx.GraphModule(dict(tx.output.nn_modules), graph), list(lifted))
+
+
+def _wrap_float(builder: Any, value: float) -> Variable:
+    """Dynamo reads a float that changes in the subgraph that first uses it, out of others' reach."""
+    output = builder.tx.output
+    output.tracers.append(output.root_tracer)
+    try:
+        return _usual_wrap_float(builder, value)
+    finally:
+        output.tracers.pop()
 
 
 def _unread(index: Any) -> Any:
@@ -306,10 +321,39 @@ def replacing_function_apply(replacement: Callable[..., Variable]) -> Any:
     def call_apply(self: Any, tx: Any, args: Any, kwargs: Any) -> Variable:
         if kwargs:
             refuse(f"{self.fn_cls.__name__}.apply is given keyword arguments.")
-        return replacement(lambda given: _usual_apply(self, tx, given, {}), self.fn_cls, args)
+
+        def trace(given: list[Variable]) -> Variable:
+            parts: list[Variable] = []
+            variables.base.VariableTracker.visit(parts.append, given)
+            recorded = torch.is_grad_enabled() and any(
+                is_tensor(x) and example(x).requires_grad for x in parts
+            )
+            return _usual_apply(_with_source(self) if recorded else self, tx, given, {})
+
+        return replacement(trace, self.fn_cls, args)
 
     # Dynamo holds its lock while it traces.
     return mock.patch.object(kind, "call_apply", call_apply)
+
+
+def _with_source(function: Variable) -> Variable:
+    """Dynamo guards nothing that a Function with a `setup_context` reads. Its twin has none."""
+    cls = function.fn_cls
+    if cls.setup_context is torch.autograd.Function.setup_context:
+        return function
+    compute, set_up = cls.forward, cls.setup_context
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = compute(*args)
+        set_up(ctx, args, output)
+        return output
+
+    methods = {"forward": forward, "backward": cls.backward, "vjp": cls.vjp}
+    twin = type(
+        cls.__name__, (torch.autograd.Function,), {k: staticmethod(x) for k, x in methods.items()}
+    )
+    name = translator().output.install_global_by_id("__function", twin)
+    return variables.AutogradFunctionVariable(twin, source=GlobalSource(name))
 
 
 def replacing_functional_call(replacement: Callable[..., Any]) -> Any:

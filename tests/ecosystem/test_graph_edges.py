@@ -150,3 +150,41 @@ def test_a_branch_that_updates_running_statistics():
 
     compiled(func, False)(torch.ones(2, 1), mean := torch.zeros(1))
     assert_close(mean, torch.tensor([0.1]))
+
+
+class Holder:
+    value = None
+
+
+@pytest.mark.parametrize("restores", [True, False])
+def test_an_attribute_that_is_set_for_a_while(restores):
+    holder = Holder()
+    holder.value = None
+
+    def func(x):
+        holder.value = [x * 2]
+        result = holder.value[0].sum()
+        if restores:
+            holder.value = None
+        return result
+
+    assert compiled(grad(func), restores)(torch.tensor(1.0)) == 2
+    assert (holder.value is None) == restores
+
+
+@pytest.mark.parametrize(
+    "pass_on",
+    [
+        lambda x: cond(x > 0, lambda: x, lambda: -x),
+        lambda x: while_loop(lambda x: x < 0, lambda x: (x + 1,), (x,))[0],
+    ],
+    ids=["cond", "while_loop"],
+)
+def test_a_write_to_a_result_that_is_an_operand(pass_on):
+    compiled(lambda x: pass_on(x).add_(1), False)(x := torch.tensor(1.0))
+    assert x == 2
+
+
+def test_export_says_that_a_branch_needs_strict():
+    with pytest.raises(RuntimeError, match="strict=True"):
+        torch.export.export(Routed(2, 2), (torch.ones(2, 2),), strict=False)

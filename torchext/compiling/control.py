@@ -37,7 +37,15 @@ class _Function:
         self.graph = dynamo.subgraph(name, body, examples, may_write=False)
         self._count = len(examples)
         with dynamo.on_fake_tensors(), _RefusingEffects():
-            self.graph.module.forward(*examples, *map(dynamo.example, self.graph.captured))
+            captured = list(map(dynamo.example, self.graph.captured))
+            results = self.graph.module.forward(*examples, *captured)
+        # The place of each result that is a captured tensor or a view of one, with that tensor.
+        self.aliases = [
+            (i, x)
+            for i, result in enumerate(results)
+            for x in trees.tensors_in(captured)
+            if isinstance(result, Tensor) and torch._C._is_alias_of(x, result)  # type: ignore[attr-defined]
+        ]
 
     def among(self, captured: list[fx.Proxy]) -> Callable[..., Any]:
         """Its graph, as a function of what is carried and then all of `captured`."""
@@ -69,6 +77,20 @@ def _check_alike(name: str, first: Tree, second: Tree) -> None:
             f"The paths through {name} must give tensors of the same shapes and dtypes, and "
             "agree in all else."
         )
+
+
+def _with_aliases_unwritten(
+    name: str, result: Variable, aliases: list[tuple[int, Tensor]]
+) -> Variable:
+    """The graph returns a copy, where the eager call may return the tensor itself."""
+    if aliases:
+        outputs = list(map(dynamo.example, Tree(result, Containers()).inputs))
+        dynamo.refuse_writes(
+            [x for i, source in aliases for x in (outputs[i], source)],
+            f"{name} may return a tensor that it was given, and later code writes to one of the "
+            "two. Give it a clone, and write only to a clone of its result.",
+        )
+    return result
 
 
 class _RefusingEffects(TorchDispatchMode):
@@ -135,7 +157,8 @@ def cond(pred: Variable, true_fn: Variable, false_fn: Variable, operands: Variab
             iter(primitives.Branch.apply(bound, pred.reshape(()).bool().clone(), *operands))
         )
 
-    return add_call("cond", run, [pred.as_proxy(), *captured], containers)
+    result = add_call("cond", run, [pred.as_proxy(), *captured], containers)
+    return _with_aliases_unwritten("cond", result, first.aliases + second.aliases)
 
 
 @dynamo.intrinsic
@@ -162,4 +185,7 @@ def while_loop(cond_fn: Variable, body_fn: Variable, carried: Variable) -> Varia
         )
         return build(iter(final))
 
-    return add_call("while_loop", run, [*given.proxies, *captured], containers)
+    result = add_call("while_loop", run, [*given.proxies, *captured], containers)
+    # It may take no step.
+    aliases = [*enumerate(map(dynamo.example, given.inputs)), *step.aliases]
+    return _with_aliases_unwritten("while_loop", result, aliases)

@@ -26,10 +26,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 Variable = Any
 Refusal = exc.Unsupported
 
+_CHANGED = "a value that is no constant"
 # Whether a run on fake tensors lacks the transforms that will be around it.
 _in_subgraph = ContextVar("in_subgraph", default=False)
 _usual_run_node = utils.run_node
 _usual_wrap_float = VariableBuilder.wrap_symfloat
+_usual_store_attr = SideEffects.store_attr
 _usual_apply = variables.AutogradFunctionVariable.call_apply
 
 
@@ -198,6 +200,7 @@ def subgraph(
         with (
             mock.patch.object(utils, "run_node", _run_node),
             mock.patch.object(VariableBuilder, "wrap_symfloat", _wrap_float),
+            mock.patch.object(SideEffects, "store_attr", _store_attr),
         ):
             return variable(tuple(body(list(map(new_input, examples)))))
 
@@ -230,6 +233,18 @@ def _wrap_float(builder: Any, value: float) -> Variable:
         return _usual_wrap_float(builder, value)
     finally:
         output.tracers.pop()
+
+
+def _store_attr(
+    effects: Any, item: Variable, name: str, value: Variable, *rest: Any, **named: Any
+) -> None:
+    """Dynamo lets a subgraph change an outside constant and put it back, but only to a constant."""
+    is_outside = isinstance(item.mutation_type, variables.base.AttributeMutationExisting)
+    if is_outside and hasattr(effects, "snapshot_attr_mutation") and not value.is_python_constant():
+        _usual_store_attr(effects, item, name, variable(_CHANGED), *rest, **named)
+        effects.store_attr_mutations[item][name] = value
+    else:
+        _usual_store_attr(effects, item, name, value, *rest, **named)
 
 
 def _unread(index: Any) -> Any:
@@ -312,6 +327,18 @@ def at_the_end(function: Callable[[bool], None]) -> None:
     """Calls it when tracing stops, with whether that is to make a graph."""
     output = translator().output
     output.add_cleanup_hook(lambda: function(output.should_exit))
+
+
+def refuse_writes(tensors: Sequence[Tensor], reason: str) -> None:
+    """Should the rest of the graph write to one of these examples."""
+    tensors = [x for x in tensors if not x.is_inference()]
+    versions = [x._version for x in tensors]
+
+    def finish(makes_a_graph: bool) -> None:
+        if makes_a_graph and [x._version for x in tensors] != versions:
+            refuse(reason)
+
+    at_the_end(finish)
 
 
 def replacing_function_apply(replacement: Callable[..., Variable]) -> Any:

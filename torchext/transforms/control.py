@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_exporting
 
 from torchext import _errors
 from torchext._compiler import is_compiled, never_compiled, only_inlined
@@ -133,6 +134,8 @@ def _check(name: str, argument: str, operands: Any, **functions: Any) -> None:
 
 def _truth(what: str, value: Any) -> bool | C.Fork:
     if isinstance(value, Tensor) and value.numel() == 1:
+        if is_exporting() and C.innermost(value).untyped_storage().device.type == "meta":
+            raise RuntimeError(f"{what} has no value to read. Export with strict=True.")
         return C.fork_on(value)
     if isinstance(value, bool | int | float | Differing):
         return branches.truth(value)

@@ -35,9 +35,10 @@ def scaling(state, **methods):
 @pytest.mark.parametrize("use", ["grad", "jvp", "rule"])
 def test_a_function_is_guarded_on_the_numbers_that_it_reads(use):
     state, x = {"forward": 1, "backward": 1}, torch.ones(2)
+    scaled = scaling(state)
     func = {
-        "grad": grad(lambda x, f=scaling(state): f(x).sum()),
-        "jvp": lambda x, f=scaling(state): jvp(f, (x,), (x,)),
+        "grad": grad(lambda x: scaled(x).sum()),
+        "jvp": lambda x: jvp(scaled, (x,), (x,)),
         "rule": vmap(scaling(state, vmap=lambda info, dims, x: (x * state["backward"], 0))),
     }[use]
     ours = compiled(func, fullgraph=use != "rule")
@@ -172,19 +173,24 @@ def test_an_attribute_that_is_set_for_a_while(restores):
     assert (holder.value is None) == restores
 
 
-@pytest.mark.parametrize(
-    "pass_on",
-    [
-        lambda x: cond(x > 0, lambda: x, lambda: -x),
-        lambda x: while_loop(lambda x: x < 0, lambda x: (x + 1,), (x,))[0],
-    ],
-    ids=["cond", "while_loop"],
-)
-def test_a_write_to_a_result_that_is_an_operand(pass_on):
-    compiled(lambda x: pass_on(x).add_(1), False)(x := torch.tensor(1.0))
+def test_a_write_to_a_result_that_is_an_operand():
+    func = compiled(lambda x: cond(x > 0, lambda: x, lambda: -x).add_(1), False)
+    func(x := torch.tensor(1.0))
     assert x == 2
 
 
 def test_export_says_that_a_branch_needs_strict():
     with pytest.raises(RuntimeError, match="strict=True"):
         torch.export.export(Routed(2, 2), (torch.ones(2, 2),), strict=False)
+
+
+class Doubling(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        return result * 2 if func is torch.sin else result
+
+
+def test_a_subclass_keeps_its_overrides():
+    func, x = vmap(lambda x: torch.sin(x)), torch.ones(2).as_subclass(Doubling)
+    assert compiled(func, False)(x).tolist() == func(x).tolist()

@@ -80,6 +80,10 @@ def is_tensor(value: Variable) -> bool:
     return isinstance(value.realize(), variables.TensorVariable)
 
 
+def overrides_functions(value: Variable) -> bool:
+    return isinstance(value.realize(), variables.torch_function.TensorWithTFOverrideVariable)
+
+
 def constant(value: Variable) -> Any:
     """A symbolic number is guarded to keep its present value."""
     value = value.realize()
@@ -226,7 +230,7 @@ def subgraph(
 
 
 def _wrap_float(builder: Any, value: float) -> Variable:
-    """Dynamo reads a float that changes in the subgraph that first uses it, out of others' reach."""
+    """Dynamo reads a float that changes in the first subgraph to use it, where no other can."""
     output = builder.tx.output
     output.tracers.append(output.root_tracer)
     try:

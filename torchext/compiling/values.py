@@ -39,6 +39,10 @@ class Tree:
         if (is_number or dynamo.is_constant(value)) and value.python_type() is not tuple:
             self.leaves.append(dynamo.constant(value))
             return None
+        if dynamo.overrides_functions(value):
+            dynamo.refuse(
+                "An argument or a result has a __torch_function__, which a node would lose."
+            )
         opened = value if dynamo.is_tensor(value) else dynamo.inline(_opened, value)
         if dynamo.is_constant(opened):
             self.leaves.append(Unknown())

@@ -88,7 +88,7 @@ def _with_aliases_unwritten(
         dynamo.refuse_writes(
             [x for i, source in aliases for x in (outputs[i], source)],
             f"{name} may return a tensor that it was given, and later code writes to one of the "
-            "two. Give it a clone, and write only to a clone of its result.",
+            "two. Return a clone.",
         )
     return result
 
@@ -186,6 +186,4 @@ def while_loop(cond_fn: Variable, body_fn: Variable, carried: Variable) -> Varia
         return build(iter(final))
 
     result = add_call("while_loop", run, [*given.proxies, *captured], containers)
-    # It may take no step.
-    aliases = [*enumerate(map(dynamo.example, given.inputs)), *step.aliases]
-    return _with_aliases_unwritten("while_loop", result, aliases)
+    return _with_aliases_unwritten("while_loop", result, step.aliases)

@@ -12,6 +12,9 @@ import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import exc, utils, variables
+from torch._dynamo.guards import install_guard
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.source import GlobalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder, wrap_fx_proxy
 from torch._dynamo.variables.higher_order_ops import FunctionalCallVariable, speculate_subgraph
@@ -23,9 +26,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 Variable = Any
 Refusal = exc.Unsupported
 
+_CHANGED = "a value that is no constant"
 # Whether a run on fake tensors lacks the transforms that will be around it.
 _in_subgraph = ContextVar("in_subgraph", default=False)
 _usual_run_node = utils.run_node
+_usual_wrap_float = VariableBuilder.wrap_symfloat
+_usual_store_attr = SideEffects.store_attr
 _usual_apply = variables.AutogradFunctionVariable.call_apply
 
 
@@ -74,6 +80,10 @@ def is_tensor(value: Variable) -> bool:
     return isinstance(value.realize(), variables.TensorVariable)
 
 
+def overrides_functions(value: Variable) -> bool:
+    return isinstance(value.realize(), variables.torch_function.TensorWithTFOverrideVariable)
+
+
 def constant(value: Variable) -> Any:
     """A symbolic number is guarded to keep its present value."""
     value = value.realize()
@@ -92,6 +102,14 @@ def with_constant_numbers(inputs: Sequence[fx.Proxy]) -> list[Any]:
         guard_scalar(x) if isinstance(x, py_sym_types) and not free_symbols(x) & sizes else proxy
         for x, proxy in zip(values, inputs)
     ]
+
+
+def keep_values(numbers: Sequence[Any], besides: Sequence[Any]) -> None:
+    """Guards the symbolic ones, but for the sizes of the tensors among `besides`."""
+    sizes = free_symbols([x for x in besides if isinstance(x, Tensor)])
+    for x in numbers:
+        if isinstance(x, py_sym_types) and not free_symbols(x) <= sizes:
+            guard_scalar(x)
 
 
 def example(value: Variable | fx.Proxy) -> Any:
@@ -183,9 +201,12 @@ def subgraph(
     tx = translator()
 
     def start() -> Variable:
-        inputs = (tracer().create_graph_input("example", Tensor, x) for x in examples)
-        with mock.patch.object(utils, "run_node", _run_node):
-            return variable(tuple(body([wrap_fx_proxy(tx, x, example(x)) for x in inputs])))
+        with (
+            mock.patch.object(utils, "run_node", _run_node),
+            mock.patch.object(VariableBuilder, "wrap_symfloat", _wrap_float),
+            mock.patch.object(SideEffects, "store_attr", _store_attr),
+        ):
+            return variable(tuple(body(list(map(new_input, examples)))))
 
     _, graph, lifted = speculate_subgraph(
         tx,
@@ -207,6 +228,28 @@ def subgraph(
         if each.target in _SUBSCRIPTS:
             each.target = _SUBSCRIPTS[each.target]
     return Subgraph(fx.GraphModule(dict(tx.output.nn_modules), graph), list(lifted))
+
+
+def _wrap_float(builder: Any, value: float) -> Variable:
+    """Dynamo reads a float that changes in the first subgraph to use it, where no other can."""
+    output = builder.tx.output
+    output.tracers.append(output.root_tracer)
+    try:
+        return _usual_wrap_float(builder, value)
+    finally:
+        output.tracers.pop()
+
+
+def _store_attr(
+    effects: Any, item: Variable, name: str, value: Variable, *rest: Any, **named: Any
+) -> None:
+    """Dynamo lets a subgraph change an outside constant and put it back, but only to a constant."""
+    is_outside = isinstance(item.mutation_type, variables.base.AttributeMutationExisting)
+    if is_outside and hasattr(effects, "snapshot_attr_mutation") and not value.is_python_constant():
+        _usual_store_attr(effects, item, name, variable(_CHANGED), *rest, **named)
+        effects.store_attr_mutations[item][name] = value
+    else:
+        _usual_store_attr(effects, item, name, value, *rest, **named)
 
 
 def _unread(index: Any) -> Any:
@@ -236,11 +279,49 @@ _SUBSCRIPTS: dict[Any, Any] = {operator.getitem: _getitem, operator.setitem: _se
 
 @contextlib.contextmanager
 def discarded() -> Iterator[list[fx.Proxy]]:
-    """What is traced in here leaves its guards alone. The list then holds what it used."""
+    """What is traced in here leaves only its guards. The list then holds what it used."""
     used: list[fx.Proxy] = []
-    with translator().output.subtracer("discarded", None) as inner:
+    with (
+        translator().output.subtracer("discarded", None) as inner,
+        mock.patch.object(SideEffects, "should_allow_side_effects_in_hop", lambda _: False),
+    ):
         yield used
     used += inner.lifted_freevars
+
+
+def new_input(like: Tensor) -> Variable:
+    """Of the subgraph that is being made."""
+    return wrap_fx_proxy(translator(), tracer().create_graph_input("example", Tensor, like), like)
+
+
+def has_pending_changes() -> bool:
+    """Whether the code so far changes a Python object, which happens only once the graph has run.
+
+    A table of tensors does not count, as `functional_call` swaps those.
+    """
+
+    def is_table(value: Variable) -> bool:
+        return isinstance(value, variables.ConstDictVariable) and all(
+            is_tensor(x) or (is_constant(x) and constant(x) is None) for x in value.items.values()
+        )
+
+    existing = variables.base.AttributeMutationExisting, variables.base.ValueMutationExisting
+    changed = translator().output.side_effects._get_modified_vars()
+    return any(isinstance(x.mutation_type, existing) and not is_table(x) for x in changed)
+
+
+def keep_apart(tensors: Sequence[Variable]) -> None:
+    """Guards that these parameters stay different ones. Dynamo does so for other tensors only."""
+
+    def NOT_TIED(builder: Any, guard: Any) -> None:
+        is_parameter = isinstance(builder.get(guard), torch.nn.Parameter)
+        if is_parameter and guard.name not in builder.no_tensor_aliasing_names:
+            builder.no_tensor_aliasing_names.append(guard.name)
+            builder.no_tensor_aliasing_guard_managers.append(builder.get_guard_manager(guard))
+
+    for tensor in tensors:
+        if (source := tensor.realize().source) is not None:
+            install_guard(source.make_guard(NOT_TIED))
 
 
 def allow_side_effects(allowed: bool) -> None:
@@ -253,6 +334,18 @@ def at_the_end(function: Callable[[bool], None]) -> None:
     output.add_cleanup_hook(lambda: function(output.should_exit))
 
 
+def refuse_writes(tensors: Sequence[Tensor], reason: str) -> None:
+    """Should the rest of the graph write to one of these examples."""
+    tensors = [x for x in tensors if not x.is_inference()]
+    versions = [x._version for x in tensors]
+
+    def finish(makes_a_graph: bool) -> None:
+        if makes_a_graph and [x._version for x in tensors] != versions:
+            refuse(reason)
+
+    at_the_end(finish)
+
+
 def replacing_function_apply(replacement: Callable[..., Variable]) -> Any:
     """In this context `replacement(usual, cls, args)` traces each `Function.apply`."""
     kind = variables.AutogradFunctionVariable
@@ -260,10 +353,39 @@ def replacing_function_apply(replacement: Callable[..., Variable]) -> Any:
     def call_apply(self: Any, tx: Any, args: Any, kwargs: Any) -> Variable:
         if kwargs:
             refuse(f"{self.fn_cls.__name__}.apply is given keyword arguments.")
-        return replacement(lambda: _usual_apply(self, tx, args, kwargs), self.fn_cls, args)
+
+        def trace(given: list[Variable]) -> Variable:
+            parts: list[Variable] = []
+            variables.base.VariableTracker.visit(parts.append, given)
+            recorded = torch.is_grad_enabled() and any(
+                is_tensor(x) and example(x).requires_grad for x in parts
+            )
+            return _usual_apply(_with_source(self) if recorded else self, tx, given, {})
+
+        return replacement(trace, self.fn_cls, args)
 
     # Dynamo holds its lock while it traces.
     return mock.patch.object(kind, "call_apply", call_apply)
+
+
+def _with_source(function: Variable) -> Variable:
+    """Dynamo guards nothing that a Function with a `setup_context` reads. Its twin has none."""
+    cls = function.fn_cls
+    if cls.setup_context is torch.autograd.Function.setup_context:
+        return function
+    compute, set_up = cls.forward, cls.setup_context
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = compute(*args)
+        set_up(ctx, args, output)
+        return output
+
+    methods = {"forward": forward, "backward": cls.backward, "vjp": cls.vjp}
+    twin = type(
+        cls.__name__, (torch.autograd.Function,), {k: staticmethod(x) for k, x in methods.items()}
+    )
+    name = translator().output.install_global_by_id("__function", twin)
+    return variables.AutogradFunctionVariable(twin, source=GlobalSource(name))
 
 
 def replacing_functional_call(replacement: Callable[..., Any]) -> Any:

@@ -194,3 +194,16 @@ class Doubling(torch.Tensor):
 def test_a_subclass_keeps_its_overrides():
     func, x = vmap(lambda x: torch.sin(x)), torch.ones(2).as_subclass(Doubling)
     assert compiled(func, False)(x).tolist() == func(x).tolist()
+
+
+@pytest.mark.parametrize(
+    "func",
+    [
+        vmap(lambda x: x + torch.rand(()), randomness="same", chunk_size=2),
+        vmap(lambda x: torch.poisson(x), randomness="same"),
+    ],
+    ids=["chunks", "loop"],
+)
+def test_the_same_draws_where_the_generator_is_rewound(func):
+    with torchext.loop_fallback("allow"):
+        assert len(compiled(func, False)(torch.full((4, 9), 50.0)).unique(dim=0)) == 1

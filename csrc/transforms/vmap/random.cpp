@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "transforms/vmap/loop.h"
 
@@ -21,6 +22,13 @@ Tensor get_state(at::Generator generator) {
 }
 
 void set_state(at::Generator generator, const Tensor& state) {
+  // A graph would hold the draws, and not this. Dynamo's first pass has only the fake mode.
+  using Key = c10::impl::TorchDispatchModeKey;
+  using Modes = c10::impl::TorchDispatchModeTLS;
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !Modes::get_mode(Key::PROXY) && !Modes::get_mode(Key::FAKE),
+      "vmap: randomness=\"same\" must rewind the generator here, for a chunk or for an operator "
+      "that loops, and a traced graph cannot. Draw the numbers outside, and pass them in.");
   PlainTensors plain;
   std::lock_guard lock(generator.mutex());
   generator.set_state(state);

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import torchext
 from torchext import _compat, cond, grad, jvp, vmap, while_loop
@@ -207,3 +208,9 @@ def test_a_subclass_keeps_its_overrides():
 def test_the_same_draws_where_the_generator_is_rewound(func):
     with torchext.loop_fallback("allow"):
         assert len(compiled(func, False)(torch.full((4, 9), 50.0)).unique(dim=0)) == 1
+
+
+def test_a_draw_in_a_checkpoint():
+    func = torchext.grad_and_value(lambda x: checkpoint(F.dropout, x, use_reentrant=False).sum())
+    gradient, value = compiled(func, False)(torch.ones(99))
+    assert_close(gradient.sum(), value)

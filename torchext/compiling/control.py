@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import is_fake
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchext._native import C
 from torchext.amp.region import bind
 from torchext.compiling import dynamo, primitives, regions
 from torchext.compiling.dynamo import Variable
+from torchext.compiling.effects import RefusingEffects
 from torchext.compiling.transforms import example_like, trace_call
 from torchext.compiling.values import Containers, Tree, add_call
 from torchext.transforms import control
@@ -36,7 +36,7 @@ class _Function:
             examples = list(map(example_like, tensors))
         self.graph = dynamo.subgraph(name, body, examples, may_write=False)
         self._count = len(examples)
-        with dynamo.on_fake_tensors(), _RefusingEffects():
+        with dynamo.on_fake_tensors(), RefusingEffects("a branch or a loop"):
             captured = list(map(dynamo.example, self.graph.captured))
             results = self.graph.module.forward(*examples, *captured)
         # The place of each result that is a captured tensor or a view of one, with that tensor.
@@ -91,27 +91,6 @@ def _with_aliases_unwritten(
             "two. Return a clone.",
         )
     return result
-
-
-class _RefusingEffects(TorchDispatchMode):
-    """A backward pass runs the functions again, and would draw other numbers, or write twice."""
-
-    supports_higher_order_operators = True
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not isinstance(op, torch._ops.OpOverload):
-            return op(*args, **kwargs)
-        names = [x.name for x in op._schema.arguments]
-        given = dict(zip(names, args)) | kwargs
-        # Attention has the tag whatever its dropout.
-        drops = given.get("dropout_p", "dropout_p" not in names)
-        if torch.Tag.nondeterministic_seeded in op.tags and drops:
-            raise NotImplementedError(f"{op.name()} draws random numbers in a branch or a loop")
-        # No version counts this write, so Dynamo misses it.
-        if given.get("training") and given.get("running_mean") is not None:
-            raise NotImplementedError(f"{op.name()} updates its statistics in a branch or a loop")
-        return op(*args, **kwargs)
 
 
 def _has_values(values: Sequence[Any]) -> bool:

@@ -229,6 +229,15 @@ def subgraph(
     return Subgraph(fx.GraphModule(dict(tx.output.nn_modules), graph), list(lifted))
 
 
+def checkpoints(module: fx.GraphModule) -> Iterator[tuple[Callable[..., Any], list[Any]]]:
+    """The code of each in a subgraph, with fake arguments."""
+    for each in module.graph.nodes:
+        if each.target is torch.ops.higher_order.tag_activation_checkpoint:
+            body, *args = each.args
+            examples = fx.map_arg(args, lambda x: x.meta["example_value"])
+            yield getattr(module, body.target).forward, list(examples)
+
+
 def _wrap_float(builder: Any, value: float) -> Variable:
     """Dynamo reads a float that changes in the first subgraph to use it, where no other can."""
     output = builder.tx.output

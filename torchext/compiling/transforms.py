@@ -13,13 +13,14 @@ from torchext._compiler import Intermediate
 from torchext._native import C
 from torchext.compiling import dynamo, regions
 from torchext.compiling.dynamo import Variable
+from torchext.compiling.effects import RefusingEffects
 from torchext.compiling.values import Containers, Tree, Unknown, add_call
 from torchext.transforms.modules import functional_call
 from torchext.transforms.value import trees
 from torchext.transforms.value.base import Transformed, is_differentiable
 
-# Whether the code being traced is inside a forward-mode transform, which no example shows.
-_has_tangents = ContextVar("has_tangents", default=False)
+# The kinds of level that the code being traced is inside, which no example shows.
+_levels: ContextVar[frozenset[type]] = ContextVar("levels", default=frozenset())
 
 
 def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -68,20 +69,26 @@ def _transform(
     leaves = trees.flatten(probe.arguments)[0]
     places = [i for i in probe.examples if id(leaves[i]) not in known]
     returned: list[Tree] = []
+    levels = _levels.get() | probe.levels
 
     def body(examples: list[Variable]) -> list[Variable]:
         parts = known | {id(leaves[i]): x for i, x in zip(places, examples)}
         args, kwargs = (
             containers.variable(x, lambda x: parts[id(x)], parts) for x in probe.arguments
         )
-        token = _has_tangents.set(_has_tangents.get() or probe.has_tangents)
+        token = _levels.set(levels)
         try:
             returned.append(Tree(trace_call(func, args, kwargs), containers))
         finally:
-            _has_tangents.reset(token)
+            _levels.reset(token)
         return returned[0].inputs
 
     graph = dynamo.subgraph(name, body, [probe.examples[i] for i in places], probe.grad_enabled)
+    if C.GradLevel in levels:
+        # torch cannot repeat a draw when one graph holds both passes.
+        for code, examples in dynamo.checkpoints(graph.module):
+            with dynamo.on_fake_tensors(), RefusingEffects("a checkpoint"):
+                code(*examples)
     module, build_result = graph.module, returned[0].builder()
     build_options, build_given = options.builder(), given.builder()
 
@@ -130,7 +137,11 @@ class _Probe:
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         self.arguments, self.grad_enabled = (args, kwargs), torch.is_grad_enabled()
-        self.has_tangents = C.derivatives_of(trees.tensors_in(self.arguments))[1]
+        self.levels: set[type] = set()
+        frame = C.current_frame()
+        while frame is not None:
+            self.levels.add(type(frame.level))
+            frame = frame.parent
         leaves = enumerate(trees.flatten(self.arguments)[0])
         self.examples = {i: example_like(x) for i, x in leaves if isinstance(x, Tensor)}
         raise _Probed
@@ -169,7 +180,7 @@ def _function_apply(trace: Callable[..., Any], cls: Any, args: list[Variable]) -
     if any(isinstance(x, Unknown) for x in given.leaves):
         dynamo.refuse(f"An argument of {cls.__name__}.apply is neither a tensor nor a constant.")
     with dynamo.discarded() as used:
-        if _has_tangents.get():
+        if C.JvpLevel in _levels.get():
             # Tangents come from its backward, which Dynamo traces only if it expects gradients.
             with torch.enable_grad():
                 trace(dynamo.items(given.with_inputs(list(map(_taking_grad, given.inputs)))))

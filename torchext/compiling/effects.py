@@ -1,0 +1,31 @@
+"""What code in a graph may not do, if it is to run twice."""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class RefusingEffects(TorchDispatchMode):
+    """A backward pass runs the code again, and would draw other numbers, or write twice."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, where: str) -> None:
+        super().__init__()
+        self._where = where
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(op, torch._ops.OpOverload):
+            return op(*args, **kwargs)
+        names = [x.name for x in op._schema.arguments]
+        given = dict(zip(names, args)) | kwargs
+        # Attention has the tag whatever its dropout.
+        drops = given.get("dropout_p", "dropout_p" not in names)
+        if torch.Tag.nondeterministic_seeded in op.tags and drops:
+            raise NotImplementedError(f"{op.name()} draws random numbers in {self._where}")
+        # No version counts this write, so Dynamo misses it.
+        if given.get("training") and given.get("running_mean") is not None:
+            raise NotImplementedError(f"{op.name()} updates its statistics in {self._where}")
+        return op(*args, **kwargs)

@@ -242,7 +242,8 @@ def _below_every_level(function: Flat, *values: Any) -> Any:
 
 
 def _run_branch(sides: tuple[Flat, Flat], pred: Tensor, *operands: Any) -> tuple[Tensor, ...]:
-    return tuple(cond_op(pred, *map(_with_own_results, sides), _own(operands)))
+    if_true, if_false = map(_with_own_results, sides)
+    return tuple(cond_op(pred, if_true, if_false, _own(operands)))
 
 
 def _run_loop(test: Flat, step: Flat, count: int, *operands: Any) -> tuple[Tensor, ...]:

@@ -124,3 +124,12 @@ def test_a_change_that_leaves_the_losses_alone_raises(changed):
     scale.mul_(3)
     with pytest.raises(RuntimeError, match="func must run again"):
         total.sum().backward()
+
+
+def test_low_precision_hides_no_change():
+    w, scale = torch.randn(3, 4, requires_grad=True), torch.ones(())
+    compute = example_grads(lambda w, x: F.linear(x, w).float().square().sum() * scale, (None, 0))
+    with torchext.autocast("cpu"):
+        norms = compute(w, torch.randn(5, 4)).norms()
+    scale.mul_(1.01)
+    assert "other losses" in message_of(norms.sum().backward)

@@ -107,11 +107,16 @@ class ExampleRun:
             repeat = replay.later(
                 lambda: self._run(self.params, waiting.pop(), in_instalments, None)
             )
+            probe = replay.later(
+                lambda: self._run(detached, lambda *_: None, True, Replay(owner._name, (), False))
+            )
 
             def again(consume: Consumer) -> Outcome:
                 waiting.append(consume)
                 second: Outcome = repeat()
-                C.run_in_frame(None, replay.check, (losses, second.losses.detach(), coarse))
+                # With a history other kernels may run, and low precision would hide a change.
+                repeated = probe() if coarse else second
+                C.run_in_frame(None, replay.check, (losses, repeated.losses.detach()))
                 return second
 
             outcome.inputs, outcome.again = replay.inputs, again

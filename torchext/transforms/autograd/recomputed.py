@@ -61,9 +61,9 @@ class Replay:
 
         return lambda: C.run_in_frame(None, again, ())
 
-    def check(self, first: Tensor, second: Tensor, coarse: bool) -> None:
-        """Raises unless both runs gave the same losses. With a history, other kernels may run."""
-        if not _agree(first, second, torch.bfloat16 if coarse else first.dtype):
+    def check(self, first: Tensor, second: Tensor) -> None:
+        """Raises unless both runs gave the same losses."""
+        if not _agree(first, second, torch.promote_types(first.dtype, torch.float32)):
             raise self.error("it now returns other losses")
 
     def error(self, reason: str) -> RuntimeError:

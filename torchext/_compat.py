@@ -10,7 +10,7 @@ from torch.utils import checkpoint
 
 TORCH_IS_NEWER = torch.__version__ >= "2.17.0.dev0"
 # Whether `compiling/` has been run against this version's Dynamo. If not, the graph breaks.
-FITS_DYNAMO = not TORCH_IS_NEWER
+FITS_DYNAMO = torch.__version__ >= "2.13" and not TORCH_IS_NEWER
 
 # Older versions of `checkpoint` keep their inputs on this Function, which no gradient ever crosses.
 CHECKPOINT_INPUTS = getattr(checkpoint, "_NoopSaveInputs", None)

@@ -91,9 +91,7 @@ class Block:
         total = None
         for some, rows in self.in_turn():
             rows = rows if kept is None else torch.where(kept[some, None], rows, 0)
-            total = (
-                rows.T.mv(weights[some]) if total is None else total.addmv_(rows.T, weights[some])
-            )
+            total = weights[some] @ rows if total is None else total.addmv_(rows.T, weights[some])
         assert total is not None
         return total
 

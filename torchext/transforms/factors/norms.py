@@ -24,7 +24,8 @@ def may_read(value: Tensor) -> bool:
 
 
 def plain_norms(rows: Tensor) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(rows, dim=-1)
+    # Not -1, which the fake kernel of torch 2.11 mistakes where the size is 1.
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=rows.dim() - 1)
     return norms
 
 

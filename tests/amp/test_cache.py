@@ -21,6 +21,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils import cpp_extension
 
 import torchext
 from torchext import autocast
@@ -28,7 +29,8 @@ from torchext.amp import Policy, cache_info, clear_cache
 
 GRAD_MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
 
-_STORAGE_HEADER = Path(torch.__file__).parent / "include/c10/core/StorageImpl.h"
+_HEADERS = (Path(folder, "c10/core/StorageImpl.h") for folder in cpp_extension.include_paths())
+_STORAGE_HEADER = next(filter(Path.exists, _HEADERS))
 needs_tripwire = pytest.mark.skipif(
     "clear_materializer" not in _STORAGE_HEADER.read_text(),
     reason="this torch cannot tell when a storage gives out a mutable pointer",

@@ -53,7 +53,7 @@ EXCEPTIONS = [
     # They round more coarsely than any step.
     (Verdict.UNTESTED, ("derivatives",), " ".join(derivatives.NO_FINITE_DIFFERENCES)),
 ]
-if torch.__version__ < "2.13":
+if torch.__version__ < "2.12":
     # torch lacks their second derivatives.
     EXCEPTIONS += [
         (Verdict.RAISES, ("derivatives",), "nn.functional.grid_sample grid_sampler_2d"),

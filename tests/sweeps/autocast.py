@@ -16,7 +16,7 @@ UNCAST, CAST = 1e-4, 4 * torch.finfo(torch.bfloat16).eps
 
 # The sweep of derivatives pins that these raise.
 NO_FORWARD_MODE = {"nn.functional.ctc_loss", "_segment_reduce"}
-if torch.__version__ < "2.13":
+if torch.__version__ < "2.12":
     NO_FORWARD_MODE |= {"nn.functional.grid_sample", "grid_sampler_2d", "grid_sampler_3d"}
 
 

@@ -125,7 +125,8 @@ def test_a_first_build_shows_progress_and_a_second_does_nothing(project, capsys,
     binary = project.build()
     assert answer(binary) == 42
     output = capsys.readouterr()
-    first, *steps, last = output.err.splitlines()
+    # A CUDA build of torch logs a line of its own on a machine without a GPU.
+    first, *steps, last = (line for line in output.err.splitlines() if line.startswith("torchext:"))
     assert f"for torch {torch.__version__} into {binary.parent}" in first
     assert [step.split()[1] for step in steps] == ["[1/4]", "[2/4]", "[3/4]", "[4/4]"]
     assert last.startswith("torchext: built in") and not output.out

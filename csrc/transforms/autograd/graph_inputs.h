@@ -1,7 +1,7 @@
 // Where a recent part of an autograd graph joins the rest, for `recomputed.py`.
 //
-// A graph holds no tensor for an edge that is not a leaf's. So such an input is given as a stand-in:
-// a tensor with that edge and shape, and no values.
+// A graph holds no tensor for an edge that is not a leaf's. So such an input is given as a
+// stand-in: a tensor with that edge and shape, and no values.
 #pragma once
 
 #include "core/prelude.h"

@@ -3,6 +3,8 @@
 import copy
 import io
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -11,7 +13,6 @@ from oracles import gradient, loop
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
-from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchext
@@ -107,19 +108,25 @@ def test_meta_tensors_give_shapes_and_dtypes():
     assert_close(got, {name: p.expand(5, *p.shape) for name, p in params.items()})
 
 
+LOADING = """
+import torch, torchext
+
+transform = torchext.vmap(torchext.grad(torch.linalg.vector_norm))
+x = torch.randn(3, 4, 2)
+transform(x[0])  # The parent has used it before it forks.
+loader = torch.utils.data.DataLoader(
+    x, None, collate_fn=transform, num_workers=1, multiprocessing_context={start!r}, timeout=120
+)
+torch.testing.assert_close(torch.stack(list(loader)), torch.nn.functional.normalize(x, dim=-1))
+"""
+
+
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_dataloader_workers_run_transforms(start):
-    if start == "fork" and torch.version.cuda:
-        pytest.skip("autograd refuses to fork once other tests have started its device threads")
-    # Made of importable functions only, since a spawned worker cannot import this module.
-    transform = vmap(grad(torch.linalg.vector_norm))
-    x = torch.randn(3, 4, 2)
-    # The parent has used the transform before it forks.
-    transform(x[0])
-    loader = DataLoader(
-        x, None, collate_fn=transform, num_workers=1, multiprocessing_context=start, timeout=120
-    )
-    assert_close(torch.stack(list(loader)), F.normalize(x, dim=-1))
+    if start == "fork" and torch.cuda.is_available():
+        pytest.skip("autograd refuses to fork once it has started a GPU's thread")
+    # In a new process, as other tests start autograd's threads too.
+    subprocess.run([sys.executable, "-c", LOADING.format(start=start)], check=True)
 
 
 class Forces(nn.Module):

@@ -32,7 +32,7 @@ struct Geometry {
   SymInt groups;
 };
 
-const SymInt& along(const Shape& values, int64_t d, int64_t rank) {
+const SymInt& on_axis(const Shape& values, int64_t d, int64_t rank) {
   TORCH_CHECK(values.size() == 1 || std::ssize(values) == rank,
               "convolution: stride, padding and dilation need 1 or ", rank, " numbers");
   return values[values.size() > 1 ? d : 0];
@@ -43,15 +43,15 @@ Tensor windows(const Geometry& geometry, Tensor input, SymIntArrayRef filter) {
   const int64_t rank = filter.size() - 2, first = input.dim() - rank;
   Shape padding;
   for (int64_t d = rank - 1; d >= 0; --d) {
-    padding.append(2, along(geometry.padding, d, rank));
+    padding.append(2, on_axis(geometry.padding, d, rank));
   }
   input = at::constant_pad_nd_symint(input, padding);
   for (int64_t d = 0; d < rank; ++d) {
-    const SymInt dilation = along(geometry.dilation, d, rank);
+    const SymInt dilation = on_axis(geometry.dilation, d, rank);
     const SymInt reach = (filter[2 + d] - 1) * dilation + 1;
     input = input
                 .unfold(first + d, reach.guard_int(__FILE__, __LINE__),
-                        along(geometry.stride, d, rank).guard_int(__FILE__, __LINE__))
+                        on_axis(geometry.stride, d, rank).guard_int(__FILE__, __LINE__))
                 .slice_symint(-1, 0, reach, dilation);
   }
   return input.movedim(dims_between(first + rank, input.dim()), dims_between(first, first + rank));
@@ -74,11 +74,12 @@ bool prefers_product(const Geometry& geometry, const Tensor& images, const Tenso
   const int64_t rank = filters.dim() - 2;
   SymInt positions = 1;
   for (int64_t d = 0; d < rank; ++d) {
-    const SymInt stride = along(geometry.stride, d, rank), pad = along(geometry.padding, d, rank),
-                 dilation = along(geometry.dilation, d, rank);
+    const SymInt stride = on_axis(geometry.stride, d, rank),
+                 pad = on_axis(geometry.padding, d, rank),
+                 dilation = on_axis(geometry.dilation, d, rank);
     const SymInt room = images.size(2 + d) + 2 * pad - (filters.size(2 + d) - 1) * dilation - 1;
     if (stride < 1 || pad < 0 || dilation < 1 || room < 0 ||
-        along(geometry.output_padding, d, rank) != 0) {
+        on_axis(geometry.output_padding, d, rank) != 0) {
       return false;
     }
     positions *= room / stride + 1;
@@ -249,7 +250,7 @@ void convolution_backward(Call& call) {
   call.returns(grad_input, grad_weight, grad_bias);
 }
 
-const RegisterRules registered({
+const RegisterRules convolution_rules({
     {{"convolution", "_convolution"}, convolution},
     {{"convolution_backward"}, convolution_backward},
 });

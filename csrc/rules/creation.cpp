@@ -99,7 +99,7 @@ void random_rows(Call& call) {
   call.result() = call.result().unflatten_symint(0, self.sym_sizes().slice(0, self.dim() - 1));
 }
 
-const RegisterRules registered({
+const RegisterRules creation_rules({
     {{"clone", "_to_copy", "empty_like", "zeros_like", "ones_like", "full_like", "rand_like",
       "rand_like.generator", "randn_like", "randn_like.generator", "randint_like",
       "randint_like.generator", "randint_like.low_dtype", "randint_like.low_generator_dtype"},

@@ -139,7 +139,7 @@ void index_put(Call& call) {
   call.run();
 }
 
-const RegisterRules registered({
+const RegisterRules indexing_rules({
     {{"index.Tensor", "_unsafe_index.Tensor"}, index},
     {{"index_put", "index_put_", "_index_put_impl", "_index_put_impl_", "_unsafe_index_put"},
      index_put},

@@ -131,7 +131,7 @@ void embedding_backward(Call& call) {
   call.result() = split_out(call.result(), 0, call.batch_size);
 }
 
-const RegisterRules registered({
+const RegisterRules lookup_rules({
     {{"gather"}, along({.like = 2})},
     {{"scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_.src",
       "scatter_.value", "scatter_.reduce", "scatter_.value_reduce", "scatter_add", "scatter_add_",

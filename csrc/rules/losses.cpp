@@ -109,7 +109,7 @@ void nll_backward(Call& call) {
   }
 }
 
-const RegisterRules registered({
+const RegisterRules loss_rules({
     {{"mse_loss", "huber_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy",
       "binary_cross_entropy_with_logits"},
      elementwise},

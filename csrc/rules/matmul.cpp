@@ -156,7 +156,7 @@ void linear(Call& call) {
   call.run();
 }
 
-const RegisterRules registered({
+const RegisterRules matmul_rules({
     {{"linear"}, linear},
     {{"dot"}, multiply(1, 1)},
     {{"mv"}, multiply(2, 1)},

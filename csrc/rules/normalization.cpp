@@ -114,7 +114,7 @@ void layer_norm_backward(Call& call) {
   call.returns(grad_input, grad_weight, grad_bias);
 }
 
-const RegisterRules registered({
+const RegisterRules normalization_rules({
     {{"native_batch_norm", "native_batch_norm_backward", "_native_batch_norm_legit",
       "_native_batch_norm_legit.no_stats", "_native_batch_norm_legit_no_training",
       "_native_batch_norm_legit_functional", "native_group_norm", "native_group_norm_backward"},

@@ -160,7 +160,7 @@ void masked_fill_with_tensor(Call& call) {
   call.returns(call.in_place() ? self.value.copy_(filled) : filled);
 }
 
-const RegisterRules registered({
+const RegisterRules pointwise_rules({
     {{"__irshift__.Scalar",   "__irshift__.Tensor",   "__ilshift__.Scalar",
       "__ilshift__.Tensor",   "__lshift__.Scalar",    "__lshift__.Tensor",
       "__rshift__.Scalar",    "__rshift__.Tensor",    "_add_relu.Scalar",

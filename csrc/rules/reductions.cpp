@@ -71,7 +71,7 @@ void roll(Call& call) {
   call.result() = call.result().view_symint(self.sym_sizes());
 }
 
-const RegisterRules registered({
+const RegisterRules reduction_rules({
     {{"sum.dim_IntList", "nansum", "mean.dim", "amax", "amin", "logsumexp", "var.correction",
       "std.correction", "var_mean.correction", "std_mean.correction", "linalg_vector_norm",
       "linalg__powsum", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype",

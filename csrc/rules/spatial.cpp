@@ -95,7 +95,7 @@ void constant_pad(Call& call) {
   trailing(call[1].toListRef().size() / 2)(call);
 }
 
-const RegisterRules registered({
+const RegisterRules spatial_rules({
     {{"avg_pool2d", "avg_pool2d_backward", "avg_pool3d", "avg_pool3d_backward",
       "_adaptive_avg_pool2d", "_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d",
       "_adaptive_avg_pool3d_backward", "max_pool2d_with_indices_backward",

@@ -78,7 +78,7 @@ void is_same_size(Call& call) {
   call.returns(call.operand(0).shape() == call.operand(1).shape());
 }
 
-const RegisterRules registered({
+const RegisterRules value_rules({
     {{"_local_scalar_dense"}, item},
     {{"is_nonzero"}, is_nonzero},
     {{"equal"}, equal},

@@ -184,7 +184,7 @@ void view_scatter(Call& call) {
   call.run();
 }
 
-const RegisterRules registered({
+const RegisterRules view_rules({
     {{"alias", "detach", "_conj", "_neg_view", "view_as_real", "_fw_primal", "lift", "lift_fresh"},
      unchanged},
     {{"select.int", "slice.Tensor", "diagonal", "split.Tensor", "split_with_sizes", "unbind.int",

@@ -23,6 +23,7 @@ TREE = {
     "parts/inner.h": "#define ANSWER 42\n",
     "parts/outer.h": '#include "inner.h"\n',
     "parts/answer.cpp": '#include "parts/outer.h"\nPUBLIC int answer() { return ANSWER; }\n',
+    "parts/twice.cpp": "PUBLIC int twice(int x) { return 2 * x; }\n",
     "other.cpp": "PUBLIC int other() { return 1; }\n",
 }
 
@@ -32,11 +33,11 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C"};
 PyMODINIT_FUNC PyInit__C() { return PyModule_Create(&definition); }
 """
 
-# Logs its arguments. While `hold` exists, it leaves half an output for other.cpp and stalls.
+# Logs its arguments. While `hold` exists, it leaves half an output for the top folder and stalls.
 COMPILER = """#!/bin/sh
 here=$(dirname "$0")
 echo "$*" >> "$here/log"
-case "$*" in *other.cpp*)
+case "$*" in *" -c unit.cc "*)
   if [ -e "$here/hold" ]; then
     for output; do :; done
     echo half > "$output"
@@ -69,7 +70,7 @@ class Project:
         words = log.read_text().split() if log.exists() else []
         log.unlink(missing_ok=True)
         names = {"c++-header": "header", "-shared": "link"}
-        return sorted(names.get(w, w) for w in words if w in names or w.endswith(".cpp"))
+        return sorted(names.get(w, w) for w in words if w in names or w.endswith(".cc"))
 
     def start_import(self, output):
         """Imports a package that consists of the builder and this tree."""
@@ -123,7 +124,7 @@ def age(path, days):
 
 def test_a_first_build_shows_progress_and_a_second_does_nothing(project, capsys, monkeypatch):
     binary = project.build()
-    assert answer(binary) == 42
+    assert answer(binary) == 42 and ctypes.CDLL(str(binary)).twice(4) == 8
     output = capsys.readouterr()
     # A CUDA build of torch logs a line of its own on a machine without a GPU.
     first, *steps, last = (line for line in output.err.splitlines() if line.startswith("torchext:"))
@@ -137,14 +138,14 @@ def test_a_first_build_shows_progress_and_a_second_does_nothing(project, capsys,
 def test_a_checkout_rebuilds_only_what_changed(project):
     (project.folder / "setup.py").touch()
     project.build()
-    everything = ["header", "link", "other.cpp", "parts/answer.cpp"]
+    everything = ["header", "link", "parts/unit.cc", "unit.cc"]
     assert project.steps() == everything
     # Clang's header cannot be kept.
     header = [] if list(project.cache.rglob("*.gch")) else ["header"]
     assert not header or "clang" in subprocess.getoutput(f"{shlex.quote(os.environ['CXX'])} -v")
     project.write("parts/inner.h", "#define ANSWER 43\n")
     assert answer(project.build()) == 43
-    assert project.steps() == [*header, "link", "parts/answer.cpp"]
+    assert project.steps() == [*header, "link", "parts/unit.cc"]
     project.write("core/prelude.h", TREE["core/prelude.h"] + "// Edited.\n")
     project.build()
     assert project.steps() == everything
@@ -207,7 +208,7 @@ def test_four_simultaneous_imports_build_once(project, tmp_path):
     finally:
         for process in imports:
             process.kill()
-    assert project.steps() == ["header", "link", "module.cpp", "other.cpp", "parts/answer.cpp"]
+    assert project.steps() == ["header", "link", "parts/unit.cc", "unit.cc"]
     assert {o.read_text().splitlines()[-1] for o in outputs} == {str(project.build())}
 
 

@@ -1,7 +1,7 @@
 """Builds the extension under a lock, in a fresh folder, and publishes it by rename.
 
 Object files are named by the text they were compiled from and are published by rename too. So a
-rebuild compiles only what changed, and a killed build leaves nothing half-written to trust.
+rebuild compiles only the folders that changed, and a killed build leaves nothing half-written.
 """
 
 import os
@@ -21,6 +21,7 @@ from torchext.build.fingerprint import Sources
 from torchext.build.tools import BuildError
 
 PRELUDE = "core/prelude.h"
+_UNIT = "unit.cc"
 
 
 def ensure_built(root: str | os.PathLike[str] | None = None) -> Path:
@@ -69,6 +70,8 @@ def _build(sources: Sources, binary: Path) -> None:
         for name, text in sources.texts.items():
             (work / name).parent.mkdir(parents=True, exist_ok=True)
             (work / name).write_bytes(text)
+        for folder, names in sources.units().items():
+            (work / folder / _UNIT).write_text("".join(f"#include <{name}>\n" for name in names))
         (work / "build.ninja").write_bytes(os.fsencode(_plan(sources, compiler, binary)))
         succeeded, output = tools.run_ninja(ninja, work)
         if not succeeded:
@@ -109,7 +112,7 @@ def _rules(compiler: list[str], binary: Path) -> list[str]:
     return [
         f"rule precompile\n command = {cxx} -x c++-header {publish}\n description = headers",
         "rule place\n command = ln -s ../$in $out\n description = placing headers",
-        f"rule compile\n command = {cxx} -include {PRELUDE} {publish}\n description = $in",
+        f"rule compile\n command = {cxx} -include {PRELUDE} {publish}\n description = $folder",
         f"rule link\n command = {link} $in {command(*libraries)} -o $out\n description = linking",
     ]
 
@@ -119,8 +122,8 @@ def _plan(sources: Sources, compiler: list[str], binary: Path) -> str:
     objects = binary.parent / f"objects-{fingerprint.digest(*compiler)}"
     objects.mkdir(exist_ok=True)
 
-    def stored(name: str, suffix: str) -> Path:
-        return objects / f"{Path(name).stem}-{sources.digest_of(name, PRELUDE)}{suffix}"
+    def stored(stem: str, names: list[str], suffix: str) -> Path:
+        return objects / f"{stem}-{sources.digest_of(*names, PRELUDE)}{suffix}"
 
     def escaped(name: str) -> str:
         return name.replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
@@ -129,7 +132,7 @@ def _plan(sources: Sources, compiler: list[str], binary: Path) -> str:
         return escaped(f"../{objects.name}/{path.name}")
 
     lines = _rules(compiler, binary)
-    header, placed = stored(PRELUDE, ".gch"), f"{PRELUDE}.gch"
+    header, placed = stored("prelude", [], ".gch"), f"{PRELUDE}.gch"
     precompile = f"precompile {PRELUDE}\n temporary = prelude.tmp"
     # The header is huge, so it is stored only for a checkout, which will be rebuilt. Clang ties
     # it to the folder that it was made in, so there it is of no use to the next build.
@@ -143,10 +146,10 @@ def _plan(sources: Sources, compiler: list[str], binary: Path) -> str:
     else:
         lines.append(f"build {placed}: {precompile}")
 
-    units = {name: stored(name, ".o") for name in sources.texts if name.endswith(".cpp")}
-    for name, path in units.items():
+    units = {folder: stored("unit", names, ".o") for folder, names in sources.units().items()}
+    for folder, path in units.items():
         if not cache.claim(path):
-            lines.append(f"build {relative(path)}: compile {escaped(name)} | {placed}")
-            lines.append(f" temporary = {path.stem.rpartition('-')[2]}.o")
+            lines.append(f"build {relative(path)}: compile {escaped(folder)}/{_UNIT} | {placed}")
+            lines += [f" temporary = {path.name}", f" folder = {escaped(folder)}"]
     lines.append(f"build _C.so: link {' '.join(map(relative, units.values()))}\ndefault _C.so\n")
     return "\n".join(lines)

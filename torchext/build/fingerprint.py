@@ -79,6 +79,18 @@ class Sources:
         paths = sorted(path for path in self.root.rglob("[!.]*") if path.suffix in (".h", ".cpp"))
         return {path.relative_to(self.root).as_posix(): path.read_bytes() for path in paths}
 
+    def units(self) -> dict[str, list[str]]:
+        """The .cpp files of each folder, the largest folder first.
+
+        They are compiled together, since torch's headers cost more than most files do, even
+        precompiled.
+        """
+        units: dict[str, list[str]] = {}
+        for name in self.texts:
+            if name.endswith(".cpp"):
+                units.setdefault(posixpath.dirname(name) or ".", []).append(name)
+        return dict(sorted(units.items(), key=lambda x: -sum(len(self.texts[n]) for n in x[1])))
+
     def digest_of_all(self) -> str:
         return digest(*(part for item in self.texts.items() for part in item))
 

@@ -18,6 +18,12 @@ Tensor as_rows(const Tensor& x) {
                             {c10::multiply_integers(sizes.slice(0, x.dim() - 1)), sizes.back()});
 }
 
+// One example often has a single row, and a copy is several times as fast as a reduction.
+Tensor sum_of(const Tensor& rows) {
+  return rows.sym_size(0).maybe_as_int() == 1 ? rows.squeeze(0).clone(at::MemoryFormat::Contiguous)
+                                              : rows.sum(0);
+}
+
 // Of the class of torch's own formulas, which autocast leaves in their forward's dtypes.
 struct LinearBackward : torch::autograd::TraceableFunction {
   using TraceableFunction::TraceableFunction;
@@ -37,7 +43,7 @@ struct LinearBackward : torch::autograd::TraceableFunction {
     if (task_should_compute_output({{1, 3}})) {
       const Tensor rows = as_rows(grad);
       results[1] = task_should_compute_output(1) ? rows.t().mm(as_rows(x)) : Tensor();
-      results[2] = task_should_compute_output(2) ? rows.sum(0) : Tensor();
+      results[2] = task_should_compute_output(2) ? sum_of(rows) : Tensor();
     }
     return results;
   }

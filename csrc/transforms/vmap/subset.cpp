@@ -36,7 +36,11 @@ Rows Subset::rows_in(const Subset* ancestor) {
   Rows rows;
   if (ancestor == parent.get()) {
     Descend below_all;
-    rows.index = (side_ ? mask_ : mask_.logical_not()).nonzero().view(-1);
+    const Tensor chosen = side_ ? mask_ : mask_.logical_not();
+    // Given the count, a GPU need not be waited for. Other devices may lack that kernel.
+    rows.index = (chosen.is_cpu() || chosen.is_cuda() ? chosen.nonzero_static_symint(size)
+                                                      : chosen.nonzero())
+                     .view(-1);
   } else {
     const Rows own = rows_in(parent.get()), outer = parent->rows_in(ancestor);
     std::optional<Descend> below_all;

@@ -74,8 +74,13 @@ def test_snippets(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", SNIPPET.sub("", page.read_text()))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    text = SNIPPET.sub("", page.read_text())
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / (name or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
 
 
 @pytest.mark.parametrize("module", [torchext, torchext.amp, torchext.debug, torchext.build])

@@ -1,5 +1,7 @@
 """`make_fx`, `torch.compile` and `torch.export`."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import torchext
-from torchext import grad, vmap
+from torchext import _compat, grad, vmap
 
 pytestmark = pytest.mark.usefixtures("no_loop")
 backends = pytest.mark.parametrize("backend", ["eager", "aot_eager"])
@@ -184,3 +186,30 @@ def test_a_traced_transform_can_be_exported():
     exported = torch.export.export(make_fx(vmap(grad(energy)))(x), (x,))
     x = torch.randn(4, 3)
     assert_close(exported.module()(x), loop(gradient(energy))(x))
+
+
+FIRST_USE = """
+import sys, torch, torchext
+x = torch.ones(2, 2)
+with torchext.autocast("cpu"):
+    torchext.vmap(torch.sin)(x)
+    assert "torch._dynamo" not in sys.modules
+    {}
+"""
+
+
+@pytest.mark.skipif(not _compat.FITS_DYNAMO, reason="with this torch the graph breaks")
+@pytest.mark.parametrize(
+    "code",
+    [
+        "assert torchext.vmap(lambda r: torch.compile(lambda t: t + 1, backend=lambda *_: 1 / 0)(r))(x).equal(x + 1)",
+        # The default backend, for its cache on disk.
+        """f = torch.compile(lambda t: t @ t)
+    for cast, dtype in ("unchanged", torch.float32), ("lower_precision", torch.bfloat16):
+        with torchext.autocast("cpu", policy=torchext.amp.Policy().move("matmul", cast).move("mm", cast)):
+            assert f(x).dtype == dtype""",
+    ],
+    ids=["inside a transform", "inside a region"],
+)
+def test_the_first_compilation_of_a_process(code):
+    subprocess.run([sys.executable, "-c", FIRST_USE.format(code)], check=True)

@@ -2,8 +2,6 @@
 
 import collections
 import dataclasses
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -477,29 +475,3 @@ def test_compiled_code_is_guarded_on_the_policy():
         with torchext.autocast("cpu", policy=policy):
             assert func(torch.ones(2, 2)).dtype == dtype
     assert counter.frame_count == 2
-
-
-FIRST_USE = """
-import sys, torch, torchext
-x = torch.ones(2, 2)
-with torchext.autocast("cpu"):
-    torchext.vmap(torch.sin)(x)
-    assert "torch._dynamo" not in sys.modules
-    {}
-"""
-
-
-@pytest.mark.parametrize(
-    "code",
-    [
-        "assert torchext.vmap(lambda r: torch.compile(lambda t: t + 1, backend=lambda *_: 1 / 0)(r))(x).equal(x + 1)",
-        # The default backend, for its cache on disk.
-        """f = torch.compile(lambda t: t @ t)
-    for cast, dtype in ("unchanged", torch.float32), ("lower_precision", torch.bfloat16):
-        with torchext.autocast("cpu", policy=torchext.amp.Policy().move("matmul", cast).move("mm", cast)):
-            assert f(x).dtype == dtype""",
-    ],
-    ids=["inside a transform", "inside a region"],
-)
-def test_the_first_compilation_of_a_process(code):
-    subprocess.run([sys.executable, "-c", FIRST_USE.format(code)], check=True)

@@ -80,7 +80,7 @@ def main() -> None:
         contest = build(options.scale)
         times = measure(contest, options.seconds)
         ours, peer = times.pop("torchext"), times.pop(contest.peer_name)
-        if contest.peer_name in ALTERNATIVES:
+        if contest.peer_name in ALTERNATIVES and (options.words or title not in OPTIONAL):
             ratios[f"{title.partition(', against')[0]} ({contest.peer_name})"] = peer / ours
         target = "" if contest.target is None else f"{contest.target:.3g}"
         cells = [

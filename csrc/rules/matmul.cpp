@@ -96,10 +96,38 @@ void add_to_product(Call& call, Tensor result, bool batched, int64_t rank) {
                              : result.add(addend, beta));
 }
 
+// The same in one kernel, which rounds once, as one example's does. It copies `self` for each.
+Tensor fused(Call& call, const Tensor& self, Operand a, const Operand& b) {
+  const int64_t rank = a.rank();
+  if (!a.batched && !b.batched) {
+    a = {call.batched(a), true};
+  }
+  // The batch joins the matrices, the rows of `a`, or the columns of `b`.
+  const int64_t dim = a.batched && b.batched ? 0 : a.batched ? rank - 2 : rank - 1;
+  const at::Scalar beta = call[3].toScalar(), alpha = call[4].toScalar();
+  if (rank == 2 && a.batched && b.batched) {
+    return self.baddbmm(a.value, b.value, beta, alpha);
+  }
+  Shape shape(a.shape());
+  shape.back() = b.shape().back();
+  shape.insert(shape.begin(), call.batch_size);
+  const Tensor addend = merge_into(self.expand_symint(shape), dim),
+               x = a.batched ? merge_into(a.value, dim) : a.value,
+               y = b.batched ? merge_into(b.value, dim) : b.value;
+  return split_out(rank == 2 ? addend.addmm(x, y, beta, alpha) : addend.baddbmm(x, y, beta, alpha),
+                   dim, call.batch_size);
+}
+
 Rule multiply_add(int64_t left, int64_t right) {
   return [=](Call& call) {
     const int64_t rank = std::min(left, right);
     check_rank(call, 0, 0, rank);
+    if (const Operand a = call.operand(1), b = call.operand(2);
+        at::isReducedFloatingType(a.value.scalar_type()) && a.rank() == left && b.rank() == right) {
+      const Tensor self = aligned(call.operand(0), rank);
+      return call.returns(right == 1 ? fused(call, self.unsqueeze(-1), a, as_column(b)).squeeze(-1)
+                                     : fused(call, self, a, b));
+    }
     const bool batched = call.operand(1).batched || call.operand(2).batched;
     add_to_product(call, product_of(call, 1, left, right), batched, rank);
   };

@@ -48,3 +48,22 @@ def test_accepts_and_refuses_what_a_loop_does(name, no_loop):
         assert_close(outcome(vmap(func, in_dims), args), expected, msg=str(operands))
         accepted += expected is not None
     assert accepted
+
+
+@pytest.mark.parametrize("in_dims", list(itertools.product((0, None), repeat=3))[:-1], ids=str)
+@pytest.mark.parametrize(
+    ("func", "shapes"),
+    [
+        (torch.addmv, [(6,), (6, 4), (4,)]),
+        (torch.addmm, [(6, 1), (6, 4), (4, 5)]),
+        (torch.baddbmm, [(6, 5), (2, 6, 4), (2, 4, 5)]),
+    ],
+    ids=["addmv", "addmm", "baddbmm"],
+)
+def test_a_product_and_its_addend_are_rounded_together(func, shapes, in_dims, no_loop):
+    # Whole numbers, whose sums are exact in float32 in any order, and too long for bfloat16.
+    args = [
+        torch.randint(-99, 99, shape if dim is None else (3, *shape)).bfloat16()
+        for shape, dim in zip(shapes, in_dims)
+    ]
+    assert_close(vmap(func, in_dims)(*args), loop(func, in_dims)(*args), rtol=0, atol=0)

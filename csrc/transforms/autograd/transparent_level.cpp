@@ -153,7 +153,7 @@ bool is_accumulating() {
     return false;
   }
   const auto node = torch::autograd::get_current_node();
-  return node && typeid(*node) == typeid(torch::autograd::AccumulateGrad);
+  return dynamic_cast<const torch::autograd::AccumulateGrad*>(node.get()) != nullptr;
 }
 
 void TransparentLevel::run(Frame& frame, c10::function_ref<void()> body) {

@@ -211,5 +211,7 @@ with torchext.autocast("cpu"):
     ],
     ids=["inside a transform", "inside a region"],
 )
-def test_the_first_compilation_of_a_process(code):
+def test_the_first_compilation_of_a_process(code, monkeypatch):
+    # Inductor cannot precompile its headers with conda-forge's Clang.
+    monkeypatch.setenv("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
     subprocess.run([sys.executable, "-c", FIRST_USE.format(code)], check=True)

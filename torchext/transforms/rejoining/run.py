@@ -1,7 +1,6 @@
 """What one converted run has made and changed. See Note [Rejoining]."""
 
 import itertools
-import threading
 import weakref
 from dataclasses import dataclass, field
 from types import CellType
@@ -221,9 +220,19 @@ class Run:
         self.level.split(reason, advice)
 
 
-class _Thread(threading.local):
-    # None outside converted runs, where a converted generator may yet be resumed.
-    run: Run | None = None
+# On a GPU, the hooks and `backward` methods of a run are called on the device's thread.
+_current = C.Carried("torchext.run")
+
+
+class _Thread:
+    @property
+    def run(self) -> Run | None:
+        """None outside converted runs, where a converted generator may yet be resumed."""
+        return _current.get()
+
+    @run.setter
+    def run(self, run: Run | None) -> None:
+        _current.set(run)
 
 
 thread = _Thread()

@@ -58,12 +58,13 @@ def main() -> None:
     if options.members < int(os.environ["WORLD_SIZE"]) or options.epochs < 1:
         parser.error("each process needs at least one member, and --epochs must be at least 1")
 
-    dist.init_process_group("gloo")
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     images, labels, test_images, test_labels = load_split()
     members = [new_member(number) for number in range(rank, options.members, ranks)]
     votes = train_and_vote(members, images, labels, test_images, options.epochs)
-    # Members share nothing while they train, so this is the only communication.
+    # Members share nothing while they train, so this is the only communication. A group made before
+    # the first optimizer would outlive `destroy_process_group`, and its threads can abort the exit.
+    dist.init_process_group("gloo")
     dist.all_reduce(votes)
     if rank == 0:
         accuracy = (votes.argmax(-1) == test_labels).float().mean()

@@ -55,10 +55,10 @@ def main() -> None:
     options = parser.parse_args()
     if "WORLD_SIZE" not in os.environ:
         parser.error("start this with torchrun, for instance with --nproc-per-node=2")
-    if options.members < int(os.environ["WORLD_SIZE"]) or options.epochs < 1:
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if options.members < ranks or options.epochs < 1:
         parser.error("each process needs at least one member, and --epochs must be at least 1")
 
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     images, labels, test_images, test_labels = load_split()
     members = [new_member(number) for number in range(rank, options.members, ranks)]
     votes = train_and_vote(members, images, labels, test_images, options.epochs)

@@ -51,5 +51,6 @@ def branching_in_a_hook(x):
 
 
 @pytest.mark.parametrize("func", [counted_by_a_hook, counted_by_a_backward, branching_in_a_hook])
-def test_it_rejoins(func, no_loop):
-    as_on_a_gpu(lambda: check_map(func, torch.randn(24, 3, dtype=torch.float64)))
+@pytest.mark.parametrize("call", [lambda body: body(), as_on_a_gpu], ids=["cpu", "gpu"])
+def test_it_rejoins(func, call, no_loop):
+    call(lambda: check_map(func, torch.randn(24, 3, dtype=torch.float64)))

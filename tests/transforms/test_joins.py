@@ -405,20 +405,6 @@ def stride_reshape(x):
     return y
 
 
-def hook_state(x):
-    seen = [0]
-
-    def hook(g):
-        seen[0] += 1
-
-    a = x.clone().requires_grad_()
-    y = a * 2
-    y.register_hook(hook)
-    if x[0] > 0:
-        torch.autograd.grad(y.sum(), a)
-    return x * seen[0]
-
-
 def cancelled_return(x):
     if x[0] > 0:
         x = x + 1
@@ -524,7 +510,7 @@ UNSEEN = [
 TOGETHER = [
     *(factory_list, factory_list_read, dataclass_branch, dataclass_that_finishes_itself, star_args),
     *(dict_key_1, dict_get),
-    *(hook_state, cancelled_return, break_liveness, break_liveness_with),
+    *(cancelled_return, break_liveness, break_liveness_with),
     *(alpha_int, alpha_tensor, addr_alpha, descent),
     *(both_sides_reach, lbfgs),
 ]

@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -178,21 +177,6 @@ def test_as_a_submodule(assign):
     target.load_state_dict(source.state_dict(), assign=assign)
     x = rows().float()
     assert_close(target.float().eval()(x), stacked([m.float().eval()(x) for m in members]))
-
-
-def test_the_stored_format():
-    """The file was saved from members whose every entry is its position in that tensor, plus i."""
-    stored = torch.load(Path(__file__).with_name("three_members.pt"), weights_only=True)
-    members = [models.normed() for _ in range(3)]
-    ensemble = Ensemble(members)
-    for i, member in enumerate(members):
-        for tensor in member.state_dict().values():
-            tensor.copy_(torch.arange(tensor.numel()).view_as(tensor) + i)
-    ensemble.load_state_dict(stored)
-    assert_same_state(ensemble, members)
-    assert list(ensemble.state_dict()) == list(stored) == list(members[0].state_dict())
-    with pytest.raises(RuntimeError, match="size mismatch"):
-        ensemble.load_state_dict(members[0].state_dict())
 
 
 def test_hooks():

@@ -1,4 +1,6 @@
 // Examples that part ways, as Python sees them. See Note [Regions].
+#include <torch/csrc/autograd/python_cpp_function.h>
+
 #include <list>
 
 #include "bindings/bindings.h"
@@ -76,6 +78,9 @@ void bind_regions(py::module_& m) {
       .def("open", raising([](Fork& self, bool side) { self.open(side); }))
       .def_property_readonly("level", [](Fork& self) { return self.examples().axes.back().level; })
       .def("note_error", raising([](Fork& self) { self.examples().note_error(); }))
+      .def("places", raising([](Fork& self, const Level& level, bool side) {
+             return self.places(level, side);
+           }))
       .def("close", &Fork::close)
       .def("forget_narrowed", &Fork::forget_narrowed)
       .def("widen",
@@ -86,6 +91,13 @@ void bind_regions(py::module_& m) {
              self.split(reason, advice);
            }));
   m.def("fork_on", raising(Fork::on));
+  m.def("places_widened_by", raising([](py::handle node, const Level& level) {
+          using namespace torch::autograd;
+          return THPCppFunction_Check(node.ptr())
+                     ? places_widened_by(*reinterpret_cast<THPCppFunction*>(node.ptr())->cdata,
+                                         level)
+                     : Tensor();
+        }));
 
   py::class_<Examples>(m, "Examples", py::module_local())
       .def_property_readonly("count",

@@ -1,6 +1,7 @@
 """`mixed_precision`, against explicit casts."""
 
 import copy
+import dataclasses
 import inspect
 import pickle
 
@@ -105,6 +106,21 @@ def test_with_ensembles_and_vmap():
     ]:
         assert got.dtype == torch.float32 and torch.equal(got, got.bfloat16().float())
         assert_close(got.bfloat16(), expected)
+
+
+def test_a_dataclass_is_widened():
+    @dataclasses.dataclass
+    class Output:
+        logits: torch.Tensor
+        parts: list
+
+    class Wrapped(nn.Linear):
+        def forward(self, x):
+            return Output(y := super().forward(x), [y * 2, "tag"])
+
+    output = mixed_precision(Wrapped(4, 4))(torch.randn(4))
+    assert output.logits.dtype == output.parts[0].dtype == torch.float32
+    assert_close(output.parts[0], output.logits * 2)
 
 
 def test_mistakes():

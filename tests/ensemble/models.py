@@ -1,5 +1,6 @@
 """Members with every kind of state, and the loop that an ensemble is checked against."""
 
+import math
 import types
 
 import torch
@@ -162,6 +163,67 @@ class Checkpointed(Layer):
 
     def forward(self, x):
         return checkpoint(self.block, x, use_reentrant=False)
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.left, self.right = (nn.Linear(4, 4) for _ in range(3))
+
+    def route(self, x):
+        return self.gate(x).mean() > 0
+
+    def forward(self, x):
+        return self.left(x) if self.route(x) else self.right(x)
+
+
+class Running(Layer):
+    """Keeps Python numbers that come to differ between the members."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale, self.best, self.past, self.counts = 1.0, None, [], {"positive": 0}
+
+    def forward(self, x):
+        y = self.linear(x)
+        size = y.abs().mean().item()
+        self.scale = 0.9 * self.scale + 0.1 * size
+        self.past.append(size)
+        if y[0, 0] > 0:
+            self.best = size
+            self.counts["positive"] += 1
+        return y / self.scale * sum(self.past) + (self.best or 0) + self.counts["positive"]
+
+
+class Tempered(Layer):
+    """Made with numbers of its own, one of them in a config that two modules hold."""
+
+    def __init__(self):
+        super().__init__()
+        self.temperature, self.terms = 1 + torch.rand(()).item(), [int(torch.randint(1, 4, ()))]
+        self.config = self.linear.config = types.SimpleNamespace(shift=torch.rand(()).item())
+        self.act = nn.LeakyReLU(torch.rand(()).item())
+
+    def block(self, x):
+        assert isinstance(self.temperature, float)
+        return self.act(self.linear(x) / math.sqrt(self.temperature) + self.linear.config.shift)
+
+    def forward(self, x):
+        y = checkpoint(self.block, x, use_reentrant=False)
+        return sum([y * self.terms[0], y.sin() * self.config.shift])
+
+
+def masked():
+    """Each member prunes weights of its own, by a hook."""
+    model, mask = mlp(), torch.rand(6, 4) < 0.5
+    model[0].weight.register_hook(lambda grad: grad * mask)
+    return model
+
+
+def copy_hooks(source, target):
+    for old, new in zip(source.parameters(), target.parameters()):
+        for hook in (old._backward_hooks or {}).values():
+            new.register_hook(hook)
 
 
 def members_of(make, count=3):

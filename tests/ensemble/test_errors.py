@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from torchext import Ensemble
 
-ADVICE = ". Members may differ only in the values of their tensors. To vary a number, keep it in a buffer."
+ADVICE = ". Members may differ only in the values of their tensors, and in ints and floats outside tuples."
 
 
 def layer(**attributes):
@@ -38,7 +38,7 @@ def test_differences():
     pairs = [
         (net(nn.ReLU()), net(nn.Tanh())),
         (net(nn.ReLU()), net()),
-        (net(nn.Dropout(0.1)), net(nn.Dropout(0.2))),
+        (net(nn.Dropout(inplace=False)), net(nn.Dropout(inplace=True))),
         (net(), nn.Sequential(nn.Linear(2, 3))),
         (layer(), nn.Linear(2, 2, bias=False)),
         (layer(), layer().double()),
@@ -50,8 +50,8 @@ def test_differences():
         (layer(act=torch.relu), layer(act=torch.tanh)),
         (layer(act=scaling(1)), layer(act=scaling(2))),
         (layer(table=np.zeros(2)), layer(table=np.ones(2))),
-        (layer(config=types.SimpleNamespace(a=1)), layer(config=types.SimpleNamespace(a=2))),
-        (layer(parts=[torch.ones(1), 1]), layer(parts=[torch.ones(1), 2])),
+        (layer(config=types.SimpleNamespace(a=1)), layer(config=types.SimpleNamespace(a="2"))),
+        (layer(parts=(torch.ones(1), 1)), layer(parts=(torch.ones(1), 2))),
     ]
     messages = [message_of(Ensemble, [first, first, other]) for first, other in pairs]
     assert all(message.endswith(ADVICE) for message in messages)
@@ -60,7 +60,7 @@ def test_differences():
         """\
 ValueError: Ensemble: members[2][1] is a Tanh, but members[0][1] is a ReLU
 ValueError: Ensemble: members[2][1] is missing, but members[0][1] exists
-ValueError: Ensemble: members[2][1].p is 0.2, but members[0][1].p is 0.1
+ValueError: Ensemble: members[2][1].inplace is True, but members[0][1].inplace is False
 ValueError: Ensemble: members[2][0].weight has shape [3, 2], but members[0][0].weight has shape [2, 2]
 ValueError: Ensemble: members[2].bias is missing, but members[0].bias exists
 ValueError: Ensemble: members[2].weight has dtype torch.float64, but members[0].weight has dtype torch.float32
@@ -72,8 +72,8 @@ ValueError: Ensemble: members[2].depth is 3, but members[0].depth is missing
 ValueError: Ensemble: members[2].act is tanh, but members[0].act is relu
 ValueError: Ensemble: members[2].act is <lambda>, but members[0].act differs from it
 ValueError: Ensemble: members[2].table is array([1., 1.]), but members[0].table is array([0., 0.])
-ValueError: Ensemble: members[2].config is namespace(a=2), but members[0].config is namespace(a=1)
-ValueError: Ensemble: members[2].parts is [tensor([1.]), 2], but members[0].parts is [tensor([1.]), 1]""",
+ValueError: Ensemble: members[2].config is namespace(a='2'), but members[0].config is namespace(a=1)
+ValueError: Ensemble: members[2].parts is (tensor([1.]), 2), but members[0].parts is (tensor([1.]), 1)""",
     )
 
 
@@ -106,6 +106,9 @@ def test_what_cannot_be_stacked():
     collects = layer(outputs=outputs, note=lambda y: outputs.append(y))
     bad = [[], layer(), nn.Sequential(layer()), [layer(), None], [nn.LazyLinear(2)]]
     bad += [[nn.DataParallel(layer())], [closes], [hides], [aliases], [derives]]
+    decays = layer()
+    decays.weight.register_hook(lambda grad: grad + decays.weight)
+    bad += [[layer(), decays], [Ensemble(nn.Sequential(nn.Dropout(p)) for p in (0.1, 0.2))]]
     bad += [[collects], [layer(masks=masks, same=masks)]]
     assert_expected_inline(
         "\n".join(message_of(Ensemble, x) for x in bad),
@@ -120,6 +123,8 @@ ValueError: Ensemble: members[0].shift holds a function or an object that refers
 ValueError: Ensemble: members[0].prior holds a function or an object that refers to the member's own tensors, so every member would use the first one's. Use a method or a submodule, which reads them from self.
 ValueError: Ensemble: members[0].weight and members[0].back share memory, which their stacks would not. Tie them as one tensor, or take the view in forward.
 ValueError: Ensemble: members[0].doubled was computed from parameters, and its copy would not follow them. Compute it in forward, or detach it.
+ValueError: Ensemble: members[1].weight holds a function or an object that refers to the member's own tensors, so every member would use the first one's. Use a method or a submodule, which reads them from self.
+ValueError: Ensemble: members[0] holds an ensemble whose members differ in a number. Keep that in a buffer, or make one ensemble of all the members.
 ValueError: Ensemble: members[0].outputs is a container that a function or another attribute also holds, so members cannot each have their own. Keep it in one attribute, and read it from self.
 ValueError: Ensemble: members[0].masks is a container that a function or another attribute also holds, so members cannot each have their own. Keep it in one attribute, and read it from self.""",
     )
@@ -132,6 +137,7 @@ def test_arguments():
         message_of(Ensemble, members, "all"),
         message_of(Ensemble, members, randomness="some"),
         message_of(Ensemble, members, chunk_size=0),
+        message_of(Ensemble, members, share_frozen="yes"),
         message_of(ensemble, torch.ones(5, 2)),
         message_of(ensemble, input=torch.ones(())),
         message_of(Ensemble(members, (0, None)), torch.ones(3, 2)),
@@ -155,6 +161,7 @@ def test_arguments():
 ValueError: Ensemble: in_dims must be None, an int, or a tuple with an entry for each positional argument, not 'all'
 ValueError: Ensemble: randomness must be one of "error", "same", "different", not 'some'
 ValueError: Ensemble: chunk_size must be a positive int or None, not 0
+TypeError: Ensemble: share_frozen must be a bool, not 'yes'
 ValueError: Ensemble: args[0] is a float32 tensor of shape [5, 2], but in_dims asks for one entry for each of 3 members along its dimension 0. Use None in in_dims for what all members share.
 ValueError: Ensemble: kwargs['input'] is a float32 tensor of shape [], but in_dims asks for one entry for each of 3 members along its dimension 0. Use None in in_dims for what all members share.
 ValueError: Ensemble: in_dims has 2 entries, but describes 1. It must mirror the positional arguments, with an int or None for each tensor or container.
@@ -162,7 +169,7 @@ ValueError: Ensemble: cannot add head, which the members do not have. Add it to 
 ValueError: Ensemble: cannot add scale, which the members do not have. Add it to each member first, or to a module that holds the ensemble.
 ValueError: Ensemble: cannot add votes, which the members do not have. Add it to each member first, or to a module that holds the ensemble.
 IndexError: Ensemble: there is no member 3 among 3
-TypeError: Ensemble: an index must be an int, not slice(None, 2, None). For several members, write Ensemble([ensemble[i] for i in chosen]).
+TypeError: Ensemble: an index must be an int, not slice(None, 2, None). To keep several members, pass a list of their numbers to select_.
 ValueError: Ensemble.clip_grad_norm_: max_norm must be a number that is not negative, or a list of those, not -1
 ValueError: Ensemble.clip_grad_norm_: max_norm has 2 values, but there are 3 members. Give a list with a value for each, or one value for all.
 TypeError: Ensemble.optimizer: cls must be a class such as torch.optim.AdamW, not an instance of SGD
@@ -192,12 +199,32 @@ def test_forward_may_not_make_parameters(name):
     assert [p.shape for p in ensemble.parameters()] == [(2, 4, 4), (2, 4)]
 
 
-@pytest.mark.parametrize("chunk_size", [None, 1])
-def test_a_python_number_that_differs_is_not_kept_for_one_member(chunk_size, may_loop):
-    class Noting(models.Layer):
-        def forward(self, x):
-            self.largest = self.linear(x).max().item()
-            return x
+@pytest.mark.parametrize("chunk_size", [None, 2])
+def test_what_a_call_cannot_keep_or_return(chunk_size, may_loop):
+    def in_a_tuple(member, y):
+        member.range = y.min().item(), y.max().item()
 
-    with pytest.raises(RuntimeError, match="largest"):
-        Ensemble([Noting(), Noting()], chunk_size=chunk_size)(torch.ones(4))
+    def by_some(member, y):
+        if y[0] > 0:
+            member.largest = 1.0
+
+    def distribution(member, y):
+        return y, torch.distributions.Normal(y, 1.0)
+
+    def only_an_object(member, y):
+        return types.SimpleNamespace(y=y)
+
+    ensemble = Ensemble([layer() for _ in range(8)], chunk_size=chunk_size)
+    messages = [
+        message_of(ensemble.map(lambda member, use=use: use(member, member(torch.ones(2)))))
+        for use in (in_a_tuple, by_some, distribution, only_an_object)
+    ]
+    assert not hasattr(ensemble, "range") and not hasattr(ensemble, "largest")
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
+RuntimeError: Ensemble: range holds a tuple with a number that differs between the members. Use a list or a dict.
+RuntimeError: Ensemble: only some members assign a number to largest. Give it one in __init__.
+TypeError: Ensemble: each member returns a Normal, and those cannot be stacked. Return its tensors, or use it inside the call, as in ensemble.map(lambda member, x, y: member(x).log_prob(y)).
+TypeError: Ensemble: each member returns a SimpleNamespace, and those cannot be stacked. Return its tensors, or use it inside the call, as in ensemble.map(lambda member, x, y: member(x).log_prob(y)).""",
+    )

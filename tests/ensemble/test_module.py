@@ -1,8 +1,10 @@
 """`Ensemble` against a loop over its members."""
 
 import copy
+import inspect
 import io
 import pickle
+import types
 
 import pytest
 import torch
@@ -28,6 +30,9 @@ KINDS = {
     "an object": models.Annealing,
     "branching": models.Branching,
     "checkpointed": models.Checkpointed,
+    "running numbers": models.Running,
+    "numbers of its own": models.Tempered,
+    "hooks on parameters": models.masked,
     "a layer alone": lambda: nn.BatchNorm1d(4),
     "lstm": lambda: nn.LSTM(4, 3),
     "attention": lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0),
@@ -63,7 +68,15 @@ def test_outputs_gradients_and_state(kind, each_way, no_loop):
 
 @pytest.mark.parametrize("count, chunk_size", [(1, None), (3, 1), (80, 32)])
 @pytest.mark.parametrize(
-    "kind", ["assigned buffers", "plain attributes", "containers", "branching"]
+    "kind",
+    [
+        "assigned buffers",
+        "plain attributes",
+        "containers",
+        "branching",
+        "running numbers",
+        "numbers of its own",
+    ],
 )
 def test_sizes(kind, count, chunk_size, no_loop):
     members = members_of(KINDS[kind], count)
@@ -157,7 +170,17 @@ def saved_and_loaded(value):
 @pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, saved_and_loaded, lambda x: pickle.loads(pickle.dumps(x))]
 )
-@pytest.mark.parametrize("kind", ["tied", "assigned buffers", "plain attributes", "lstm"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "tied",
+        "assigned buffers",
+        "plain attributes",
+        "lstm",
+        "running numbers",
+        "numbers of its own",
+    ],
+)
 def test_copies(kind, duplicate):
     members, x = members_of(KINDS[kind]), rows()
     ensemble = Ensemble(members)
@@ -214,7 +237,7 @@ def test_an_object_with_members_tensors_does_not_depend_on_chunks(each_way):
     class Gaussian(models.Layer):
         def forward(self, x):
             self.posterior = torch.distributions.Normal(self.linear(x), 1.0)
-            return self.posterior.log_prob(x), self.posterior
+            return self.posterior.log_prob(x), types.SimpleNamespace(loc=self.posterior.loc)
 
     members, x = members_of(Gaussian), rows()
     densities, posterior = Ensemble(members)(x)
@@ -283,3 +306,9 @@ def test_large_members_run_a_few_at_a_time(layer, shape, runs):
         member.register_forward_hook(lambda *_: calls.append(None))
     assert_close(Ensemble(members)(x), want)
     assert len(calls) == runs
+
+
+def test_forward_has_the_members_signature():
+    ensemble = Ensemble(members_of(Pair))
+    for each in (ensemble, copy.deepcopy(ensemble), torchext.amp.mixed_precision(ensemble)):
+        assert str(inspect.signature(each.forward)) == "(x, other=None, *, negate=False)"

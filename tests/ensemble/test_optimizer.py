@@ -1,88 +1,21 @@
 """An ensemble's optimizer and clipping, against members that each have their own."""
 
 import copy
+import importlib
 import io
 
 import pytest
 import torch
 from ensemble import models
 from ensemble.models import assert_same_state, members_of, total
+from ensemble.race import BETAS, COMMON, RATES, SWEEPS, Race
 from torch import nn, optim
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchext import Ensemble, _shortcuts, autocast
-
-RATES = [0.1, 0.01, 0.03]
-COMMON = dict(lr=RATES, weight_decay=[0, 0.1, 0.5])
-EPS = dict(COMMON, eps=[1e-8, 1e-3, 1e-1])
-BETAS = dict(EPS, betas=[(0.9, 0.99), (0.3, 0.99), (0.0, 0.5)])
-
-
-class Normalized(optim.Optimizer):
-    """Not elementwise. It keeps state in its group, and replaces its parameters' data."""
-
-    def __init__(self, params, lr):
-        super().__init__(params, {"lr": lr, "travelled": 0.0})
-
-    def step(self, closure=None):
-        (group,) = self.param_groups
-        group["travelled"] += sum(p.grad.norm().item() for p in group["params"])
-        for p in group["params"]:
-            self.state[p].setdefault("past", []).append(p.grad.clone())
-            p.data = p.data - group["lr"] * sum(self.state[p]["past"]) / group["travelled"]
-
-
-# Each with whether its members can step together.
-SWEEPS = {
-    "SGD": (optim.SGD, dict(COMMON, momentum=[0.9, 0.5, 0.1], dampening=[0, 0.1, 0.2]), True),
-    "Nesterov": (optim.SGD, dict(lr=RATES, momentum=[0.9, 0.5, 0.1], nesterov=True), True),
-    "no momentum": (optim.SGD, dict(lr=0.1, momentum=[0, 0.5, 0.9], dampening=0.5), False),
-    "Adam": (optim.Adam, dict(BETAS, amsgrad=True, maximize=True), True),
-    "AdamW": (optim.AdamW, BETAS, True),
-    "shared": (optim.AdamW, dict(lr=0.1, betas=(0.5, 0.9), fused=True), True),
-    "foreach": (optim.AdamW, dict(COMMON, foreach=True), True),
-    "fused": (optim.AdamW, dict(COMMON, fused=True), False),
-    "flags": (optim.Adam, dict(amsgrad=[True, False, False]), False),
-    "Adamax": (optim.Adamax, BETAS, True),
-    "NAdam": (optim.NAdam, EPS, True),
-    "NAdam betas": (optim.NAdam, BETAS, False),
-    "RAdam": (optim.RAdam, EPS, True),
-    "RMSprop": (optim.RMSprop, dict(EPS, alpha=[0.9, 0.5, 0.99], centered=True), True),
-    "RMSprop momentum": (optim.RMSprop, dict(lr=0.01, momentum=[0.9, 0.5, 0.1]), True),
-    "Adagrad": (optim.Adagrad, dict(EPS, lr_decay=[0, 0.1, 1], initial_accumulator_value=1), True),
-    "Adagrad sums": (optim.Adagrad, dict(initial_accumulator_value=[0.1, 1, 2]), False),
-    "Adadelta": (optim.Adadelta, dict(EPS, rho=[0.9, 0.5, 0.1]), True),
-    "ASGD": (optim.ASGD, dict(lr=0.1), True),
-    "Rprop": (optim.Rprop, dict(lr=0.1), True),
-    "Rprop rates": (optim.Rprop, dict(lr=RATES), False),
-    "Adafactor": (optim.Adafactor, dict(lr=0.1), False),
-    "another library's": (Normalized, dict(lr=RATES), False),
-}
-
-
-class Race:
-    """An ensemble, and its members trained one by one."""
-
-    def __init__(self, cls, settings, make=models.mlp, count=3, dtype=torch.float64):
-        self.members = [member.to(dtype) for member in members_of(make, count)]
-        self.ensemble = Ensemble(self.members)
-        self.together = self.ensemble.optimizer(cls, **settings)
-        self.apart = [
-            cls(m.parameters(), **{k: v[i] if type(v) is list else v for k, v in settings.items()})
-            for i, m in enumerate(self.members)
-        ]
-
-    def run(self, steps, schedules=()):
-        for _ in range(steps):
-            x = torch.randn(5, 4).to(next(self.ensemble.parameters()).dtype)
-            for model, each in zip((self.ensemble, *self.members), (self.together, *self.apart)):
-                each.zero_grad()
-                total(model(x)).backward()
-                each.step()
-            for schedule in schedules:
-                schedule.step()
-        assert_same_state(self.ensemble, self.members)
 
 
 @pytest.mark.parametrize("shortcut", ["if_it_pays", "never"])
@@ -139,8 +72,8 @@ SCHEDULES = {
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_schedulers(name, each_way):
     race = Race(optim.AdamW, COMMON)
-    pairs = zip((race.together, *race.apart), (RATES, *RATES))
-    race.run(6, [SCHEDULES[name](optimizer, rate) for optimizer, rate in pairs])
+    race.schedule(SCHEDULES[name])
+    race.run(6)
 
 
 def test_members_part_when_their_settings_do():
@@ -229,11 +162,77 @@ def test_clipping(make, norm_type):
             assert_close(None if ours.grad is None else ours.grad[i], theirs.grad)
 
 
-def test_a_member_that_diverges_spoils_no_other(each_way):
-    members, x = members_of(models.normed), torch.randn(5, 4).double()
-    nn.init.constant_(members[0][0].weight, torch.nan)
-    ensemble = Ensemble(members)
-    total(ensemble(x)).backward()
-    assert ensemble.clip_grad_norm_(1.0).isnan().tolist() == [True, False, False]
-    ensemble.optimizer(optim.AdamW, **COMMON).step()
-    assert all(p[1:].isfinite().all() for p in ensemble.parameters())
+@pytest.mark.parametrize("form", ["one", "vector", "list"])
+@pytest.mark.parametrize("sweep", ["SGD", "AdamW", "foreach", "fused", "Adafactor", "ASGD"])
+def test_a_rate_in_a_tensor_is_read_at_each_step(sweep, form, each_way):
+    cls, settings, _ = SWEEPS[sweep]
+    rates = torch.tensor(0.1 if form == "one" else RATES, dtype=torch.float64)
+    race = Race(cls, settings | {"lr": rates})
+    if form == "list":
+        race.together = race.ensemble.optimizer(cls, **settings | {"lr": list(rates)})
+    for _ in range(3):
+        race.run(1)
+        for optimizer, rate in zip(race.apart, rates.mul_(0.3).expand(3).tolist()):
+            optimizer.param_groups[0]["lr"] = rate
+
+
+def test_a_scheduler_gives_each_its_own_rate_and_leaves_the_tensor_alone():
+    race = Race(optim.AdamW, dict(lr=(rate := torch.tensor(0.5, dtype=torch.float64))))
+    race.schedule(SCHEDULES["one cycle"])
+    race.run(4)
+    assert rate == 0.5
+
+
+@pytest.mark.parametrize("sweep", ["AdamW", "Adafactor"])
+def test_global_hooks_run_once_for_a_step(sweep):
+    race, seen = Race(*SWEEPS[sweep][:2]), []
+    with register_optimizer_step_pre_hook(lambda optimizer, *_: seen.append(optimizer)):
+        race.run(1)
+    assert seen == [race.together, *race.apart]
+
+
+@pytest.fixture
+def capturable_on_the_cpu(monkeypatch):
+    for name in "adam adamax nadam radam rmsprop adadelta".split():  # noqa: SIM905
+        module = importlib.import_module(f"torch.optim.{name}")
+        monkeypatch.setattr(module, "_get_capturable_supported_devices", lambda **_: ["cpu"])
+        # A capturable rule computes its corrections in the dtype of its count.
+        monkeypatch.setattr(module, "_get_scalar_dtype", lambda **_: torch.float64)
+
+
+class HostTraffic(TorchDispatchMode):
+    """What a CUDA graph could not hold, were these tensors on a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op._opname in ("_local_scalar_dense", "lift_fresh", "nonzero", "equal"):
+            self.found.append(op._opname)
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.usefixtures("capturable_on_the_cpu")
+@pytest.mark.parametrize("in_a_tensor", [False, True])
+@pytest.mark.parametrize(
+    "sweep", ["SGD", "Adam", "AdamW", "fused", "Adamax", "NAdam", "RAdam", "RMSprop", "Adadelta"]
+)
+def test_a_whole_step_stays_on_the_device(sweep, in_a_tensor, each_way):
+    cls, settings, _ = SWEEPS[sweep]
+    settings = settings | ({} if sweep == "SGD" else {"capturable": True})
+    if in_a_tensor:
+        settings["lr"] = torch.tensor(RATES, dtype=torch.float64)
+    race, x = Race(cls, settings), torch.randn(5, 4).double()
+    race.run(7)
+    with HostTraffic() as traffic:
+        race.together.zero_grad()
+        total(race.ensemble(x)).backward()
+        race.ensemble.clip_grad_norm_([1.0, 2.0, 3.0])
+        race.together.step()
+    # Members that step apart run torch's own code, which reads a rate that it is given as `alpha`.
+    is_apart = any("members" in state for state in race.together.state.values())
+    assert not traffic.found or (is_apart and in_a_tensor)
+    with HostTraffic() as traffic:
+        torch.tensor([1.0]).item()
+    assert traffic.found == ["lift_fresh", "_local_scalar_dense"]

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_any, tree_leaves, tree_map
 
 from torchext import _errors
 from torchext._compiler import is_compiled, never_compiled, only_inlined
@@ -16,6 +15,7 @@ from torchext._scopes import Scope
 from torchext.amp import tables
 from torchext.amp.policy import Policy
 from torchext.amp.region import Switches, autocast, flip_switches, read_switches
+from torchext.transforms.value import trees
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -75,7 +75,9 @@ class _MixedForward:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self._forward)
+        # The class's may be a descriptor that depends on the module, as an ensemble's is.
+        own = inspect.getattr_static(type(self.module), "forward").__get__(self.module)
+        return inspect.signature(self.replaced or own)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         device = _device_type(self.module, (args, kwargs))
@@ -88,7 +90,7 @@ def _device_type(module: nn.Module, inputs: Any) -> str:
     tensor = next(chain(module.parameters(), module.buffers()), None)
     if tensor is None or tensor.is_meta:
         # Weights that are offloaded are on the meta device until they are used.
-        tensor = next((x for x in tree_leaves(inputs) if isinstance(x, Tensor)), None)
+        tensor = next(iter(trees.tensors_in(inputs)), None)
     device = "cpu" if tensor is None or tensor.is_meta else tensor.device.type
     if device not in tables.DEFAULTS:
         raise RuntimeError(
@@ -99,13 +101,13 @@ def _device_type(module: nn.Module, inputs: Any) -> str:
 
 
 def _widened(tree: Any, devices: Container[str]) -> Any:
-    def is_low(x: Any) -> bool:
-        return isinstance(x, Tensor) and x.dtype in _LOW and x.device.type in devices
+    def is_low(x: Tensor) -> bool:
+        return x.dtype in _LOW and x.device.type in devices
 
     # Mapping copies containers, and the module may mean to fill one.
-    if not tree_any(is_low, tree):
+    if not any(is_low(x) for x in trees.tensors_in(tree)):
         return tree
-    return tree_map(lambda x: x.float() if is_low(x) else x, tree)
+    return trees.map_tensors(lambda x: x.float() if is_low(x) else x, tree)
 
 
 def keep_float32(module: M) -> M:

@@ -1,35 +1,53 @@
-"""One call of an ensemble: lends each member its tensors, and keeps what `forward` assigns."""
+"""One call of an ensemble: lends each member its tensors, and keeps what it assigns."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils._named_member_accessor import _MISSING
 
+from torchext import _errors
 from torchext._native import C
-from torchext.ensemble import state
-from torchext.transforms.value import trees
+from torchext.ensemble import scalars, state
+from torchext.ensemble.holders import MISSING
+from torchext.ensemble.loans import ScalarLoans
+from torchext.ensemble.parts import Part, Start
+from torchext.ensemble.usage import Reaches, Usage
+from torchext.transforms.rejoining.run import new
+from torchext.transforms.value import swaps, trees
+from torchext.transforms.value.swaps import Slot
 
 
 class Call:
-    """`attributes` are the names of the plain attributes that `state.is_variable` accepted."""
-
-    def __init__(self, stacked: nn.Module, size: int, attributes: set[str]) -> None:
+    def __init__(
+        self,
+        stacked: nn.Module,
+        size: int,
+        attributes: set[str],
+        has_scalars: bool,
+        usage: Usage,
+        shared_inputs: list[Any],
+    ) -> None:
+        """`attributes` are the names of the plain attributes that `state.is_variable` accepted."""
         self.module = stacked
         self.size = size
         self.attributes = attributes
         self.modules = dict(stacked.named_modules())
+        self.scalars = ScalarLoans(
+            scalars.slots(self.modules.values()) if has_scalars else [], size
+        )
+        self._shared_inputs = shared_inputs
+        self._frame = C.current_frame()
         self._tables: list[dict[str, Any]] = [
             table
             for m in self.modules.values()
             for table in (m._parameters, m._modules, m._buffers, vars(m))
         ]
         self._before = list(map(dict.copy, self._tables))
-        self._parameters: dict[str, Any] = {}
-        self._variables: dict[str, Any] = {}
+        self._parameters: dict[str, Slot] = {}
+        self._variables: dict[str, Slot] = {}
         for prefix, module in self.modules.items():
             for table, found in (
                 (module._parameters, self._parameters),
@@ -37,21 +55,25 @@ class Call:
             ):
                 for key, tensor in table.items():
                     if tensor is not None:
-                        found[state.joined(prefix, key)] = tensor
+                        found[state.joined(prefix, key)] = table, key, tensor
         for name in sorted(attributes):
             prefix, _, key = name.rpartition(".")
-            if prefix in self.modules and key in vars(self.modules[prefix]):
-                self._variables[name] = vars(self.modules[prefix])[key]
-        # What is mapped. The first entry gives vmap the size, should a member have no tensors.
-        self.tensors: dict[str, Tensor] = {"": torch.empty(size, 0)}
+            if prefix in self.modules and key in (table := vars(self.modules[prefix])):
+                self._variables[name] = table, key, table[key]
+        # What is mapped. The first entry has the members' numbers.
+        self.tensors: dict[str, Tensor] = {"": torch.arange(size, device="cpu")}
+        # What is not: the one row of each shared parameter.
+        self._weights: dict[str, Tensor] = {}
         self._labels: dict[int, str] = {}
-        for name, value in (self._parameters | self._variables).items():
+        for name, (*_, value) in (self._parameters | self._variables).items():
             if isinstance(value, Tensor):
                 self._map(name, value)
             else:
                 for i, tensor in enumerate(trees.tensors_in(value)):
                     self._map(f"{name}[{i}]", tensor)
-        self._has_run = False
+        self._reaches = Reaches(usage, self.tensors, self._parameters.keys())
+        self._part: Part | None = None
+        self._start: Start | None = None
         self._assigned: set[str] = set()
         self._aliases: dict[str, list[str | None]] = {}
         self._new_buffers: set[str] = set()
@@ -59,13 +81,19 @@ class Call:
 
     def _map(self, label: str, tensor: Tensor) -> None:
         # Tied names must get the same wrapper.
-        if self._labels.setdefault(id(tensor), label) is label:
+        if self._labels.setdefault(id(tensor), label) is not label:
+            return
+        if tensor.requires_grad:
+            state.unshare(tensor)
+        if state.is_shared(tensor):
+            self._weights[label] = tensor[0]
+        else:
             self.tensors[label] = tensor
 
-    def _own(self, value: Any, own: dict[str, Tensor]) -> Any:
+    def _lent(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return own[self._labels[id(value)]]
-        return trees.map_tensors(lambda x: own[self._labels[id(x)]], value)
+            return self._own[self._labels[id(value)]]
+        return trees.map_tensors(self._lent, value)
 
     def _place(self, name: str) -> tuple[dict[str, Any], str]:
         prefix, _, key = name.rpartition(".")
@@ -73,41 +101,68 @@ class Call:
         is_buffer = key in module._buffers or name in self._new_buffers
         return module._buffers if is_buffer else vars(module), key
 
-    def begin(self, own: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Starts a run. Returns the tensors to swap in, and the containers that it has set."""
-        if self._has_run:
+    # ---- One run, of all the members or of a part
+
+    def begin(self, own: dict[str, Tensor], args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+        """Returns the arguments for this run, and what to give to `swaps.end`."""
+        if self._part:
             self.restore()
-        self._has_run = True
-        given, containers = {}, {}
-        for name, value in (self._parameters | self._variables).items():
-            if isinstance(value, Tensor):
-                given[name] = own[self._labels[id(value)]]
-            else:
-                table, key = self._place(name)
-                table[key] = containers[name] = self._own(value, own)
-        return given, containers
+        self._part, self._own = Part(own[""], self.size, self._frame), own | self._weights
+        if not self._part.is_whole:
+            args, kwargs = C.run_in_frame(self._frame, self._rewind, (args, kwargs))
+        self._inputs = args, kwargs
+        numbers = self.scalars.lend(self._part)
+        given = {}
+        for name, (table, key, value) in (self._parameters | self._variables).items():
+            table[key] = given[name] = self._lent(value)
+            if not isinstance(value, Tensor):
+                # Converted code takes an older list for a log, which gets every member's entries.
+                for container in state.containers_in(given[name]):
+                    new(container)
+        return args, kwargs, swaps.begin(self.module, given, False, numbers)
 
-    def end(self, own: dict[str, Tensor], after: dict[str, Any], output: Any) -> Any:
+    def _rewind(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if self._start:
+            return self._start.rewind(args, kwargs)
+        objects = [
+            value
+            for prefix, module in self.modules.items()
+            for key, value in state.attributes(module).items()
+            if state.joined(prefix, key) not in self.attributes
+        ]
+        self._start = Start(self._shared_inputs, objects, self._weights.values())
+        return args, kwargs
+
+    def end(self, get_output: Callable[[], Any]) -> Any:
         """What the run returns: the output, and the values that `keep` needs stacked."""
-        for name, tensor in self._parameters.items():
-            if after[name] is not own[self._labels[id(tensor)]]:
+        assert self._part
+        output, part = get_output(), self._part
+        _check_can_be_stacked(output)
+        now, assigned = {}, {}
+        for name, (table, key, tensor) in self._parameters.items():
+            if table.get(key) is not self._lent(tensor):
                 raise _changed_structure(name)
-        assigned = self._changes()
-        now, whole = {}, self._has_every_member(own[""])
-        for name, value in self._variables.items():
-            now[name] = after[name] if name in after else assigned.pop(name, value)
-            if not _identical(now[name], self._own(value, own)):
+            table[key] = tensor
+        for name, (table, key, value) in self._variables.items():
+            now[name], table[key] = table.get(key, MISSING), value
+            if not _identical(now[name], self._lent(value)):
                 assigned[name] = now[name]
+        self.scalars.take_back(part)
+        assigned |= self._changes(part)
+        for holder, key, old in self._start.changed_attributes() if self._start else ():
+            self.scalars.note_assignment(part, holder, key, old)
+        self.restore()
         self._assigned.update(assigned)
-        self._note_aliases(own, now | assigned if assigned or not whole else {})
-        if whole:
-            return output, assigned
+        self._note_aliases(now | assigned if assigned or not part.is_whole else {})
         # Other runs may assign others, and all must return the same names.
-        return self._with_first_objects((output, dict(sorted((now | assigned).items()))))
+        kept = assigned if part.is_whole else dict(sorted((now | assigned).items()))
+        result = output, {k: self.scalars.taken_out(part, k, value) for k, value in kept.items()}
+        self._reaches.note(part, result, self._own, self._inputs)
+        return result if part.is_whole else self._with_first_objects(result)
 
-    def _note_aliases(self, own: dict[str, Tensor], values: dict[str, Any]) -> None:
+    def _note_aliases(self, values: dict[str, Any]) -> None:
         """vmap returns a copy of an input, and the copy of a parameter would not be trained."""
-        labels = {id(tensor): label for label, tensor in own.items()} if values else {}
+        labels = {id(tensor): label for label, tensor in self._own.items()} if values else {}
         for name, value in values.items():
             found = [labels.get(id(x)) for x in trees.tensors_in(value)]
             earlier = self._aliases.get(name, found)
@@ -124,12 +179,6 @@ class Call:
             leaves[i] = self._objects.setdefault(i, leaves[i])
         return trees.unflatten(structure, leaves) if places else result
 
-    def _has_every_member(self, roster: Tensor) -> bool:
-        if torch.compiler.is_compiling():
-            return False
-        level = C.level_of(roster)
-        return isinstance(level, C.VmapLevel) and level.batch_size == self.size
-
     def _is_unchanged(self) -> bool:
         now, before = (
             chain.from_iterable(map(dict.values, x)) for x in (self._tables, self._before)
@@ -137,44 +186,57 @@ class Call:
         same_sizes = list(map(len, self._tables)) == list(map(len, self._before))
         return same_sizes and all(map(is_, now, before))
 
-    def _changes(self) -> dict[str, Any]:
-        """Apart from those to the tensors that `functional_call` has put back."""
+    def _changes(self, part: Part) -> dict[str, Any]:
+        """Apart from those to what was lent, and has been put back."""
         found: dict[str, Any] = {}
         if self._is_unchanged():
             return found
         owners = (owner for owner in self.modules.items() for _ in range(4))
         for (prefix, module), table, before in zip(owners, self._tables, self._before):
             for key in before | table:
-                value = table.get(key, _MISSING)
-                if value is not before.get(key, _MISSING) and not state.is_cache(module, key):
-                    if table is module._parameters or table is module._modules:
-                        raise _changed_structure(state.joined(prefix, key))
-                    found[state.joined(prefix, key)] = value
-                    if table is module._buffers:
-                        self._new_buffers.add(state.joined(prefix, key))
+                value, old = table.get(key, MISSING), before.get(key, MISSING)
+                if value is old or state.is_cache(module, key):
+                    continue
+                if table is module._parameters or table is module._modules:
+                    raise _changed_structure(state.joined(prefix, key))
+                if table is module._buffers:
+                    self._new_buffers.add(state.joined(prefix, key))
+                elif self.scalars.note_assignment(part, table, key, old):
+                    continue
+                found[state.joined(prefix, key)] = value
         return found
 
     def restore(self) -> None:
         """Takes back all that a run has put in the modules."""
+        self.scalars.restore()
         if not self._is_unchanged():
             for table, before in zip(self._tables, self._before):
-                table.clear()
+                # Not cleared, since another thread may be about to call the ensemble.
+                for key in table.keys() - before.keys():
+                    del table[key]
                 table.update(before)
 
-    def keep(self, returned: dict[str, Any]) -> None:
-        for name, value in returned.items():
-            if name in self._assigned:
-                table, key = self._place(name)
-                if value is _MISSING:
-                    table.pop(key, None)
-                    continue
-                table[key] = self._with_aliases(value, iter(self._aliases[name]))
-                # Of a module's tables, only that of its attributes has this key.
-                if "training" in table and state.is_variable(value):
-                    self.attributes.add(name)
+    # ---- After the last run
+
+    def keep(self, result: tuple[Any, dict[str, Any]]) -> None:
+        self._reaches.watch(result)
+        if self._start:
+            self._start.finish()
+        returned = {k: value for k, value in result[1].items() if k in self._assigned}
+        for name, value in self.scalars.put_back(returned).items():
+            table, key = self._place(name)
+            if value is MISSING:
+                table.pop(key, None)
+                continue
+            table[key] = self._with_aliases(value, iter(self._aliases[name]))
+            # Of a module's tables, only that of its attributes has this key.
+            if "training" in table and state.is_variable(value):
+                self.attributes.add(name)
 
     def _with_aliases(self, value: Any, labels: Iterator[str | None]) -> Any:
-        return trees.map_tensors(lambda x: self.tensors[at] if (at := next(labels)) else x, value)
+        slots = (self._parameters | self._variables).values()
+        held = {self._labels[id(x)]: x for *_, each in slots for x in trees.tensors_in(each)}
+        return trees.map_tensors(lambda x: held[at] if (at := next(labels)) else x, value)
 
 
 def _hides_rows(value: Any, depth: int = 3) -> bool:
@@ -185,6 +247,22 @@ def _hides_rows(value: Any, depth: int = 3) -> bool:
     if not depth or type(fields) is not dict:
         return False
     return any(_hides_rows(leaf, depth - 1) for leaf in trees.flatten(fields)[0])
+
+
+def _check_can_be_stacked(output: Any) -> None:
+    """An object beside tensors may be one that the caller ignores, such as a key-value cache."""
+    leaves = trees.flatten(output)[0]
+    objects = [x for x in leaves if not isinstance(x, Tensor)]
+    for each in objects:
+        is_wanted = len(objects) == len(leaves) or isinstance(
+            each, torch.distributions.Distribution
+        )
+        if is_wanted and _hides_rows(each):
+            raise _errors.TypeError(
+                f"Ensemble: each member returns a {type(each).__name__}, and those cannot be "
+                "stacked. Return its tensors, or use it inside the call, as in "
+                "ensemble.map(lambda member, x, y: member(x).log_prob(y))."
+            )
 
 
 def _identical(a: Any, b: Any) -> bool:

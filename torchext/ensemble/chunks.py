@@ -37,9 +37,10 @@ def choose(call: Call, inputs: Any, dims: Any) -> int | None:
         count = count if weights * min(count, _PASSES_OVER_WEIGHTS) <= 2 * largest else 1
     if not C.takes(C.Shortcut.member_chunks, count > 1):
         return None
-    return (
-        None if state.may_hide_state(call.modules, call.attributes) else -(-size // max(count, 2))
-    )
+    stateless = all(map(state.is_stateless, trees.flatten(inputs)[0]))
+    if not stateless or state.may_hide_state(call.modules, call.attributes):
+        return None
+    return -(-size // max(count, 2))
 
 
 def _largest_activation(modules: Collection[nn.Module], size: int, inputs: Any, dims: Any) -> int:

@@ -14,11 +14,11 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils.hooks import RemovableHandle
 
 from torchext import _errors
-from torchext.ensemble import state
-from torchext.transforms.value import trees
+from torchext.ensemble import holders, hooks, scalars, state
+from torchext.transforms.value import swaps, trees
 from torchext.transforms.value.base import describe, overlapping
 
-_HOOKS = sorted(field for field in state.MODULE_FIELDS if "hooks" in field)
+HOOKS = sorted(field for field in holders.MODULE_FIELDS if "hooks" in field)
 _TENSOR_FACTS = ("shape", "dtype", "device", "layout", "requires_grad")
 _ATOMS = (int, float, complex, str, bytes, set, frozenset, torch.dtype, torch.device)
 
@@ -34,22 +34,37 @@ def checked(members: Any) -> list[nn.Module]:
     members = list(members)
     if not members:
         raise _errors.ValueError("Ensemble: members is empty. Pass at least one module.")
-    for i, member in enumerate(members):
-        if not isinstance(member, nn.Module):
-            raise _errors.TypeError(
-                f"Ensemble: members[{i}] must be a torch.nn.Module, but is {describe(member)}"
-            )
-        for problem in _obstacles(member, f"members[{i}]"):
-            raise _errors.ValueError(f"Ensemble: {problem}")
     # The first is compared too, since that also finds what refers back to it.
     for i, member in enumerate(members):
-        for name, found, wanted in _Comparison(members[0], member).differences():
-            raise _errors.ValueError(
-                f"Ensemble: {_path(f'members[{i}]', name)} {found}, but "
-                f"{_path('members[0]', name)} {wanted}. Members may differ only in the values of "
-                "their tensors. To vary a number, keep it in a buffer."
-            )
+        check_usable(member, f"members[{i}]")
+        check_alike(members[0], member, ("members[0]", f"members[{i}]"))
     return members
+
+
+def check_usable(member: Any, name: str) -> None:
+    if not isinstance(member, nn.Module):
+        raise _errors.TypeError(
+            f"Ensemble: {name} must be a torch.nn.Module, but is {describe(member)}"
+        )
+    for problem in _obstacles(member, name):
+        raise _errors.ValueError(f"Ensemble: {problem}")
+
+
+def check_alike(first: nn.Module, other: nn.Module, names: tuple[str, str]) -> None:
+    with swaps.filled(scalars.differences(first, other)):
+        difference = next(_Comparison(first, other, names[0]).differences(), None)
+    if difference:
+        name, found, wanted = difference
+        raise _errors.ValueError(
+            f"Ensemble: {_path(names[1], name)} {found}, but {_path(names[0], name)} {wanted}. "
+            "Members may differ only in the values of their tensors, and in ints and floats "
+            "outside tuples."
+        )
+
+
+def are_equal(a: Any, b: Any) -> bool:
+    """For attributes that hold no part of a member."""
+    return a is b or _Comparison(nn.Module(), nn.Module()).are_equal(a, b)
 
 
 def variables(member: nn.Module) -> set[str]:
@@ -59,7 +74,7 @@ def variables(member: nn.Module) -> set[str]:
     found = set()
     for prefix, module in member.named_modules():
         for key, value in state.attributes(module).items():
-            name, inner = state.joined(prefix, key), list(map(id, _containers_in(value)))
+            name, inner = state.joined(prefix, key), list(map(id, state.containers_in(value)))
             shared = any(walk.visits[x] > 1 for x in inner)
             if walk.captured.intersection(inner) or (shared and trees.tensors_in(value)):
                 raise _errors.ValueError(
@@ -70,14 +85,6 @@ def variables(member: nn.Module) -> set[str]:
             if not shared and state.is_variable(value):
                 found.add(name)
     return found
-
-
-def _containers_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, state.MUTABLE):
-        yield value
-    if isinstance(value, (*state.MUTABLE, tuple)):
-        for child in value.values() if isinstance(value, dict) else value:
-            yield from _containers_in(child)
 
 
 def _path(root: str, name: str) -> str:
@@ -93,8 +100,15 @@ def _obstacles(member: nn.Module, root: str) -> Iterator[str]:
                 f"{_path(root, name)} is a {type(module).__name__}. Pass plain modules, and wrap "
                 "or compile the ensemble."
             )
+    if scalars.slots(member.modules()):
+        yield (
+            f"{root} holds an ensemble whose members differ in a number. Keep that in a buffer, or "
+            "make one ensemble of all the members."
+        )
     tensors = state.named_tensors(member)
     for name, tensor in tensors.items():
+        if own_hooks := hooks.of(tensor):
+            _Comparison(member, member, root).check_refers_to_no_part(name, own_hooks)
         if is_lazy(tensor):
             yield f"{_path(root, name)} is not initialized yet. Call each member once first."
         if state.is_sharded(tensor):
@@ -119,7 +133,8 @@ def _obstacles(member: nn.Module, root: str) -> Iterator[str]:
 
 
 class _Comparison:
-    def __init__(self, first: nn.Module, other: nn.Module) -> None:
+    def __init__(self, first: nn.Module, other: nn.Module, root: str = "members[0]") -> None:
+        self._root = root
         self._modules = [dict(x.named_modules(remove_duplicate=False)) for x in (first, other)]
         self._tensors = [state.named_tensors(x) for x in (first, other)]
         # By the id of a part of the first member, the other's part of that name.
@@ -147,6 +162,14 @@ class _Comparison:
         for name in dict.fromkeys(_ties(firsts, firsts).values()):
             yield from self._differences_of_settings(name, firsts[name], others[name])
 
+    def are_equal(self, a: Any, b: Any) -> bool:
+        return self._same(a, b)
+
+    def check_refers_to_no_part(self, name: str, value: Any) -> None:
+        self._name = name
+        self._parts = {id(module): module for module in self._modules[0].values()}
+        self._same(value, value, copied=False)
+
     def _differences_of_settings(
         self, name: str, first: nn.Module, other: nn.Module
     ) -> Iterator[tuple[str, str, str]]:
@@ -156,7 +179,7 @@ class _Comparison:
             modes = [f"is in {'train' if x.training else 'eval'} mode" for x in (other, first)]
             yield name, modes[0], modes[1]
         self._name = name
-        for field in _HOOKS:
+        for field in HOOKS:
             hooks = [list(vars(x)[field].values()) for x in (first, other)]
             if not self._same(hooks[0], hooks[1]):
                 kind = field.strip("_").replace("_", " ")
@@ -174,7 +197,7 @@ class _Comparison:
     def _same_attribute(self, a: Any, b: Any) -> bool:
         if not trees.tensors_in(a):
             return self._same(a, b)
-        self.visits.update(map(id, _containers_in(a)))
+        self.visits.update(map(id, state.containers_in(a)))
         (ours, structure), (theirs, their_structure) = trees.flatten(a), trees.flatten(b)
         return structure == their_structure and all(
             isinstance(x, Tensor) or self._same(x, y) for x, y in zip(ours, theirs)
@@ -184,7 +207,7 @@ class _Comparison:
         """`copied` is False inside a function, which a copy of the member would share."""
         if id(a) in self._own_tensors or (id(a) in self._parts and not copied):
             raise _errors.ValueError(
-                f"Ensemble: {_path('members[0]', self._name)} holds a function or an object that "
+                f"Ensemble: {_path(self._root, self._name)} holds a function or an object that "
                 "refers to the member's own tensors, so every member would use the first one's. "
                 "Use a method or a submodule, which reads them from self."
             )

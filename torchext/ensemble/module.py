@@ -1,28 +1,68 @@
 """The module."""
 
 import contextlib
-import operator
+import copy
+import inspect
+import types
+import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.optim.lr_scheduler import LRScheduler
 
 from torchext import _errors
 from torchext._compiler import is_compiled, never_compiled, only_inlined
-from torchext._scopes import check_choice
-from torchext.ensemble import chunks, likeness, state
+from torchext._scopes import check_callable, check_choice
+from torchext.ensemble import (
+    chunks,
+    each_member,
+    editing,
+    hooks,
+    inputs,
+    likeness,
+    scalars,
+    scheduling,
+    sharing,
+    state,
+)
 from torchext.ensemble.call import Call
 from torchext.ensemble.optimizer import EnsembleOptimizer
-from torchext.ensemble.per_member import beside, spread
-from torchext.ensemble.running import run_member
+from torchext.ensemble.per_member import spread, vector
+from torchext.ensemble.roster import ForEachMember, Roster
+from torchext.ensemble.running import call_member, run_member
+from torchext.ensemble.scaling import member_norms
 from torchext.transforms.modules import functional_call
-from torchext.transforms.value import trees
-from torchext.transforms.value.base import check_chunk_size, describe
+from torchext.transforms.rejoining.entry import call_converted
+from torchext.transforms.value.base import check_chunk_size
 from torchext.transforms.vmap import RANDOMNESS, Randomness, vmap
 
 _SHARED_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 _STATE_DICT_HOOKS = ("_state_dict_pre_hooks", "_state_dict_hooks", "_load_state_dict_post_hooks")
+
+
+class _WithMembersSignature:
+    """A method that shows the signature of the members' own, from which trainers pick columns."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    @only_inlined
+    def __get__(self, ensemble: Any, owner: type | None = None) -> Any:
+        if ensemble is None:
+            return self._method
+        shown = self._method if is_dynamo_compiling() else ensemble._roster.forward
+        return shown.__get__(ensemble)
+
+
+def _with_signature(method: Any, shown: inspect.Signature) -> Callable[..., Any]:
+    twin: Any = types.FunctionType(method.__code__, method.__globals__)
+    first = inspect.Parameter("__ensemble", inspect.Parameter.POSITIONAL_ONLY)
+    twin.__signature__ = shown.replace(parameters=[first, *shown.parameters.values()])
+    return twin
 
 
 class Ensemble(nn.Module):
@@ -32,12 +72,16 @@ class Ensemble(nn.Module):
     tensor is the stack of copies of the members' own.
 
     Args:
-        members: Modules that differ only in the values of their tensors. They are left alone.
+        members: Modules that differ only in their tensors' values and in numbers. They are copied.
         in_dims: None gives all members the same inputs. An int gives each its own, along that
             dimension of every tensor. A tuple has an entry for each positional argument.
         randomness: Whether members draw `"different"` random numbers or the `"same"`, or raise.
         chunk_size: Run at most this many members at a time. By default it is chosen by shape.
+        share_frozen: Hold each frozen parameter that is equal in all members only once.
     """
+
+    _has_scalars = False
+    _has_selected = False
 
     def __init__(
         self,
@@ -46,17 +90,20 @@ class Ensemble(nn.Module):
         *,
         randomness: Randomness = "different",
         chunk_size: int | None = None,
+        share_frozen: bool = False,
     ) -> None:
         super().__init__()
         check_choice("Ensemble", "randomness", randomness, RANDOMNESS)
         check_chunk_size("Ensemble", chunk_size)
-        if not (in_dims is None or type(in_dims) is int or isinstance(in_dims, tuple | list)):
-            raise _errors.ValueError(
-                "Ensemble: in_dims must be None, an int, or a tuple with an entry for each "
-                f"positional argument, not {in_dims!r}"
-            )
+        inputs.check_in_dims("Ensemble", in_dims)
+        if type(share_frozen) is not bool:
+            raise _errors.TypeError(f"Ensemble: share_frozen must be a bool, not {share_frozen!r}")
         members = likeness.checked(members)
-        stacked = state.stacked_copy(members)
+        columns = state.columns(members)
+        stacks = {name: state.stack(each, share_frozen) for name, each in columns.items()}
+        stacked = copy.deepcopy(members[0], {id(columns[k][0]): x for k, x in stacks.items()})
+        scalars.take(stacked, len(members), dict(enumerate(members)))
+        self._roster = Roster()
         self._size = len(members)
         self._in_dims = in_dims
         self._randomness = randomness
@@ -70,72 +117,167 @@ class Ensemble(nn.Module):
             vars(self)[name].update(vars(stacked)[name])
         self._stacked: nn.Module
         vars(self)["_stacked"] = stacked
+        self._note_changes()
+        for name, each in columns.items():
+            hooks.give_members(stacks[name], list(map(hooks.of, each)), name, self._roster.usage)
 
+    def _note_changes(self) -> None:
+        self._roster.ensemble = weakref.ref(self)
+        shown = inspect.signature(self._stacked.forward)
+        self._roster.forward = _with_signature(Ensemble.forward, shown)
+        self._has_scalars = bool(scalars.slots(self._stacked.modules()))
+        ForEachMember.install(self._stacked, self._roster)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_roster": Roster()} | state)
+        self._note_changes()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        with self._roster.lock:
+            sharing.prepare_copies(self._stacked, memo)
+            twin = memo[id(self)] = object.__new__(type(self))
+            twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    # ---- Calling
+
+    @_WithMembersSignature
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(args, kwargs)
 
+    def map(self, func: Callable[..., Any], in_dims: Any = None) -> Callable[..., Any]:
+        """A function that calls `func(member, *args, **kwargs)` for each member, and stacks.
+
+        Args:
+            func: A function of a member, or a method of the members' class.
+            in_dims: As the ensemble's own, which applies only to `forward`.
+        """
+        check_callable("Ensemble.map", func, "ensemble.map(Model.method)(x)")
+        if isinstance(getattr(func, "__self__", None), nn.Module):
+            raise _errors.TypeError(
+                "Ensemble.map: func is bound to one module. Pass the method of the class, as in "
+                f"ensemble.map({type(func.__self__).__name__}.{func.__name__})."  # type: ignore[attr-defined]
+            )
+        inputs.check_in_dims("Ensemble.map", in_dims)
+        return lambda *args, **kwargs: self._run_eagerly(func, in_dims, args, kwargs)
+
     @only_inlined
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not is_compiled() or self._attributes:
-            return self._run_eagerly(args, kwargs)
+        if not is_compiled() or self._attributes or self._has_scalars:
+            return self._run_eagerly(call_member, self._in_dims, args, kwargs)
         # A member that assigns anything breaks the graph, and this call then runs eagerly.
         tensors = dict(self._stacked.named_parameters()) | dict(self._stacked.named_buffers())
-        in_dims = None, 0, *self._dims_of(args, kwargs)
+        own = {
+            k: 0 if x.requires_grad or not state.is_shared(x) else None for k, x in tensors.items()
+        }
+        if 0 in own.values():
+            tensors = {k: x[0] if own[k] is None else x for k, x in tensors.items()}
+        in_dims = (
+            None,
+            own if 0 in own.values() else 0,
+            *inputs.dims_of(self._in_dims, self._size, args, kwargs),
+        )
         mapped = vmap(functional_call, in_dims, 0, self._randomness, chunk_size=self._chunk_size)
         return mapped(self._stacked, tensors, args, kwargs)
 
     @never_compiled
-    def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        dims = self._dims_of(args, kwargs)
-        call = Call(self._stacked, self._size, self._attributes)
-        chunk_size = self._chunk_size or chunks.choose(call, (args, kwargs), dims)
-        mapped = vmap(run_member, (None, 0, *dims), 0, self._randomness, chunk_size=chunk_size)
-        try:
-            output, assigned = mapped(call, call.tensors, args, kwargs)
-        finally:
-            call.restore()
-        call.keep(assigned)
-        return output
-
-    def _dims_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """vmap's `in_dims` for the two. Only tensors are mapped, so that flags can be passed."""
-        given = self._in_dims
-        if given is None:
-            return None, None
-        found = []
-        named_dim = given if type(given) is int else None
-        for root, tree, wanted in (("args", args, given), ("kwargs", kwargs, named_dim)):
+    def _run_eagerly(
+        self, func: Callable[..., Any], in_dims: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if self._has_selected:
+            editing.check_wrapper_is_current()
+        with self._roster.lending():
+            dims = inputs.dims_of(in_dims, self._size, args, kwargs)
+            call = Call(
+                self._stacked,
+                self._size,
+                self._attributes,
+                self._has_scalars,
+                self._roster.usage,
+                inputs.shared((args, kwargs), dims),
+            )
+            chunk_size = self._chunk_size or chunks.choose(call, (args, kwargs), dims)
+            # Only converted code takes a number that differs for a number.
+            run = partial(call_converted, run_member) if call.scalars.differ else run_member
+            mapped = vmap(run, (None, None, 0, *dims), 0, self._randomness, chunk_size=chunk_size)
             try:
-                leaves, dims, structure = trees.flatten_beside(tree, wanted)
-            except trees.Mismatch as error:
-                raise _errors.ValueError(
-                    f"Ensemble: in_dims{error.path} {error}. It must mirror the positional "
-                    "arguments, with an int or None for each tensor or container."
-                ) from None
-            dims = [dim if isinstance(x, Tensor) else None for x, dim in zip(leaves, dims)]
-            for i, (x, dim) in enumerate(zip(leaves, dims)):
-                if dim is not None and not (-x.dim() <= dim < x.dim() and x.size(dim) == len(self)):
-                    raise _errors.ValueError(
-                        f"Ensemble: {trees.paths(structure, root)[i]} is {describe(x)}, but "
-                        f"in_dims asks for one entry for each of {len(self)} members along its "
-                        f"dimension {dim}. Use None in in_dims for what all members share."
-                    )
-            found.append(trees.unflatten(structure, dims))
-        return found[0], found[1]
+                result = mapped(call, func, call.tensors, args, kwargs)
+            finally:
+                call.restore()
+            call.keep(result)
+            if call.scalars.differ != self._has_scalars:
+                self._has_scalars = call.scalars.differ
+        return result[0]
+
+    # ---- The members
 
     def __len__(self) -> int:
         return self._size
 
     def __getitem__(self, index: int) -> nn.Module:
         """A copy of that member, of its own class. Changing it does not change the ensemble."""
-        if not hasattr(index, "__index__"):
-            raise _errors.TypeError(
-                f"Ensemble: an index must be an int, not {index!r}. For several members, write "
-                "Ensemble([ensemble[i] for i in chosen])."
-            )
-        if not -self._size <= (number := operator.index(index)) < self._size:
-            raise IndexError(f"Ensemble: there is no member {number} among {self._size}")
-        return state.member_copy(self._stacked, number, self._attributes)
+
+        def copy_row(stack: Tensor) -> Tensor:
+            row = state.of_kind(stack, state.row_of(stack, number).clone())
+            hooks.give(row, hooks.of_members(stack)[number])
+            return row
+
+        with self._roster.lock:
+            number = editing.member_number("Ensemble", index, self._size)
+            return state.member_of(self._stacked, number, self._attributes, copy_row)
+
+    def __setitem__(self, index: int, module: nn.Module) -> None:
+        """That member takes the values of `module`, and starts afresh in the optimizers."""
+        with self._roster.lock:
+            number = editing.member_number("Ensemble", index, self._size)
+            usage = self._roster.usage
+            editing.replace(self._stacked, self._size, self._attributes, number, module, usage)
+            self._note_changes()
+            for optimizer in self._optimizers():
+                optimizer.restart(number)
+
+    def select_(self, indices: Iterable[int], *schedulers: LRScheduler) -> Self:
+        """The members become these, in this order. A repeat is a copy.
+
+        They keep their gradients, and their settings and state in every optimizer that
+        `optimizer` has made. The parameters are new tensors.
+
+        Args:
+            indices: Numbers of members, in a list or a vector.
+            schedulers: All those of the optimizers.
+        """
+        with self._roster.lock:
+            chosen = editing.member_numbers(indices, self._size)
+            optimizers, usage = self._optimizers(), self._roster.usage
+            slots = scheduling.selected(schedulers, optimizers, chosen)
+            new = editing.selected(self._stacked, self._attributes, chosen, usage)
+            completions = [optimizer.select(chosen, new) for optimizer in optimizers]
+            # Nothing has changed yet, and nothing fails from here on.
+            editing.complete_selection(self._stacked, chosen, new)
+            usage.select(chosen)
+            for complete in completions:
+                complete()
+            for holder, key, value in slots:
+                holder[key] = value
+            self._size, self._has_selected = len(chosen), True
+        return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        """Calls `fn` on every module of each member in turn, as `member.apply(fn)` would."""
+        self._stacked.apply(fn)
+        return self
+
+    def _for_each_member(self, module: nn.Module, func: Callable[[nn.Module], Any]) -> None:
+        names = [name for name, each in self._stacked.named_modules() if each is module]
+        if not names:
+            raise RuntimeError("Ensemble: this stacked module is no longer part of its ensemble")
+        prefix, usage = names[0] and f"{names[0]}.", self._roster.usage
+        with self._roster.lending():
+            each_member.call(module, prefix, self._size, self._attributes, usage, func)
+        vars(self)["training"] = self._stacked.training
+        self._note_changes()
+
+    # ---- Training
 
     def optimizer(self, cls: type[torch.optim.Optimizer], **settings: Any) -> torch.optim.Optimizer:
         """An optimizer that trains each member as `cls(member.parameters(), ...)` would.
@@ -143,23 +285,31 @@ class Ensemble(nn.Module):
         A setting that is a list has a value for each member. `param_groups[i]` holds the settings
         of member `i`. `params=` narrows it to some of the ensemble's parameters.
         """
-        own = {id(p): p for p in self.parameters()}
-        params = list(settings.pop("params", own.values()))
-        if not params or not all(id(p) in own for p in params):
+        names = {id(param): name for name, param in self.named_parameters()}
+        params = list(settings.pop("params", self.parameters()))
+        if not params or not all(id(p) in names for p in params):
             raise _errors.ValueError(
                 "Ensemble.optimizer: params must be one or more of ensemble.parameters(). For "
                 "groups with different settings, make an optimizer for each."
             )
-        return EnsembleOptimizer(cls, params, self._size, settings)
+        named = {names[id(param)]: param for param in params}
+        return EnsembleOptimizer(cls, named, self._roster, self._size, settings)
+
+    def _optimizers(self) -> list[EnsembleOptimizer]:
+        return [each for each in self._roster.optimizers if not each.is_stale()]
 
     @torch.no_grad()
-    def clip_grad_norm_(self, max_norm: float | Sequence[float], norm_type: float = 2.0) -> Tensor:
+    def clip_grad_norm_(
+        self, max_norm: float | Sequence[float] | Tensor, norm_type: float = 2.0
+    ) -> Tensor:
         """Clips each member's gradient as torch's function would. Returns the norms from before.
 
         `max_norm` may be a list, with a value for each member.
         """
-        limits = spread("Ensemble.clip_grad_norm_", "max_norm", max_norm, self._size)
-        if not all(isinstance(limit, int | float) and limit >= 0 for limit in limits):
+        limits = spread("Ensemble.clip_grad_norm_", "max_norm", max_norm, self._size, True)
+        if not all(
+            isinstance(x, Tensor) or (isinstance(x, int | float) and x >= 0) for x in limits
+        ):
             raise _errors.ValueError(
                 "Ensemble.clip_grad_norm_: max_norm must be a number that is not negative, or a "
                 f"list of those, not {max_norm!r}"
@@ -167,17 +317,12 @@ class Ensemble(nn.Module):
         grads = [p.grad for p in self.parameters() if p.grad is not None]
         if not grads:
             return torch.zeros(self._size)
-        # The new dimension is for a parameter that is one number in each member.
-        each = [
-            torch.linalg.vector_norm(g.unsqueeze(-1), norm_type, tuple(range(1, g.dim() + 1)))
-            for g in grads
-        ]
-        device = each[0].device
-        table = state.gathered(torch.stack([norm.to(device) for norm in each], 1))
-        norms = torch.linalg.vector_norm(table, norm_type, 1)
-        factors = (norms.new_tensor(limits) / (norms + 1e-6)).clamp(max=1.0)
+        norms = member_norms(grads, norm_type)
+        if not isinstance(max_norm, int | float):
+            max_norm = vector(limits, norms.device).to(norms.dtype)
+        factors = (max_norm / (norms + 1e-6)).clamp(max=1.0)
         for grad in grads:
-            grad.mul_(beside(factors.to(grad.device), grad))
+            grad.mul_(state.beside(factors.to(grad.device), grad))
         return norms
 
     def extra_repr(self) -> str:
@@ -186,8 +331,9 @@ class Ensemble(nn.Module):
     # A member's class may have its own form of each of the following.
 
     def train(self, mode: bool = True) -> Self:
-        self._stacked.train(mode)
-        self.training = mode
+        with self._roster.lock:
+            self._stacked.train(mode)
+            self.training = mode
         return self
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
@@ -196,16 +342,22 @@ class Ensemble(nn.Module):
         # After a move, an RNN would pack its weights for cuDNN as if they were one member's.
         packs = any(isinstance(module, nn.RNNBase) for module in self._stacked.modules())
         with torch.backends.cudnn.flags(enabled=False) if packs else contextlib.nullcontext():
-            self._stacked._apply(fn)
+            self._stacked._apply(sharing.keeping_shared(fn))
         return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        with self._roster.lock:
+            return super().state_dict(*args, **kwargs)
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._stacked._save_to_state_dict(*args, **kwargs)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, stored: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         for hook in self._load_state_dict_pre_hooks.values():
-            hook(*args, **kwargs)
-        self._stacked._load_from_state_dict(*args, **kwargs)
+            hook(stored, prefix, metadata, *rest)
+        if not metadata.get("assign_to_params_buffers"):
+            sharing.load(self._stacked, stored, prefix)
+        self._stacked._load_from_state_dict(stored, prefix, metadata, *rest)
 
     # A member's plain attributes are the ensemble's, as those of its submodules are.
 

@@ -3,46 +3,37 @@
 There is a parameter group for each member's settings, since that is what schedulers change. The
 first group also holds the stacked parameters, once, for whatever unscales or clears gradients.
 
-In general each member has an optimizer of its own, over its rows. Where the update treats every
-element alike, one optimizer steps the stacked tensors instead, with `PerMember` settings.
+In general each member has an optimizer of its own, over its rows. `cohorts.py` has the shortcut.
 """
 
+import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor
 from torch.optim import Optimizer
 
 from torchext import _errors
 from torchext._compiler import never_compiled
 from torchext._native import C
-from torchext.ensemble import state
-from torchext.ensemble.per_member import PerMember, beside, spread
+from torchext.ensemble import cohorts, scaling, state
+from torchext.ensemble.cohorts import MEMBERS
+from torchext.ensemble.per_member import TensorRates, spread
+from torchext.ensemble.roster import Roster
 
-# The elementwise rules, and the settings of each that reach neither its branches nor a state that
-# is one number for the whole tensor.
-_MAY_DIFFER: dict[type, tuple[str, ...]] = {
-    optim.SGD: ("lr", "weight_decay", "momentum", "dampening"),
-    optim.Adam: ("lr", "weight_decay", "eps", "betas"),
-    optim.AdamW: ("lr", "weight_decay", "eps", "betas"),
-    optim.Adamax: ("lr", "weight_decay", "eps", "betas"),
-    optim.NAdam: ("lr", "weight_decay", "eps"),
-    optim.RAdam: ("lr", "weight_decay", "eps"),
-    optim.RMSprop: ("lr", "weight_decay", "eps", "alpha", "momentum"),
-    optim.Adagrad: ("lr", "weight_decay", "eps", "lr_decay"),
-    optim.Adadelta: ("lr", "weight_decay", "eps", "rho"),
-    optim.ASGD: (),
-    optim.Rprop: (),
-}
-# In a parameter's state: a list of each member's, once they have stepped apart.
-_MEMBERS = "members"
+_MADE_FROM = ("_cls", "_settings", "_names", "_roster", "_rates", "_running", "overflows")
 
 
 class EnsembleOptimizer(Optimizer):
     def __init__(
-        self, cls: type[Optimizer], params: list[Tensor], size: int, settings: dict[str, Any]
+        self,
+        cls: type[Optimizer],
+        named_params: dict[str, Tensor],
+        roster: Roster,
+        size: int,
+        settings: dict[str, Any],
     ) -> None:
         _check_class(cls)
         if settings.get("differentiable"):
@@ -50,28 +41,53 @@ class EnsembleOptimizer(Optimizer):
                 "Ensemble.optimizer: differentiable=True is not supported. Pass the ensemble's "
                 "parameters to torch's optimizer directly."
             )
-        lists = {k: spread("Ensemble.optimizer", k, v, size) for k, v in settings.items()}
-        self._cls = cls
+        lists = {
+            k: spread("Ensemble.optimizer", k, v, size, k == "lr") for k, v in settings.items()
+        }
+        self._rates: TensorRates | None = None
+        if any(isinstance(rate, Tensor) for rate in lists.get("lr", ())):
+            device = next(rate.device for rate in lists["lr"] if isinstance(rate, Tensor))
+            given = [torch.as_tensor(rate, device=device) for rate in lists["lr"]]
+            self._rates, lists["lr"] = TensorRates(given, given), [x.item() for x in given]
+        self._cls, self._names, self._roster = cls, list(named_params), roster
         self._settings = [{key: each[i] for key, each in lists.items()} for i in range(size)]
-        self._together: Optimizer | None = None
-        self._apart: list[Optimizer] = []
+        # The keys of a group in which `cls` has been seen to keep state.
+        self._running: set[str] = set()
+        self.overflows = scaling.Overflows()
+        self._join_roster()
+        params = list(named_params.values())
         # These check each member's settings, and supply the defaults.
         apart = [self._own_optimizer(params, i) for i in range(size)]
         groups: list[Any] = [own.param_groups[0] | {"params": []} for own in apart]
         groups[0]["params"] = params
         super().__init__(groups, dict(apart[0].defaults))
+        for group, rate in zip(groups, self._rates.own if self._rates else ()):
+            group["lr"] = rate
         # Some classes fill their state when they are made.
-        if self._stacked_settings() is not None:
-            self.state.update(self._stacked_optimizer().state)
+        if self._differences() is not None:
+            self.state.update(self._cls(params, **self._settings[0]).state)
         else:
             self._apart = apart
             for i, param in enumerate(params):
                 each = [own.state[own.param_groups[0]["params"][i]] for own in apart]
-                self.state[param] = {_MEMBERS: each}
+                self.state[param] = {MEMBERS: each}
+
+    def _join_roster(self) -> None:
+        self._together: Optimizer | None = None
+        self._apart: list[Optimizer] = []
+        # The members whose gradients have overflowed, during a `GradScaler`'s step.
+        self.skipping: set[int] = set()
+        self._roster.optimizers.add(self)
+        scaling.install(EnsembleOptimizer)
 
     def __getstate__(self) -> dict[str, Any]:
-        made_from = {"_cls": self._cls, "_settings": self._settings}
-        return super().__getstate__() | made_from | {"_together": None, "_apart": []}
+        return super().__getstate__() | {name: vars(self)[name] for name in _MADE_FROM}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # `load_state_dict` calls this too, with only the state and the groups.
+        if "_roster" in state:
+            self._join_roster()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if len(self.param_groups) == len(self._settings):
@@ -85,57 +101,55 @@ class EnsembleOptimizer(Optimizer):
     def _params(self) -> list[Tensor]:
         return self.param_groups[0]["params"]
 
+    def is_stale(self) -> bool:
+        """Whether the ensemble has other parameters by now."""
+        ensemble = self._roster.ensemble()
+        own = set(map(id, self._params if ensemble is None else ensemble.parameters()))
+        return not own.issuperset(map(id, self._params))
+
+    # ---- Stepping
+
     @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if (settings := self._stacked_settings()) is None:
-            self._step_apart()
-        else:
-            together = self._stacked_optimizer()
-            together.state, together.param_groups = self.state, [settings]
-            together.step()
+        if self._rates:
+            self._rates.follow()
+        idle = {
+            param: self.skipping | self._roster.usage.without_gradient(name, param.grad)
+            for name, param in zip(self._names, self._params)
+            if param.grad is not None
+        }
+        if not idle and self.is_stale():
+            raise RuntimeError(
+                "Ensemble.optimizer: the ensemble's parameters have been replaced, as by "
+                "fully_shard or load_state_dict(assign=True). Make the optimizer after that."
+            )
+        is_split = any(idle.values()) or any(MEMBERS in self.state[param] for param in idle)
+        # Finding cohorts would read the counts of steps from the device, or communicate.
+        first = self.param_groups[0]
+        is_remote = (
+            first.get("fused") or first.get("capturable") or any(map(state.is_sharded, idle))
+        )
+        if (differences := self._differences()) is None or (is_split and is_remote):
+            self._step_apart(idle)
+        elif idle:
+            self._together = self._together or self._own_optimizer(self._params, 0)
+            cohorts.step(self._together, self.state, self.param_groups, differences, idle)
         return loss
 
-    def _stacked_optimizer(self) -> Optimizer:
-        if self._together is None:
-            self._together = self._cls(self._params, **self._settings[0])
-        return self._together
-
-    def _stacked_settings(self) -> dict[str, Any] | None:
-        """One group that stands for all the members' own, if there is one."""
-        params, groups = self._params, self.param_groups
-        if (
-            self._cls not in _MAY_DIFFER
-            or not C.takes(C.Shortcut.stacked_step)
-            or any(_MEMBERS in own for own in self.state.values())
-        ):
+    def _differences(self) -> list[str] | None:
+        """The settings in which the members differ, if they can step together all the same."""
+        if self._cls not in cohorts.MAY_DIFFER or not C.takes(C.Shortcut.stacked_step):
             return None
-        merged, differs = dict(groups[0]), False
-        for key in self.defaults:
-            values: list[Any] = [group.get(key) for group in groups]
-            if values.count(values[0]) < len(values):
-                # Momentum of zero is another rule, with no buffer and no dampening.
-                if key not in _MAY_DIFFER[self._cls] or (key == "momentum" and 0 in values):
-                    return None
-                columns = list(map(list, zip(*values))) if key == "betas" else [values]
-                if not all(isinstance(x, int | float) for column in columns for x in column):
-                    return None
-                numbers = [PerMember(x) if len(set(x)) > 1 else x[0] for x in columns]
-                merged[key], differs = tuple(numbers) if key == "betas" else numbers[0], True
-        if not differs:
-            return merged
-        # A tensor of another dtype would round the settings.
-        plain = all(p.dtype in (torch.float32, torch.float64) for p in params)
-        needs_numbers = merged.get("fused") or merged.get("capturable")
-        return merged | {"foreach": False} if plain and not needs_numbers else None
+        keys = cohorts.differing(self.param_groups, list(self.defaults))
+        return keys if cohorts.can_merge(self._cls, self.param_groups, keys) else None
 
     def _own_optimizer(self, params: list[Tensor], member: int) -> Optimizer:
-        rows = [_row(p, member).requires_grad_(p.requires_grad) for p in params]
         try:
-            return self._cls(rows, **self._settings[member])
+            return self._cls(_rows_of(params, member), **self._settings[member])
         except Exception as error:
             error.add_note(
                 f"In Ensemble.optimizer, member {member} has the settings {self._settings[member]}."
@@ -143,32 +157,99 @@ class EnsembleOptimizer(Optimizer):
             )
             raise
 
-    def _step_apart(self) -> None:
+    def _step_apart(self, idle: dict[Tensor, set[int]]) -> None:
         params, size = self._params, len(self.param_groups)
         self._apart = self._apart or [self._own_optimizer(params, i) for i in range(size)]
-        for param in params:
-            if _MEMBERS not in (whole := self.state[param]):
-                self.state[param] = {_MEMBERS: [_state_of(whole, i) for i in range(size)]}
-        values = [_rows(p) for p in params]
-        grads = [{} if p.grad is None else _rows(p.grad) for p in params]
+        states = [cohorts.split(self.state, param) for param in params]
+        values = [state.rows(p) for p in params]
+        grads = [{} if p.grad is None else state.rows(p.grad) for p in params]
         for member, (own, group) in enumerate(zip(self._apart, self.param_groups)):
+            if member in self.skipping:
+                continue
             own_group = own.param_groups[0]
             rows = own_group["params"]
-            for param, row, value, grad in zip(params, rows, values, grads):
+            for param, row, value, grad, each in zip(params, rows, values, grads, states):
                 # `to` and `load_state_dict` may have replaced either since the last step.
                 row.grad = None
                 row.data = value.get(member, row)
-                row.grad = grad.get(member)
-                own.state[row] = self.state[param][_MEMBERS][member]
-            own_group.update(group, params=rows)
-            own.step()
+                row.grad = None if member in idle.get(param, ()) else grad.get(member)
+                own.state[row] = each[member]
+            given = group | {"params": rows}
+            # torch's rules refuse that pair.
+            if self._rates and group.get("foreach") and not group.get("capturable"):
+                given["foreach"] = False
+            own_group.update(given)
+            cohorts.step_quietly(own)
             # Some classes keep state in the group.
-            group.update(own_group, params=group["params"])
-            for param, row, value in zip(params, rows, values):
-                self.state[param][_MEMBERS][member], row.grad = own.state[row], None
+            changes = {k: x for k, x in own_group.items() if k not in given or x is not given[k]}
+            group.update(changes)
+            self._running.update(changes)
+            for row, value, each in zip(rows, values, states):
+                each[member], row.grad = own.state[row], None
                 if member in value and not row.is_set_to(value[member]):
                     value[member].copy_(row.detach())
-        torch.autograd.graph.increment_version([p for p in params if p.grad is not None])
+        torch.autograd.graph.increment_version(list(idle))
+
+    # ---- When the members change
+
+    def select(self, indices: Sequence[int], new: dict[int, Tensor]) -> Callable[[], None]:
+        """Returns a function that completes it. `new` has the parameters, by the old ids."""
+        params = [new[id(param)] for param in self._params]
+        if self._rates:
+            self._rates.follow()
+        copies = [self._copy_of(i, _rows_of(params, place)) for place, i in enumerate(indices)]
+        groups, each, apart = map(list, zip(*copies))
+        groups[0]["params"] = params
+        states = {}
+        for position, (old, param) in enumerate(zip(self._params, params)):
+            if MEMBERS in (whole := self.state.get(old, {})):
+                states[param] = {MEMBERS: [own[position] for own in each]}
+            elif whole:
+                states[param] = {
+                    key: x[list(indices)] if isinstance(x, Tensor) and x.dim() else x
+                    for key, x in whole.items()
+                }
+
+        def complete() -> None:
+            self.param_groups[:] = groups
+            self.state.clear()
+            self.state.update(states)
+            self._settings = [self._settings[i] for i in indices]
+            self._together, self._apart = None, apart if self._apart else []
+            self.overflows.select(indices)
+            if self._rates:
+                given = [self._rates.given[i] for i in indices]
+                self._rates = TensorRates(given, [group["lr"] for group in groups])
+                for group, rate in zip(groups, self._rates.own):
+                    group["lr"] = rate
+
+        return complete
+
+    def _copy_of(self, member: int, rows: list[Tensor]) -> tuple[Any, Any, Any]:
+        """Its group, its state for each parameter, and its own optimizer, now for `rows`."""
+        group = self.param_groups[member] | {"params": []}
+        each = [self.state.get(p, {}).get(MEMBERS, {member: None})[member] for p in self._params]
+        if not self._apart:
+            return *copy.deepcopy((group, each)), None
+        # An optimizer's own copy would drop its attributes.
+        own, twin = self._apart[member], object.__new__(self._cls)
+        memo: Any = dict(zip(map(id, own.param_groups[0]["params"]), rows)) | {id(own): twin}
+        vars(twin).update(copy.deepcopy(vars(own), memo))
+        return *copy.deepcopy((group, each), memo), twin
+
+    def restart(self, member: int) -> None:
+        """It keeps its settings, and forgets all else."""
+        fresh = self._own_optimizer(self._params, member)
+        group, fresh_group = self.param_groups[member], fresh.param_groups[0]
+        for param, row in zip(self._params, fresh_group["params"]):
+            if self.state.get(param):
+                cohorts.split(self.state, param)[member] = fresh.state[row]
+        for key in self._running:
+            group.pop(key, None)
+        group.update({key: fresh_group[key] for key in self._running & fresh_group.keys()})
+        if self._apart:
+            self._apart[member] = fresh
+        self.overflows.select([None if i == member else i for i in range(len(self.param_groups))])
 
 
 def _check_class(cls: Any) -> None:
@@ -185,32 +266,8 @@ def _check_class(cls: Any) -> None:
         )
 
 
-def _rows(stacked: Tensor) -> dict[int, Tensor]:
-    """Views of the rows that this process holds, by member."""
-    if not state.is_sharded(stacked):
-        return dict(enumerate(stacked.detach().unbind()))
-    sharded: Any = stacked.detach()
-    if not all(where.is_replicate() or where.is_shard(0) for where in sharded.placements):
-        raise RuntimeError(
-            "Ensemble.optimizer: these settings need each member whole on one process. Shard "
-            "along dimension 0, as fully_shard does by default."
-        )
-    numbers: Any = beside(torch.arange(len(stacked), device=stacked.device), stacked)
-    held = numbers.redistribute(placements=sharded.placements).to_local().flatten().tolist()
-    return dict(zip(held, sharded.to_local().unbind()))
-
-
-def _row(stacked: Tensor, member: int) -> Tensor:
-    """For a member that another process holds, a stand-in that takes no memory."""
-    if not state.is_sharded(stacked):
-        return stacked.detach()[member].detach()
-    absent = torch.zeros((), dtype=stacked.dtype, device=stacked.device).expand(stacked.shape[1:])
-    return _rows(stacked).get(member, absent).detach()
-
-
-def _state_of(whole: dict[str, Any], member: int) -> dict[str, Any]:
-    """From the state of an elementwise rule, where a tensor with no dimensions is everyone's."""
-    return {
-        key: (_row(x, member) if x.dim() else x).clone() if isinstance(x, Tensor) else x
-        for key, x in whole.items()
-    }
+def _rows_of(params: list[Tensor], member: int) -> list[Tensor]:
+    rows = (
+        state.all_rows(p)[member] if state.is_sharded(p) else p.detach()[member] for p in params
+    )
+    return [row.detach().requires_grad_(p.requires_grad) for row, p in zip(rows, params)]

@@ -1,7 +1,7 @@
 """Numbers that differ between members, in a form that torch's update rules take for a float."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,43 +13,63 @@ from torchext.ensemble import state
 _WITH_ALPHA = {Tensor.add: Tensor.addcmul, Tensor.add_: Tensor.addcmul_}
 
 
-def spread(caller: str, name: str, value: Any, size: int) -> list[Any]:
+def spread(caller: str, name: str, value: Any, size: int, keep_tensors: bool = False) -> list[Any]:
     """One value for each member. A list, or an array with a dimension, has them already."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(value, list):
+
+    def plain(x: Any) -> Any:
+        if keep_tensors and isinstance(x, Tensor):
+            return list(x.detach().unbind()) if x.dim() else x
+        return x.tolist() if hasattr(x, "tolist") else x
+
+    if not isinstance(value := plain(value), list):
         return [value] * size
     if len(value) != size:
         raise _errors.ValueError(
             f"{caller}: {name} has {len(value)} values, but there are {size} members. Give a list "
             "with a value for each, or one value for all."
         )
-    return [x.tolist() if hasattr(x, "tolist") else x for x in value]
+    return list(map(plain, value))
 
 
-def beside(values: Tensor, stacked: Tensor) -> Tensor:
-    """A vector with an entry for each member, in a form that broadcasts with `stacked`."""
-    column = values.view(-1, *[1] * (stacked.dim() - 1))
-    if not state.is_sharded(stacked):
-        return column
-    # It is replicated by default.
-    return type(stacked).from_local(column, stacked.device_mesh)  # type: ignore[attr-defined]
+def vector(values: Sequence[float | Tensor], device: torch.device) -> Tensor:
+    """As precise as Python's floats, where the device allows.
+
+    The numbers travel as a kernel's arguments. A copy from the host would wait for the device, and
+    a CUDA graph could not hold it.
+    """
+    dtype = torch.float32 if device.type == "mps" else torch.float64
+    if all(isinstance(x, Tensor) and x.device == device for x in values):
+        return torch.stack(values).to(dtype)  # type: ignore[arg-type]
+    result = torch.zeros(len(values), dtype=dtype, device=device)
+    entries = result.unbind()
+    torch._foreach_add_(entries, [0.0 if isinstance(x, Tensor) else float(x) for x in values])
+    for entry, value in zip(entries, values):
+        if isinstance(value, Tensor):
+            entry.add_(value)
+    return result
+
+
+def _is_scalar(value: Any) -> bool:
+    """A stacked tensor has at least one dimension."""
+    return (
+        not value.dim() if isinstance(value, Tensor) else isinstance(value, PerMember | int | float)
+    )
 
 
 def _each(apply: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
     def method(self: "PerMember", other: Any) -> Any:
-        if not isinstance(other, PerMember | int | float):
+        if not _is_scalar(other):
             return NotImplemented
-        others = other.values if isinstance(other, PerMember) else [other] * len(self.values)
-        pair = (others, self.values) if reflected else (self.values, others)
-        return PerMember(list(map(apply, *pair)))
+        other = other.values if isinstance(other, PerMember) else other
+        return PerMember(apply(other, self.values) if reflected else apply(self.values, other))
 
     return method
 
 
 class PerMember:
-    """Arithmetic on it is Python's. Where it meets a stacked tensor, each row gets its own."""
+    """A vector that acts as a number. Where it meets a stacked tensor, each row gets its own."""
 
-    def __init__(self, values: list[float]) -> None:
+    def __init__(self, values: Tensor) -> None:
         self.values = values
 
     __add__, __radd__ = _each(operator.add), _each(operator.add, True)
@@ -58,24 +78,24 @@ class PerMember:
     __truediv__, __rtruediv__ = _each(operator.truediv), _each(operator.truediv, True)
     __pow__ = _each(operator.pow)
 
-    def __neg__(self) -> "PerMember":
-        return PerMember([-x for x in self.values])
+    def neg(self) -> "PerMember":
+        return PerMember(-self.values)
 
-    # The rules compare a setting with zero to skip a term. If any member has the term, all do.
+    __neg__ = neg
 
-    def __ne__(self, other: object) -> bool:
-        return any(x != other for x in self.values)
+    def sqrt(self) -> "PerMember":
+        return PerMember(self.values.sqrt())
 
-    def __eq__(self, other: object) -> bool:
-        return not self != other
+    # The rules compare a setting with zero, to skip a term. Settings that differ are not all zero.
 
-    def __gt__(self, other: float) -> bool:
-        return any(x > other for x in self.values)
+    def __eq__(self, zero: object) -> bool:
+        return False
+
+    def __gt__(self, zero: float) -> bool:
+        return True
 
     def _for(self, stacked: Tensor) -> Tensor:
-        return beside(
-            torch.tensor(self.values, dtype=stacked.dtype, device=stacked.device), stacked
-        )
+        return state.beside(self.values.to(stacked.device, stacked.dtype), stacked)
 
     @classmethod
     def __torch_function__(
@@ -83,6 +103,9 @@ class PerMember:
     ) -> Any:
         first, *rest = args
         kwargs = dict(kwargs or {})
+        # With `capturable`, the count of steps is a tensor.
+        if _is_scalar(first):
+            return PerMember(func(*(x.values if isinstance(x, PerMember) else x for x in args)))
         # `alpha` and `value` must be numbers. These forms round as their kernels do.
         if isinstance(kwargs.get("alpha"), PerMember):
             func = _WITH_ALPHA[func]
@@ -92,3 +115,22 @@ class PerMember:
         rest = [x._for(first) if isinstance(x, PerMember) else x for x in rest]
         named = {k: x._for(first) if isinstance(x, PerMember) else x for k, x in kwargs.items()}
         return func(first, *rest, **named)
+
+
+class TensorRates:
+    """Learning rates that were given as tensors. A step takes over each that has changed.
+
+    The groups hold copies, as a scheduler writes to its group's in place: one tensor for all
+    members would end with the last one's rate.
+    """
+
+    def __init__(self, given: list[Tensor], own: Sequence[float | Tensor]) -> None:
+        self.given = given
+        self._seen = torch.stack(given).detach()
+        dtype = self._seen.dtype if self._seen.is_floating_point() else None
+        self.own = vector(own, self._seen.device).to(dtype or torch.float32)
+
+    def follow(self) -> None:
+        now = torch.stack(self.given).detach()
+        self.own.copy_(torch.where(now != self._seen, now, self.own))
+        self._seen.copy_(now)

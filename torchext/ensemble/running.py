@@ -1,21 +1,25 @@
 """The function that an ensemble maps. It is converted, like the user's code, when members part."""
 
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchext.ensemble.call import Call
-from torchext.transforms.modules import functional_call
 from torchext.transforms.value import swaps
 
 
-def run_member(call: Call, state: dict[str, Tensor], args: Any, kwargs: Any) -> Any:
-    tensors, containers = call.begin(state)
-    # A checkpoint must recompute with these too.
-    outer = swaps.begin(call.module, containers, tie_weights=False)
+def call_member(member: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return member(*args, **kwargs)
+
+
+def run_member(
+    call: Call, func: Callable[..., Any], state: dict[str, Tensor], args: Any, kwargs: Any
+) -> Any:
+    args, kwargs, outer = call.begin(state, args, kwargs)
     try:
-        # Every place has its name here. Tying would add a second for a module that is used twice.
-        output = functional_call(call.module, tensors, args, kwargs, tie_weights=False)
+        output = func(call.module, *args, **kwargs)
     finally:
         swaps.end(outer)
-    return call.end(state, tensors, output)
+    # Converted code would call `end` once for each value of a number in the output.
+    return call.end(lambda: output)

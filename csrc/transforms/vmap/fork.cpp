@@ -76,6 +76,10 @@ std::vector<SubsetPtr> Fork::nested_subsets(Tensor live) const {
   return subsets;
 }
 
+Tensor Fork::places(const Level& level, bool side) {
+  return examples_.axes[0].level.get() == &level ? subsets_of(side)[0]->places() : Tensor();
+}
+
 void Fork::open(bool side) {
   TORCH_CHECK(outer_.empty(), "torchext: a side of this fork is open already");
   const std::vector<SubsetPtr>& subsets = subsets_of(side);

@@ -17,6 +17,10 @@ class Fork {
 
   const Examples& examples() const { return examples_; }
 
+  // Where the examples of `side` lie in the batch of `level`. Undefined unless that level is the
+  // outermost whose examples disagree.
+  Tensor places(const Level& level, bool side);
+
   // Narrows to the examples for which the condition is `side`, until `close`.
   void open(bool side);
   void close();

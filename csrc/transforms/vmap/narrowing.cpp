@@ -327,6 +327,12 @@ Tensor widen(const Tensor& tensor, VmapLevel& level, SubsetPtr from, const Subse
   return move(part, level, subset_of(part, level), to);
 }
 
+Tensor places_widened_by(const torch::autograd::Node& node, const Level& level) {
+  const auto* moved = dynamic_cast<const MoveBackward*>(&node);
+  const bool widens = moved && moved->back.level.get() == &level && moved->back.narrows();
+  return widens ? moved->back.to->places() : Tensor();
+}
+
 bool has_regions(const Frame* frame) {
   while (frame && !frame->level->narrowed) {
     frame = frame->parent.get();

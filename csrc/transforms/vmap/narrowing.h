@@ -12,6 +12,9 @@ Tensor narrow(const Tensor& tensor, VmapLevel& level, const SubsetPtr& subset);
 // `tensor` for the examples of `to`: its value for those of `from`, and zeros for the rest.
 Tensor widen(const Tensor& tensor, VmapLevel& level, SubsetPtr from, const SubsetPtr& to);
 
+// If `node` records a widening at `level`: the places in the batch of the examples that it widens.
+Tensor places_widened_by(const torch::autograd::Node& node, const Level& level);
+
 // Whether any level at or below `frame` has had a region.
 bool has_regions(const Frame* frame);
 

@@ -17,7 +17,7 @@ That is exact only if every change that a side makes is seen. So whatever could 
     run, logs                           what one converted run has made and changed
     varying, merging, branches          values that differ, joins, and the forks that lead to them
     numbers, trust, calls, builtins     calls
-    gradients                           calls to autograd
+    layers, gradients                   calls to layers with a rate that differs, and to autograd
     access, operators                   attributes, subscripts and operators
     runtime, entry                      what converted code sees, and what `vmap` does
 """

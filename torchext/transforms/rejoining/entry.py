@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from torchext._call_site import CallSite
 from torchext._native import C
-from torchext.transforms.rejoining import builtins, gradients, logs, runtime, varying
+from torchext.transforms.rejoining import builtins, gradients, layers, logs, runtime, varying
 from torchext.transforms.rejoining.merging import holder_of
 from torchext.transforms.rejoining.run import Run, contents, thread
 from torchext.transforms.rejoining.varying import Differing
@@ -123,10 +123,16 @@ def attempt(level: C.VmapLevel, body: Callable[[], Any]) -> Any:
 
 def _checkpoint(checkpoint: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
     """It must recompute as it first ran: converted, and on the same examples."""
-    regions = C.regions_for([])
+    regions, had_varying = C.regions_for([]), thread.run and thread.run.has_varying
+
+    def body(*args: Any, **kwargs: Any) -> Any:
+        # It may meet numbers that differ from before it.
+        if had_varying and thread.run:
+            thread.run.has_varying = True
+        return converted(function)(*args, **kwargs)
 
     def again(*args: Any, **kwargs: Any) -> Any:
-        call = partial(call_converted, function, *args, **kwargs)
+        call = partial(call_converted, lambda: body(*args, **kwargs))
         return regions.run(call, ()) if regions else call()
 
     # It stops early by raising, which would leave a branch unfinished.
@@ -137,3 +143,5 @@ def _checkpoint(checkpoint: Any, function: Any, *args: Any, **kwargs: Any) -> An
 builtins.stand_in(_checkpoint, checkpoint)
 builtins.stand_in(gradients.differentiate, torch.autograd.grad, torch.autograd.backward)
 builtins.stand_in(gradients.differentiate, torch.Tensor.backward)
+for _function, _replacement in layers.STAND_INS.items():
+    builtins.stand_in(_replacement, _function)

@@ -6,13 +6,15 @@ reach gets zeros in the rest, where a loop leaves None.
 """
 
 import inspect
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
+from torchext._native import C
 from torchext.transforms.rejoining import calls
 from torchext.transforms.rejoining.run import MERGE, Run, thread
 
@@ -43,15 +45,15 @@ def _is_merge(node: Node) -> bool:
     return is_marked or any(x and x.name() == "WidenBackward" for x in _children(node))
 
 
-def _below(roots: list[Node], without: Node | None = None) -> Iterator[Node]:
+def _below(roots: list[Node], without: Container[Node] = ()) -> Iterator[Node]:
     """Each node after its children."""
-    seen = {None, without}
+    seen: set[Node | None] = {None}
     waiting = [(root, False) for root in roots]
     while waiting:
         node, is_ready = waiting.pop()
         if is_ready:
             yield node
-        elif node not in seen:
+        elif node not in seen and node not in without:
             seen.add(node)
             waiting += [(node, True), *((child, False) for child in _children(node))]
 
@@ -83,12 +85,47 @@ def _reached(roots: list[Node], targets: list[Node]) -> dict[Node, bool]:
     }
 
 
+def examples_reaching(
+    roots: list[Tensor], targets: list[Tensor], level: C.VmapLevel | None
+) -> list[list[set[int]]]:
+    """For each target and each root: the examples whose own graphs would connect the two.
+
+    Those are places in the batch of `level`. Without one, there is one example.
+    """
+    size = level.batch_size if level else 1
+    # A set of (root, example) is an int, with `size` bits for each root.
+    in_each_root = sum(1 << size * i for i in range(len(roots)))
+
+    def only(places: Tensor | None) -> int:
+        rows = places is not None and C.run_in_frame(None, places.tolist, ())
+        return sum(1 << row for row in rows) * in_each_root if rows else -1
+
+    starts = {i: get_gradient_edge(x).node for i, x in enumerate(roots) if x.requires_grad}
+    ends = _nodes(targets)
+    reaching: dict[Node, int] = defaultdict(int)
+    for i, node in starts.items():
+        reaching[node] |= ((1 << size) - 1) << size * i
+    for node in reversed(list(_below(list(starts.values()), without=set(ends)))):
+        passing, fork = reaching[node], None
+        if level and level.narrowed:
+            passing &= only(C.places_widened_by(node, level))
+            fork = node.metadata.get(MERGE) if _is_merge(node) else None  # type: ignore[attr-defined]
+        for i, child in enumerate(_children(node)):
+            reaching[child] |= passing & only(fork and fork.places(level, i == 0))
+    everyone, all_bits = set(range(size)), (1 << size) - 1
+
+    def places(bits: int) -> set[int]:
+        return everyone if bits == all_bits else {j for j in everyone if bits >> j & 1}
+
+    return [[places(reaching[x] >> size * i & all_bits) for i in range(len(roots))] for x in ends]
+
+
 def _check(run: Run, outputs: Any, inputs: Any, gives: str) -> None:
     roots, inputs = _nodes(_listed(outputs)), _listed(inputs)
     for tensor in inputs:
         if run.copy_of(tensor) and (merge := tensor.grad_fn):
             run.check_shows(tensor, "requires_grad")
-            if gives == "grad" or not _sources(merge).isdisjoint(_below(roots, without=merge)):
+            if gives == "grad" or not _sources(merge).isdisjoint(_below(roots, without=[merge])):
                 run.regroup(
                     "a gradient is taken with respect to a tensor that was merged",
                     "Compute the loss after the branch, from that tensor alone",

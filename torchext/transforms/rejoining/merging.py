@@ -126,7 +126,7 @@ class Join:
     def _merge_tensors(self, a: Tensor, b: Tensor) -> Tensor:
         merged = self._fork.merge(a, b)
         if merged.grad_fn:
-            merged.grad_fn.metadata[MERGE] = True  # type: ignore[index]
+            merged.grad_fn.metadata[MERGE] = self._fork  # type: ignore[index]
         self._note_copy(merged, a, b)
         return merged
 

@@ -28,6 +28,8 @@ _PROMOTING = frozenset(
     rtruediv itruediv true_divide floordiv rfloordiv ifloordiv floor_divide mod rmod imod remainder
     fmod pow rpow ipow eq ne lt le gt ge clamp clip clamp_min clamp_max lerp""".split()  # noqa: SIM905
 )
+# Of those, the ones that compute in float32 when their tensor is narrower, and round once.
+_WIDENING = frozenset("add iadd sub isub mul imul div truediv itruediv".split())  # noqa: SIM905
 # Those that scale their second tensor by a keyword.
 _SCALES = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value", "addr": "alpha"}
 _FILLED = ("full", "full_like", "new_full")
@@ -53,27 +55,32 @@ def as_tensor(number: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     return direct.tensor.to(device, dtype)
 
 
-def _beside(tensor: Tensor, numbers: list[Any]) -> list[Tensor] | None:
+def _beside(tensor: Tensor, numbers: list[Any], widens: bool) -> list[Tensor] | None:
     """Tensors that combine with `tensor` as the numbers would; None if there are none."""
     converted = []
     for number in numbers:
         mixed = type(number) is Varying and number.table is not None
         if (example := _example(number)) is None or (mixed and not tensor.is_floating_point()):
             return None
-        if (dtype := torch.result_type(tensor, example)) not in _FULL_WIDTH:
+        dtype = torch.result_type(tensor, example)
+        if widens and dtype in (torch.float16, torch.bfloat16) and tensor.dim():
+            dtype = torch.float32  # With no dimensions, it leaves the result's dtype alone.
+        if dtype not in _FULL_WIDTH:
             return None
         converted.append(as_tensor(number, dtype, tensor.device))
     return converted
 
 
-def _promoting(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _promoting(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], widens: bool = False
+) -> Any:
     given = dict(enumerate(args)) | kwargs
     numbers = {key: x for key, x in given.items() if isinstance(x, Differing | bool | int | float)}
     tensor = next((x for x in given.values() if isinstance(x, Tensor)), None)
     if (
         tensor is None
         or "alpha" in numbers
-        or (converted := _beside(tensor, list(numbers.values()))) is None
+        or (converted := _beside(tensor, list(numbers.values()), widens)) is None
     ):
         return NotImplemented
     given.update(zip(numbers, converted))
@@ -108,7 +115,7 @@ def _for_all_at_once(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         scaled = args[1].to(torch.result_type(args[0], args[1])) * scale  # type: ignore[operator]
         return call(function, (args[0], scaled, *args[2:]), rest)
     if name in _PROMOTING:
-        return _promoting(function, args, kwargs)
+        return _promoting(function, args, kwargs, name in _WIDENING and not kwargs)
     if name == "where" and len(args) == 3 and function is torch.where:
         return _promoting(lambda a, b: function(args[0], a, b), args[1:], kwargs)
     last = args[-1] if args else None

@@ -26,7 +26,7 @@ class _Marker:
 UNBOUND = _Marker("nothing")
 # In a variable that these examples will never read.
 NOTHING = _Marker("anything")
-# In the metadata of a merged tensor's `grad_fn`.
+# In the metadata of a merged tensor's `grad_fn`: the key of its fork.
 MERGE = _Marker("merge")
 
 

@@ -13,6 +13,9 @@ from torch.nn.utils import stateless
 
 from torchext._native import C
 
+# A module's table of parameters, buffers or attributes, a key in it, and what it holds there.
+Slot = tuple[Any, Any, Any]
+
 
 class Swap(NamedTuple):
     module: nn.Module
@@ -23,19 +26,21 @@ class Swap(NamedTuple):
     hook_count: int
     # Where the module holds them, as tables and keys. Found when first asked for.
     places: list[tuple[Any, str]]
+    # What else is swapped. An ensemble's members may differ in numbers, in any dict or list.
+    others: Sequence[Slot]
 
 
-# A module's table of parameters, buffers or attributes, a key in it, and what it holds there.
-Slot = tuple[Any, str, Any]
 Swaps = tuple[Swap, ...]
 
 _running = C.Carried("torchext.swaps")
 
 
-def begin(module: nn.Module, tensors: dict[str, Any], tie_weights: bool) -> Swaps | None:
+def begin(
+    module: nn.Module, tensors: dict[str, Any], tie_weights: bool, others: Sequence[Slot] = ()
+) -> Swaps | None:
     """Records a call. Returns what to give to `end`."""
     outer: Swaps | None = _running.get()
-    swap = Swap(module, tensors, tie_weights, C.saved_tensor_hook_count(), [])
+    swap = Swap(module, tensors, tie_weights, C.saved_tensor_hook_count(), [], others)
     _running.set((*(outer or ()), swap))
     return outer
 
@@ -51,8 +56,9 @@ def running() -> Swaps:
 @contextlib.contextmanager
 def again(swaps: Sequence[Swap]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for module, tensors, tied, *_ in swaps:
-            stack.callback(end, begin(module, tensors, tied))
+        for module, tensors, tied, *_, others in swaps:
+            stack.callback(end, begin(module, tensors, tied, others))
+            stack.enter_context(filled(others))
             plain: Any = {
                 name: x for name, x in tensors.items() if x is None or isinstance(x, Tensor)
             }
@@ -73,6 +79,7 @@ def slots() -> list[Slot]:
         if not swap.places:
             swap.places.extend(_places_of(swap))
         found += [(table, key, table[key]) for table, key in swap.places if key in table]
+        found += swap.others
     return found
 
 
@@ -86,12 +93,16 @@ def _places_of(swap: Swap) -> Iterator[tuple[Any, str]]:
 @contextlib.contextmanager
 def filled(slots: Sequence[Slot]) -> Iterator[None]:
     """Far cheaper than `again`, for code that runs at every node of a graph."""
-    before = [(table, key, table[key]) for table, key, _ in slots if key in table]
+    before = [(table, key, table[key]) for table, key, _ in slots if _has(table, key)]
     try:
         for table, key, value in slots:
-            if key in table:
+            if _has(table, key):
                 table[key] = value
         yield
     finally:
         for table, key, value in before:
             table[key] = value
+
+
+def _has(table: Any, key: Any) -> bool:
+    return key < len(table) if isinstance(table, Sequence) else key in table

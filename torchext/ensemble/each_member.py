@@ -1,0 +1,197 @@
+"""Calling a function that changes a module, such as `apply`, on each member in turn.
+
+It gets the stacked modules themselves, with views of one member's rows in them. Its other changes
+are undone before the next member's turn, and must come out alike for all, apart from numbers.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
+
+from torchext import _errors
+from torchext.ensemble import holders, hooks, likeness, scalars, state
+from torchext.ensemble.usage import Usage
+from torchext.transforms.rejoining.run import contents, refill
+from torchext.transforms.rejoining.varying import SCALARS
+from torchext.transforms.value.swaps import Slot
+
+
+class _Outcome(NamedTuple):
+    tensors: dict[str, Tensor]
+    # Every entry of the modules' attributes, and of the containers and objects among them.
+    entries: list[Slot]
+    structure: list[Any]
+
+
+def call(
+    module: nn.Module,
+    prefix: str,
+    size: int,
+    variables: set[str],
+    usage: Usage,
+    func: Callable[[nn.Module], Any],
+) -> None:
+    """`module` has that `prefix` in the stacked module, whose `variables` are kept up to date."""
+    inside = {name.removeprefix(prefix) for name in variables if name.startswith(prefix)}
+    stacks = state.stacked_tensors(module, inside)
+    ids = set(map(id, stacks))
+    old = {name: x for name, x in state.named_tensors(module).items() if id(x) in ids}
+    numbers, undo = scalars.slots(module.modules()), _undoing(module)
+    outcomes: list[_Outcome] = []
+    first_rows: dict[int, Tensor] = {}
+    try:
+        for member in range(size):
+            undo()
+            rows = {id(x): _row(x, member) for x in stacks}
+            state.replace_tensors(module, rows)
+            for holder, key, each in numbers:
+                holder[key] = each[member]
+            func(module)
+            # So that there are at most two copies of a shared weight, if it stays shared.
+            for stack in filter(state.is_shared, stacks):
+                row = rows[id(stack)]
+                if state.are_equal([first := first_rows.setdefault(id(stack), row), row]):
+                    row.data = first.data
+            outcomes.append(_outcome(module))
+            _check_alike(outcomes[0], outcomes[-1], member)
+    except BaseException:
+        undo()
+        raise
+    _keep(module, prefix, old, outcomes, usage)
+    shared = {
+        k for k, x in outcomes[0].tensors.items() if k not in old and x is outcomes[-1].tensors[k]
+    }
+    for name, _, _ in state.tensor_attributes(module):
+        if name not in shared or size == 1:
+            variables.add(prefix + name)
+
+
+def _row(stack: Tensor, member: int) -> Tensor:
+    row = state.row_of(stack, member)
+    row = state.of_kind(stack, row.clone() if state.is_shared(stack) else row)
+    if stack.is_leaf and stack.grad is not None:
+        row.grad = state.row_of(stack.grad, member)
+    return row
+
+
+def _undoing(module: nn.Module) -> Callable[[], None]:
+    modules = list(module.modules())
+    tables = [vars(m).get(field) for m in modules for field in holders.MODULE_FIELDS]
+    found = [
+        *holders.walk(map(vars, modules)),
+        *(x for x in tables if isinstance(x, dict | set)),
+    ]
+    before = [(x, contents(x)) for x in found if not isinstance(x, tuple)]
+    # Parametrizations change a module's class.
+    classes = list(map(type, modules))
+
+    def undo() -> None:
+        for each, cls in zip(modules, classes):
+            object.__setattr__(each, "__class__", cls)
+        for holder, held in before:
+            if not holders.is_same(holder, held):
+                refill(holder, held)
+
+    return undo
+
+
+def _outcome(module: nn.Module) -> _Outcome:
+    modules, tensors = dict(module.named_modules()), state.named_tensors(module)
+    entries = [
+        (holder, key, value)
+        for holder in holders.walk(map(vars, modules.values()))
+        for key, value in holders.entries(holder)
+    ]
+    structure: list[Any] = [
+        (name, x.shape, x.dtype, x.device, x.requires_grad) for name, x in tensors.items()
+    ]
+    for name, each in modules.items():
+        counts = [len(vars(each)[field]) for field in likeness.HOOKS]
+        structure.append((name, type_before_parametrizations(each), each.training, counts))
+    return _Outcome(tensors, entries, structure)
+
+
+def _check_alike(first: _Outcome, other: _Outcome, member: int) -> None:
+    def are_alike(ours: Slot, theirs: Slot) -> bool:
+        (holder, key, a), (_, their_key, b) = ours, theirs
+        if isinstance(a, SCALARS) and not isinstance(holder, tuple):
+            return key == their_key and isinstance(b, SCALARS)
+        is_compared_by_parts = isinstance(a, Tensor | nn.Module) or holders.opened(a) is not None
+        return key == their_key and (
+            type(a) is type(b) if is_compared_by_parts else likeness.are_equal(a, b)
+        )
+
+    names = [a[0] for a, b in zip(first.structure, other.structure) if a != b]
+    names += [a[1] for a, b in zip(first.entries, other.entries) if not are_alike(a, b)]
+    if names or list(map(len, first)) != list(map(len, other)):
+        where = f", in {names[0]}" if names and names[0] else ""
+        raise _errors.ValueError(
+            f"Ensemble: the function leaves member {member} unlike member 0{where}. Members may "
+            "differ only in the values of their tensors, and in ints and floats outside tuples."
+        )
+
+
+@torch.no_grad()
+def _keep(
+    module: nn.Module, prefix: str, old: dict[str, Tensor], outcomes: list[_Outcome], usage: Usage
+) -> None:
+    """The modules are as the last member's turn left them."""
+    for column in zip(*(outcome.entries for outcome in outcomes)):
+        holder, key, value = column[-1]
+        if isinstance(value, SCALARS) and not isinstance(holder, tuple):
+            holder[key] = scalars.collapsed([entry[2] for entry in column])
+    registered = set(map(id, (*module.parameters(), *module.buffers())))
+    stacks: dict[int, Tensor] = {}
+    free = set(map(id, old.values()))
+    for name, last in outcomes[-1].tensors.items():
+        rows = [outcome.tensors[name] for outcome in outcomes]
+        is_everyones = (
+            name not in old and id(last) not in registered and len(rows) > 1 and rows[0] is last
+        )
+        if id(last) in stacks or is_everyones:
+            continue
+        stack = old.get(name)
+        # Optimizers hold the old one.
+        if stack is not None and id(stack) in free and _can_hold(stack, last):
+            free.remove(id(stack))
+            _write(stack, rows)
+        else:
+            stack = state.stack(rows)
+        stacks[id(last)] = stack
+        if any(added := list(map(hooks.following, rows))):
+            each = [
+                hooks.Hooks(a[0] + b[0], a[1] + b[1])
+                for a, b in zip(hooks.of_members(stack), added)
+            ]
+            hooks.give_members(stack, each, prefix + name, usage)
+    state.replace_tensors(module, stacks)
+
+
+def _can_hold(stack: Tensor, row: Tensor) -> bool:
+    same_kind = isinstance(stack, nn.Parameter) == isinstance(row, nn.Parameter)
+    return (
+        same_kind and stack.is_leaf and (stack.shape[1:], stack.is_meta) == (row.shape, row.is_meta)
+    )
+
+
+def _write(stack: Tensor, rows: list[Tensor]) -> None:
+    last = rows[-1]
+    if state.is_shared(stack) or (stack.dtype, stack.device) != (last.dtype, last.device):
+        if not (state.is_shared(stack) and state.are_equal([stack[0], *rows])):
+            stack.data = state.stack(rows, state.is_shared(stack)).data
+    else:
+        state.write_rows(stack, dict(enumerate(rows)))
+    stack.requires_grad_(last.requires_grad and last.is_leaf)
+    if isinstance(stack, nn.Parameter) and not state.is_sharded(stack):
+        vars(stack).update(vars(last))
+    grads = [row.grad if row.is_leaf else None for row in rows]
+    if all(grad is None for grad in grads):
+        stack.grad = None
+    else:
+        if stack.grad is None or stack.grad.dtype != stack.dtype:
+            stack.grad = torch.zeros_like(stack)
+        given = (torch.zeros_like(last) if grad is None else grad for grad in grads)
+        state.write_rows(stack.grad, dict(enumerate(given)))

@@ -1,0 +1,149 @@
+"""Changing the members: choosing among them, and replacing one."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from torchext import _errors
+from torchext.ensemble import hooks, likeness, scalars, state
+from torchext.ensemble.usage import Usage
+from torchext.transforms.value.base import describe
+
+
+def member_number(caller: str, index: Any, size: int) -> int:
+    is_tensor = isinstance(index, Tensor)
+    is_int = hasattr(index, "__index__")
+    if is_tensor:
+        is_int = index.numel() == 1 and not index.is_floating_point() and index.dtype != torch.bool
+    if not is_int:
+        given = describe(index) if is_tensor else repr(index)
+        raise _errors.TypeError(
+            f"{caller}: an index must be an int, not {given}. To keep several members, pass a list "
+            "of their numbers to select_."
+        )
+    if not -size <= (number := operator.index(index)) < size:
+        raise IndexError(f"{caller}: there is no member {number} among {size}")
+    return number % size
+
+
+def member_numbers(indices: Any, size: int) -> list[int]:
+    given = indices.tolist() if hasattr(indices, "tolist") else indices
+    if not isinstance(given, Iterable) or not (given := list(given)):
+        raise _errors.ValueError(
+            f"Ensemble.select_: indices must be a list of one or more ints, not {given!r}"
+        )
+    if bool in map(type, given):
+        raise _errors.TypeError(
+            "Ensemble.select_: indices must be members' numbers, not a mask. Pass "
+            "mask.nonzero().flatten()."
+        )
+    return [member_number("Ensemble.select_", index, size) for index in given]
+
+
+# ---- Selecting
+
+
+def _stale(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "Ensemble: this optimizer, wrapper or loss is from before select_, which replaced the "
+        "parameters. Make it again. Only optimizers from ensemble.optimizer follow the members."
+    )
+
+
+class _Replaced(nn.Parameter):
+    """Whatever still holds one would train it, and not the ensemble, without a word."""
+
+    grad = property(_stale, _stale)  # type: ignore[assignment]
+
+
+def check_wrapper_is_current() -> None:
+    wrapper = DistributedDataParallel._get_active_ddp_module()
+    if wrapper is not None and _Replaced in map(type, wrapper._module_parameters):
+        _stale()
+
+
+def selected(
+    stacked: nn.Module, variables: set[str], indices: Sequence[int], usage: Usage
+) -> dict[int, Tensor]:
+    """The tensors of those members, by the ids of the old ones."""
+    names = {id(param): name for name, param in stacked.named_parameters()}
+    found = {}
+    for old in state.stacked_tensors(stacked, variables):
+        if state.is_sharded(old):
+            raise RuntimeError(
+                "Ensemble.select_: the members are sharded. Shard a new "
+                "Ensemble([ensemble[i] for i in indices])."
+            )
+        if state.is_shared(old):
+            new = state.of_kind(old, state.repeated(old[0], len(indices)))
+        else:
+            new = state.of_kind(old, torch.stack([old.detach()[i] for i in indices]))
+        if id(old) in names:
+            new.grad = old.grad if old.grad is None else torch.stack([old.grad[i] for i in indices])
+            each = hooks.of_members(old)
+            hooks.give_members(new, [each[i] for i in indices], names[id(old)], usage)
+            hooks.give(new, hooks.of_the_stack(old))
+        found[id(old)] = new
+    return found
+
+
+def complete_selection(stacked: nn.Module, indices: Sequence[int], new: dict[int, Tensor]) -> None:
+    for param in stacked.parameters():
+        param.grad = None
+        hooks.give(param, hooks.Hooks([_stale], []))
+        param.__class__ = _Replaced
+    state.replace_tensors(stacked, new)
+    for holder, key, each in scalars.slots(stacked.modules()):
+        holder[key] = scalars.collapsed([each[i] for i in indices])
+
+
+# ---- Replacing
+
+
+@torch.no_grad()
+def replace(
+    stacked: nn.Module, size: int, variables: set[str], index: int, module: Any, usage: Usage
+) -> None:
+    likeness.check_usable(module, "module")
+    given = state.named_tensors(module)
+    ours = state.named_tensors(stacked)
+    names = {id(tensor): name for name, tensor in ours.items()}
+
+    # Only the values are taken, so the module may be on any device, frozen or not, in any mode.
+    def placeholder(tensor: Tensor) -> Tensor:
+        like = given.get(names[id(tensor)], tensor)
+        row = torch.zeros((), dtype=tensor.dtype, device=like.device).expand(tensor.shape[1:])
+        row = row if like.layout is torch.strided else state.row_of(tensor, index)
+        return state.of_kind(tensor, row).requires_grad_(
+            like.requires_grad and row.dtype == like.dtype
+        )
+
+    member = state.member_of(stacked, index, variables, placeholder)
+    modes = {name: each.training for name, each in module.named_modules()}
+    for name, each in member.named_modules():
+        each.training = modes.get(name, each.training)
+    likeness.check_alike(member, module, (f"ensemble[{index}]", "module"))
+    own = state.stacked_tensors(stacked, variables)
+    ids = set(map(id, own))
+    for name in ours:
+        if id(ours[name]) not in ids and not likeness.are_equal(ours[name], given[name]):
+            raise _errors.ValueError(
+                f"Ensemble: module.{name} differs from the tensor that was set for all members"
+            )
+    for tensor in own:
+        value = given[names[id(tensor)]].to(tensor.device)
+        if not (state.is_shared(tensor) and state.are_equal([tensor[0], value])):
+            state.unshare(tensor)
+            state.write_rows(tensor, {index: value})
+    for name, param in stacked.named_parameters():
+        each = hooks.of_members(param)
+        each[index] = hooks.of(given[name])
+        hooks.give_members(param, each, name, usage)
+        if param.grad is not None:
+            state.write_rows(param.grad, {index: torch.zeros(())})
+            usage.drop_gradient(name, index, size)
+    scalars.take(stacked, size, {index: module})

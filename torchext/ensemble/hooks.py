@@ -1,0 +1,112 @@
+"""Hooks on the members' parameters. Each member's own run on its row of the gradient."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import unserializable_hook
+
+from torchext.ensemble.usage import Usage
+
+
+class Hooks(NamedTuple):
+    before_accumulation: list[Callable[..., Any]]
+    after_accumulation: list[Callable[..., Any]]
+
+    def __bool__(self) -> bool:
+        return any(self)
+
+
+def of(tensor: Tensor) -> Hooks:
+    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return Hooks(*(list((table or {}).values()) for table in tables))
+
+
+def following(tensor: Tensor) -> Hooks:
+    """Its hooks, in a form that their handles can still remove."""
+
+    def run_all(table: dict[int, Any], value: Tensor) -> Tensor:
+        for hook in list(table.values()):
+            value = value if (result := hook(value)) is None else result
+        return value
+
+    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return Hooks(*([partial(run_all, table)] if table else [] for table in tables))
+
+
+def of_members(stacked: Tensor) -> list[Hooks]:
+    rows = _find(stacked)
+    return list(rows.each) if rows else [Hooks([], [])] * len(stacked)
+
+
+def give(tensor: Tensor, hooks: Hooks) -> None:
+    if tensor.requires_grad:
+        for hook in hooks.before_accumulation:
+            tensor.register_hook(hook)
+        for hook in hooks.after_accumulation:
+            tensor.register_post_accumulate_grad_hook(hook)
+
+
+def give_members(stacked: Tensor, each: Sequence[Hooks], name: str, usage: Usage) -> None:
+    """In place of those that the members had."""
+    if rows := _find(stacked):
+        rows.each = each
+    elif any(each):
+        rows, was = _OnRows(each, name, usage), stacked.requires_grad
+        # A frozen parameter keeps its hooks, but takes no new ones.
+        give(stacked.requires_grad_(), Hooks([rows], [rows.after_accumulation]))
+        stacked.requires_grad_(was)
+
+
+def of_the_stack(stacked: Tensor) -> Hooks:
+    """Those that the user has put on the ensemble's parameter."""
+    rows = _find(stacked)
+    ours = (rows, rows.after_accumulation) if rows else ()
+    return Hooks(*([hook for hook in kind if hook not in ours] for kind in of(stacked)))
+
+
+class _OnRows:
+    def __init__(self, each: Sequence[Hooks], name: str, usage: Usage) -> None:
+        self.each, self._name, self._usage = each, name, usage
+        unserializable_hook(self)
+
+    def _members(self, kind: int, grad: Tensor) -> list[int]:
+        hooked = [i for i, hooks in enumerate(self.each) if hooks[kind]]
+        unused = self._usage.without_gradient(self._name, grad) if hooked else ()
+        return [i for i in hooked if i not in unused]
+
+    def __call__(self, grad: Tensor | None) -> Tensor | None:
+        if grad is None or not (members := self._members(0, grad)):
+            return None
+        rows = [grad[i] for i in range(len(grad))]
+        for i in members:
+            for hook in self.each[i].before_accumulation:
+                result = hook(rows[i])
+                rows[i] = rows[i] if result is None else result
+        return torch.stack(rows)
+
+    def after_accumulation(self, stacked: Tensor) -> None:
+        if (grad := stacked.grad) is None:
+            return
+        dropped = 0
+        for i in self._members(1, grad):
+            row = nn.Parameter(stacked.detach()[i])
+            row.grad = given = grad[i]
+            for hook in self.each[i].after_accumulation:
+                hook(row)
+            if row.grad is None:
+                given.zero_()
+                dropped += 1
+                self._usage.drop_gradient(self._name, i, len(grad))
+            elif row.grad is not given:
+                given.copy_(row.grad)
+            if not row.is_set_to(stacked.detach()[i]):
+                stacked.detach()[i] = row.detach()
+        if dropped == len(grad):
+            stacked.grad = None
+
+
+def _find(stacked: Tensor) -> _OnRows | None:
+    return next((x for x in of(stacked).before_accumulation if type(x) is _OnRows), None)

@@ -1,0 +1,127 @@
+"""Lends each run its members' `Scalars`, and collects the numbers that they assign."""
+
+from typing import Any
+
+from torchext._native import C
+from torchext.ensemble import holders, scalars, state
+from torchext.ensemble.holders import MISSING
+from torchext.ensemble.parts import Part
+from torchext.ensemble.scalars import Scalars
+from torchext.transforms.rejoining import varying
+from torchext.transforms.rejoining.varying import SCALARS, Varying
+from torchext.transforms.value import trees
+from torchext.transforms.value.swaps import Slot
+
+# In a container that vmap stacks, which would refuse numbers that differ.
+_TAKEN_OUT = object()
+
+
+class ScalarLoans:
+    def __init__(self, slots: list[Slot], size: int) -> None:
+        self._slots, self._size = slots, size
+        self._lent: list[Slot] = []
+        # Whether the members differ in any, or have come to.
+        self.differ = bool(slots)
+        # By the holder's id and the key: the slot, with a list of every member's value.
+        self._assigned: dict[tuple[int, Any], Slot] = {}
+        # By a variable's name: each member's scalars in it.
+        self._inside: dict[str, dict[int, Any]] = {}
+
+    def lend(self, part: Part) -> list[Slot]:
+        self._lent = [(holder, key, _of_part(each, part)) for holder, key, each in self._slots]
+        for holder, key, value in self._lent:
+            holder[key] = value
+        return self._lent
+
+    def take_back(self, part: Part) -> None:
+        for (holder, key, each), (*_, lent) in zip(self._slots, self._lent):
+            if holders.held(holder, key) is lent:
+                holder[key] = each
+            else:
+                self.note_assignment(part, holder, key, each)
+        self._lent = []
+
+    def restore(self) -> None:
+        for holder, key, each in self._slots if self._lent else ():
+            holder[key] = each
+        self._lent = []
+
+    def note_assignment(self, part: Part, holder: Any, key: Any, old: Any) -> bool:
+        """If the run has left a scalar there, records that, puts `old` back, and returns True."""
+        if not isinstance(value := holders.held(holder, key), (*SCALARS, Varying)):
+            return False
+        slot = holder, key, scalars.of_each(old, self._size)
+        column = self._assigned.setdefault((id(holder), key), slot)[2]
+        for member, own in zip(part.members(), _of_each(value, part)):
+            column[member] = own
+        holder[key] = old
+        if old is MISSING:
+            del holder[key]
+        return True
+
+    def taken_out(self, part: Part, name: str, value: Any) -> Any:
+        leaves, structure = trees.flatten(value)
+        places = [i for i, x in enumerate(leaves) if isinstance(x, (*SCALARS, Varying))]
+        if not places:
+            return value
+        each = zip(*(_of_each(leaves[i], part) for i in places))
+        self._inside.setdefault(name, {}).update(zip(part.members(), each))
+        for i in places:
+            leaves[i] = _TAKEN_OUT
+        return trees.unflatten(structure, leaves)
+
+    def put_back(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """Makes the assignments that were recorded, and returns `variables` with their scalars."""
+        filled = dict(variables)
+        for name in self._inside.keys() & variables.keys():
+            columns = zip(*(self._inside[name][member] for member in range(self._size)))
+            leaves, structure = trees.flatten(variables[name])
+            leaves = [
+                self._collapsed(next(columns), name) if x is _TAKEN_OUT else x for x in leaves
+            ]
+            filled[name] = trees.unflatten(structure, leaves)
+            _check_can_be_lent(filled[name], name)
+        slots = [
+            (*where, self._collapsed(each, where[1])) for *where, each in self._assigned.values()
+        ]
+        for holder, key, value in slots:
+            holder[key] = value
+        return filled
+
+    def _collapsed(self, values: Any, name: Any) -> Any:
+        if not all(isinstance(x, SCALARS) for x in values):
+            raise RuntimeError(
+                f"Ensemble: only some members assign a number to {name}. Give it one in __init__."
+            )
+        value = scalars.collapsed(values)
+        self.differ |= type(value) is Scalars
+        return value
+
+
+def _of_part(each: Scalars, part: Part) -> Any:
+    values = [each[member] for member in part.members()]
+    if type(value := scalars.collapsed(values)) is not Scalars:
+        return value
+    return varying.gathered(C.examples_of([part.numbers]), values)
+
+
+def _of_each(value: Any, part: Part) -> list[Any]:
+    count = len(part.members())
+    if type(value) is not Varying:
+        return [value] * count
+    examples = C.examples_of([value.tensor, part.numbers])
+    if examples.count != count:
+        raise RuntimeError(
+            "Ensemble: a member keeps a number that differs between the examples of an enclosing "
+            "vmap. Return it as a tensor."
+        )
+    return value.column(examples, 0)
+
+
+def _check_can_be_lent(value: Any, name: str) -> None:
+    for holder in state.containers_in(value, (tuple,)):
+        if Scalars in map(type, holder):
+            raise RuntimeError(
+                f"Ensemble: {name} holds a tuple with a number that differs between the members. "
+                "Use a list or a dict."
+            )

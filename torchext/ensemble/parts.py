@@ -1,0 +1,117 @@
+"""Members that run in parts: in chunks, or in groups that agree."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchext._native import C
+from torchext.ensemble import holders
+from torchext.transforms.rejoining.run import contents, refill
+from torchext.transforms.rejoining import varying
+from torchext.transforms.value.swaps import Slot
+
+
+class Part:
+    """The members of one run."""
+
+    def __init__(self, numbers: Tensor, size: int, outside: C.Frame | None) -> None:
+        """`numbers` is what the run got of `arange(size)`."""
+        level = C.level_of(numbers)
+        is_ours = isinstance(level, C.VmapLevel) and level.peel(numbers)[1]
+        # None for a member that runs by itself, on plain tensors.
+        self.level: C.VmapLevel | None = level if is_ours else None  # type: ignore[assignment]
+        self.numbers, self._size = numbers, size
+        self.is_whole = self.level is not None and self.level.batch_size == size
+        self.is_in_transform = outside is not None
+        self._plain = C.innermost(numbers)
+
+    def members(self) -> Sequence[int]:
+        if self.is_whole:
+            return range(self._size)
+        return C.run_in_frame(None, lambda: self._plain.reshape(-1).tolist(), ())
+
+
+class Start:
+    """The shared state before the first part runs. Make and use it outside the members' level.
+
+    Every part must find what the first one found. A member's change to an input or an object that
+    all share so happens once, as it does when they run together.
+    """
+
+    def __init__(self, inputs: list[Any], objects: list[Any], weights: Iterable[Tensor]) -> None:
+        """`inputs` are those that all members get, and `objects` their shared attributes."""
+        of_inputs, of_objects = list(holders.walk([inputs])), list(holders.walk([objects]))
+        found = {id(x): x for x in of_inputs + of_objects if not isinstance(x, tuple)}
+        self._holders = [(x, contents(x)) for x in found.values()]
+        self._of_attributes = set(map(id, of_objects))
+        self._inputs = {id(x): (x, _version(x), x.clone()) for x in _tensors_in(of_inputs)}
+        others = (x for x in (*_tensors_in(of_objects), *weights) if id(x) not in self._inputs)
+        self._guarded = [(x, _version(x)) for x in others]
+        # The inputs that the latest part has a copy of, by the copy's id. It is kept alive.
+        self._copied: dict[int, tuple[Tensor, Tensor]] = {}
+        # By a list's id: what the earlier parts appended.
+        self._appended: dict[int, list[Any]] = {}
+
+    def rewind(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """An input that has been written to is replaced by a copy of what it was.
+
+        Writing the old values back would spoil the earlier parts' graphs.
+        """
+        if any(_version(x) != version for x, version in self._guarded):
+            raise RuntimeError(
+                "Ensemble: the members run in parts, and each would repeat a write to a tensor "
+                "that they share. Keep it in a buffer, or write to a clone()."
+            )
+        for holder, before in self._holders:
+            if not holders.is_same(holder, before):
+                if type(holder) is list and holders.is_same(holder[: len(before)], before):
+                    self._appended.setdefault(id(holder), []).extend(holder[len(before) :])
+                refill(holder, before)
+        copies = {
+            key: copy.clone()
+            for key, (x, version, copy) in self._inputs.items()
+            # A run that was abandoned has put its values back.
+            if version is None or (x._version != version and not torch.equal(x, copy))
+        }
+        self._copied = {id(copy): (self._inputs[key][0], copy) for key, copy in copies.items()}
+        _substitute(holders.walk([given := [args, kwargs]]), copies)
+        return given[0], given[1]
+
+    def changed_attributes(self) -> Iterator[Slot]:
+        """The entries of `objects` that are no longer what they were, with what they were."""
+        for holder, before in self._holders:
+            if id(holder) in self._of_attributes and not holders.is_same(holder, before):
+                # What is appended to a list is a log.
+                for key, _ in list(holders.entries(holder if isinstance(holder, dict) else before)):
+                    if holders.held(holder, key) is not (old := holders.held(before, key)):
+                        yield holder, key, old
+
+    def finish(self) -> None:
+        """The caller gets its own tensors back, and a log the entries of every part."""
+        _substitute((x for x, _ in self._holders), {k: x for k, (x, _) in self._copied.items()})
+        for holder, before in self._holders:
+            if id(holder) in self._appended:
+                holder[len(before) : len(before)] = self._appended[id(holder)]
+
+
+def _tensors_in(found: list[Any]) -> list[Tensor]:
+    return [x for holder in found for _, x in holders.entries(holder) if isinstance(x, Tensor)]
+
+
+def _substitute(found: Iterable[Any], replacements: dict[int, Tensor]) -> None:
+    def replaced(value: Any) -> Any:
+        if not isinstance(value, tuple):
+            return replacements.get(id(value), value)
+        items = list(map(replaced, value))
+        return value if holders.is_same(items, value) else varying.like(value, items)
+
+    for holder in list(found) if replacements else ():
+        for key, value in holders.entries(holder):
+            if not isinstance(holder, tuple) and (new := replaced(value)) is not value:
+                holder[key] = new
+
+
+def _version(tensor: Tensor) -> int | None:
+    return None if C.innermost(tensor).is_inference() else tensor._version

@@ -72,7 +72,7 @@ def against_loop(
     return Contest(runs.pop("torchext"), runs.pop("loop"), 1, "loop", others=runs)
 
 
-@workload("Ensemble: the demo's 8 CNNs in bfloat16")
+@workload("Ensemble: 8 of the demo's CNNs in bfloat16")
 def demo(scale: int = 1) -> Contest:
     members, x = [digits_cnn() for _ in range(8 * scale)], torch.randn(32, 1, 8, 8)
     runs = passes(members, x, low=True) | {"torchext in float32": passes(members, x)["torchext"]}
@@ -110,6 +110,49 @@ def sweep(scale: int = 1) -> Contest:
     ours = stepping(lambda ensemble: ensemble.optimizer(torch.optim.Adam, lr=rates))
     shared = stepping(lambda ensemble: torch.optim.Adam(ensemble.parameters(), lr=rates[0]))
     return Contest(ours, shared, 1 / 1.5, "one shared rate")
+
+
+class Adapted(nn.Module):
+    def __init__(self, base: nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.base = base
+        self.down = nn.Linear(base.in_features, rank, bias=False)
+        self.up = nn.Linear(rank, base.out_features, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.base(x) + self.up(self.down(x))).relu()
+
+
+@workload("Ensemble: 16 rank-8 adapters on 6 frozen layers of 1,024, 16 rows")
+def adapters(scale: int = 1) -> Contest:
+    bases = [nn.Linear(1024, 1024).requires_grad_(False) for _ in range(6)]
+    members = [nn.Sequential(*(Adapted(base, 8) for base in bases)) for _ in range(16 * scale)]
+    shared, stacked = (torchext.Ensemble(members, share_frozen=x) for x in (True, False))
+    x = torch.randn(16, 1024)
+
+    def by_hand() -> Tensor:
+        y = x
+        for base, layer in zip(bases, shared.children()):
+            y = (base(y) + y @ layer.down.weight.mT @ layer.up.weight.mT).relu()
+        return y
+
+    def both_ways(predict: Callable[[], Tensor], model: nn.Module) -> Run:
+        params = list(model.parameters())
+
+        def run() -> Tensor:
+            (output := predict()).square().sum().backward()
+            for param in params:
+                param.grad = None
+            return output.detach()
+
+        return run
+
+    loop = both_ways(lambda: torch.stack([m(x) for m in members]), nn.ModuleList(members))
+    others = {
+        "by hand": both_ways(by_hand, shared),
+        "a base each": both_ways(lambda: stacked(x), stacked),
+    }
+    return Contest(both_ways(lambda: shared(x), shared), loop, 1 / 0.4, "loop", others=others)
 
 
 _SIZES = {

@@ -135,6 +135,35 @@ def test_an_ensemble_of_language_models(chunk_size, no_loop):
         assert_close(param.grad, torch.stack([m.get_parameter(name).grad for m in members]))
 
 
+def test_an_ensemble_generates(no_loop):
+    members, tokens = [gpt2().double().eval() for _ in range(3)], torch.randint(1, 32, (2, 3))
+    options = dict(do_sample=False, min_new_tokens=4, max_new_tokens=4, pad_token_id=0)
+    generate = torchext.Ensemble(members).map(transformers.GPT2LMHeadModel.generate)
+    want = torch.stack([member.generate(tokens, **options) for member in members])
+    assert_close(generate(tokens, **options), want)
+
+
+def test_a_sweep_of_adapters_on_one_base(no_loop):
+    peft = pytest.importorskip("peft", reason="the test extra is not installed")
+    base, tokens = gpt2().double(), torch.randint(32, (2, 6))
+    configs = [
+        peft.LoraConfig(r=2, lora_alpha=alpha, fan_in_fan_out=True) for alpha in range(1, 11)
+    ]
+    members = [peft.get_peft_model(copy.deepcopy(base), each).eval() for each in configs]
+    ensemble = torchext.Ensemble(members, share_frozen=True)
+    frozen = [p for p in ensemble.parameters() if not p.requires_grad]
+    assert sum(p.untyped_storage().nbytes() for p in frozen) == 8 * base.num_parameters()
+    optimizers = [torch.optim.SGD(member.parameters(), lr=1) for member in members]
+    optimizers.append(ensemble.optimizer(torch.optim.SGD, lr=1))
+    for model, optimizer in 2 * list(zip((*members, ensemble), optimizers)):
+        optimizer.zero_grad()
+        model(tokens).logits.sin().sum().backward()
+        optimizer.step()
+    for twin, member in zip(ensemble, members):
+        assert twin.peft_config["default"] == member.peft_config["default"]
+        assert_close(twin.merge_and_unload().state_dict(), member.merge_and_unload().state_dict())
+
+
 @pytest.mark.parametrize("build", [resnet, vit])
 def test_autocast_equals_torchs(build):
     model, images, labels = build().eval(), torch.randn(2, 3, 16, 16), torch.arange(2)

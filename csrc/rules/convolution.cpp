@@ -122,6 +122,14 @@ bool prefers_channels_last(const Tensor& images, const Tensor& filters, bool tra
   return takes(Shortcut::kChannelsLast, ragged && filters.sym_size(2) * filters.sym_size(3) > 1);
 }
 
+// oneDNN's low-precision kernels read channels in pairs. They complete an odd count with the next
+// group's first channel and a weight of zero, which lets that example's NaN or inf through. A
+// derivative reads the output channels so. This is no shortcut, and has no switch.
+bool pairs_would_span_groups(const Tensor& images, const Tensor& filters, const SymInt& groups) {
+  return can_widen(images, filters) && groups > 0 &&
+         (filters.sym_size(1) % 2 != 0 || filters.sym_size(0) / groups % 2 != 0);
+}
+
 void convolution(Call& call) {
   enum { kInput, kWeight, kBias, kStride, kGroups = 8 };
   const Operand input = call.operand(kInput), weight = call.operand(kWeight),
@@ -155,12 +163,13 @@ void convolution(Call& call) {
     return call.returns(split_out(output, 1, call.batch_size));
   }
   const at::ScalarType dtype = filters.scalar_type();
-  const bool widened =
-      (!biases.defined() || biases.scalar_type() == dtype) && prefers_widening(images, filters);
+  const SymInt all_groups = grouped ? groups * call.batch_size : groups;
+  const bool widened = (!biases.defined() || biases.scalar_type() == dtype) &&
+                       (prefers_widening(images, filters) ||
+                        (grouped && pairs_would_span_groups(images, filters, all_groups)));
   for (Tensor* tensor : {&images, &filters, &biases}) {
     *tensor = widened && tensor->defined() ? tensor->to(at::kFloat) : *tensor;
   }
-  const SymInt all_groups = grouped ? groups * call.batch_size : groups;
   const bool channels_last =
       prefers_channels_last(images, filters, geometry.transposed, all_groups);
   // The backward of these views gives the gradient the images' layout again.
@@ -224,14 +233,15 @@ void convolution_backward(Call& call) {
     Tensor filters =
         weight.batched ? merge_into(weight.value, 0) : placeholder(grad, weight.shape(), size);
     Tensor images = merge_into(call.batched(input), 1), grads = merge_into(grad, 1);
-    const bool widened = weight.batched && grad.scalar_type() == images.scalar_type() &&
-                         prefers_widening(images, filters);
+    const SymInt all_groups = geometry.groups * size;
+    const bool widened = grad.scalar_type() == images.scalar_type() &&
+                         ((weight.batched && prefers_widening(images, filters)) ||
+                          pairs_would_span_groups(images, filters, all_groups));
     for (Tensor* tensor : {&images, &filters, &grads}) {
       *tensor = widened ? tensor->to(at::kFloat) : *tensor;
     }
     const bool channels_last =
-        weight.batched &&
-        prefers_channels_last(images, filters, geometry.transposed, geometry.groups * size);
+        weight.batched && prefers_channels_last(images, filters, geometry.transposed, all_groups);
     auto [of_input, of_weight, _] = geometry.backward(
         grads, images, channels_last ? filters.contiguous(at::MemoryFormat::ChannelsLast) : filters,
         size, grouped_input, wanted[1]);

@@ -21,15 +21,20 @@ bool onednn_has(const char* question) {
 
 }  // namespace
 
-bool prefers_widening(const Tensor& input, const Tensor& weight) {
+bool can_widen(const Tensor& input, const Tensor& weight) {
   const at::ScalarType dtype = weight.scalar_type();
-  if (!weight.is_cpu() || input.scalar_type() != dtype ||
-      (dtype != at::kBFloat16 && dtype != at::kHalf)) {
+  return weight.is_cpu() && input.scalar_type() == dtype &&
+         (dtype == at::kBFloat16 || dtype == at::kHalf);
+}
+
+bool prefers_widening(const Tensor& input, const Tensor& weight) {
+  if (!can_widen(input, weight)) {
     return false;
   }
   static const bool has_bfloat16 = onednn_has("mkldnn::_is_mkldnn_bf16_supported"),
                     has_float16 = onednn_has("mkldnn::_is_mkldnn_fp16_supported");
-  return takes(Shortcut::kWidening, !(dtype == at::kHalf ? has_float16 : has_bfloat16));
+  const bool half = weight.scalar_type() == at::kHalf;
+  return takes(Shortcut::kWidening, !(half ? has_float16 : has_bfloat16));
 }
 
 Tensor example_numbers(const Call& call, const Tensor& like, int64_t rank) {

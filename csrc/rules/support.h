@@ -88,6 +88,9 @@ inline bool is_none_or_empty(const IValue& dims) {
   return dims.isNone() || (dims.isList() && dims.toListRef().empty());
 }
 
+// Whether both are in the same low precision, on the CPU.
+bool can_widen(const Tensor& input, const Tensor& weight);
+
 // Whether a layer with a weight for each example should compute in float32, and round its result.
 // Where the CPU has no instructions for a low precision, torch runs a plain loop for each example,
 // whose products and sums are float32 as well.

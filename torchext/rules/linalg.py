@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import DispatchKey, Tensor
 
+from torchext._native import C
 from torchext.rules.registry import Function, decomposition, rule
 from torchext.rules.support import (
     Call,
@@ -48,6 +49,12 @@ rule("_cdist_forward _euclidean_dist")(stacks(2, 2))
 rule("linalg_householder_product lu_unpack")(stacks(2, 1))
 rule("linalg_lu_solve linalg_ldl_solve ormqr")(stacks(2, 1, 2))
 rule("linalg_pinv.atol_rtol_tensor")(stacks(2, 0, 0))
+
+
+@decomposition("linalg_svdvals")
+def singular_values(self: Tensor, driver: str | None) -> Tensor:
+    # torch computes the vectors for any wrapper, and then one example's inf raises for them all.
+    return aten._linalg_svd(self, False, any(C.derivatives_of([self])), driver=driver)[1]
 
 
 @rule("linalg_matrix_exp")

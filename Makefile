@@ -34,8 +34,10 @@ lint: $(VENV)/has-lint
 	find $(wildcard csrc tests examples benchmarks) \( -name '*.cpp' -o -name '*.h' \) \
 		-exec $(BIN)/clang-format --dry-run -Werror {} +
 
+# The poison sweeps run each sample some 250 times, so they take only a few of each entry.
 coverage: $(VENV)/has-test
 	$(SWEEP) vmap 'vmap(grad)' backward modules autocast 'autocast(grad)' $(ARGS)
+	$(SWEEP) poison 'poison(layers)' --limit 4 $(ARGS)
 
 derivatives: $(VENV)/has-test
 	$(SWEEP) derivatives outer $(ARGS)

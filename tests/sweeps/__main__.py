@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 import torchext
-from sweeps import batching, modes, samples
+from sweeps import batching, layers, modes, poison, samples
 from sweeps.verdicts import Verdict
 
 CONTENDERS = {"torchext": torchext, "torch.func": torch.func}
@@ -24,17 +24,25 @@ TITLES = {
     "outer": "Operators, differentiated by an outer level",
     "autocast": "Operators, vmap under autocast",
     "autocast(grad)": "Operators, derivatives under autocast",
+    "poison": "Operators, beside an example of NaN or inf",
+    "poison(layers)": "Modules and shortcuts, beside such an example",
 }
 
 
 @functools.cache
 def entries(sweep):
+    if sweep == "poison(layers)":
+        return layers.entries()
     return batching.modules() if sweep == "modules" else samples.operators()
 
 
 def check(contender, sweep, limit, name):
     torch.set_num_threads(1)
     fx, info = CONTENDERS[contender], entries(sweep)[name]
+    if sweep == "poison":
+        return poison.check_operator(info, limit)
+    if sweep == "poison(layers)":
+        return poison.check_layer(name, limit)
     if sweep == "modules":
         return batching.check_module(fx, info, limit)
     return modes.check_operator(fx, sweep, info, limit)
@@ -59,7 +67,9 @@ def main():
     table, failed = [], False
     for sweep in options.sweeps:
         names = [name for name in entries(sweep) if not options.only or name in options.only]
-        for contender in ["torchext"] if options.no_peer else CONTENDERS:
+        # The poison sweeps set our switches and call `example_grads`, which the peer lacks.
+        alone = options.no_peer or sweep.startswith("poison")
+        for contender in ["torchext"] if alone else CONTENDERS:
             job = functools.partial(check, contender, sweep, options.limit)
             # Unlike a `Pool`, this raises if a worker crashes.
             with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:

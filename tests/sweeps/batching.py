@@ -90,7 +90,7 @@ def _example(tensors, dims, i):
     return [x if dim is None else x.select(dim, i) for x, dim in zip(tensors, dims)]
 
 
-def _tensors(sample, dims):
+def tensors_of(sample, dims):
     # New ones for each run, since some operators write to their arguments.
     columns = zip(zip(*sample.draws), dims)
     return [
@@ -98,7 +98,7 @@ def _tensors(sample, dims):
     ]
 
 
-def _loss(sample, chosen):
+def loss_of(sample, chosen):
     def loss(variables, *tensors):
         given = dict(zip(chosen, variables))
         result = sample(*(given.get(i, x) for i, x in enumerate(tensors)))
@@ -111,17 +111,17 @@ def _autograd(output, variables):
     return torch.autograd.grad(output, variables, allow_unused=True, materialize_grads=True)
 
 
-def _contest(fx, mode, sample, dims):
+def contest(fx, mode, sample, dims):
     """Returns the loop, and its rival."""
     chosen, examples = sample.differentiable, range(len(sample.draws))
-    loss = _loss(sample, chosen)
+    loss = loss_of(sample, chosen)
 
     def loop():
-        tensors = _tensors(sample, dims)
+        tensors = tensors_of(sample, dims)
         return [sample(*(x.clone() for x in _example(tensors, dims, i))) for i in examples]
 
     def loop_of_grads():
-        rows = [_example(_tensors(sample, dims), dims, i) for i in examples]
+        rows = [_example(tensors_of(sample, dims), dims, i) for i in examples]
         leaves = [[row[i].clone().requires_grad_() for i in chosen] for row in rows]
         return [_autograd(loss(own, *row), own) for own, row in zip(leaves, rows)]
 
@@ -129,10 +129,10 @@ def _contest(fx, mode, sample, dims):
         def gradient(*tensors):
             return fx.grad(loss)([tensors[i] for i in chosen], *tensors)
 
-        return fx.vmap(gradient, dims)(*_tensors(sample, dims))
+        return fx.vmap(gradient, dims)(*tensors_of(sample, dims))
 
     def then_backward(mapped):
-        tensors = _tensors(sample, dims)
+        tensors = tensors_of(sample, dims)
         variables = [tensors[i].requires_grad_() for i in chosen]
         return _autograd(samples.scalar_of(mapped(*tensors)), variables)
 
@@ -143,7 +143,7 @@ def _contest(fx, mode, sample, dims):
         return torch.stack([of_tensors(*_example(tensors, dims, i)) for i in examples])
 
     return {
-        "vmap": (lambda: _stack(loop()), lambda: fx.vmap(sample, dims)(*_tensors(sample, dims))),
+        "vmap": (lambda: _stack(loop()), lambda: fx.vmap(sample, dims)(*tensors_of(sample, dims))),
         "vmap(grad)": (lambda: _stack(loop_of_grads()), grads),
         "backward": (
             lambda: then_backward(looped),
@@ -171,11 +171,16 @@ def _writes_what_is_shared(sample, dims):
     return any(dim is None and (now._version or _close(now, before)) for now, before, dim in pairs)
 
 
-def contests(fx, mode, sample):
-    """For each way to batch `sample`: the dimensions, the loop with its stack, and its rival."""
+def patterns_of(sample):
     for dims in _patterns(len(sample.draws[0])):
         if None not in dims or not _writes_what_is_shared(sample, dims):
-            yield dims, *_contest(fx, mode, sample, dims)
+            yield dims
+
+
+def contests(fx, mode, sample):
+    """For each way to batch `sample`: the dimensions, the loop with its stack, and its rival."""
+    for dims in patterns_of(sample):
+        yield dims, *contest(fx, mode, sample, dims)
 
 
 def _findings(fx, mode, sample):
@@ -210,23 +215,23 @@ def modules():
     return {info.name: info for info in module_db if not info.is_lazy}
 
 
-def _module_samples(info, training, limit):
+def module_samples(info, training, limit, dtype=torch.float64):
     rounds = []
     for seed in range(3):
         torch.manual_seed(seed)
-        rounds.append(info.module_inputs_func(info, "cpu", torch.float64, False, training))
+        rounds.append(info.module_inputs_func(info, "cpu", dtype, False, training))
     usable = [versions for versions in zip(*rounds) if versions[0].forward_input is not None]
     return usable[:: max(1, len(usable) // limit)] if limit else usable
 
 
-def _build(info, version, training, seed):
+def build(info, version, training, seed, dtype=torch.float64):
     torch.manual_seed(seed)
     made = info.module_cls(*version.constructor_input.args, **version.constructor_input.kwargs)
-    return made.to(torch.float64).train(training)
+    return made.to(dtype).train(training)
 
 
 def _module_contests(fx, info, versions, training):
-    members = [_build(info, versions[0], training, seed) for seed in range(3)]
+    members = [build(info, versions[0], training, seed) for seed in range(3)]
     flat = [pytree.tree_flatten((v.forward_input.args, v.forward_input.kwargs)) for v in versions]
     leaves, spec = flat[0]
     # Lengths and masks are part of the sample; what is floating differs between examples.
@@ -271,7 +276,7 @@ def check_module(fx, info, limit=None):
     """Per-sample and ensemble gradients, in training mode where that draws no random numbers."""
     worst = (Verdict.UNTESTED, "")
     for training in (False, True) if info.train_and_eval_differ else (False,):
-        for versions in _module_samples(info, training, limit):
+        for versions in module_samples(info, training, limit):
             for loop, rival in _module_contests(fx, info, versions, training):
                 try:
                     with warnings.catch_warnings():

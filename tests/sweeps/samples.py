@@ -108,7 +108,7 @@ class _DrawSpotter(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def _draws_numbers(sample):
+def draws_numbers(sample):
     with _DrawSpotter() as spotter, contextlib.suppress(Exception):
         sample(*(x.clone() for x in sample.draws[0]))
     return spotter.found
@@ -155,7 +155,7 @@ def samples_of(info, dtype, draws=3, smooth=False):
         differentiable = [i for i, x in enumerate(tensors[0]) if x.requires_grad]
         process = versions[0].output_process_fn_grad
         sample = Sample(info.name, op, leaves, spec, values, differentiable, process)
-        if (differentiable or not smooth) and not _draws_numbers(sample):
+        if (differentiable or not smooth) and not draws_numbers(sample):
             yield sample
 
 

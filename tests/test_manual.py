@@ -29,9 +29,10 @@ def number_in(script, pattern):
 _RUNNER = "import runpy, sys; sys.path.append('examples'); runpy.run_path('examples/{}', run_name='__main__')"
 
 
-def test_the_ensemble_is_accurate_in_bfloat16(tmp_path):
+def test_the_sweep_finds_a_good_rate_among_some_that_diverge(tmp_path):
     printed = run("-c", _RUNNER.format("train_ensemble.py"), "--plot", tmp_path / "plot.png")
-    assert float(re.search(r"torchext .* ([\d.]+)% .*bfloat16", printed)[1]) >= 95
+    assert int(re.search(r"(\d+) diverged", printed)[1]) > 0
+    assert float(re.search(r"accuracy of ([\d.]+)%", printed)[1]) >= 95
     assert (tmp_path / "plot.png").stat().st_size > 0
 
 

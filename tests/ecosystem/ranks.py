@@ -89,6 +89,37 @@ def train_ensembles(rank):
         yield (name, rule), list(zip(norms, (member.state_dict() for member in ensemble)))
 
 
+def steer(model, optimizer, replace, shards):
+    """Initializes anew and replaces the last member, between two spells of training."""
+    train_clipped(model, optimizer, lambda _: torch.zeros(()), shards)
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            module.apply(lambda layer: nn.init.constant_(layer.bias, 1 / len(layer.weight)))
+    model, optimizer = replace(model, optimizer)
+    train_clipped(model, optimizer, lambda _: torch.zeros(()), shards)
+    return model
+
+
+def steer_ensembles(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    def replace(model, optimizer):
+        ensemble[2] = members()[0]
+        return model, optimizer
+
+    mesh = dist.init_device_mesh("cpu", (2,))
+    wrappers = {"fsdp": lambda x: fully_shard(x, mesh=mesh), "ddp": DistributedDataParallel}
+    for name, wrap in wrappers.items():
+        model = wrap(ensemble := torchext.Ensemble(members()))
+        steer(model, ensemble.optimizer(torch.optim.Adam, lr=RATES), replace, [rank])
+        states = [member.state_dict() for member in ensemble]
+        try:
+            ensemble.select_([1, 0])
+            model(torch.ones(4).double())
+        except RuntimeError as error:
+            yield (name, "steered"), (states, str(error))
+
+
 def main(folder):
     dist.init_process_group("gloo")
     rank, results = dist.get_rank(), {}
@@ -103,6 +134,7 @@ def main(folder):
                 for key, value in model.state_dict().items()
             }
     results.update(train_ensembles(rank))
+    results.update(steer_ensembles(rank))
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 

@@ -74,6 +74,22 @@ def test_an_ensemble_matches_its_members(trained, wrapper, rule):
         assert_close(results[wrapper, rule], expected)
 
 
+@pytest.mark.parametrize("wrapper, refusal", [("ddp", "before select_"), ("fsdp", "are sharded")])
+def test_a_wrapped_ensemble_is_steered(trained, wrapper, refusal):
+    def afresh(*_):
+        return (new := ranks.members()[0]), torch.optim.Adam(new.parameters(), lr=ranks.RATES[2])
+
+    expected = []
+    for member, rate, replace in zip(ranks.members(), ranks.RATES, [None, None, afresh]):
+        optimizer = torch.optim.Adam(member.parameters(), lr=rate)
+        expected.append(
+            ranks.steer(member, optimizer, replace or (lambda *same: same), [0, 1]).state_dict()
+        )
+    for results in trained:
+        assert_close(results[wrapper, "steered"][0], expected)
+        assert refusal in results[wrapper, "steered"][1]
+
+
 def test_the_sharded_ensemble_matches_members_trained_alone(monkeypatch):
     pytest.importorskip("sklearn", reason="the examples extra is not installed")
     script = ROOT / "examples" / "distributed.py"

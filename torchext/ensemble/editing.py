@@ -57,7 +57,7 @@ def _stale(*_: Any) -> NoReturn:
 class _Replaced(nn.Parameter):
     """Whatever still holds one would train it, and not the ensemble, without a word."""
 
-    grad = property(_stale, _stale)  # type: ignore[assignment]
+    grad = property(_stale, _stale)
 
 
 def check_wrapper_is_current() -> None:
@@ -113,7 +113,8 @@ def replace(
     ours = state.named_tensors(stacked)
     names = {id(tensor): name for name, tensor in ours.items()}
 
-    # Only the values are taken, so the module may be on any device, frozen or not, in any mode.
+    # Only the values are taken, so the module may be on any device, frozen or not, in any mode,
+    # and without the hooks that the ensemble has gained.
     def placeholder(tensor: Tensor) -> Tensor:
         like = given.get(names[id(tensor)], tensor)
         row = torch.zeros((), dtype=tensor.dtype, device=like.device).expand(tensor.shape[1:])
@@ -123,9 +124,11 @@ def replace(
         )
 
     member = state.member_of(stacked, index, variables, placeholder)
-    modes = {name: each.training for name, each in module.named_modules()}
-    for name, each in member.named_modules():
-        each.training = modes.get(name, each.training)
+    theirs = dict(module.named_modules())
+    for name, ours_there in (pair for pair in member.named_modules() if pair[0] in theirs):
+        fields = vars(theirs[name])
+        vars(ours_there).update({k: fields[k] for k in likeness.HOOKS if not fields[k]})
+        ours_there.training = theirs[name].training
     likeness.check_alike(member, module, (f"ensemble[{index}]", "module"))
     own = state.stacked_tensors(stacked, variables)
     ids = set(map(id, own))

@@ -33,7 +33,8 @@ def following(tensor: Tensor) -> Hooks:
         return value
 
     tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    return Hooks(*([partial(run_all, table)] if table else [] for table in tables))
+    lists: Any = ([partial(run_all, table)] if table else [] for table in tables)
+    return Hooks(*lists)
 
 
 def of_members(stacked: Tensor) -> list[Hooks]:

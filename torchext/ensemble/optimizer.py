@@ -27,6 +27,10 @@ _MADE_FROM = ("_cls", "_settings", "_names", "_roster", "_rates", "_running", "o
 
 
 class EnsembleOptimizer(Optimizer):
+    # What steps the stacks, and each member's own. Both are made when they are first needed.
+    _together: Optimizer | None
+    _apart: list[Optimizer]
+
     def __init__(
         self,
         cls: type[Optimizer],
@@ -73,8 +77,7 @@ class EnsembleOptimizer(Optimizer):
                 self.state[param] = {MEMBERS: each}
 
     def _join_roster(self) -> None:
-        self._together: Optimizer | None = None
-        self._apart: list[Optimizer] = []
+        self._together, self._apart = None, []
         # The members whose gradients have overflowed, during a `GradScaler`'s step.
         self.skipping: set[int] = set()
         self._roster.optimizers.add(self)
@@ -200,7 +203,7 @@ class EnsembleOptimizer(Optimizer):
         copies = [self._copy_of(i, _rows_of(params, place)) for place, i in enumerate(indices)]
         groups, each, apart = map(list, zip(*copies))
         groups[0]["params"] = params
-        states = {}
+        states: dict[Tensor, Any] = {}
         for position, (old, param) in enumerate(zip(self._params, params)):
             if MEMBERS in (whole := self.state.get(old, {})):
                 states[param] = {MEMBERS: [own[position] for own in each]}
@@ -227,7 +230,7 @@ class EnsembleOptimizer(Optimizer):
 
     def _copy_of(self, member: int, rows: list[Tensor]) -> tuple[Any, Any, Any]:
         """Its group, its state for each parameter, and its own optimizer, now for `rows`."""
-        group = self.param_groups[member] | {"params": []}
+        group: Any = self.param_groups[member] | {"params": []}
         each = [self.state.get(p, {}).get(MEMBERS, {member: None})[member] for p in self._params]
         if not self._apart:
             return *copy.deepcopy((group, each)), None

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from torchext._native import C
 from torchext.ensemble import holders
-from torchext.transforms.rejoining.run import contents, refill
 from torchext.transforms.rejoining import varying
+from torchext.transforms.rejoining.run import contents, refill
 from torchext.transforms.value.swaps import Slot
 
 

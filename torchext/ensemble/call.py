@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchext import _errors
 from torchext._native import C
-from torchext.ensemble import scalars, state
+from torchext.ensemble import inputs, scalars, state
 from torchext.ensemble.holders import MISSING
 from torchext.ensemble.loans import ScalarLoans
 from torchext.ensemble.parts import Part, Start
@@ -28,9 +28,12 @@ class Call:
         attributes: set[str],
         has_scalars: bool,
         usage: Usage,
-        shared_inputs: list[Any],
+        given: tuple[Any, Any],
     ) -> None:
-        """`attributes` are the names of the plain attributes that `state.is_variable` accepted."""
+        """`attributes` are the names of the plain attributes that `state.is_variable` accepted.
+
+        `given` is the arguments and the keywords, and their `in_dims`.
+        """
         self.module = stacked
         self.size = size
         self.attributes = attributes
@@ -38,7 +41,7 @@ class Call:
         self.scalars = ScalarLoans(
             scalars.slots(self.modules.values()) if has_scalars else [], size
         )
-        self._shared_inputs = shared_inputs
+        self.given = given
         self._frame = C.current_frame()
         self._tables: list[dict[str, Any]] = [
             table
@@ -130,7 +133,7 @@ class Call:
             for key, value in state.attributes(module).items()
             if state.joined(prefix, key) not in self.attributes
         ]
-        self._start = Start(self._shared_inputs, objects, self._weights.values())
+        self._start = Start(inputs.shared(*self.given), objects, self._weights.values())
         return args, kwargs
 
     def end(self, get_output: Callable[[], Any]) -> Any:
@@ -148,10 +151,11 @@ class Call:
             if not _identical(now[name], self._lent(value)):
                 assigned[name] = now[name]
         self.scalars.take_back(part)
-        assigned |= self._changes(part)
+        if not self._is_unchanged():
+            assigned |= self._changes(part)
+            self.restore()
         for holder, key, old in self._start.changed_attributes() if self._start else ():
             self.scalars.note_assignment(part, holder, key, old)
-        self.restore()
         self._assigned.update(assigned)
         self._note_aliases(now | assigned if assigned or not part.is_whole else {})
         # Other runs may assign others, and all must return the same names.
@@ -189,8 +193,6 @@ class Call:
     def _changes(self, part: Part) -> dict[str, Any]:
         """Apart from those to what was lent, and has been put back."""
         found: dict[str, Any] = {}
-        if self._is_unchanged():
-            return found
         owners = (owner for owner in self.modules.items() for _ in range(4))
         for (prefix, module), table, before in zip(owners, self._tables, self._before):
             for key in before | table:

@@ -25,8 +25,8 @@ _BYTES = 8 << 20
 _PASSES_OVER_WEIGHTS = 8
 
 
-def choose(call: Call, inputs: Any, dims: Any) -> int | None:
-    modules, size = call.modules.values(), call.size
+def choose(call: Call) -> int | None:
+    modules, size, (inputs, dims) = call.modules.values(), call.size, call.given
     if size == 1 or torch.compiler.is_compiling():
         return None
     largest = _largest_activation(modules, size, inputs, dims)

@@ -38,15 +38,20 @@ MEMBERS = "members"
 Group = dict[str, Any]
 
 
-def differing(groups: Sequence[Group], keys: Sequence[str]) -> list[str]:
+def _same(a: Any, b: Any) -> bool:
     """Tensors are not read, and so differ unless they are one."""
+    if isinstance(a, tuple | list) and isinstance(b, tuple | list):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return a is b or (not (isinstance(a, Tensor) or isinstance(b, Tensor)) and a == b)
 
-    def same(a: Any, b: Any) -> bool:
-        if isinstance(a, tuple | list) and isinstance(b, tuple | list):
-            return len(a) == len(b) and all(map(same, a, b))
-        return a is b or (not (isinstance(a, Tensor) or isinstance(b, Tensor)) and a == b)
 
-    return [k for k in keys if not all(same(x.get(k), groups[0].get(k)) for x in groups)]
+def _differ(values: Sequence[Any]) -> bool:
+    first = values[0]
+    return not all(x is first or _same(x, first) for x in values)
+
+
+def differing(groups: Sequence[Group], keys: Sequence[str]) -> list[str]:
+    return [key for key in keys if _differ([group.get(key) for group in groups])]
 
 
 def can_merge(cls: type, groups: Sequence[Group], keys: Sequence[str]) -> bool:
@@ -70,8 +75,7 @@ def can_merge(cls: type, groups: Sequence[Group], keys: Sequence[str]) -> bool:
 
 def _merged(groups: Sequence[Group], keys: Sequence[str], params: list[Tensor]) -> Group:
     def number(values: Sequence[Any]) -> Any:
-        differs = differing([{"": x} for x in values], [""])
-        return PerMember(vector(values, params[0].device)) if differs else values[0]
+        return PerMember(vector(values, params[0].device)) if _differ(values) else values[0]
 
     merged = groups[0] | {"params": params}
     for key in keys:

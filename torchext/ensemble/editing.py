@@ -104,32 +104,40 @@ def complete_selection(stacked: nn.Module, indices: Sequence[int], new: dict[int
 # ---- Replacing
 
 
+def _comparable(stacked: nn.Module, variables: set[str], index: int, other: nn.Module) -> nn.Module:
+    """That member, without its values, and like `other` in what an assignment leaves as it is."""
+    names = {id(tensor): name for name, tensor in state.named_tensors(stacked).items()}
+    given, modules = state.named_tensors(other), dict(other.named_modules())
+
+    def placeholder(stack: Tensor) -> Tensor:
+        like = given.get(names[id(stack)], stack)
+        row = torch.zeros((), dtype=stack.dtype, device=like.device).expand(stack.shape[1:])
+        row = row if like.layout is torch.strided else state.row_of(stack, index)
+        return state.of_kind(stack, row).requires_grad_(
+            like.requires_grad and row.dtype == like.dtype
+        )
+
+    member = state.member_of(stacked, index, variables, placeholder)
+    for name, module in (pair for pair in member.named_modules() if pair[0] in modules):
+        ours, theirs = vars(module), vars(modules[name])
+        ours["training"] = theirs["training"]
+        # Wrappers and monitors add hooks and marks to the ensemble, which a new module lacks.
+        ours.update({key: theirs[key] for key in likeness.HOOKS if not theirs[key]})
+        theirs_lacks = [key for key in ours.keys() - theirs.keys() if ours[key] is True]
+        for key in theirs_lacks:
+            del ours[key]
+    return member
+
+
 @torch.no_grad()
 def replace(
     stacked: nn.Module, size: int, variables: set[str], index: int, module: Any, usage: Usage
 ) -> None:
     likeness.check_usable(module, "module")
-    given = state.named_tensors(module)
-    ours = state.named_tensors(stacked)
-    names = {id(tensor): name for name, tensor in ours.items()}
-
-    # Only the values are taken, so the module may be on any device, frozen or not, in any mode,
-    # and without the hooks that the ensemble has gained.
-    def placeholder(tensor: Tensor) -> Tensor:
-        like = given.get(names[id(tensor)], tensor)
-        row = torch.zeros((), dtype=tensor.dtype, device=like.device).expand(tensor.shape[1:])
-        row = row if like.layout is torch.strided else state.row_of(tensor, index)
-        return state.of_kind(tensor, row).requires_grad_(
-            like.requires_grad and row.dtype == like.dtype
-        )
-
-    member = state.member_of(stacked, index, variables, placeholder)
-    theirs = dict(module.named_modules())
-    for name, ours_there in (pair for pair in member.named_modules() if pair[0] in theirs):
-        fields = vars(theirs[name])
-        vars(ours_there).update({k: fields[k] for k in likeness.HOOKS if not fields[k]})
-        ours_there.training = theirs[name].training
+    member = _comparable(stacked, variables, index, module)
     likeness.check_alike(member, module, (f"ensemble[{index}]", "module"))
+    ours, given = state.named_tensors(stacked), state.named_tensors(module)
+    names = {id(tensor): name for name, tensor in ours.items()}
     own = state.stacked_tensors(stacked, variables)
     ids = set(map(id, own))
     for name in ours:

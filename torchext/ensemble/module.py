@@ -194,9 +194,9 @@ class Ensemble(nn.Module):
                 self._attributes,
                 self._has_scalars,
                 self._roster.usage,
-                inputs.shared((args, kwargs), dims),
+                ((args, kwargs), dims),
             )
-            chunk_size = self._chunk_size or chunks.choose(call, (args, kwargs), dims)
+            chunk_size = self._chunk_size or chunks.choose(call)
             # Only converted code takes a number that differs for a number.
             run = partial(call_converted, run_member) if call.scalars.differ else run_member
             mapped = vmap(run, (None, None, 0, *dims), 0, self._randomness, chunk_size=chunk_size)

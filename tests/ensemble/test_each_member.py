@@ -1,6 +1,7 @@
 """What people do to modules: `apply`, `reset_parameters`, and hooks on parameters."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -122,6 +123,8 @@ def test_a_function_that_fails_or_treats_members_otherwise():
     changes = (
         lambda m: setattr(m, "act", next(acts)),
         lambda m: m.train(next(modes)),
+        lambda m: m.register_forward_hook(partial(print, m.bias[0].item())),
+        lambda m: m.register_forward_hook(lambda *a, bias=m.bias: a[2] + bias),
         lambda m: (parametrizations.weight_norm(m), 1 / 0),
     )
     messages = [message_of(ensemble.get_submodule("0").apply, change) for change in changes]
@@ -131,6 +134,8 @@ def test_a_function_that_fails_or_treats_members_otherwise():
         """\
 ValueError: Ensemble: the function leaves member 1 unlike member 0, in act. Members may differ only in the values of their tensors, and in ints and floats outside tuples.
 ValueError: Ensemble: the function leaves member 2 unlike member 0. Members may differ only in the values of their tensors, and in ints and floats outside tuples.
+ValueError: Ensemble: the function leaves member 1 unlike member 0, in the hooks of the module. Members may differ only in the values of their tensors, and in ints and floats outside tuples.
+ValueError: Ensemble: members[0] holds a function or an object that refers to the member's own tensors, so every member would use the first one's. Use a method or a submodule, which reads them from self.
 ZeroDivisionError: division by zero""",
     )
 
@@ -169,7 +174,25 @@ def test_a_hook_on_the_stack_outlasts_a_selection():
     members, x = members_of(models.masked), rows()
     ensemble = Ensemble(members)
     next(ensemble.parameters()).register_hook(lambda grad: grad * 2)
-    for model in (ensemble.select_([2, 0]), *members):
+    handle = next(ensemble.parameters()).register_hook(lambda grad: grad * 5)
+    ensemble.requires_grad_(False).select_([2, 0]).requires_grad_()
+    handle.remove()
+    for model in (ensemble, *members):
         total(model(x)).backward()
     want = stacked([members[i][0].weight.grad * 2 for i in (2, 0)])
     assert_close(next(ensemble.parameters()).grad, want)
+
+
+def test_what_apply_collects_cannot_be_trained_unnoticed():
+    found = []
+    Ensemble(members_of(models.mlp)).apply(on_linear(lambda m: found.append(m.weight)))
+    with pytest.raises(RuntimeError, match="one member's from apply"):
+        optim.SGD(found).step()
+
+
+def test_a_new_parameter_ends_a_tie():
+    members = members_of(models.tied)
+    ensemble = Ensemble(members)
+    fresh = lambda m: setattr(m, "weight", nn.Parameter(torch.randn_like(m.weight)))  # noqa: E731
+    to_both(lambda model: model.get_submodule("2").apply(fresh), ensemble, members)
+    check_against_loop(ensemble, members)

@@ -123,7 +123,7 @@ ValueError: Ensemble: members[0].shift holds a function or an object that refers
 ValueError: Ensemble: members[0].prior holds a function or an object that refers to the member's own tensors, so every member would use the first one's. Use a method or a submodule, which reads them from self.
 ValueError: Ensemble: members[0].weight and members[0].back share memory, which their stacks would not. Tie them as one tensor, or take the view in forward.
 ValueError: Ensemble: members[0].doubled was computed from parameters, and its copy would not follow them. Compute it in forward, or detach it.
-ValueError: Ensemble: members[1].weight holds a function or an object that refers to the member's own tensors, so every member would use the first one's. Use a method or a submodule, which reads them from self.
+ValueError: Ensemble: members[1].weight has a hook that refers to the member or its tensors, which the ensemble's copy would not follow. Let it capture a clone of what it needs.
 ValueError: Ensemble: members[0] holds an ensemble whose members differ in a number. Keep that in a buffer, or make one ensemble of all the members.
 ValueError: Ensemble: members[0].outputs is a container that a function or another attribute also holds, so members cannot each have their own. Keep it in one attribute, and read it from self.
 ValueError: Ensemble: members[0].masks is a container that a function or another attribute also holds, so members cannot each have their own. Keep it in one attribute, and read it from self.""",

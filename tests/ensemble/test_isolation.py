@@ -12,6 +12,7 @@ from ensemble.models import assert_same_state, members_of, stacked, total
 from ensemble.race import SWEEPS, Race
 from torch import nn, optim
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from torchext import Ensemble, _shortcuts, autocast
 
@@ -124,6 +125,52 @@ def test_only_outputs_that_reach_the_loss_count_and_so_does_a_penalty():
             (total(model(x)[0]) + model.left.bias.square().sum()).backward()
             optimizer.step()
     assert_same_state(race.ensemble, race.members)
+
+
+def test_use_is_seen_through_a_write_to_the_output():
+    race = Race(optim.AdamW, dict(lr=0.1, weight_decay=0.5), models.Experts, 6)
+    for model, optimizer in race.pairs():
+        model.register_forward_hook(lambda module, args, y: y.div_(2))
+        total(model.train()(torch.arange(4.0).double().view(1, 1, 4))).backward()
+        optimizer.step()
+    assert_same_state(race.ensemble, race.members)
+
+
+@pytest.mark.parametrize("make", [models.Experts, models.Tempered])
+def test_a_checkpoint_around_members_that_part(make):
+    race = Race(optim.AdamW, dict(lr=0.1, weight_decay=0.5), make, 6)
+    for x in torch.randn(3, 5, 4).double():
+        for model, optimizer in race.pairs():
+            optimizer.zero_grad()
+            checkpoint(lambda x, model=model: total(model(x)), x, use_reentrant=False).backward()
+            optimizer.step()
+    assert_same_state(race.ensemble, race.members)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_in_members_that_run_alone(reentrant, may_loop):
+    class Short(models.Layer):
+        def __init__(self):
+            super().__init__()
+            self.length = int(torch.randint(1, 5, ()))
+
+        def forward(self, x):
+            block = lambda x: (x * self.linear.bias.norm()).tanh()  # noqa: E731
+            return checkpoint(block, self.linear(x[: self.length]), use_reentrant=reentrant).sum()
+
+    Race(optim.SGD, dict(lr=0.1), Short).run(2)
+
+
+def test_a_number_that_differs_is_not_taken_for_one_outside_a_call():
+    class Hooked(models.Tempered):
+        def forward(self, x):
+            (y := self.linear(x)).register_hook(
+                lambda grad: grad * grad.new_tensor(self.temperature)
+            )
+            return y
+
+    with pytest.raises(RuntimeError, match="used outside their call"):
+        Ensemble(members_of(Hooked, 4))(torch.ones(4).double()).sum().backward()
 
 
 # ---- GradScaler
@@ -256,6 +303,27 @@ def test_groups_do_not_repeat_a_write_to_the_input(count, mode, may_loop):
     with _shortcuts.without_rejoining(), mode():
         got = Ensemble(members)(given := x.clone())
     assert_close((got, given), (stacked([m(x.clone()) for m in members]), x / 4))
+
+
+@pytest.mark.parametrize("rows", [5, 300_000])
+@pytest.mark.parametrize("write", [lambda x: x.data.div_(4), lambda x: x.clamp_(-9, 9)])
+def test_chunks_and_writes_that_are_hard_to_see(write, rows):
+    members, x = members_of(lambda: nn.Linear(4, 2)), torch.randn(rows, 4).double()
+    ensemble = Ensemble(members, chunk_size=1)
+    got = ensemble.map(lambda member, x: (write(x), member(x))[1])(x.clone())
+    assert_close(got, stacked([member(write(x.clone())) for member in members]))
+    got.sum().backward()
+
+
+def test_inputs_that_share_memory(each_way):
+    def scaled(member, x, first):
+        return member(x.div_(4)) + first
+
+    members, x = members_of(lambda: nn.Linear(4, 2)), torch.randn(5, 4).double()
+    want = stacked([scaled(member, y := x.clone(), y[:, :1]) for member in members])
+    assert_close(Ensemble(members).map(scaled)(y := x.clone(), y[:, :1]), want)
+    with pytest.raises(RuntimeError, match="each would repeat a write"):
+        Ensemble(members, chunk_size=1).map(scaled)(y := x.clone(), y[:, :1])
 
 
 def test_chunks_in_inference_mode():

@@ -236,3 +236,19 @@ def test_a_whole_step_stays_on_the_device(sweep, in_a_tensor, each_way):
     with HostTraffic() as traffic:
         torch.tensor([1.0]).item()
     assert traffic.found == ["lift_fresh", "_local_scalar_dense"]
+
+
+def test_a_vector_of_rates_outlasts_loading_and_selecting():
+    race = Race(optim.AdamW, dict(lr=(rates := torch.tensor(RATES, dtype=torch.float64))))
+    race.run(1)
+    race.together.load_state_dict(race.together.state_dict())
+    race.select([2, 0, 2, 1])
+    rates[2] *= 2
+    for optimizer in race.apart[::2]:
+        optimizer.param_groups[0]["lr"] *= 2
+    race.run(1)
+    race.together.load_state_dict(race.together.state_dict())
+    before = copy.deepcopy(race.ensemble.state_dict())
+    rates.zero_()
+    race.together.step()
+    assert_close(race.ensemble.state_dict(), before)

@@ -143,14 +143,14 @@ def test_what_is_dropped_is_freed_at_once():
 
 def test_mistakes_change_nothing():
     class Stepwise(lr_scheduler.StepLR):
-        sizes = None
+        def __init__(self, optimizer):
+            self.optimizer, self.sizes = optimizer, [1, 2, 3]
 
     race = Race(optim.AdamW, COMMON)
     race.schedule(SCHEDULES["lambdas"])
     race.run(1)
     ensemble, schedule = race.ensemble, race.schedules[0]
-    plain, odd = optim.SGD(ensemble.parameters()), object.__new__(Stepwise)
-    odd.optimizer, odd.sizes = race.together, [1, 2, 3]
+    plain = optim.SGD(ensemble.parameters())
     wider, other_activation = members_of(models.mlp, 2)
     wider[2], other_activation[1] = nn.Linear(6, 5).double(), nn.ReLU()
     messages = [
@@ -159,7 +159,7 @@ def test_mistakes_change_nothing():
         message_of(ensemble.select_, [0]),
         message_of(ensemble.select_, [0], race.together),
         message_of(ensemble.select_, [0], schedule, lr_scheduler.StepLR(plain, 1)),
-        message_of(ensemble.select_, [0], schedule, odd),
+        message_of(ensemble.select_, [0], schedule, Stepwise(race.together)),
         *(message_of(ensemble.__setitem__, i, ensemble[0]) for i in (3, slice(2), torch.ones(2))),
         *(message_of(ensemble.__setitem__, 1, x) for x in (None, wider, other_activation)),
         message_of(ensemble.__setitem__, 1, models.mlp()),
@@ -177,7 +177,7 @@ IndexError: Ensemble.select_: there is no member 3 among 3
 TypeError: Ensemble.select_: an index must be an int, not 0.5. To keep several members, pass a list of their numbers to select_.
 TypeError: Ensemble.select_: an index must be an int, not [0, 1]. To keep several members, pass a list of their numbers to select_.
 TypeError: Ensemble.select_: indices must be members' numbers, not a mask. Pass mask.nonzero().flatten().
-ValueError: Ensemble.select_: an optimizer has a scheduler, which would go on with the old members' rates. Write select_(indices, scheduler).
+ValueError: Ensemble.select_: an optimizer has a LambdaLR, which would go on with the old members' rates. Pass every scheduler: select_(indices, *schedulers).
 TypeError: Ensemble.select_: schedulers[0] must be one of torch's LRScheduler classes, but is of type EnsembleOptimizer. The ensemble finds its optimizers itself.
 ValueError: Ensemble.select_: the optimizer of schedulers[1] is stale, or is not this ensemble's. Make it with ensemble.optimizer.
 ValueError: Ensemble.select_: cannot tell whether Stepwise.sizes has an entry for each member. If so, reorder it yourself; either way, make it a tuple.
@@ -206,7 +206,7 @@ def test_what_holds_the_old_parameters_raises():
     assert_expected_inline(
         "\n".join([message, message_of(optimizer.step)]),
         """\
-RuntimeError: Ensemble: this optimizer, wrapper or loss is from before select_, which replaced the parameters. Make it again. Only optimizers from ensemble.optimizer follow the members.
+RuntimeError: Ensemble: this optimizer, wrapper or loss has parameters that are not the ensemble's: those from before select_, or one member's from apply. Make it again, from ensemble.parameters(). Only an optimizer from ensemble.optimizer follows select_.
 RuntimeError: Ensemble.optimizer: the ensemble's parameters have been replaced, as by fully_shard or load_state_dict(assign=True). Make the optimizer after that.""",
     )
 
@@ -243,3 +243,32 @@ def test_map(chunk_size, each_way, no_loop):
     assert_close(ensemble.linear.weight.grad, stacked([m.linear.weight.grad for m in members]))
     norms = ensemble.select_([2, 0]).map(lambda member: member.linear.weight.norm())()
     assert_close(norms, stacked([members[i].linear.weight.norm() for i in (2, 0)]))
+
+
+def test_in_inference_mode():
+    race, new = Race(optim.AdamW, COMMON), members_of(models.mlp, 1)[0]
+    race.run(1)
+    with torch.inference_mode():
+        race.ensemble.select_([0, 1, 2])[1] = new
+    race.members[1], race.apart[1] = new, optim.AdamW(new.parameters(), **race.settings[1])
+    race.run(2)
+
+
+def test_every_living_scheduler_is_needed():
+    ensemble = Ensemble(members_of(models.mlp))
+    optimizer = ensemble.optimizer(optim.SGD, lr=RATES)
+    first, second = lr_scheduler.StepLR(optimizer, 1), lr_scheduler.ReduceLROnPlateau(optimizer)
+    with pytest.raises(ValueError, match="has a ReduceLROnPlateau"):
+        ensemble.select_([1, 0], first)
+    del second
+    assert len(ensemble.select_([1, 0], first)) == 2
+
+
+def test_a_long_log_moves_with_its_member():
+    members, x = members_of(models.Running), torch.randn(5, 4).double()
+    for member in members:
+        member.past += [0.0] * 1023
+    ensemble = Ensemble(members)
+    for model in 3 * (ensemble, *members):
+        model(x)
+    assert_close(ensemble.select_([2, 0])[0].past, members[2].past)

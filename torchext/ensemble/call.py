@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchext import _errors
 from torchext._native import C
-from torchext.ensemble import inputs, scalars, state
+from torchext.ensemble import holders, inputs, state
 from torchext.ensemble.holders import MISSING
 from torchext.ensemble.loans import ScalarLoans
 from torchext.ensemble.parts import Part, Start
@@ -39,7 +39,7 @@ class Call:
         self.attributes = attributes
         self.modules = dict(stacked.named_modules())
         self.scalars = ScalarLoans(
-            scalars.slots(self.modules.values()) if has_scalars else [], size
+            holders.scalar_slots(self.modules.values()) if has_scalars else [], size
         )
         self.given = given
         self._frame = C.current_frame()
@@ -75,7 +75,7 @@ class Call:
                 for i, tensor in enumerate(trees.tensors_in(value)):
                     self._map(f"{name}[{i}]", tensor)
         self._reaches = Reaches(usage, self.tensors, self._parameters.keys())
-        self._part: Part | None = None
+        self._has_run = False
         self._start: Start | None = None
         self._assigned: set[str] = set()
         self._aliases: dict[str, list[str | None]] = {}
@@ -108,13 +108,14 @@ class Call:
 
     def begin(self, own: dict[str, Tensor], args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         """Returns the arguments for this run, and what to give to `swaps.end`."""
-        if self._part:
+        if self._has_run:
             self.restore()
-        self._part, self._own = Part(own[""], self.size, self._frame), own | self._weights
-        if not self._part.is_whole:
+        self._has_run = True
+        self.part, self._own = Part(own[""], self.size, self._frame), own | self._weights
+        if not self.part.is_whole:
             args, kwargs = C.run_in_frame(self._frame, self._rewind, (args, kwargs))
         self._inputs = args, kwargs
-        numbers = self.scalars.lend(self._part)
+        numbers = self.scalars.lend(self.part)
         given = {}
         for name, (table, key, value) in (self._parameters | self._variables).items():
             table[key] = given[name] = self._lent(value)
@@ -138,8 +139,7 @@ class Call:
 
     def end(self, get_output: Callable[[], Any]) -> Any:
         """What the run returns: the output, and the values that `keep` needs stacked."""
-        assert self._part
-        output, part = get_output(), self._part
+        output, part = get_output(), self.part
         _check_can_be_stacked(output)
         now, assigned = {}, {}
         for name, (table, key, tensor) in self._parameters.items():

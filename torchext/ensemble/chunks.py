@@ -16,6 +16,7 @@ from torch.nn.modules.conv import _ConvNd
 from torchext._native import C
 from torchext.ensemble import state
 from torchext.ensemble.call import Call
+from torchext.ensemble.parts import aliases_among
 from torchext.transforms.value import trees
 
 _LAYERS = (nn.Linear, _ConvNd, nn.Embedding, nn.RNNBase)
@@ -38,6 +39,7 @@ def choose(call: Call) -> int | None:
     if not C.takes(C.Shortcut.member_chunks, count > 1):
         return None
     stateless = all(map(state.is_stateless, trees.flatten(inputs)[0]))
+    stateless = stateless and not aliases_among(trees.tensors_in(inputs))
     if not stateless or state.may_hide_state(call.modules, call.attributes):
         return None
     return -(-size // max(count, 2))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from torchext import _errors
-from torchext.ensemble import holders, hooks, likeness, scalars, state
+from torchext.ensemble import editing, holders, hooks, likeness, scalars, state
 from torchext.ensemble.usage import Usage
 from torchext.transforms.rejoining.run import contents, refill
 from torchext.transforms.rejoining.varying import SCALARS
@@ -24,31 +24,35 @@ class _Outcome(NamedTuple):
     # Every entry of the modules' attributes, and of the containers and objects among them.
     entries: list[Slot]
     structure: list[Any]
+    hooks: dict[str, list[Any]]
 
 
 def call(
-    module: nn.Module,
+    root: nn.Module,
     prefix: str,
     size: int,
     variables: set[str],
     usage: Usage,
     func: Callable[[nn.Module], Any],
 ) -> None:
-    """`module` has that `prefix` in the stacked module, whose `variables` are kept up to date."""
+    """On the part of the stacked module `root` with that `prefix`. It updates `variables`."""
+    module = root.get_submodule(prefix.removesuffix("."))
     inside = {name.removeprefix(prefix) for name in variables if name.startswith(prefix)}
     stacks = state.stacked_tensors(module, inside)
     ids = set(map(id, stacks))
     old = {name: x for name, x in state.named_tensors(module).items() if id(x) in ids}
-    numbers, undo = scalars.slots(module.modules()), _undoing(module)
+    numbers, undo = holders.scalar_slots(module.modules()), _undoing(module)
     outcomes: list[_Outcome] = []
+    lent: list[Tensor] = []
     first_rows: dict[int, Tensor] = {}
     try:
         for member in range(size):
             undo()
             rows = {id(x): _row(x, member) for x in stacks}
+            lent += (row for row in rows.values() if type(row) is nn.Parameter)
             state.replace_tensors(module, rows)
             for holder, key, each in numbers:
-                holder[key] = each[member]
+                holder[key] = each.values[member]
             func(module)
             # So that there are at most two copies of a shared weight, if it stays shared.
             for stack in filter(state.is_shared, stacks):
@@ -60,7 +64,13 @@ def call(
     except BaseException:
         undo()
         raise
+    # A tensor that has been replaced here may still be in use elsewhere.
+    elsewhere = {id(x) for k, x in state.named_tensors(root).items() if not k.startswith(prefix)}
+    now = outcomes[-1].tensors
+    old = {k: x for k, x in old.items() if id(x) not in elsewhere or now.get(k) is rows[id(x)]}
     _keep(module, prefix, old, outcomes, usage)
+    for row in lent:
+        editing.retire(row)
     shared = {
         k for k, x in outcomes[0].tensors.items() if k not in old and x is outcomes[-1].tensors[k]
     }
@@ -108,10 +118,11 @@ def _outcome(module: nn.Module) -> _Outcome:
     structure: list[Any] = [
         (name, x.shape, x.dtype, x.device, x.requires_grad) for name, x in tensors.items()
     ]
-    for name, each in modules.items():
-        counts = [len(vars(each)[field]) for field in likeness.HOOKS]
-        structure.append((name, type_before_parametrizations(each), each.training, counts))
-    return _Outcome(tensors, entries, structure)
+    structure += [(k, type_before_parametrizations(x), x.training) for k, x in modules.items()]
+    found = {
+        k: [list(vars(x)[kind].values()) for kind in likeness.HOOKS] for k, x in modules.items()
+    }
+    return _Outcome(tensors, entries, structure, found)
 
 
 def _check_alike(first: _Outcome, other: _Outcome, member: int) -> None:
@@ -126,6 +137,11 @@ def _check_alike(first: _Outcome, other: _Outcome, member: int) -> None:
 
     names = [a[0] for a, b in zip(first.structure, other.structure) if a != b]
     names += [a[1] for a, b in zip(first.entries, other.entries) if not are_alike(a, b)]
+    names += [
+        f"the hooks of {name or 'the module'}"
+        for name, ours in first.hooks.items()
+        if not likeness.are_equal(ours, other.hooks.get(name), name, first.tensors.values())
+    ]
     if names or list(map(len, first)) != list(map(len, other)):
         where = f", in {names[0]}" if names and names[0] else ""
         raise _errors.ValueError(

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchext import _errors
-from torchext.ensemble import hooks, likeness, scalars, state
+from torchext.ensemble import holders, hooks, likeness, scalars, state
 from torchext.ensemble.usage import Usage
 from torchext.transforms.value.base import describe
 
@@ -49,8 +49,9 @@ def member_numbers(indices: Any, size: int) -> list[int]:
 
 def _stale(*_: Any) -> NoReturn:
     raise RuntimeError(
-        "Ensemble: this optimizer, wrapper or loss is from before select_, which replaced the "
-        "parameters. Make it again. Only optimizers from ensemble.optimizer follow the members."
+        "Ensemble: this optimizer, wrapper or loss has parameters that are not the ensemble's: "
+        "those from before select_, or one member's from apply. Make it again, from "
+        "ensemble.parameters(). Only an optimizer from ensemble.optimizer follows select_."
     )
 
 
@@ -60,17 +61,19 @@ class _Replaced(nn.Parameter):
     grad = property(_stale, _stale)
 
 
+def retire(param: Tensor) -> None:
+    param.grad = None
+    param.__class__ = _Replaced
+
+
 def check_wrapper_is_current() -> None:
     wrapper = DistributedDataParallel._get_active_ddp_module()
     if wrapper is not None and _Replaced in map(type, wrapper._module_parameters):
         _stale()
 
 
-def selected(
-    stacked: nn.Module, variables: set[str], indices: Sequence[int], usage: Usage
-) -> dict[int, Tensor]:
+def selected(stacked: nn.Module, variables: set[str], indices: Sequence[int]) -> dict[int, Tensor]:
     """The tensors of those members, by the ids of the old ones."""
-    names = {id(param): name for name, param in stacked.named_parameters()}
     found = {}
     for old in state.stacked_tensors(stacked, variables):
         if state.is_sharded(old):
@@ -82,23 +85,21 @@ def selected(
             new = state.of_kind(old, state.repeated(old[0], len(indices)))
         else:
             new = state.of_kind(old, torch.stack([old.detach()[i] for i in indices]))
-        if id(old) in names:
-            new.grad = old.grad if old.grad is None else torch.stack([old.grad[i] for i in indices])
-            each = hooks.of_members(old)
-            hooks.give_members(new, [each[i] for i in indices], names[id(old)], usage)
-            hooks.give(new, hooks.of_the_stack(old))
+        if isinstance(old, nn.Parameter) and old.grad is not None:
+            new.grad = torch.stack([old.grad[i] for i in indices])
         found[id(old)] = new
     return found
 
 
 def complete_selection(stacked: nn.Module, indices: Sequence[int], new: dict[int, Tensor]) -> None:
     for param in stacked.parameters():
-        param.grad = None
-        hooks.give(param, hooks.Hooks([_stale], []))
-        param.__class__ = _Replaced
+        hooks.move(param, new[id(param)], indices)
+        if param.requires_grad:
+            param.register_hook(_stale)
+        retire(param)
     state.replace_tensors(stacked, new)
-    for holder, key, each in scalars.slots(stacked.modules()):
-        holder[key] = scalars.collapsed([each[i] for i in indices])
+    for holder, key, each in holders.scalar_slots(stacked.modules()):
+        holder[key] = scalars.collapsed([each.values[i] for i in indices])
 
 
 # ---- Replacing
@@ -129,13 +130,16 @@ def _comparable(stacked: nn.Module, variables: set[str], index: int, other: nn.M
     return member
 
 
-@torch.no_grad()
 def replace(
     stacked: nn.Module, size: int, variables: set[str], index: int, module: Any, usage: Usage
 ) -> None:
     likeness.check_usable(module, "module")
     member = _comparable(stacked, variables, index, module)
-    likeness.check_alike(member, module, (f"ensemble[{index}]", "module"))
+    try:
+        likeness.check_alike(member, module, (f"ensemble[{index}]", "module"))
+    except ValueError as error:
+        error.add_note("If forward sets that, call the new module once first.")
+        raise
     ours, given = state.named_tensors(stacked), state.named_tensors(module)
     names = {id(tensor): name for name, tensor in ours.items()}
     own = state.stacked_tensors(stacked, variables)
@@ -157,4 +161,4 @@ def replace(
         if param.grad is not None:
             state.write_rows(param.grad, {index: torch.zeros(())})
             usage.drop_gradient(name, index, size)
-    scalars.take(stacked, size, {index: module})
+    holders.take_numbers(stacked, size, {index: module})

@@ -9,7 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils._named_member_accessor import _MISSING as MISSING
 
+from torchext.ensemble.scalars import Scalars, collapsed, of_each
 from torchext.transforms.rejoining.varying import SCALARS
+from torchext.transforms.value.swaps import Slot
 
 # What every module has: its tables, its hooks, its mode, and what `compile` leaves and copies drop.
 MODULE_FIELDS = frozenset([*vars(nn.Module()), "_compiled_call_impl"])
@@ -25,7 +27,11 @@ def opened(value: Any) -> Any:
         return None
     is_container = isinstance(value, dict | list | tuple | deque)
     holder = value if is_container else getattr(value, "__dict__", None)
-    return holder if holder is not None and len(holder) <= MOST_ENTRIES else None
+    if holder is None or len(holder) <= MOST_ENTRIES:
+        return holder
+    # Such as a log of each member's losses.
+    values = holder.values() if isinstance(holder, dict) else holder
+    return holder if Scalars in map(type, values) else None
 
 
 def entries(holder: Any) -> list[tuple[Any, Any]]:
@@ -57,3 +63,60 @@ def is_same(holder: Any, before: Any) -> bool:
     if isinstance(holder, dict):
         return list(holder) == list(before) and all(map(is_, holder.values(), before.values()))
     return len(holder) == len(before) and all(map(is_, holder, before))
+
+
+# ---- Numbers that differ
+
+
+def scalar_slots(modules: Iterable[nn.Module]) -> list[Slot]:
+    """Where they hold `Scalars`."""
+    return [
+        (holder, key, value)
+        for holder in walk(map(vars, modules))
+        for key, value in entries(holder)
+        if type(value) is Scalars
+    ]
+
+
+def _is_number(value: Any) -> bool:
+    """None may be one that some members have yet to assign."""
+    return value is None or (isinstance(value, int | float) and not isinstance(value, bool))
+
+
+def other_numbers(module: nn.Module, other: nn.Module) -> list[Slot]:
+    """Where `other` has another number than `module`, or `module` has `Scalars`, with that number.
+
+    Any other difference is passed over.
+    """
+    found: list[Slot] = []
+    seen: set[int] = set()
+    others = dict(other.named_modules(remove_duplicate=False))
+    level = [(vars(x), vars(others[name])) for name, x in module.named_modules() if name in others]
+    for _ in range(DEEPEST):
+        pairs, level = level, []
+        for ours, theirs in pairs:
+            if ours is None or ours is theirs or type(ours) is not type(theirs) or id(ours) in seen:
+                continue
+            seen.add(id(ours))
+            given = dict(entries(theirs))
+            for key, a in (entry for entry in entries(ours) if entry[0] in given):
+                b = given[key]
+                if not isinstance(b, SCALARS):
+                    level.append((opened(a), opened(b)))
+                elif not isinstance(ours, tuple) and (
+                    type(a) is Scalars or (_is_number(a) and _is_number(b) and a != b)
+                ):
+                    found.append((ours, key, b))
+    return found
+
+
+def take_numbers(stacked: nn.Module, size: int, members: dict[int, nn.Module]) -> None:
+    """Gives these members of `stacked` the numbers of those modules."""
+    columns: dict[tuple[int, Any], Slot] = {}
+    for i, member in members.items():
+        for holder, key, number in other_numbers(stacked, member):
+            if (id(holder), key) not in columns:
+                columns[id(holder), key] = holder, key, of_each(holder[key], size)
+            columns[id(holder), key][2][i] = number
+    for holder, key, column in columns.values():
+        holder[key] = collapsed(column)

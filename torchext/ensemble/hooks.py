@@ -43,11 +43,15 @@ def of_members(stacked: Tensor) -> list[Hooks]:
 
 
 def give(tensor: Tensor, hooks: Hooks) -> None:
-    if tensor.requires_grad:
+    if hooks:
+        was = tensor.requires_grad
+        # A frozen parameter keeps its hooks, but takes no new ones.
+        tensor.requires_grad_()
         for hook in hooks.before_accumulation:
             tensor.register_hook(hook)
         for hook in hooks.after_accumulation:
             tensor.register_post_accumulate_grad_hook(hook)
+        tensor.requires_grad_(was)
 
 
 def give_members(stacked: Tensor, each: Sequence[Hooks], name: str, usage: Usage) -> None:
@@ -55,17 +59,18 @@ def give_members(stacked: Tensor, each: Sequence[Hooks], name: str, usage: Usage
     if rows := _find(stacked):
         rows.each = each
     elif any(each):
-        rows, was = _OnRows(each, name, usage), stacked.requires_grad
-        # A frozen parameter keeps its hooks, but takes no new ones.
-        give(stacked.requires_grad_(), Hooks([rows], [rows.after_accumulation]))
-        stacked.requires_grad_(was)
+        rows = _OnRows(each, name, usage)
+        give(stacked, Hooks([rows], [rows.after_accumulation]))
 
 
-def of_the_stack(stacked: Tensor) -> Hooks:
-    """Those that the user has put on the ensemble's parameter."""
-    rows = _find(stacked)
-    ours = (rows, rows.after_accumulation) if rows else ()
-    return Hooks(*([hook for hook in kind if hook not in ours] for kind in of(stacked)))
+def move(old: Tensor, new: Tensor, indices: Sequence[int]) -> None:
+    """The tables themselves, which their handles refer to."""
+    if rows := _find(old):
+        rows.each = [rows.each[i] for i in indices]
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if table := getattr(old, name):
+            setattr(new, name, table)
+            setattr(old, name, type(table)())
 
 
 class _OnRows:

@@ -14,7 +14,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils.hooks import RemovableHandle
 
 from torchext import _errors
-from torchext.ensemble import holders, hooks, scalars, state
+from torchext.ensemble import holders, hooks, state
 from torchext.transforms.value import swaps, trees
 from torchext.transforms.value.base import describe, overlapping
 
@@ -51,7 +51,7 @@ def check_usable(member: Any, name: str) -> None:
 
 
 def check_alike(first: nn.Module, other: nn.Module, names: tuple[str, str]) -> None:
-    with swaps.filled(scalars.differences(first, other)):
+    with swaps.filled(holders.other_numbers(first, other)):
         difference = next(_Comparison(first, other, names[0]).differences(), None)
     if difference:
         name, found, wanted = difference
@@ -62,9 +62,9 @@ def check_alike(first: nn.Module, other: nn.Module, names: tuple[str, str]) -> N
         )
 
 
-def are_equal(a: Any, b: Any) -> bool:
-    """For attributes that hold no part of a member."""
-    return a is b or _Comparison(nn.Module(), nn.Module()).are_equal(a, b)
+def are_equal(a: Any, b: Any, name: str = "", own: Iterable[Tensor] = ()) -> bool:
+    """Raises if `a` refers to one of `own`."""
+    return _Values(name, own).are_equal(a, b)
 
 
 def variables(member: nn.Module) -> set[str]:
@@ -100,15 +100,18 @@ def _obstacles(member: nn.Module, root: str) -> Iterator[str]:
                 f"{_path(root, name)} is a {type(module).__name__}. Pass plain modules, and wrap "
                 "or compile the ensemble."
             )
-    if scalars.slots(member.modules()):
+    if holders.scalar_slots(member.modules()):
         yield (
             f"{root} holds an ensemble whose members differ in a number. Keep that in a buffer, or "
             "make one ensemble of all the members."
         )
     tensors = state.named_tensors(member)
     for name, tensor in tensors.items():
-        if own_hooks := hooks.of(tensor):
-            _Comparison(member, member, root).check_refers_to_no_part(name, own_hooks)
+        if (own := hooks.of(tensor)) and _Comparison(member, member).refers_to_a_part(own):
+            yield (
+                f"{_path(root, name)} has a hook that refers to the member or its tensors, which "
+                "the ensemble's copy would not follow. Let it capture a clone of what it needs."
+            )
         if is_lazy(tensor):
             yield f"{_path(root, name)} is not initialized yet. Call each member once first."
         if state.is_sharded(tensor):
@@ -162,13 +165,13 @@ class _Comparison:
         for name in dict.fromkeys(_ties(firsts, firsts).values()):
             yield from self._differences_of_settings(name, firsts[name], others[name])
 
-    def are_equal(self, a: Any, b: Any) -> bool:
-        return self._same(a, b)
-
-    def check_refers_to_no_part(self, name: str, value: Any) -> None:
-        self._name = name
+    def refers_to_a_part(self, value: Any) -> bool:
         self._parts = {id(module): module for module in self._modules[0].values()}
-        self._same(value, value, copied=False)
+        try:
+            self._same(value, value, copied=False)
+        except _errors.ValueError:
+            return True
+        return False
 
     def _differences_of_settings(
         self, name: str, first: nn.Module, other: nn.Module
@@ -240,6 +243,20 @@ class _Comparison:
             # Each object refuses pickling in its own way.
             return a is b
         return self._same(*recipes, copied)
+
+
+class _Values(_Comparison):
+    """For two values in one module, where an object stands for itself."""
+
+    def __init__(self, name: str, own: Iterable[Tensor]) -> None:
+        super().__init__(nn.Module(), nn.Module())
+        self._name, self._own_tensors = name, set(map(id, own))
+
+    def are_equal(self, a: Any, b: Any) -> bool:
+        return self._same(a, b)
+
+    def _same(self, a: Any, b: Any, copied: bool = True) -> bool:
+        return a is b or super()._same(a, b, copied)
 
 
 def _recipe(value: Any) -> Any:

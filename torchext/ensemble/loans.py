@@ -99,7 +99,7 @@ class ScalarLoans:
 
 
 def _of_part(each: Scalars, part: Part) -> Any:
-    values = [each[member] for member in part.members()]
+    values = [each.values[member] for member in part.members()]
     if type(value := scalars.collapsed(values)) is not Scalars:
         return value
     return varying.gathered(C.examples_of([part.numbers]), values)

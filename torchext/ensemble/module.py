@@ -21,10 +21,10 @@ from torchext.ensemble import (
     chunks,
     each_member,
     editing,
+    holders,
     hooks,
     inputs,
     likeness,
-    scalars,
     scheduling,
     sharing,
     state,
@@ -102,7 +102,7 @@ class Ensemble(nn.Module):
         columns = state.columns(members)
         stacks = {name: state.stack(each, share_frozen) for name, each in columns.items()}
         stacked = copy.deepcopy(members[0], {id(columns[k][0]): x for k, x in stacks.items()})
-        scalars.take(stacked, len(members), dict(enumerate(members)))
+        holders.take_numbers(stacked, len(members), dict(enumerate(members)))
         self._roster = Roster()
         self._size = len(members)
         self._in_dims = in_dims
@@ -125,7 +125,7 @@ class Ensemble(nn.Module):
         self._roster.ensemble = weakref.ref(self)
         shown = inspect.signature(self._stacked.forward)
         self._roster.forward = _with_signature(Ensemble.forward, shown)
-        self._has_scalars = bool(scalars.slots(self._stacked.modules()))
+        self._has_scalars |= bool(holders.scalar_slots(self._stacked.modules()))
         ForEachMember.install(self._stacked, self._roster)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -198,15 +198,17 @@ class Ensemble(nn.Module):
             )
             chunk_size = self._chunk_size or chunks.choose(call)
             # Only converted code takes a number that differs for a number.
-            run = partial(call_converted, run_member) if call.scalars.differ else run_member
-            mapped = vmap(run, (None, None, 0, *dims), 0, self._randomness, chunk_size=chunk_size)
+            run = partial(run_member, call, func, self._randomness)
+            run = partial(call_converted, run) if call.scalars.differ else run
+            mapped = vmap(run, (0, *dims), 0, self._randomness, chunk_size=chunk_size)
             try:
-                result = mapped(call, func, call.tensors, args, kwargs)
+                result = mapped(call.tensors, args, kwargs)
             finally:
                 call.restore()
             call.keep(result)
-            if call.scalars.differ != self._has_scalars:
-                self._has_scalars = call.scalars.differ
+            vars(self).update(training=self._stacked.training)
+            if call.scalars.differ and not self._has_scalars:
+                self._has_scalars = True
         return result[0]
 
     # ---- The members
@@ -228,7 +230,7 @@ class Ensemble(nn.Module):
 
     def __setitem__(self, index: int, module: nn.Module) -> None:
         """That member takes the values of `module`, and starts afresh in the optimizers."""
-        with self._roster.lock:
+        with self._roster.lock, torch.inference_mode(False), torch.no_grad():
             number = editing.member_number("Ensemble", index, self._size)
             usage = self._roster.usage
             editing.replace(self._stacked, self._size, self._attributes, number, module, usage)
@@ -246,11 +248,11 @@ class Ensemble(nn.Module):
             indices: Numbers of members, in a list or a vector.
             schedulers: All those of the optimizers.
         """
-        with self._roster.lock:
+        with self._roster.lock, torch.inference_mode(False), torch.no_grad():
             chosen = editing.member_numbers(indices, self._size)
             optimizers, usage = self._optimizers(), self._roster.usage
             slots = scheduling.selected(schedulers, optimizers, chosen)
-            new = editing.selected(self._stacked, self._attributes, chosen, usage)
+            new = editing.selected(self._stacked, self._attributes, chosen)
             completions = [optimizer.select(chosen, new) for optimizer in optimizers]
             # Nothing has changed yet, and nothing fails from here on.
             editing.complete_selection(self._stacked, chosen, new)
@@ -273,7 +275,7 @@ class Ensemble(nn.Module):
             raise RuntimeError("Ensemble: this stacked module is no longer part of its ensemble")
         prefix, usage = names[0] and f"{names[0]}.", self._roster.usage
         with self._roster.lending():
-            each_member.call(module, prefix, self._size, self._attributes, usage, func)
+            each_member.call(self._stacked, prefix, self._size, self._attributes, usage, func)
         vars(self)["training"] = self._stacked.training
         self._note_changes()
 
@@ -320,6 +322,7 @@ class Ensemble(nn.Module):
         norms = member_norms(grads, norm_type)
         if not isinstance(max_norm, int | float):
             max_norm = vector(limits, norms.device).to(norms.dtype)
+            torch._assert_async(max_norm.ge(0).all(), "Ensemble: max_norm must not be negative")
         factors = (max_norm / (norms + 1e-6)).clamp(max=1.0)
         for grad in grads:
             grad.mul_(state.beside(factors.to(grad.device), grad))

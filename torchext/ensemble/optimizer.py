@@ -48,11 +48,10 @@ class EnsembleOptimizer(Optimizer):
         lists = {
             k: spread("Ensemble.optimizer", k, v, size, k == "lr") for k, v in settings.items()
         }
-        self._rates: TensorRates | None = None
-        if any(isinstance(rate, Tensor) for rate in lists.get("lr", ())):
-            device = next(rate.device for rate in lists["lr"] if isinstance(rate, Tensor))
-            given = [torch.as_tensor(rate, device=device) for rate in lists["lr"]]
-            self._rates, lists["lr"] = TensorRates(given, given), [x.item() for x in given]
+        rates = lists.get("lr", [])
+        devices = [rate.device for rate in rates if isinstance(rate, Tensor)]
+        if devices:
+            lists["lr"] = [rate.item() if isinstance(rate, Tensor) else rate for rate in rates]
         self._cls, self._names, self._roster = cls, list(named_params), roster
         self._settings = [{key: each[i] for key, each in lists.items()} for i in range(size)]
         # The keys of a group in which `cls` has been seen to keep state.
@@ -65,8 +64,10 @@ class EnsembleOptimizer(Optimizer):
         groups: list[Any] = [own.param_groups[0] | {"params": []} for own in apart]
         groups[0]["params"] = params
         super().__init__(groups, dict(apart[0].defaults))
-        for group, rate in zip(groups, self._rates.own if self._rates else ()):
-            group["lr"] = rate
+        self._rates: TensorRates | None = None
+        if devices:
+            given = [torch.as_tensor(rate, device=devices[0]) for rate in rates]
+            self._rates = TensorRates(given, groups)
         # Some classes fill their state when they are made.
         if self._differences() is not None:
             self.state.update(self._cls(params, **self._settings[0]).state)
@@ -91,6 +92,8 @@ class EnsembleOptimizer(Optimizer):
         # `load_state_dict` calls this too, with only the state and the groups.
         if "_roster" in state:
             self._join_roster()
+        if self._rates:
+            self._rates.attach(self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if len(self.param_groups) == len(self._settings):
@@ -221,10 +224,7 @@ class EnsembleOptimizer(Optimizer):
             self._together, self._apart = None, apart if self._apart else []
             self.overflows.select(indices)
             if self._rates:
-                given = [self._rates.given[i] for i in indices]
-                self._rates = TensorRates(given, [group["lr"] for group in groups])
-                for group, rate in zip(groups, self._rates.own):
-                    group["lr"] = rate
+                self._rates = TensorRates([self._rates.given[i] for i in indices], groups)
 
         return complete
 

@@ -10,7 +10,10 @@ from torchext._native import C
 from torchext.ensemble import holders
 from torchext.transforms.rejoining import varying
 from torchext.transforms.rejoining.run import contents, refill
+from torchext.transforms.value.base import overlapping
 from torchext.transforms.value.swaps import Slot
+
+_ALWAYS_COPIED = 1 << 20
 
 
 class Part:
@@ -46,8 +49,13 @@ class Start:
         found = {id(x): x for x in of_inputs + of_objects if not isinstance(x, tuple)}
         self._holders = [(x, contents(x)) for x in found.values()]
         self._of_attributes = set(map(id, of_objects))
-        self._inputs = {id(x): (x, _version(x), x.clone()) for x in _tensors_in(of_inputs)}
-        others = (x for x in (*_tensors_in(of_objects), *weights) if id(x) not in self._inputs)
+        tensors = {id(x): x for x in _tensors_in(of_inputs)}
+        # Copies of those that share memory would not.
+        apart = tensors.keys() - aliases_among(tensors.values())
+        self._inputs = {k: (tensors[k], _version(tensors[k]), tensors[k].clone()) for k in apart}
+        others = (
+            x for x in (*tensors.values(), *_tensors_in(of_objects), *weights) if id(x) not in apart
+        )
         self._guarded = [(x, _version(x)) for x in others]
         # The inputs that the latest part has a copy of, by the copy's id. It is kept alive.
         self._copied: dict[int, tuple[Tensor, Tensor]] = {}
@@ -72,8 +80,7 @@ class Start:
         copies = {
             key: copy.clone()
             for key, (x, version, copy) in self._inputs.items()
-            # A run that was abandoned has put its values back.
-            if version is None or (x._version != version and not torch.equal(x, copy))
+            if version is None or x._version != version or _may_be_written_unseen(x, copy)
         }
         self._copied = {id(copy): (self._inputs[key][0], copy) for key, copy in copies.items()}
         _substitute(holders.walk([given := [args, kwargs]]), copies)
@@ -91,9 +98,34 @@ class Start:
     def finish(self) -> None:
         """The caller gets its own tensors back, and a log the entries of every part."""
         _substitute((x for x, _ in self._holders), {k: x for k, (x, _) in self._copied.items()})
+        for original, copy in self._copied.values():
+            # The run that wrote to the original may have been abandoned, and undone.
+            _, version, before = self._inputs[id(original)]
+            if (
+                _version(original) != version
+                and original.equal(before)
+                and not original.equal(copy)
+            ):
+                original.data.copy_(copy.detach())
         for holder, before in self._holders:
             if id(holder) in self._appended:
                 holder[len(before) : len(before)] = self._appended[id(holder)]
+
+
+def aliases_among(tensors: Iterable[Tensor]) -> set[int]:
+    dense = {id(x): x for x in tensors if x.layout is torch.strided and not x.is_nested}
+    return (
+        overlapping(dense.values())
+        if len(dense) > 1 and not torch.compiler.is_compiling()
+        else set()
+    )
+
+
+def _may_be_written_unseen(tensor: Tensor, before: Tensor) -> bool:
+    """As through `.data`. Only a large one is worth a look, to spare each part a copy."""
+    if torch.compiler.is_compiling() or tensor.numel() <= _ALWAYS_COPIED:
+        return True
+    return tensor.layout is torch.strided and not torch.equal(tensor, before)
 
 
 def _tensors_in(found: list[Any]) -> list[Tensor]:

@@ -124,13 +124,20 @@ class TensorRates:
     members would end with the last one's rate.
     """
 
-    def __init__(self, given: list[Tensor], own: Sequence[float | Tensor]) -> None:
+    def __init__(self, given: list[Tensor], groups: list[dict[str, Any]]) -> None:
         self.given = given
         self._seen = torch.stack(given).detach()
-        dtype = self._seen.dtype if self._seen.is_floating_point() else None
-        self.own = vector(own, self._seen.device).to(dtype or torch.float32)
+        dtype = self._seen.dtype if self._seen.is_floating_point() else torch.float32
+        self._own = torch.empty_like(self._seen, dtype=dtype)
+        self.attach(groups)
+
+    def attach(self, groups: list[dict[str, Any]]) -> None:
+        """They keep the rates that they have."""
+        self._own.copy_(vector([group["lr"] for group in groups], self._own.device))
+        for group, rate in zip(groups, self._own):
+            group["lr"] = rate
 
     def follow(self) -> None:
         now = torch.stack(self.given).detach()
-        self.own.copy_(torch.where(now != self._seen, now, self.own))
+        self._own.copy_(torch.where(now != self._seen, now, self._own))
         self._seen.copy_(now)

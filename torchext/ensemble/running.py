@@ -3,22 +3,37 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torchext.ensemble.call import Call
 from torchext.transforms.value import swaps
+from torchext.transforms.vmap import Randomness, vmap
 
 
 def call_member(member: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return member(*args, **kwargs)
 
 
+def _in_a_level(func: Callable[..., Any], randomness: Randomness) -> Any:
+    """For a member that runs alone. Only in a level does a checkpoint remember what was swapped."""
+    return vmap(func, 0, None, "error" if randomness == "error" else "same")(torch.empty(1))
+
+
 def run_member(
-    call: Call, func: Callable[..., Any], state: dict[str, Tensor], args: Any, kwargs: Any
+    call: Call,
+    func: Callable[..., Any],
+    randomness: Randomness,
+    state: dict[str, Tensor],
+    args: Any,
+    kwargs: Any,
 ) -> Any:
     args, kwargs, outer = call.begin(state, args, kwargs)
     try:
-        output = func(call.module, *args, **kwargs)
+        if call.part.level:
+            output = func(call.module, *args, **kwargs)
+        else:
+            output = _in_a_level(lambda _: func(call.module, *args, **kwargs), randomness)
     finally:
         swaps.end(outer)
     # Converted code would call `end` once for each value of a number in the output.

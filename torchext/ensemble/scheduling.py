@@ -1,6 +1,7 @@
 """Learning-rate schedulers, when `select_` changes the groups of their optimizer."""
 
-from collections.abc import Iterator, Sequence
+import gc
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
@@ -33,22 +34,36 @@ def selected(
                 f"Ensemble.select_: the optimizer of schedulers[{i}] is stale, or is not this "
                 "ensemble's. Make it with ensemble.optimizer."
             )
-    for optimizer in optimizers:
-        is_scheduled = hasattr(optimizer.step, "_wrapped_by_lr_sched")
-        if is_scheduled and all(each.optimizer is not optimizer for each in schedulers):
+    given = {id(part): part for scheduler in schedulers for part in _parts(scheduler)}
+    if _others(optimizers, given):
+        gc.collect()
+        for name in _others(optimizers, given):
             raise _errors.ValueError(
-                "Ensemble.select_: an optimizer has a scheduler, which would go on with the old "
-                "members' rates. Write select_(indices, scheduler)."
+                f"Ensemble.select_: an optimizer has a {name}, which would go on with the old "
+                "members' rates. Pass every scheduler: select_(indices, *schedulers)."
             )
-    return [slot for scheduler in schedulers for slot in _lists_of(scheduler, indices)]
+    return [slot for part in given.values() for slot in _lists_of(part, indices)]
+
+
+def _others(optimizers: Sequence[Optimizer], given: Container[int]) -> list[str]:
+    """An optimizer has no reference to its schedulers, so only the garbage collector knows them."""
+    objects = gc.get_objects() if optimizers else []
+    kinds = {x for x in set(map(type, objects)) if issubclass(x, lr_scheduler.LRScheduler)}
+    found = (x for x in objects if type(x) in kinds and id(x) not in given) if kinds else ()
+    return [type(x).__name__ for x in found if vars(x).get("optimizer") in optimizers]
+
+
+def _parts(scheduler: Any) -> Iterator[Any]:
+    yield scheduler
+    for value in vars(scheduler).values():
+        for inner in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(inner, lr_scheduler.LRScheduler):
+                yield from _parts(inner)
 
 
 def _lists_of(scheduler: Any, indices: Sequence[int]) -> Iterator[Slot]:
     size = len(scheduler.optimizer.param_groups)
     for name, value in vars(scheduler).items():
-        for inner in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(inner, lr_scheduler.LRScheduler):
-                yield from _lists_of(inner, indices)
         if not isinstance(value, list) or len(value) != size or name in _OTHERS:
             continue
         if name not in _PER_GROUP and any(x is not value[0] and x != value[0] for x in value):

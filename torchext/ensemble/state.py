@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchext.ensemble import holders, scalars
+from torchext.ensemble import holders
 from torchext.ensemble.roster import ForEachMember
 from torchext.ensemble.scalars import Scalars
 from torchext.transforms.value import trees
@@ -209,7 +209,7 @@ def member_of(
 ) -> nn.Module:
     """A copy of `stacked` with the numbers of one member, and `take` of each stacked tensor."""
     memo: dict[int, Any] = {id(x): take(x) for x in stacked_tensors(stacked, variables)}
-    memo |= {id(each): each[index] for *_, each in scalars.slots(stacked.modules())}
+    memo |= {id(each): each.values[index] for *_, each in holders.scalar_slots(stacked.modules())}
     member = copy.deepcopy(stacked, memo)
     ForEachMember.remove_from_copy(member)
     return member

@@ -23,14 +23,18 @@ class Usage:
     def __init__(self) -> None:
         # By name: the last backward pass, and the members that `.grad` is for. No entry means all.
         self._users: dict[str, tuple[int, set[int]]] = {}
+        self._has_parted = False
 
     @property
     def is_tracking(self) -> bool:
-        return bool(self._users)
+        return self._has_parted or bool(self._users)
 
     def watch(self, output: Tensor, reach: Reach) -> None:
-        if output.grad_fn:
-            output.grad_fn.register_prehook(partial(self._note, reach))
+        self._has_parted |= any(0 < len(users) < len(param) for param, users in reach.values())
+        # A write to a view replaces its node, and keeps that of its base.
+        base = output if output._base is None else output._base
+        if base.grad_fn:
+            base.grad_fn.register_prehook(partial(self._note, reach))
 
     def _note(self, reach: Reach, _: Any) -> None:
         """It runs before this pass adds to any parameter's `.grad`."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import _StopRecomputationError
 
 from torchext import _call_site, _errors
 from torchext._native import C
@@ -244,6 +245,7 @@ def _disagreement(
         manner
         and manner.has_parted
         and isinstance(error, Exception)
+        and not isinstance(error, _StopRecomputationError)
         and not level.irreversible_write
     ):
         reason = f"{type(error).__name__} is raised after the examples have parted"

@@ -79,7 +79,11 @@ def _code_of(func: Any) -> CodeType | None:
 def _starts_converted(batch: Batch) -> bool:
     # Inside converted code, whatever the function changes must be noted.
     return thread.run is not None or (
-        bool(_parting) and _shortcuts.rejoins and id(_code_of(batch.func)) in _parting
+        bool(_parting)
+        and _shortcuts.rejoins
+        and id(_code_of(batch.func)) in _parting
+        # A checkpoint counts what is saved, so its two runs must abandon the same.
+        and not C.saved_tensor_hook_count()
     )
 
 

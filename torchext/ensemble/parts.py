@@ -13,7 +13,7 @@ from torchext.transforms.rejoining.run import contents, refill
 from torchext.transforms.value.base import overlapping
 from torchext.transforms.value.swaps import Slot
 
-_ALWAYS_COPIED = 1 << 20
+_ALWAYS_COPIED = 1 << 16
 
 
 class Part:
@@ -122,8 +122,8 @@ def aliases_among(tensors: Iterable[Tensor]) -> set[int]:
 
 
 def _may_be_written_unseen(tensor: Tensor, before: Tensor) -> bool:
-    """As through `.data`. Only a large one is worth a look, to spare each part a copy."""
-    if torch.compiler.is_compiling() or tensor.numel() <= _ALWAYS_COPIED:
+    """As through `.data`. A look spares each part a large copy, but would wait for a device."""
+    if torch.compiler.is_compiling() or not tensor.is_cpu or tensor.numel() <= _ALWAYS_COPIED:
         return True
     return tensor.layout is torch.strided and not torch.equal(tensor, before)
 

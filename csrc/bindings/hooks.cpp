@@ -97,7 +97,7 @@ class MethodHook {
 };
 
 // Set once, with the GIL.
-py::handle python_apply, python_backward, python_get, python_set;
+py::handle python_apply, python_backward, python_get, python_set, python_draw;
 
 py::object apply(PyObject* cls, PyObject* args, PyObject* kwargs) {
   return python_apply(py::handle(cls), py::handle(args), kwargs ? py::handle(kwargs) : py::none());
@@ -133,9 +133,16 @@ py::object numpy(PyObject* self, PyObject* args, PyObject* kwargs) {
     return wrapper && wrapper->level()->running() &&
            (has_tangent(layer) || (layer.requires_grad() && c10::GradMode::is_enabled()));
   };
-  TORCH_CHECK(forced || !any_layer(tensor, is_tracked),
-              "numpy() was called on a tensor that is being differentiated, and NumPy would lose "
-              "its derivative. Use torch operators, or tensor.detach().numpy() for a constant.");
+  constexpr const char* kLost =
+      "numpy() was called on a tensor that is being differentiated, and NumPy would lose its "
+      "derivative. Use torch operators, or tensor.detach().numpy() for a constant.";
+  for_each_layer(tensor, [&](const Tensor& layer) {
+    if (!forced && is_tracked(layer)) {
+      // Plain autograd raises too, so a function may expect that.
+      TORCH_CHECK(!tensor.requires_grad(), kLost);
+      Wrapper::of(layer)->level()->refuse(kLost);
+    }
+  });
   return data_ptr(self, args, kwargs);
 }
 
@@ -193,6 +200,13 @@ py::object set_state(PyObject* self, PyObject*, PyObject*) {
                             "Use a torch.Generator of its own");
     }
   }
+  return {};
+}
+
+// Every draw from Python's `random` ends in one of two methods.
+template <int method>
+py::object will_draw(PyObject* generator, PyObject*, PyObject*) {
+  python_draw(py::handle(generator));
   return {};
 }
 
@@ -408,6 +422,13 @@ void bind_hooks(py::module_& m) {
   m.def("hook_seeding", raising([] {
           MethodHook<manual_seed>::install("Generator", "manual_seed");
           MethodHook<set_state>::install("Generator", "set_state");
+        }));
+  // Inside a transform, `function(generator)` is then called before each draw.
+  m.def("hook_python_draws", raising([](py::object function) {
+          python_draw = keep(std::move(function));
+          const py::object type = py::module_::import("_random").attr("Random");
+          MethodHook<will_draw<0>>::install(type, "random");
+          MethodHook<will_draw<1>>::install(type, "getrandbits");
         }));
   m.def("hook_subscripts", raising(hook_subscripts));
 }

@@ -153,6 +153,8 @@ void bind_vmap(py::module_& m) {
       .def_property_readonly("randomness", [](VmapLevel& self) { return self.randomness; })
       .def_readonly("has_read_draws", &VmapLevel::has_read_draws)
       .def_property_readonly("narrowed", [](VmapLevel& self) { return self.narrowed.load(); })
+      .def_readonly("reads_of_nothing", &VmapLevel::reads_of_nothing)
+      .def_readwrite("other_answers", &VmapLevel::other_answers)
       .def_readwrite("tape", &VmapLevel::tape)
       .def_property_readonly("has_written", [](VmapLevel& self) { return !self.undo_log.empty(); })
       .def_property_readonly("irreversible_write",
@@ -191,8 +193,10 @@ void bind_levels(py::module_& m) {
              const Operand operand = peel(self, tensor);
              return std::pair(operand.value, operand.batched);
            }))
+      .def("refuse", raising([](Level& self, std::string message) { self.refuse(message); }))
       .def("run", raising(run));
 
+  m.def("has_crossed_no_grad", raising(has_crossed_no_grad));
   m.def("as_argument", raising(as_argument));
   py::class_<Adopted, std::shared_ptr<Adopted>>(m, "Adopted", py::module_local());
   LevelClass<DerivativeLevel, Level>(m, "DerivativeLevel", py::module_local())

@@ -164,6 +164,26 @@ def test_a_sweep_of_adapters_on_one_base(no_loop):
         assert_close(twin.merge_and_unload().state_dict(), member.merge_and_unload().state_dict())
 
 
+def test_adapters_under_reentrant_checkpointing():
+    peft = pytest.importorskip("peft", reason="the test extra is not installed")
+    config = peft.LoraConfig(r=2, fan_in_fan_out=True, init_lora_weights=False)
+    base = gpt2(use_cache=False, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0).double()
+    plain, rows = peft.get_peft_model(base, config).train(), torch.randint(32, (3, 1, 6))
+    model = copy.deepcopy(plain)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    model.enable_input_require_grads()
+    params = {name: p.detach() for name, p in plain.named_parameters() if p.requires_grad}
+
+    def loss(params, row, model):
+        return torchext.functional_call(model, params, (row,)).logits.sin().sum()
+
+    want = loop(gradient(loss), (None, 0, None))(params, rows, plain)
+    assert_close(torchext.vmap(torchext.grad(loss), (None, 0, None))(params, rows, model), want)
+    torchext.vmap(loss, (None, 0, None))({}, rows, model).sum().backward()
+    for name, each in want.items():
+        assert_close(model.get_parameter(name).grad, each.sum(0))
+
+
 @pytest.mark.parametrize("build", [resnet, vit])
 def test_autocast_equals_torchs(build):
     model, images, labels = build().eval(), torch.randn(2, 3, 16, 16), torch.arange(2)

@@ -413,3 +413,166 @@ class TestBackwardOnRowsWithHistory:
             return w.grad
 
         assert_close(total(vmap), total(loop))
+
+
+class OwnCheckpoint(torch.autograd.Function):
+    """As other libraries write it."""
+
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function = function
+        ctx.save_for_backward(x)
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.function(x).backward(gradient)
+        return None, x.grad
+
+
+class AfterFrozenEmbedding(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.call = nn.Embedding(9, 3).requires_grad_(False), call
+        self.body, self.head = nn.Linear(3, 3), nn.Linear(3, 1)
+
+    def forward(self, tokens):
+        return self.head(self.call(self.body, self.embed(tokens).requires_grad_())).sin().sum()
+
+
+class TestReentrantCheckpoint:
+    rows = torch.arange(8).view(4, 2)
+
+    def loss_and_params(self, call):
+        model = AfterFrozenEmbedding(call)
+        params = {k: p.detach() for k, p in model.named_parameters() if p.requires_grad}
+        return lambda p, row: torchext.functional_call(model, p, (row,)), params
+
+    def test_under_derivatives(self, each_way):
+        (loss, params), (plain, _) = map(self.loss_and_params, (reentrant, direct))
+        want = loop(gradient(plain), (None, 0))(params, self.rows)
+        assert_close(vmap(grad(loss), (None, 0))(params, self.rows), want)
+        total = {name: each.sum(0) for name, each in want.items()}
+        assert_close(torchext.clipped_grad(loss, 1e9, (None, 0))(params, self.rows), total)
+        assert_close(grad(lambda p: vmap(loss, (None, 0))(p, self.rows).sum())(params), total)
+        slope = torchext.jvp(lambda p: loss(p, self.rows[0]), (params,), (params,))[1]
+        assert_close(slope, sum((want[name][0] * params[name]).sum() for name in params))
+
+    @pytest.mark.parametrize("call", [reentrant, OwnCheckpoint.apply])
+    @pytest.mark.parametrize("how", ["after", "inside", "ensemble"])
+    def test_with_backward(self, call, how):
+        model, plain = AfterFrozenEmbedding(call), AfterFrozenEmbedding(direct)
+        loop(plain)(self.rows).sum().backward()
+        if how == "after":
+            vmap(model)(self.rows).sum().backward()
+        elif how == "inside":
+            vmap(lambda row: model(row).backward())(self.rows)
+        else:
+            (model := torchext.Ensemble([model] * 4, in_dims=0))(self.rows).sum().backward()
+        got = model.body.weight.grad
+        assert_close(got.sum(0) if how == "ensemble" else got, plain.body.weight.grad)
+
+    @pytest.mark.parametrize("after_a_layer", [False, True])
+    def test_another_librarys_under_a_derivative(self, after_a_layer):
+        def call(body, x):
+            return OwnCheckpoint.apply(body, body(x) if after_a_layer else x)
+
+        loss, params = self.loss_and_params(call)
+        for transform, rows in (
+            (grad(loss), self.rows[0]),
+            (vmap(grad(loss), (None, 0)), self.rows),
+        ):
+            with pytest.raises(RuntimeError, match="would be lost"):
+                transform(params, rows)
+        with pytest.raises(RuntimeError, match="would be lost"):
+            torchext.jvp(lambda p: loss(p, self.rows[0]), (params,), (params,))
+
+
+class Implicit(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, root, residual):
+        ctx.save_for_backward(root)
+        return root.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return None, -gradient / (2 * ctx.saved_tensors[0])
+
+
+class TestRootUnderNoGrad:
+    @staticmethod
+    def root(a, hide=lambda x: x, in_place=False):
+        x = a.detach() + 1
+        with torch.no_grad():
+            for _ in range(30):
+                step = (x + a / x) / 2
+                x = (x[:].copy_(step), x)[1] if in_place else step
+        x = hide(x)
+        return Implicit.apply(x.detach(), x * x - a)
+
+    @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+    @pytest.mark.parametrize("in_place", [False, True])
+    def test_raises_until_it_is_detached(self, mode, in_place):
+        a = torch.tensor([2.0, 3.0], dtype=torch.float64)
+        assert_close(jacrev(self.root)(a).diag(), 0.5 / a.sqrt())
+        with mode():
+            with pytest.raises(RuntimeError, match="Detach what no_grad is to hide"):
+                torchext.jacfwd(self.root)(a, lambda x: x, in_place)
+            slopes = torchext.jacfwd(self.root)(a, torch.Tensor.detach, in_place)
+        assert_close(slopes.diag(), 0.5 / a.sqrt())
+
+    def test_no_grad_elsewhere_is_harmless(self):
+        def func(a):
+            with torch.no_grad():
+                other = a * 3
+            return self.root(a, torch.Tensor.detach) + other
+
+        a = torch.tensor([2.0, 3.0], dtype=torch.float64)
+        assert_close(torchext.jacfwd(func)(a).diag(), 0.5 / a.sqrt() + 3)
+
+
+def buffered_choice(x):
+    factor = torch.tensor(0.5)
+    if x > 0.5:
+        factor = torch.tensor(2.0)
+    buffer = torch.zeros(1, dtype=x.dtype)
+    buffer[0] = x * factor
+    return buffer[0]
+
+
+class Choosing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * buffered_choice(*ctx.saved_tensors)
+
+
+def with_a_hook(x):
+    y = x * 3
+    y.register_hook(lambda gradient: gradient * buffered_choice(x.detach()))
+    return y
+
+
+@pytest.mark.parametrize(
+    "func",
+    [
+        Choosing.apply,
+        lambda x: Choosing.apply(x * 2 if x > 0.2 else x),
+        lambda x: checkpoint(lambda x: buffered_choice(x).sin(), x, use_reentrant=False),
+        with_a_hook,
+    ],
+)
+def test_a_backward_that_picks_a_constant_and_fills_a_buffer(func, no_loop):
+    x = torch.linspace(0, 1, 16, dtype=torch.float64)
+    want = loop(gradient(func))(x)
+    assert_close(vmap(grad(func))(x), want)
+    assert_close(vmap(gradient(func))(x), want)
+    if func is not with_a_hook:  # Such a hook cannot branch after its vmap.
+        assert_close(gradient(lambda x: vmap(func)(x).sum())(x), want)

@@ -132,3 +132,25 @@ def test_an_inner_vmap_writes_through_an_outer_examples_row(may_loop):
         return vmap(vmap(func, (None, 0)), (0, None))(torch.arange(3), torch.arange(2))
 
     assert_close(nested(vmap), nested(loop))
+
+
+def swap(a, p):
+    a[[0, p]] = a[[p, 0]]
+    return a
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        swap,
+        lambda a, p: a[[p]],
+        lambda a, p: a[[p, 0], [1, p]],
+        lambda a, p: a[(0, p), :],
+        lambda a, p: a[p, [p, 1]],
+        lambda a, p: a[..., [-p, p]][p : p + 1],
+        lambda a, p: a[[[0, p], [p, 1]], 1],
+        lambda a, p: a[[p > 0, p == 0, False, False]],
+    ],
+)
+def test_a_list_with_a_number_that_differs(use, no_loop):
+    check_map(lambda a: use(a.clone(), a[:, 0].abs().argmax().item()), torch.randn(32, 4, 4))

@@ -4,9 +4,10 @@ namespace torchext {
 
 void Adopted::add(const LevelPtr& level, const Tensor& outsider) {
   // Nothing tells which other tensors are its views.
-  TORCH_CHECK(!innermost(outsider).is_inference(), level->name,
-              ": a value that is being differentiated cannot be written into an inference tensor "
-              "from outside the function. Write into a clone() of it.");
+  TORCHEXT_REFUSE_UNLESS(
+      *level, !innermost(outsider).is_inference(), level->name,
+      ": a value that is being differentiated cannot be written into an inference tensor "
+      "from outside the function. Write into a clone() of it.");
   if (Tensor known = outsider; !replace(known)) {
     wrappers_.push_back(wrap_outsider(level, base_of(outsider)));
   }

@@ -39,6 +39,18 @@ struct Modes {
   bool forward = false;
 };
 
+// A backward pass switches grad mode off too, and hides nothing by that.
+bool crosses_no_grad(const Step& step, DispatchKeySet ks) {
+  if (!Modes(step, ks).forward) {
+    return false;
+  }
+  const bool is_off = !c10::GradMode::is_enabled() && !step.schema.is_view() &&
+                      torch::autograd::get_current_graph_task_id() == step.frame.outer_pass;
+  return is_off || any_tensor(step.arguments(), [&](const Tensor& tensor) {
+           return step.ours(tensor) && has_crossed_no_grad(tensor);
+         });
+}
+
 // What the levels below differentiate is a constant here. With `all`, every outsider is wrapped.
 void wrap_constants(const Step& step, bool all) {
   edit_tensors(step.arguments(), [&](Tensor& tensor) {
@@ -54,10 +66,11 @@ bool is_sparse(const Tensor& tensor) {
 }
 
 // torch's formulas for these are chosen by a key that a level does not use.
-void refuse_nested(bool found, const Level& level) {
-  TORCH_CHECK(!found, level.name,
-              ": a nested tensor cannot be differentiated. Compute on its values(), pad it with "
-              "to_padded_tensor, or pass its components as a list.");
+void refuse_nested(bool found, Level& level) {
+  TORCHEXT_REFUSE_UNLESS(
+      level, !found, level.name,
+      ": a nested tensor cannot be differentiated. Compute on its values(), pad it with "
+      "to_padded_tensor, or pass its components as a list.");
 }
 
 // torch would make a view, which a sparse tensor cannot have. A second wrapper does as well.
@@ -156,6 +169,12 @@ void renew_views(Level& level) {
 
 }  // namespace
 
+bool has_crossed_no_grad(const Tensor& tensor) {
+  const Wrapper *wrapper = Wrapper::of(tensor), *base = Wrapper::of(base_of(tensor));
+  return wrapper && (wrapper->crossed_no_grad || (base && base->crossed_no_grad)) &&
+         has_tangent(tensor);
+}
+
 void DerivativeLevel::run(Frame& frame, c10::function_ref<void()> body) {
   // Whatever switched autograd off outside applies to the levels below, and not to this one.
   const auto caller = c10::impl::tls_local_dispatch_key_set();
@@ -168,7 +187,7 @@ void DerivativeLevel::run(Frame& frame, c10::function_ref<void()> body) {
   FrameScope scope(share(&frame));
   outer_tracer_ = current_tracer();
   try {
-    run_function(frame, body);
+    run_function(body);
   } catch (...) {
     untaken_.reset();
     throw;
@@ -223,6 +242,22 @@ bool DerivativeLevel::replace_if_adopted(Tensor& tensor, const Frame* frame) {
 
 void DerivativeLevel::front(const Step& step, DispatchKeySet ks) {
   refuse_inner_tracer(step, outer_tracer_);
+  if (C10_LIKELY(!has_crossed_no_grad_ && c10::GradMode::is_enabled()) ||
+      !crosses_no_grad(step, ks)) {
+    return differentiate(step, ks);
+  }
+  has_crossed_no_grad_ = true;
+  const auto mark = [&](const Tensor& tensor) {
+    if (Wrapper* wrapper = step.ours(tensor)) {
+      wrapper->crossed_no_grad = true;
+    }
+  };
+  step.for_each_written([&](const Tensor& target, int) { mark(base_of(target)); });
+  differentiate(step, ks);
+  for_each_tensor(step.results(), mark);
+}
+
+void DerivativeLevel::differentiate(const Step& step, DispatchKeySet ks) {
   if (move_tangent(step)) {
     return;
   }
@@ -285,7 +320,7 @@ Tensor GradLevel::wrap_input(const Tensor& value, bool) {
   return wrap_outsider(shared_from_this(), value).set_requires_grad(true);
 }
 
-void GradLevel::run_function(const Frame&, c10::function_ref<void()> body) {
+void GradLevel::run_function(c10::function_ref<void()> body) {
   body();
   renew_views(*this);
 }
@@ -295,8 +330,7 @@ Tensor JvpLevel::wrap_input(const Tensor& value, bool) {
   return wrap_outsider(shared_from_this(), value);
 }
 
-void JvpLevel::run_function(const Frame& frame, c10::function_ref<void()> body) {
-  c10::GradMode::set_enabled(frame.grad_mode);
+void JvpLevel::run_function(c10::function_ref<void()> body) {
   body();
 }
 

@@ -8,6 +8,9 @@
 
 namespace torchext {
 
+// Whether its tangent follows a path that `no_grad` would have cut in reverse mode.
+bool has_crossed_no_grad(const Tensor& tensor);
+
 class DerivativeLevel : public Level {
  public:
   using Level::Level;
@@ -27,14 +30,16 @@ class DerivativeLevel : public Level {
   std::shared_ptr<Adopted> take_adopted() { return std::move(untaken_); }
 
  private:
+  void differentiate(const Step& step, DispatchKeySet ks);
   // Returns false if none of the targets could hold a derivative.
   bool adopt_targets(const Step& step);
 
-  // With autograd switched on, and `frame` current.
-  virtual void run_function(const Frame& frame, c10::function_ref<void()> body) = 0;
+  // With autograd switched on, and its frame current.
+  virtual void run_function(c10::function_ref<void()> body) = 0;
 
   NativeFunctions native_functions_;
   const void* outer_tracer_ = nullptr;
+  bool has_crossed_no_grad_ = false;
   std::weak_ptr<Adopted> adopted_;
   std::shared_ptr<Adopted> untaken_;
 };
@@ -46,7 +51,7 @@ class GradLevel final : public DerivativeLevel {
   Tensor wrap_input(const Tensor& value, bool batched) override;
 
  private:
-  void run_function(const Frame& frame, c10::function_ref<void()> body) override;
+  void run_function(c10::function_ref<void()> body) override;
 };
 
 class JvpLevel final : public DerivativeLevel {
@@ -56,7 +61,7 @@ class JvpLevel final : public DerivativeLevel {
   Tensor wrap_input(const Tensor& value, bool batched) override;
 
  private:
-  void run_function(const Frame& frame, c10::function_ref<void()> body) override;
+  void run_function(c10::function_ref<void()> body) override;
 };
 
 }  // namespace torchext

@@ -21,10 +21,11 @@ inline const void* current_tracer() {
 // `outer` is the tracer that the level was started under.
 inline void refuse_inner_tracer(const Step& step, const void* outer) {
   const void* tracer = current_tracer();
-  TORCH_CHECK(!tracer || tracer == outer, step.level.name,
-              ": a function cannot be traced inside a transform, as make_fx and "
-              "torch.func.linearize do. Trace the transformed function from outside, or use "
-              "torchext.jvp in place of linearize.");
+  TORCHEXT_REFUSE_UNLESS(
+      step.level, !tracer || tracer == outer, step.level.name,
+      ": a function cannot be traced inside a transform, as make_fx and "
+      "torch.func.linearize do. Trace the transformed function from outside, or use "
+      "torchext.jvp in place of linearize.");
 }
 
 }  // namespace torchext

@@ -105,11 +105,13 @@ void AutogradCall::run(DispatchKeySet kernels) {
   if (parent.defined()) {
     for_each_tensor(results, [&](const Tensor& view) { share_view_steps(view, parent); });
   }
-  TORCH_CHECK(!needed_below || reached_back_ || !any_tensor(results, requires_grad) ||
-                  is_differentiated_below(results, step_.level),
-              step_.level.name, ": the autograd kernel of ", name_of(op),
-              " hides its work from the enclosing derivative, which would be lost. Have its "
-              "forward call the operator itself below autograd.");
+  TORCHEXT_REFUSE_UNLESS(
+      step_.level,
+      !needed_below || reached_back_ || !any_tensor(results, requires_grad) ||
+          is_differentiated_below(results, step_.level),
+      step_.level.name, ": the autograd kernel of ", name_of(op),
+      " hides its work from the enclosing derivative, which would be lost. Have its "
+      "forward call the operator itself below autograd.");
 }
 
 void AutogradCall::go_to_back(const OperatorHandle& op, Stack& stack) {

@@ -46,9 +46,11 @@ void drop_ended_levels(Values arguments, Frame* frame) {
 void replace_adopted(const OperatorHandle& op, const Schema& schema, Stack& stack, Frame* frame) {
   edit_tensors(last(stack, schema.arity), [&](Tensor& tensor) {
     const bool replaced = DerivativeLevel::replace_if_adopted(tensor, frame);
-    TORCH_CHECK(!replaced || !schema.reshapes_in_place, frame->level->name, ": ", name_of(op),
-                " cannot reshape a tensor from outside the function once a differentiated value "
-                "has been written into it. Use the out-of-place operator.");
+    TORCHEXT_REFUSE_UNLESS(
+        *frame->level, !replaced || !schema.reshapes_in_place, frame->level->name, ": ",
+        name_of(op),
+        " cannot reshape a tensor from outside the function once a differentiated value "
+        "has been written into it. Use the out-of-place operator.");
   });
 }
 

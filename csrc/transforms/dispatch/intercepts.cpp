@@ -37,14 +37,15 @@ bool can_take_data(const OperatorHandle& op, Stack& stack) {
   if (!to && !from) {
     return false;
   }
-  TORCH_CHECK(to && from && to->level() == from->level(),
-              "torchext: `.data =` cannot move a tensor into or out of a transform. Use "
-              "functional_call to swap parameters, or copy_() to change their values.");
+  TORCHEXT_REFUSE_UNLESS(*(to ? to : from)->level(), to && from && to->level() == from->level(),
+                         "torchext: `.data =` cannot move a tensor into or out of a transform. Use "
+                         "functional_call to swap parameters, or copy_() to change their values.");
   to->level()->will_replace_data(*to);
   // torch keeps a's history. At the levels below, it would be replaced by b's.
-  TORCH_CHECK(!any_layer(to->inner(), is_tracked) && !any_layer(from->inner(), is_tracked),
-              "torchext: `.data =` would change the derivatives taken outside this transform. Use "
-              "`.data.copy_()`, or assign a new tensor to the variable.");
+  TORCHEXT_REFUSE_UNLESS(
+      *to->level(), !any_layer(to->inner(), is_tracked) && !any_layer(from->inner(), is_tracked),
+      "torchext: `.data =` would change the derivatives taken outside this transform. Use "
+      "`.data.copy_()`, or assign a new tensor to the variable.");
   will_rebind(pair[0].toTensor());
   return answer_yes(op, stack);
 }

@@ -2,6 +2,7 @@
 
 #include "core/keys.h"
 #include "core/operators.h"
+#include "transforms/autograd/inner_tracers.h"
 #include "transforms/dispatch/front.h"
 #include "transforms/vmap/alone.h"
 #include "transforms/vmap/deferral.h"
@@ -14,7 +15,7 @@ namespace {
 // The innermost level, if it is a vmap that would take the call straight to the pointwise rule.
 VmapLevel* level_with_nothing_to_add(const OperatorHandle& op, DispatchKeySet ks, Frame* frame) {
   VmapLevel* level = frame ? VmapLevel::of(*frame->level) : nullptr;
-  if (!level || !takes(Shortcut::kPlainPointwise) || Detours(ks).any()) {
+  if (!level || !takes(Shortcut::kPlainPointwise) || Detours(ks).any() || current_tracer()) {
     return nullptr;
   }
   const Rules& rules = Operator::of(op).rules;

@@ -119,10 +119,11 @@ void FunctionalizeLevel::update_captured_aliases(const Step& step) {
   };
   step.for_each_written([&](const Tensor& target, int) {
     for_each_written_input(target, [&](Input&, FunctionalStorage&) {
-      TORCH_CHECK(false, "functionalize: the function writes to an argument, and then ",
-                  name_of(step.op),
-                  " writes to a captured tensor that shares its memory. Make both writes through "
-                  "the argument, or pass a clone().");
+      TORCHEXT_REFUSE_UNLESS(
+          step.level, false, "functionalize: the function writes to an argument, and then ",
+          name_of(step.op),
+          " writes to a captured tensor that shares its memory. Make both writes through "
+          "the argument, or pass a clone().");
     });
   });
   if (step.schema.is_view()) {
@@ -221,9 +222,9 @@ void FunctionalizeLevel::cut_history(Wrapper& copy) const {
 void FunctionalizeLevel::note_reshape(const Step& step) {
   const Values arguments = step.arguments();
   const Wrapper* self = step.ours(arguments[0].toTensor());
-  TORCH_CHECK(!self || arguments.size() < 2 || !arguments[1].isStorage(),
-              "functionalize: cannot follow writes to a storage, as copy.deepcopy and "
-              "share_memory_ make. Use clone().");
+  TORCHEXT_REFUSE_UNLESS(*this, !self || arguments.size() < 2 || !arguments[1].isStorage(),
+                         "functionalize: cannot follow writes to a storage, as copy.deepcopy and "
+                         "share_memory_ make. Use clone().");
   if (self && !self->fresh && step.op.operator_name().name != "aten::set_") {
     reshapes_[self].push_back({step.op, {arguments.begin() + 1, arguments.end()}});
   }
@@ -272,9 +273,10 @@ Tensor FunctionalizeLevel::unwrap(const Wrapper& wrapper) const {
 }
 
 void FunctionalizeLevel::will_replace_data(const Wrapper& wrapper) {
-  TORCH_CHECK(wrapper.fresh,
-              "functionalize: `.data =` on an argument cannot be repeated on the caller's tensor. "
-              "Use copy_().");
+  TORCHEXT_REFUSE_UNLESS(
+      *this, wrapper.fresh,
+      "functionalize: `.data =` on an argument cannot be repeated on the caller's tensor. "
+      "Use copy_().");
 }
 
 const Wrapper& FunctionalizeLevel::argument(const Tensor& wrapped) const {

@@ -63,6 +63,10 @@ class Level : public std::enable_shared_from_this<Level> {
   // The last of its runs has ended.
   virtual void stopped() {}
   bool running() const { return runs > 0; }
+  // Raises for what would work without this level. If the function catches that, it takes a path
+  // that it otherwise would not, so the error is raised again when it returns.
+  [[noreturn]] void refuse(std::string message);
+  std::string take_refusal();
 
   // ---- Operators. Each replaces the arguments on the stack with the results.
 
@@ -112,9 +116,17 @@ class Level : public std::enable_shared_from_this<Level> {
   Wrapper* wrappers = nullptr;
 
  private:
+  std::string refusal_;
   static inline std::atomic<int64_t> next_id_{1};
 };
 
 using LevelPtr = std::shared_ptr<Level>;
 
+inline constexpr const char* kCaught =
+    " (The function caught this error, which it would not have met outside the transform.)";
+
 }  // namespace torchext
+
+// As `TORCH_CHECK`, by `Level::refuse`.
+#define TORCHEXT_REFUSE_UNLESS(level, condition, ...) \
+  (C10_LIKELY(condition) ? void() : (level).refuse(c10::str(__VA_ARGS__)))

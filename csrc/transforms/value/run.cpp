@@ -35,6 +35,19 @@ class Running {
 
 }  // namespace
 
+void Level::refuse(std::string message) {
+  {
+    std::lock_guard lock(mutex);
+    refusal_ = message;
+  }
+  TORCH_CHECK(false, message);
+}
+
+std::string Level::take_refusal() {
+  std::lock_guard lock(mutex);
+  return std::exchange(refusal_, {});
+}
+
 void refuse_inside_torch_func() {
   // The other way round works, since torch.func unwraps its tensors before our key sees a call.
   TORCH_CHECK(!c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerFrontMode),
@@ -46,7 +59,15 @@ void run_in_level(const LevelPtr& level, c10::function_ref<void()> body) {
   refuse_inside_torch_func();
   const auto frame = std::make_shared<Frame>(level);
   Running running(level);
-  level->run(*frame, body);
+  if (level->runs > 1) {
+    return level->run(*frame, body);
+  }
+  level->take_refusal();
+  level->run(*frame, [&] {
+    body();
+    const std::string refusal = level->take_refusal();
+    TORCH_CHECK(refusal.empty(), refusal, kCaught);
+  });
 }
 
 void run_in_frame(const FramePtr& frame, c10::function_ref<void()> body) {

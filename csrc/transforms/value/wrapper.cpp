@@ -340,9 +340,10 @@ void Level::cut_history(Wrapper& copy) const {
 
 Tensor wrap(const LevelPtr& level, Tensor value, bool batched) {
   // It has no sizes, which torch asks a wrapper for even in code that must not throw.
-  TORCH_CHECK(!value.is_nested() || value.layout() != at::kStrided, level->name,
-              ": a nested tensor cannot be transformed. Pad it with to_padded_tensor, or pass its "
-              "components as a list.");
+  TORCHEXT_REFUSE_UNLESS(
+      *level, !value.is_nested() || value.layout() != at::kStrided, level->name,
+      ": a nested tensor cannot be transformed. Pad it with to_padded_tensor, or pass its "
+      "components as a list.");
   const bool of_subclass = holds_python_subclass(value);
   Tensor wrapped = at::detail::make_tensor<Wrapper>(level, std::move(value), batched);
   if (C10_UNLIKELY(of_subclass)) {

@@ -56,6 +56,8 @@ class Wrapper final : public c10::TensorImpl {
   SubsetPtr subset;
   // Depends on random numbers that were drawn for each example.
   bool drawn = false;
+  // Its tangent depends on one that was computed under `no_grad`.
+  bool crossed_no_grad = false;
 
   // As a level ends, turns its constants back into plain tensors. Returns references that are to be
   // dropped outside the level's lock.

@@ -34,6 +34,7 @@ void ExampleAlone::run(bool may_draw, c10::function_ref<void()> body) {
     });
     FrameScope brings_operators_to_the_front(share(current_frame()));
     body();
+    TORCH_CHECK(alone.refusal_.empty(), alone.refusal_, kCaught);
   }
   for (auto& [leaf, own] : alone.old_grads_) {
     if (own.defined()) {
@@ -52,7 +53,8 @@ void ExampleAlone::watch(const OperatorHandle& op, const Schema& schema, Values 
   for (ExampleAlone* alone = carried ? *carried : nullptr; alone; alone = alone->outer_) {
     if (!alone->may_draw_ && alone->frame_ == current_frame() && schema.random &&
         draws(op, arguments)) {
-      refuse_to_draw(op);
+      alone->refusal_ = refusal_to_draw(name_of(op));
+      TORCH_CHECK(false, alone->refusal_);
     }
     if (is_accumulating()) {
       alone->set_old_grad_aside(arguments);

@@ -22,6 +22,8 @@ class ExampleAlone {
 
   Frame* frame_ = current_frame();
   bool may_draw_;
+  // See `Level::refuse`.
+  std::string refusal_;
   ExampleAlone* outer_;
   std::mutex mutex_;
   // Outside leaves, each with the `.grad` that it had.

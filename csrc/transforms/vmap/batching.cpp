@@ -28,7 +28,7 @@ SubsetPtr find_subset(const Step& step, VmapLevel& level) {
 
 Randomness prepare_to_draw(const Step& step, VmapLevel& level, const SubsetPtr& subset) {
   if (level.randomness == Randomness::kError) {
-    refuse_to_draw(step.op);
+    level.refuse(refusal_to_draw(name_of(step.op)));
   }
   const at::Generator generator = generator_of(step.arguments());
   level.seeds->remember(generator);
@@ -186,11 +186,12 @@ void prepare_write(const Step& step, VmapLevel& level, const Dependence& depende
   Wrapper* wrapper = step.ours(target);
   const bool fresh = wrapper && wrapper->fresh;
   if (dependence.per_example && !(wrapper && wrapper->batched())) {
-    TORCH_CHECK(fresh, "vmap: ", name_of(step.op), " would write per-example values into `",
-                step.op.schema().arguments()[position].name(),
-                "`, a tensor from outside the mapped function that all examples share. Create "
-                "it inside the function, pass it as a mapped argument (for BatchNorm "
-                "statistics: stack the buffers), or use the out-of-place operator.");
+    TORCHEXT_REFUSE_UNLESS(
+        level, fresh, "vmap: ", name_of(step.op), " would write per-example values into `",
+        step.op.schema().arguments()[position].name(),
+        "`, a tensor from outside the mapped function that all examples share. Create "
+        "it inside the function, pass it as a mapped argument (for BatchNorm "
+        "statistics: stack the buffers), or use the out-of-place operator.");
     // The levels below will see a write to new memory, of which they know no copies.
     for (const Frame* below = step.frame.parent.get(); below; below = below->parent.get()) {
       below->level->written_above(target);
@@ -232,12 +233,25 @@ void compute_once(const Step& step, const SubsetPtr& subset, Back& back) {
   });
 }
 
+// Their rules let an empty batch pass.
+bool is_check(const OperatorHandle& op) {
+  const std::string& name = op.operator_name().name;
+  return name == "aten::_is_all_true" || name == "aten::_is_any_true" ||
+         name == "aten::_assert_async";
+}
+
 // By a rule, or else a decomposition, or else the loop.
-void apply_rule(const Step& step, const VmapLevel& level, bool drawing, Call& call) {
+void apply_rule(const Step& step, VmapLevel& level, bool drawing, Call& call) {
   const auto& [schema, rules] = std::tie(step.schema, step.rules);
   Descend below(step.frame);
-  if (level.is_empty() && schema.aten && !schema.is_view() && !schema.reshapes_in_place) {
-    return Loop(step, call).run_on_nothing();
+  if (level.is_empty() && schema.aten && !schema.is_view() && !schema.reshapes_in_place &&
+      !is_check(step.op)) {
+    const Tensor source = call.arity() == 1 && call.is_tensor(0) ? call[0].toTensor() : Tensor();
+    Loop(step, call).run_on_nothing();
+    if (call.results().size() == 1 && call.results()[0].isScalar()) {
+      level.answer_for_nobody(call.results()[0], source);
+    }
+    return;
   }
   if (any_tensor(step.arguments(), std::not_fn(VmapLevel::rules_accept))) {
     return rules.sparse_rule && rules.sparse_rule(call) ? void() : call.loop();

@@ -137,6 +137,11 @@ Tensor Fork::widen(const Tensor& tensor, bool side) {
 
 Tensor Fork::merge(const Tensor& if_true, const Tensor& if_false) {
   c10::AutoGradMode recording(true);
+  // In a backward pass an operator goes by its arguments, and a side's constant would narrow these.
+  std::list<VmapLevel::Reopened> both_sides;
+  for (const auto& [level, parent] : examples_.axes) {
+    both_sides.emplace_back(*level, parent);
+  }
   // If either source is contiguous the result is, so that `reshape` aliases it wherever it would.
   const Tensor first = take_out(if_true, true, false);
   Tensor merged =

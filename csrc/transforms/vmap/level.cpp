@@ -93,6 +93,14 @@ void VmapLevel::check_view_copies(const Tensor& target) {
   }
 }
 
+void VmapLevel::answer_for_nobody(IValue& value, const Tensor& source) {
+  reads_of_nothing += !source.defined() || last_read_.lock() != source.getIntrusivePtr();
+  last_read_ = source.getIntrusivePtr();
+  if (std::ranges::find(other_answers, reads_of_nothing - 1) != other_answers.end()) {
+    value = value.isBool() ? IValue(!value.toBool()) : value.isInt() ? IValue(1) : IValue(1.0);
+  }
+}
+
 void VmapLevel::note_error() {
   if (batch_size > 1) {
     splitter.note_error();

@@ -96,6 +96,13 @@ class VmapLevel final : public TransparentLevel {
     }
   }
 
+  // An empty batch has no values, so any will do with which the function returns. A read gives
+  // what zeros would, unless its number is among `other_answers`. `source` is what it reads, if
+  // that is one tensor: reading it again, as `and` does, is no new read.
+  void answer_for_nobody(IValue& value, const Tensor& source);
+  int64_t reads_of_nothing = 0;
+  std::vector<int64_t> other_answers;
+
   // The conditions under which an operator goes to its rule with no more ado.
   bool is_empty() const { return batch_size == 0; }
   static bool rules_accept(const Tensor& tensor) { return tensor.layout() == at::kStrided; }
@@ -123,6 +130,9 @@ class VmapLevel final : public TransparentLevel {
 
   Region open_;
   std::vector<at::Generator> seeded_;
+  // Weak, because a wrapper holds its level.
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> last_read_{
+      Tensor().getIntrusivePtr()};
 };
 
 }  // namespace torchext

@@ -71,11 +71,12 @@ bool draws(const OperatorHandle& op, Values arguments) {
   return true;
 }
 
-void refuse_to_draw(const OperatorHandle& op) {
-  TORCH_CHECK(false, "vmap: ", name_of(op),
-              " draws random numbers, but randomness=\"error\". Pass randomness=\"different\" for "
-              "new numbers in each example, or randomness=\"same\" for the same in all. For "
-              "dropout, model.eval() also switches it off.");
+std::string refusal_to_draw(std::string_view what) {
+  return c10::str(
+      "vmap: ", what,
+      " draws random numbers, but randomness=\"error\". Pass randomness=\"different\" for "
+      "new numbers in each example, or randomness=\"same\" for the same in all. For "
+      "dropout, model.eval() also switches it off.");
 }
 
 void Seeds::remember(at::Generator generator) {

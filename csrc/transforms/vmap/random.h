@@ -28,8 +28,8 @@ bool draws(const OperatorHandle& op, Values arguments);
 // The generator that a random operator draws from.
 at::Generator generator_of(Values arguments);
 
-// What a random operator does under `randomness="error"`.
-[[noreturn]] void refuse_to_draw(const OperatorHandle& op);
+// The message for a draw under `randomness="error"`.
+std::string refusal_to_draw(std::string_view what);
 
 // Gives every example the same random numbers, though their arguments differ.
 void draw_same(const Step& step, Call& call);

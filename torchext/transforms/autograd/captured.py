@@ -44,7 +44,7 @@ def _run_below(
     values, cotangents = ([_below(levels, x) for x in column] for column in zip(*pairs))
     captured = _reached(levels, values, inputs) if inputs else _leaves(levels, roots, values)
     if captured and (create_graph or not options.get("accumulate_grad")):
-        raise RuntimeError(
+        levels[0].refuse(
             f"{levels[0].name}: torch.autograd.grad, or a backward() with create_graph=True, "
             "reaches a tensor from outside the function, which is a constant inside it. "
             "Start a graph with `x = x.detach().requires_grad_()`, or nest another grad."

@@ -1,5 +1,6 @@
 """The nodes that give an `autograd.Function`'s outputs their history, one for each level."""
 
+import contextlib
 import copy
 import functools
 import weakref
@@ -16,6 +17,7 @@ from torchext import _shortcuts
 from torchext._compat import takes_boxed_grads
 from torchext._compiler import eagerly
 from torchext._native import C
+from torchext.transforms.autograd.closures import WithoutAccumulation
 from torchext.transforms.autograd.context import Context
 from torchext.transforms.autograd.linearity import run_if_linear
 from torchext.transforms.autograd.tangents import transpose
@@ -92,6 +94,8 @@ class Node:
     regions: C.Regions | None
     # Whether a vmap above has already summed its examples' gradients.
     summed: bool
+    # Set if the forward has captured a tensor that this level differentiates.
+    refusal: str | None
 
     def __init__(
         self, cls: Any, context: Context, between: list[Mapping], inputs: list[Any]
@@ -124,7 +128,8 @@ class Node:
             grads = [list(grads)]
         if self.converted or entry.is_running():
             method = functools.partial(entry.call_converted, method)
-        results = as_tuple(self.surroundings.call(lambda: method(context, *grads), context))
+        with WithoutAccumulation(self.refusal) if self.refusal else contextlib.nullcontext():
+            results = as_tuple(self.surroundings.call(lambda: method(context, *grads), context))
         if len(results) < len(needs) or any(x is not None for x in results[len(needs) :]):
             raise RuntimeError(
                 f"{cls.__name__}.backward returned {len(results)} gradients for {len(needs)} inputs"
@@ -132,7 +137,7 @@ class Node:
         return context._outgoing(list(results[: len(needs)]), incoming)
 
     def backward(self, ctx: Any, grads: Any) -> list[Any]:
-        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[1 : 1 + len(self.has_edge)]
 
         def body(saved: Any, grads: Any) -> list[Any]:
             context = self._context_with(saved, needs)
@@ -266,12 +271,15 @@ def _inside(
 
 
 class _AtOneLevel(Function):
-    """Gives history to outputs that have already been computed."""
+    """Gives history to outputs that have already been computed.
+
+    One more input than the Function's may follow, so that they have some though none of those does.
+    """
 
     @staticmethod
     def forward(ctx: Any, node: Node, *inputs: Tensor | None) -> Any:
         ctx.node = node
-        node.has_edge = [x is not None for x in inputs]
+        node.has_edge = [x is not None for x in inputs[: len(node.inputs)]]
         ctx.save_for_backward(*node.saved)
         ctx.set_materialize_grads(node.context.materialize_grads)
         ctx.mark_non_differentiable(*(y for y, c in zip(node.outputs, node.constant) if c))
@@ -282,11 +290,11 @@ class _AtOneLevel(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        return None, *ctx.node.backward(ctx, grads)
+        return None, *ctx.node.backward(ctx, grads), None
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
-        return tuple(ctx.node.jvp(tangents))
+        return tuple(ctx.node.jvp(tangents[: len(ctx.node.has_edge)]))
 
 
 @functools.cache

@@ -13,11 +13,14 @@ from torch.utils.checkpoint import _StopRecomputationError
 from torchext import _call_site, _errors
 from torchext._native import C
 from torchext.lazy import Lazy
-from torchext.transforms.batching import loops
+from torchext.transforms.batching import draws, loops
 from torchext.transforms.rejoining import entry
 from torchext.transforms.value import results, subclasses, trees
 from torchext.transforms.value.shaped_trees import with_rank_changed
 from torchext.transforms.value.stand_ins import built, when_built
+
+# Each takes a run, and a loop before a real error would take them without end.
+_MOST_OTHER_ANSWERS = 256
 
 
 class Abandon(BaseException):
@@ -93,12 +96,22 @@ class Batch:
     has_stand_ins: bool
     # A nested tensor is mapped.
     is_ragged: bool = False
+    # Under `randomness="same"`, from the first run.
+    generators: draws.States | None = None
+    # For an empty batch: the reads that are not to give what zeros would.
+    other_answers: tuple[int, ...] = ()
+    earlier_error: Exception | None = None
 
     def run(
         self, leaves: list[Any], size: int, seeds: C.Seeds | None, manner: Manner | None = None
     ) -> Outputs | Disagreement:
         """Runs the function once, vectorized over `size` examples."""
         level, inputs = C.start_vmap(leaves, self.dims, size, self.randomness, seeds)
+        if seeds is not None:
+            self.generators = self.generators or draws.States()
+            self.generators.rewind()
+        if self.other_answers:
+            level.other_answers = list(self.other_answers)
         if self.has_stand_ins:
             inputs = [
                 when_built(x, partial(_wrap, level, dim))
@@ -113,11 +126,29 @@ class Batch:
             else:
                 result = self._rerun(level, args, manner)
         except (Abandon, Exception) as error:
-            if (outcome := _disagreement(level, error, manner)) is None:
+            outcome = _disagreement(level, error, manner)
+            if outcome is None and not self._answer_otherwise(level, error):
                 raise
             torch.set_grad_enabled(grad_mode)
             level.undo_writes()
-            return outcome
+        else:
+            return self._outputs(result, level, inputs)
+        return outcome or self.run(leaves, size, seeds, manner)
+
+    def _answer_otherwise(self, level: C.VmapLevel, error: BaseException) -> bool:
+        """With no example there is no value to fail a check, so the last read may be at fault."""
+        last, answers = level.reads_of_nothing - 1, self.other_answers
+        if not isinstance(error, Exception) or len(answers) == _MOST_OTHER_ANSWERS:
+            return False
+        if last > max(answers, default=-1):
+            self.other_answers, self.earlier_error = (*answers, last), error
+            return True
+        # Either answer fails, and so one of the two errors is real.
+        if self.earlier_error and not isinstance(self.earlier_error, AssertionError | ValueError):
+            raise self.earlier_error
+        return False
+
+    def _outputs(self, result: Any, level: C.VmapLevel, inputs: list[Any]) -> Outputs:
         outputs = self._flatten(result, level)
         for i in level.peel_batched(outputs.leaves, outputs.dims):
             leaf = outputs.leaves[i]

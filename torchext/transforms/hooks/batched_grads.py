@@ -4,21 +4,28 @@ Inside a transform they get ours.
 """
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from torch import _vmap_internals
-from torch.autograd import functional
 
 from torchext._native import C
 from torchext.transforms.vmap import vmap
 
-_torchs_vmap = _vmap_internals._vmap
+_legacy: Any = _vmap_internals._vmap
+_torchs_vmap = FunctionType(_legacy.__code__, _legacy.__globals__, None, _legacy.__defaults__)
 _torchs_inputs = _vmap_internals._create_batched_inputs
 
 
 def install() -> None:
-    _vmap_internals._vmap = functional._vmap = _vmap
+    # The function itself is changed, since libraries import it by name.
+    _legacy.__code__, _legacy.__defaults__ = _delegate.__code__, None
+    _legacy.__kwdefaults__ = {"to": _vmap}
     _vmap_internals._create_batched_inputs = _inputs
+
+
+def _delegate(*args: Any, to: Any, **kwargs: Any) -> Any:
+    return to(*args, **kwargs)
 
 
 def _vmap(
@@ -36,7 +43,7 @@ def _vmap(
 
 
 def _inputs(*args: Any, **kwargs: Any) -> Any:
-    """Inside a transform, only code that imported `_vmap` before we replaced it comes here."""
+    """Inside a transform, only a function that was mapped before `install` comes here."""
     if C.current_frame() is not None:
         raise RuntimeError(
             "torch._vmap_internals cannot run inside a torchext transform. Use torchext.vmap."

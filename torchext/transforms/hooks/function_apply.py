@@ -15,11 +15,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import Function, _SingleLevelFunction
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from torchext import _errors
 from torchext._compat import CHECKPOINT_INPUTS
 from torchext._native import C
 from torchext.transforms.autograd import captured
+from torchext.transforms.autograd.closures import Captured
 from torchext.transforms.autograd.context import Context
 from torchext.transforms.autograd.function_nodes import (
     Mapping,
@@ -47,12 +49,24 @@ def _apply(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> An
     if cls is CHECKPOINT_INPUTS:
         with forward_ad._set_fwd_grad_enabled(False):
             return C.run_with_adapted_hooks(lambda: C.unhooked_apply(cls, args))
+    if cls is CheckpointFunction and _is_in_derivative():
+        # It would hand its parameters' gradients to `.grad`, where no derivative finds them.
+        function, preserve, *inputs = args
+        options = {"use_reentrant": False, "preserve_rng_state": preserve}
+        return entry.converted(checkpoint)(function, *inputs, **options)
     if kwargs or _has_setup_context(cls):
         args = _by_position(cls, args, kwargs or {})
     application = _Application(cls, C.current_frame(), args)
     return (
         application.regions.run(application.run, ()) if application.regions else application.run()
     )
+
+
+def _is_in_derivative() -> bool:
+    frame = C.current_frame()
+    while frame is not None and not isinstance(frame.level, C.DerivativeLevel):
+        frame = frame.parent
+    return frame is not None
 
 
 def _by_position(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -107,6 +121,10 @@ class _Application:
         self.inputs = _Peeled.of(self.args, self.levels)
         self.regions = C.regions_for([x for x in self.args if isinstance(x, Tensor)])
         self.context = new(Context(cls, self.args))
+        # By depth: what a `.backward()` in the Function's own backward is to raise.
+        self.refusals: dict[int, str] = {}
+        # The depth of plain autograd, if that needs a node only for what the forward has captured.
+        self.anchored: int | None = None
         # With no jvp of its own, its backward gives the tangents too.
         modes = 2 if cls.jvp is Function.jvp else 1
         self.context.needs_input_grad = tuple(
@@ -122,7 +140,11 @@ class _Application:
             result = self._run_own_rule(mapped[0])
         else:
             depths = range(len(self.frames))
-            result = C.run_without_autograd(self._run_forward)
+            result = (
+                self._run_watched()
+                if self._may_lose_captured()
+                else C.run_without_autograd(self._run_forward)
+            )
             # Under `functionalize`, the nodes need the values from before the write.
             functional = any(isinstance(x, C.FunctionalizeLevel) for x in self.levels)
             if self.context.dirty_tensors and not functional:
@@ -130,6 +152,7 @@ class _Application:
                 self.inputs = _Peeled.of(self.args, self.levels)
         if not any(map(self._records_at, depths)):
             return result
+        self._check_tangents()
         self.surroundings = Surroundings(self.context.to_save, self.args)
         produced = self._narrow(as_tuple(result))
         # Asked here, since no tangent shows while autograd is off.
@@ -175,6 +198,51 @@ class _Application:
         result = entry.converted(self.cls.forward)(*self.args)
         entry.converted(self.cls.setup_context)(self.context, self.args, result)
         return result
+
+    def _may_lose_captured(self) -> bool:
+        """Whether it may call a module, or some graph here lacks the node of plain autograd's."""
+        depths = range(len(self.frames))
+        recording = [depth for depth in depths if self._records_at(depth)]
+        if not recording or torch.compiler.is_compiling():
+            return False
+        derivatives = [depth for depth in depths[:-1] if not self._is_transparent(depth)]
+        is_missing = not set(recording).issuperset(derivatives or depths[-1:])
+        return is_missing or bool(derivatives and any(map(callable, self.args)))
+
+    def _run_watched(self) -> Any:
+        with Captured(self.args) as spy:
+            result = C.run_without_autograd(self._run_forward)
+        layers = _Peeled.of(spy.found, self.levels).values
+        derivatives = [(d, x) for d, x in enumerate(self.levels) if not self._is_transparent(d)]
+        for depth, level in derivatives:
+            reverse, forward = self.modes[depth]
+            for tensor in (x for x in layers[depth] if C.level_of(x) is level):
+                if (reverse and tensor.requires_grad) or (
+                    forward and C.tangent_of(tensor) is not None
+                ):
+                    self.refusals[depth] = (
+                        f"{level.name}: {self.cls.__name__}.forward uses a tensor that is being "
+                        "differentiated, and is not one of its inputs, so its derivative would be "
+                        "lost. Pass it to apply, detach it, or use torch.utils.checkpoint."
+                    )
+            if depth in self.refusals and not self._records_at(depth):
+                level.refuse(self.refusals[depth])
+        if not derivatives and any(x.requires_grad for x in layers[-1]):
+            self.anchored = len(self.levels)
+        return result
+
+    def _check_tangents(self) -> None:
+        """A backward may count on `no_grad`, as one for an implicit function's root does."""
+        if self.cls.jvp is not Function.jvp:
+            return
+        for depth, level in enumerate(self.levels):
+            inputs = self._variables_at(depth) if self._has_tangents_at(depth) else ()
+            if any(x is not None and C.has_crossed_no_grad(x) for x in inputs):
+                level.refuse(
+                    f"{level.name}: {self.cls.__name__} has no jvp, and an input was computed under "
+                    "no_grad, which stops only reverse mode. A tangent derived from its backward "
+                    "could be wrong. Detach what no_grad is to hide, or use grad, vjp or jacrev."
+                )
 
     def _run_own_rule(self, depth: int) -> Any:
         level = self.levels[depth]
@@ -225,7 +293,8 @@ class _Application:
         )
 
     def _records_at(self, depth: int) -> bool:
-        reverse = any(x is not None and x.requires_grad for x in self._variables_at(depth))
+        inputs = self._variables_at(depth)
+        reverse = depth == self.anchored or any(x is not None and x.requires_grad for x in inputs)
         return (reverse and self.modes[depth][0]) or self._has_tangents_at(depth)
 
     def _own_outputs(self, outputs: Sequence[Any], has_tangents: bool) -> list[Any]:
@@ -292,11 +361,14 @@ class _Application:
             node.outputs, node.constant, node.dirty = results.values[depth], constant, dirty
             node.saved, node.saved_for_forward = saved.values[depth], for_forward.values[depth]
             node.surroundings, node.regions = self.surroundings, self.regions
+            node.refusal = self.refusals.get(depth)
             above = [m.level for m in mappings[:depth] if m not in between]
             node.summed = any(isinstance(x, C.VmapLevel) and x.batch_size > 1 for x in above)
 
             def attach(depth: int = depth, node: Node = node) -> None:
                 inputs = node, *self._variables_at(depth)
+                if depth == self.anchored:
+                    inputs += (torch.empty(0, requires_grad=True),)
                 with forward_ad._set_fwd_grad_enabled(self._has_tangents_at(depth)):
                     C.unhooked_apply(named_like(self.cls.__name__), inputs)
 
@@ -315,7 +387,7 @@ class _Application:
             if written and output._is_view()
         ]
         if views and any(map(self._has_tangents_at, range(len(self.frames)))):
-            raise RuntimeError(
+            self.levels[views[0][0]].refuse(
                 f"functionalize: {self.cls.__name__} writes to a view, and forward mode cannot "
                 "pass its tangent on to the base. Apply it to a clone(), and copy_() that back."
             )

@@ -140,11 +140,22 @@ def has_attribute(owner: Any, name: str) -> Any:
 # ---- Subscripts
 
 
-def _as_index(key: Any) -> Any:
+def _as_index(key: Any, in_tuple: bool = False) -> Any:
     """For a tensor, whose subscripts take an integer that differs as a tensor."""
-    return varying.substituted(
-        key, lambda x: x.tensor if type(x) is Varying and x.kind is int else x
-    )
+
+    def is_integer(value: Any) -> bool:
+        return type(value) is int or (type(value) is Varying and value.kind is int)
+
+    if type(key) is Varying:
+        return key.tensor if key.kind is int else key
+    if type(key) is slice:
+        return slice(*_as_index((key.start, key.stop, key.step)))
+    if type(key) is tuple and not in_tuple:
+        return tuple(_as_index(item, True) for item in key)
+    # As a list of tensors, it would be taken for a tuple.
+    if type(key) in (list, tuple) and Varying in map(type, key) and all(map(is_integer, key)):
+        return numbers.call(torch.tensor, (key,), {"device": "cpu"})
+    return key
 
 
 def item(owner: Any, key: Any) -> Any:

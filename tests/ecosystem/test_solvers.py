@@ -17,7 +17,7 @@ class Oscillator(nn.Module):
         return torch.stack([y[1], 3 * (1 - y[0] ** 2) * y[1] - y[0]])
 
 
-def test_the_adjoint_method_with_rejected_steps(no_loop):
+def test_the_adjoint_method_with_rejected_steps(may_loop):
     def end(y):
         times = torch.tensor([0.0, 0.7], dtype=torch.float64)
         return torchdiffeq.odeint_adjoint(Oscillator(), y, times, rtol=1e-3, atol=1e-3)[-1].sum()

@@ -14,7 +14,7 @@ from torch import nn, optim
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from torchext import Ensemble, _shortcuts, autocast
+from torchext import Ensemble, _shortcuts, autocast, vmap
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
@@ -77,7 +77,12 @@ class Silent(models.Experts):
         return self.left(x) * 0 if self.gate(x).mean() > 0 else self.right(x)
 
 
-ROUTED = [models.Experts, Added, Picked, Indexed, Silent]
+class Recomputed(models.Experts):
+    def forward(self, x):
+        return checkpoint(super().forward, x * self.gate.bias, use_reentrant=True)
+
+
+ROUTED = [models.Experts, Recomputed, Added, Picked, Indexed, Silent]
 
 
 @pytest.mark.parametrize("chunk_size", [None, 1, 3])
@@ -124,6 +129,16 @@ def test_only_outputs_that_reach_the_loss_count_and_so_does_a_penalty():
             optimizer.zero_grad()
             (total(model(x)[0]) + model.left.bias.square().sum()).backward()
             optimizer.step()
+    assert_same_state(race.ensemble, race.members)
+
+
+def test_use_is_seen_under_vmap():
+    race = Race(optim.AdamW, dict(lr=0.1, weight_decay=0.5), models.Experts, 6)
+    for model, optimizer in race.pairs():
+        total(
+            vmap(lambda t, model=model: model(torch.ones(4).double()) * t)(torch.arange(3))
+        ).backward()
+        optimizer.step()
     assert_same_state(race.ensemble, race.members)
 
 

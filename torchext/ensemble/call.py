@@ -111,7 +111,7 @@ class Call:
         if self._has_run:
             self.restore()
         self._has_run = True
-        self.part, self._own = Part(own[""], self.size, self._frame), own | self._weights
+        self.part, self._own = Part(own[""], self.size), own | self._weights
         if not self.part.is_whole:
             args, kwargs = C.run_in_frame(self._frame, self._rewind, (args, kwargs))
         self._inputs = args, kwargs

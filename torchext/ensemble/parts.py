@@ -19,7 +19,7 @@ _ALWAYS_COPIED = 1 << 16
 class Part:
     """The members of one run."""
 
-    def __init__(self, numbers: Tensor, size: int, outside: C.Frame | None) -> None:
+    def __init__(self, numbers: Tensor, size: int) -> None:
         """`numbers` is what the run got of `arange(size)`."""
         level = C.level_of(numbers)
         is_ours = isinstance(level, C.VmapLevel) and level.peel(numbers)[1]
@@ -27,7 +27,6 @@ class Part:
         self.level: C.VmapLevel | None = level if is_ours else None  # type: ignore[assignment]
         self.numbers, self._size = numbers, size
         self.is_whole = self.level is not None and self.level.batch_size == size
-        self.is_in_transform = outside is not None
         self._plain = C.innermost(numbers)
 
     def members(self) -> Sequence[int]:

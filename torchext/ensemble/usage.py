@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchext._native import C
 from torchext.ensemble.parts import Part
 from torchext.transforms.rejoining.gradients import examples_reaching
 from torchext.transforms.value import trees
@@ -32,6 +33,7 @@ class Usage:
     def watch(self, output: Tensor, reach: Reach) -> None:
         self._has_parted |= any(0 < len(users) < len(param) for param, users in reach.values())
         # A write to a view replaces its node, and keeps that of its base.
+        output = C.innermost(output)
         base = output if output._base is None else output._base
         if base.grad_fn:
             base.grad_fn.register_prehook(partial(self._note, reach))
@@ -67,13 +69,14 @@ class Reaches:
 
     def __init__(self, usage: Usage, stacks: dict[str, Tensor], names: Collection[str]) -> None:
         self._usage = usage
-        self._params = {k: x for k, x in stacks.items() if x.requires_grad and k in names}
+        trained = (k for k, x in stacks.items() if x.requires_grad and k in names)
+        self._params = {name: stacks[name] for name in trained if not C.level_of(stacks[name])}
         self._runs: list[tuple[Part, list[list[set[int]]]]] = []
 
     def note(self, part: Part, result: Any, own: dict[str, Tensor], inputs: Any) -> None:
         has_parted = not part.is_whole or (part.level and part.level.narrowed)
         is_recorded = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        if (has_parted or self._usage.is_tracking) and is_recorded and not part.is_in_transform:
+        if (has_parted or self._usage.is_tracking) and is_recorded and self._params:
             # The walk stops at the others too, which may have a long history.
             ends = [own[name] for name in self._params]
             others = [x for name, x in own.items() if name not in self._params]
@@ -82,7 +85,7 @@ class Reaches:
             self._runs.append((part, reaching[: len(self._params)]))
 
     def watch(self, result: Any) -> None:
-        if not self._runs or not self._params or not (self._usage.is_tracking or self._differ()):
+        if not self._runs or not (self._usage.is_tracking or self._differ()):
             return
         # A later run replaces one that was abandoned.
         last = {

@@ -41,11 +41,15 @@ class Captured(TorchFunctionMode):
 class WithoutAccumulation(TorchFunctionMode):
     """For a backward that could send those tensors a gradient, which no derivative would find."""
 
-    def __init__(self, refusal: str) -> None:
+    def __init__(self, name: str) -> None:
         super().__init__()
-        self._refusal = refusal
+        self._name = name
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.backward, torch.autograd.backward):
-            raise RuntimeError(self._refusal)
+            raise RuntimeError(
+                f"torchext: {self._name} calls backward() for a tensor that is being "
+                "differentiated and is not one of its inputs, so that derivative would be "
+                "lost. Pass the tensor to apply, detach it, or use torch.utils.checkpoint."
+            )
         return func(*args, **(kwargs or {}))

@@ -94,8 +94,8 @@ class Node:
     regions: C.Regions | None
     # Whether a vmap above has already summed its examples' gradients.
     summed: bool
-    # Set if the forward has captured a tensor that this level differentiates.
-    refusal: str | None
+    # Whether the forward has captured a tensor that this level differentiates.
+    has_captured: bool
 
     def __init__(
         self, cls: Any, context: Context, between: list[Mapping], inputs: list[Any]
@@ -128,7 +128,7 @@ class Node:
             grads = [list(grads)]
         if self.converted or entry.is_running():
             method = functools.partial(entry.call_converted, method)
-        with WithoutAccumulation(self.refusal) if self.refusal else contextlib.nullcontext():
+        with WithoutAccumulation(cls.__name__) if self.has_captured else contextlib.nullcontext():
             results = as_tuple(self.surroundings.call(lambda: method(context, *grads), context))
         if len(results) < len(needs) or any(x is not None for x in results[len(needs) :]):
             raise RuntimeError(

@@ -49,8 +49,8 @@ def _apply(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> An
     if cls is CHECKPOINT_INPUTS:
         with forward_ad._set_fwd_grad_enabled(False):
             return C.run_with_adapted_hooks(lambda: C.unhooked_apply(cls, args))
-    if cls is CheckpointFunction and _is_in_derivative():
-        # It would hand its parameters' gradients to `.grad`, where no derivative finds them.
+    if cls is CheckpointFunction and (_is_in_derivative() or any(map(_requires_grad, args))):
+        # It would hide its parameters from the graph, and send their gradients only to `.grad`.
         function, preserve, *inputs = args
         options = {"use_reentrant": False, "preserve_rng_state": preserve}
         return entry.converted(checkpoint)(function, *inputs, **options)
@@ -60,6 +60,10 @@ def _apply(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> An
     return (
         application.regions.run(application.run, ()) if application.regions else application.run()
     )
+
+
+def _requires_grad(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
 
 
 def _is_in_derivative() -> bool:
@@ -121,10 +125,8 @@ class _Application:
         self.inputs = _Peeled.of(self.args, self.levels)
         self.regions = C.regions_for([x for x in self.args if isinstance(x, Tensor)])
         self.context = new(Context(cls, self.args))
-        # By depth: what a `.backward()` in the Function's own backward is to raise.
-        self.refusals: dict[int, str] = {}
-        # The depth of plain autograd, if that needs a node only for what the forward has captured.
-        self.anchored: int | None = None
+        # By depth: one more input, so that the backward runs for what the forward has captured.
+        self.anchors: dict[int, Tensor] = {}
         # With no jvp of its own, its backward gives the tangents too.
         modes = 2 if cls.jvp is Function.jvp else 1
         self.context.needs_input_grad = tuple(
@@ -215,20 +217,12 @@ class _Application:
         layers = _Peeled.of(spy.found, self.levels).values
         derivatives = [(d, x) for d, x in enumerate(self.levels) if not self._is_transparent(d)]
         for depth, level in derivatives:
-            reverse, forward = self.modes[depth]
             for tensor in (x for x in layers[depth] if C.level_of(x) is level):
-                if (reverse and tensor.requires_grad) or (
-                    forward and C.tangent_of(tensor) is not None
-                ):
-                    self.refusals[depth] = (
-                        f"{level.name}: {self.cls.__name__}.forward uses a tensor that is being "
-                        "differentiated, and is not one of its inputs, so its derivative would be "
-                        "lost. Pass it to apply, detach it, or use torch.utils.checkpoint."
-                    )
-            if depth in self.refusals and not self._records_at(depth):
-                level.refuse(self.refusals[depth])
+                if tensor.requires_grad or C.tangent_of(tensor) is not None:
+                    self.anchors.setdefault(depth, tensor)
         if not derivatives and any(x.requires_grad for x in layers[-1]):
-            self.anchored = len(self.levels)
+            # Not the tensor itself, whose hooks would run once more.
+            self.anchors[len(self.levels)] = torch.empty(0, requires_grad=True)
         return result
 
     def _check_tangents(self) -> None:
@@ -239,9 +233,10 @@ class _Application:
             inputs = self._variables_at(depth) if self._has_tangents_at(depth) else ()
             if any(x is not None and C.has_crossed_no_grad(x) for x in inputs):
                 level.refuse(
-                    f"{level.name}: {self.cls.__name__} has no jvp, and an input was computed under "
-                    "no_grad, which stops only reverse mode. A tangent derived from its backward "
-                    "could be wrong. Detach what no_grad is to hide, or use grad, vjp or jacrev."
+                    f"{level.name}: {self.cls.__name__} has no jvp, and an input was computed "
+                    "under no_grad, which stops only reverse mode. A tangent derived from its "
+                    "backward could be wrong. Detach what no_grad is to hide, or use grad, vjp "
+                    "or jacrev."
                 )
 
     def _run_own_rule(self, depth: int) -> Any:
@@ -277,11 +272,11 @@ class _Application:
     def _variables_at(self, depth: int) -> list[Tensor | None]:
         """The inputs that may have history at `depth`. To a derivative, outsiders are constants."""
         values = self.inputs.values[depth]
+        anchor = [self.anchors[depth]] if depth in self.anchors else []
         if depth == len(self.levels) or self._is_transparent(depth):
-            return [x if isinstance(x, Tensor) else None for x in values]
-        return [
-            None if x is below else x for x, below in zip(values, self.inputs.values[depth + 1])
-        ]
+            return [x if isinstance(x, Tensor) else None for x in (*values, *anchor)]
+        pairs = zip(values, self.inputs.values[depth + 1])
+        return [*(None if x is below else x for x, below in pairs), *anchor]
 
     def _has_tangents_at(self, depth: int) -> bool:
         return (
@@ -293,8 +288,7 @@ class _Application:
         )
 
     def _records_at(self, depth: int) -> bool:
-        inputs = self._variables_at(depth)
-        reverse = depth == self.anchored or any(x is not None and x.requires_grad for x in inputs)
+        reverse = any(x is not None and x.requires_grad for x in self._variables_at(depth))
         return (reverse and self.modes[depth][0]) or self._has_tangents_at(depth)
 
     def _own_outputs(self, outputs: Sequence[Any], has_tangents: bool) -> list[Any]:
@@ -361,14 +355,12 @@ class _Application:
             node.outputs, node.constant, node.dirty = results.values[depth], constant, dirty
             node.saved, node.saved_for_forward = saved.values[depth], for_forward.values[depth]
             node.surroundings, node.regions = self.surroundings, self.regions
-            node.refusal = self.refusals.get(depth)
+            node.has_captured = depth in self.anchors and depth < len(self.levels)
             above = [m.level for m in mappings[:depth] if m not in between]
             node.summed = any(isinstance(x, C.VmapLevel) and x.batch_size > 1 for x in above)
 
             def attach(depth: int = depth, node: Node = node) -> None:
                 inputs = node, *self._variables_at(depth)
-                if depth == self.anchored:
-                    inputs += (torch.empty(0, requires_grad=True),)
                 with forward_ad._set_fwd_grad_enabled(self._has_tangents_at(depth)):
                     C.unhooked_apply(named_like(self.cls.__name__), inputs)
 

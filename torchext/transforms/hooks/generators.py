@@ -12,7 +12,7 @@ from torchext.transforms.batching import draws
 
 
 def install() -> None:
-    shared = random._inst  # type: ignore[attr-defined]
+    shared = random._inst
     C.hook_python_draws(lambda which: draws.will_draw("Python's") if which is shared else None)
     shared.__class__ = _PythonGenerator
     if "numpy" in sys.modules:
@@ -45,7 +45,7 @@ class _Lock:
 def _watch_numpy() -> None:
     import numpy
 
-    shared: Any = numpy.random.mtrand._rand  # type: ignore[attr-defined]
+    shared: Any = numpy.random.mtrand._rand
     bits, state = shared._bit_generator, shared.get_state(legacy=False)
     # It keeps the lock that it is made with.
     shared.__init__(_Lock(bits))

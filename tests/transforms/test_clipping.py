@@ -328,7 +328,7 @@ def test_nonfinite(bad, chunk_size, each_way):
     assert_close(clipped("error")(params, xs[:3]), by_loop(loss, 1, params, xs[:3])[0])
     assert message_of(clipped("error"), params, xs) == (
         "RuntimeError: clipped_grad: the gradient of example 3 is not finite. "
-        'Pass nonfinite="drop" to leave such examples out.'
+        "Pass nonfinite='drop' to leave such examples out."
     )
 
 

@@ -1,5 +1,6 @@
 """`clipped_grad`: the sum of per-example gradients, each clipped, with few of them ever built."""
 
+import itertools
 import math
 import sys
 from collections.abc import Callable
@@ -24,6 +25,9 @@ from torchext.transforms.vmap import Randomness
 Nonfinite = Literal["propagate", "drop", "error"]
 Bound = float | Tensor
 
+# Over the largest float32, a bound of this size still leaves a scale of 18 bits.
+_SMALL_BOUND = 2.0**-3
+
 
 def clipped_grad(
     func: Callable[..., Any],
@@ -38,7 +42,8 @@ def clipped_grad(
 ) -> Callable[..., Any]:
     """Returns a function that sums per-example gradients, each of L2 norm at most `max_norm`.
 
-    The gradient is with respect to the first argument, and has its structure.
+    The gradient is with respect to the first argument, and has its structure. The sum for a
+    float16 or bfloat16 tensor is float32: rounded, one example could move it beyond `max_norm`.
 
     Args:
         func: Takes the shared first argument and one example, and returns that example's loss.
@@ -152,7 +157,7 @@ class _Total:
         self._bounds = bounds
         self._nonfinite = nonfinite
         self._sums: list[Tensor] = []
-        self._dtypes: list[torch.dtype] = []
+        self._units: list[Bound] = []
         self._order: list[int] = []
         self._norms: list[list[Tensor]] = []
 
@@ -163,10 +168,11 @@ class _Total:
         if not isinstance(bounds, list):
             norms, bounds = [total_norms(norms)], [bounds]
         kept = self._kept(norms, examples)
-        scales = [_scales(each, bound, kept) for each, bound in zip(norms, bounds)]
+        tiny = max(torch.finfo(grad.wide).tiny for grad in grads)
+        self._units = [_unit(each, bound, tiny) for each, bound in zip(norms, bounds)]
+        scales = [_scales(*each, kept) for each in zip(norms, bounds, self._units)]
         self._order += examples or ()
         self._norms.append(norms)
-        self._dtypes = [grad.dtype for grad in grads]
         sums = []
         # Popped, so that each gradient is freed once it has been used.
         while grads:
@@ -175,7 +181,8 @@ class _Total:
         self._sums = sums[::-1]
 
     def sums(self) -> list[Tensor]:
-        return [total.to(dtype) for total, dtype in zip(self._sums, self._dtypes)]
+        """In at least float32."""
+        return list(map(_times, self._sums, itertools.cycle(self._units)))
 
     def norms(self) -> list[Tensor]:
         """For each bound, in the examples' order."""
@@ -192,7 +199,8 @@ class _Total:
         finite = torch.stack([each.to(norms[0].device) for each in norms]).isfinite().all(0)
         if self._nonfinite == "drop":
             return finite
-        advice = 'Pass nonfinite="drop" to leave such examples out.'
+        # No double quotes: Inductor pastes the message into C++ as it is.
+        advice = "Pass nonfinite='drop' to leave such examples out."
         if is_watched() or finite.is_meta:
             torch._assert_async(finite.all(), f"clipped_grad: a gradient is not finite. {advice}")
         elif bad := (~finite).nonzero()[:, 0].tolist():
@@ -203,12 +211,30 @@ class _Total:
         return None
 
 
-def _scales(norms: Tensor, bound: Bound, kept: Tensor | None) -> Tensor:
+def _unit(norms: Tensor, bound: Bound, tiny: float) -> Bound:
+    """What the sum is counted in, until it is returned.
+
+    A small bound over a large norm is subnormal, and can be rounded up by any amount. So can a
+    factor times that scale. Counted in bounds, neither is.
+    """
+    if isinstance(bound, Tensor):
+        return bound.detach().to(norms).clamp(tiny, 1)
+    return 1.0 if bound >= _SMALL_BOUND else max(bound, tiny)
+
+
+def _times(total: Tensor, unit: Bound) -> Tensor:
+    if isinstance(unit, Tensor):
+        return total * unit.to(total.device, total.dtype.to_real())
+    return total if unit == 1 else total * unit
+
+
+def _scales(norms: Tensor, bound: Bound, unit: Bound, kept: Tensor | None) -> Tensor:
     if isinstance(bound, Tensor):
         bound = bound.to(norms)
     elif bound > torch.finfo(norms.dtype).max:
         bound = math.inf
     within = norms <= bound
     # The inner `where` keeps a norm of 0 out of the quotient, whose derivative would be NaN.
-    scales = torch.where(within, 1, bound / torch.where(within, 1, norms))
+    # `div`, since a number over a tensor takes a reciprocal, which can leave the range.
+    scales = torch.where(within, 1 / unit, torch.div(bound / unit, torch.where(within, 1, norms)))
     return scales if kept is None else torch.where(kept.to(norms.device), scales, 0)

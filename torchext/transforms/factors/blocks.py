@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchext.transforms.factors.norms import plain_norms, rescaled_norms
 from torchext.transforms.factors.sketch import Sketch
-from torchext.transforms.factors.terms import scratch
+from torchext.transforms.factors.terms import product_eps, scratch
 
 # A band of all the examples may take this many times the scratch space: a thin one is slow.
 _BAND = 8
@@ -86,12 +86,27 @@ class Block:
         measure = rescaled_norms if rescaled else plain_norms
         return concatenated([measure(rows) for _, rows in self.in_turn()])
 
+    def rescaled_norms_of(self, examples: list[int]) -> Tensor:
+        """Of the very rows that `in_turn` gives: other neighbours could change their rounding."""
+        parts = []
+        for some in self.slices(self.size):
+            if own := [i - some.start for i in examples if some.start <= i < some.stop]:
+                parts.append(rescaled_norms(self.of(some).rows()[own].to(self.wide)))
+        return concatenated(parts)
+
     def weighted_sum(self, weights: Tensor, kept: Tensor | None) -> Tensor:
         """The examples that are not `kept` have a weight of 0, and may hold an inf or a NaN."""
         total = None
         for some, rows in self.in_turn():
             rows = rows if kept is None else torch.where(kept[some, None], rows, 0)
-            total = weights[some] @ rows if total is None else total.addmv_(rows.T, weights[some])
+            if product_eps(rows) > torch.finfo(rows.dtype).eps:
+                # A product would round the rows, which would no longer have the norms measured.
+                part = (weights[some, None] * rows).sum(0)
+                total = part if total is None else total.add_(part)
+            elif total is None:
+                total = weights[some] @ rows
+            else:
+                total.addmv_(rows.T, weights[some])
         assert total is not None
         return total
 

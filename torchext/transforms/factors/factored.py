@@ -30,8 +30,9 @@ from torchext.transforms.factors.terms import (
     scratch,
 )
 
-# A squared norm is trusted if it is this many rounding errors away from zero.
-_MARGIN = 1e4
+# A squared norm is trusted if it is this many rounding errors away from zero. In float32, the terms
+# that it sums may then cancel to a sixteenth. The bound on a clipped example depends on this.
+_MARGIN = 2.0**19
 # What an element costs, in the multiplications of a matrix product.
 _SCATTER_COST, _FOURIER_COST = 50, 300
 
@@ -149,7 +150,15 @@ class Factored(Block):
     def weighted_sum(self, weights: Tensor, kept: Tensor | None) -> Tensor:
         if self.sound_norms is None:
             return super().weighted_sum(weights, kept)
-        return _sum([term.pooled(weights) for term in merged(self.terms)]).flatten()
+        # One factor of a blank example is not zero, and could overflow when it is weighted.
+        weights = weights * self.sound_norms.sign()
+        terms = [term.pooled(weights) for term in self._merged]
+        if any(term.eps > torch.finfo(self.dtype).eps for term in terms):
+            # Factors that a product has rounded would no longer have the norms measured.
+            terms = [
+                term.map(lambda x: x.double() if x.is_floating_point() else x) for term in terms
+            ]
+        return _sum(terms).flatten().to(self.dtype)
 
     def square_sum(self) -> Tensor:
         term, *others = merged(self.terms)

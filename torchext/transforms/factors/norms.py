@@ -1,9 +1,13 @@
-"""Norms that are right even where their squares overflow or underflow."""
+"""Norms that are right at any length, and even where their squares overflow or underflow."""
 
 import torch
 from torch import Tensor
 
 from torchext._native import C
+
+# The kernels of norms and products add terms one after another, so their error grows with the
+# length: to 1% for millions of equal terms. Over this many it is about 1e-6.
+LONGEST_RUN = 1024
 
 
 def is_traced() -> bool:
@@ -24,9 +28,25 @@ def may_read(value: Tensor) -> bool:
 
 
 def plain_norms(rows: Tensor) -> Tensor:
+    """Along the last dimension. Not for differentiating twice."""
     # Not -1, which the fake kernel of torch 2.11 mistakes where the size is 1.
-    norms: Tensor = torch.linalg.vector_norm(rows, dim=rows.dim() - 1)
+    last = rows.dim() - 1
+    if rows.shape[last] > LONGEST_RUN:
+        whole = rows.shape[last] // LONGEST_RUN * LONGEST_RUN
+        runs = plain_norms(rows[..., :whole].unflatten(last, (-1, LONGEST_RUN)))
+        if whole < rows.shape[last]:
+            runs = torch.cat([runs, plain_norms(rows[..., whole:])[..., None]], last)
+        return plain_norms(runs)
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=last)
     return norms
+
+
+def inner_products(one: Tensor, other: Tensor) -> Tensor:
+    """B,K,N x B,L,N -> B,K,L"""
+    if one.shape[2] <= LONGEST_RUN:
+        return one @ other.mT
+    first, second = zip(one.chunk(2, 2), other.chunk(2, 2))
+    return inner_products(*first).add_(inner_products(*second))
 
 
 def are_safe(norms: Tensor) -> Tensor:
@@ -39,10 +59,16 @@ def rescaled_norms(rows: Tensor) -> Tensor:
     if not rows.shape[1]:
         return rows.sum(1)
     largest = rows.detach().abs().amax(1)
+    usable = (largest > 0) & (largest < torch.inf)
     # A subnormal number has no reciprocal.
-    usable = (largest >= torch.finfo(largest.dtype).tiny) & (largest < torch.inf)
-    scales = torch.where(usable, largest, 1)
-    return plain_norms(rows / scales[:, None]) * scales
+    scales = torch.where(usable, largest.clamp(min=torch.finfo(largest.dtype).tiny), 1)
+    scaled = rows / scales[:, None]
+    if isinstance(length := rows.shape[1], int) and length <= LONGEST_RUN:
+        return plain_norms(scaled) * scales
+    # `sum` adds pairwise. The root is kept from 0, where its derivative would be NaN.
+    squares = scaled.square().sum(1)
+    blank = squares == 0
+    return squares.masked_fill(blank, 1).sqrt().masked_fill(blank, 0) * scales
 
 
 def total_norms(each: list[Tensor]) -> Tensor:

@@ -176,6 +176,6 @@ def norms_of(grads: Sequence[PerExample]) -> list[Tensor]:
     for i, unsafe in enumerate(falses(list(map(are_safe, norms))) if readable else ()):
         if unsafe and getattr(blocks[i], "sound_norms", None) is None:
             some = torch.tensor(unsafe, device=norms[i].device)
-            norms[i] = norms[i].index_copy(0, some, blocks[i].of(some).norms(rescaled=True))
+            norms[i] = norms[i].index_copy(0, some, blocks[i].rescaled_norms_of(unsafe))
     found = iter(norms)
     return [grad.spread([next(found) for _ in grad.pieces]) for grad in grads]

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchext.transforms.factors import grouped
+from torchext.transforms.factors.norms import inner_products
 
 aten = torch.ops.aten
 
@@ -19,6 +20,15 @@ _EPS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 def scratch(device: torch.device) -> int:
     """How many elements to work on at a time: what a CPU's cache holds, or keeps a GPU busy."""
     return 1 << 19 if device.type == "cpu" else 1 << 25
+
+
+def product_eps(factor: Tensor, backend: Any = None) -> float:
+    """A backend may round float32 factors, as to TF32. By default, that of matrix products."""
+    eps = torch.finfo(factor.dtype).eps
+    if factor.dtype != torch.float32:
+        return eps
+    backend = backend or (torch.backends.cuda if factor.is_cuda else torch.backends.mkldnn).matmul
+    return _EPS.get(backend.fp32_precision, eps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,14 +60,8 @@ class Term:
 
     @property
     def eps(self) -> float:
-        """Of the products that it is used in. A backend may round float32 factors, as to TF32."""
-        if self.right.dtype != torch.float32:
-            return torch.finfo(self.right.dtype).eps
-        return _EPS.get(self._backend.fp32_precision, torch.finfo(torch.float32).eps)
-
-    @property
-    def _backend(self) -> Any:
-        return (torch.backends.cuda if self.right.is_cuda else torch.backends.mkldnn).matmul
+        """Of the products that it is used in."""
+        return product_eps(self.right)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -238,8 +242,10 @@ class Convolution(Term):
         return sum(self.shape)
 
     @property
-    def _backend(self) -> Any:
-        return (torch.backends.cudnn if self.right.is_cuda else torch.backends.mkldnn).conv
+    def eps(self) -> float:
+        backend: Any = torch.backends.cudnn if self.right.is_cuda else torch.backends.mkldnn
+        # Its thin form is used in matrix products.
+        return max(product_eps(self.right, backend.conv), product_eps(self.right))
 
     def build(self) -> Tensor:
         size = len(self.left)
@@ -298,7 +304,7 @@ def have_overlaps(terms: Sequence[Term]) -> bool:
 
 def overlaps(one: Term, other: Term) -> tuple[Tensor, Tensor]:
     """The inner products (B,K,L) of two thin terms' rows: on the left, and on the right."""
-    return _left_overlaps(one, other), one.right @ other.right.mT
+    return _left_overlaps(one, other), inner_products(one.right, other.right)
 
 
 def _left_overlaps(one: Term, other: Term) -> Tensor:
@@ -308,7 +314,7 @@ def _left_overlaps(one: Term, other: Term) -> Tensor:
         return _left_overlaps(other, one).mT
     if isinstance(other, Lookup):
         return one.left.gather(2, other.left[:, None, :].expand(-1, one.length, -1))
-    products = one.left @ other.left.mT
+    products = inner_products(one.left, other.left)
     if isinstance(one, Routed) and isinstance(other, Routed):
         return products.mul_(one.experts[:, :, None] == other.experts[:, None, :])
     return products

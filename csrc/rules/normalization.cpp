@@ -1,3 +1,5 @@
+#include <ATen/ops/native_group_norm.h>
+#include <ATen/ops/native_group_norm_backward.h>
 #include <ATen/ops/native_layer_norm.h>
 #include <ATen/ops/native_layer_norm_backward.h>
 
@@ -114,11 +116,84 @@ void layer_norm_backward(Call& call) {
   call.returns(grad_input, grad_weight, grad_bias);
 }
 
+// `group` is a plain int, so `as_channels` would fix a symbolic batch size. These two then make the
+// examples more images, and apply the parameters themselves.
+
+// B,N,C,... -> B,N,C,HxW, by those three arguments, of which N is at `first`.
+Tensor as_planes(Call& call, const Tensor& images, size_t first) {
+  return images.reshape_symint({call.batch_size, call[first].toSymInt(), call[first + 1].toSymInt(),
+                                call[first + 2].toSymInt()});
+}
+
+// To broadcast with B,N,C,HxW.
+Tensor per_plane(const Operand& parameter, const Tensor& planes) {
+  TORCH_CHECK(parameter.rank() == 1 && parameter.shape()[0] == planes.sym_size(2),
+              "group_norm: shape ", parameter.shape(), " does not fit ", planes.sym_size(2),
+              " channels");
+  return aligned(parameter, 2).unsqueeze(-1);
+}
+
+void group_norm(Call& call) {
+  if (!call.batch_size.is_symbolic()) {
+    return as_channels(call);
+  }
+  const Operand weight = call.operand(1), bias = call.operand(2);
+  const Tensor input = call.batched(0);
+  const Tensor x = as_planes(call, input, 3).to(at::toOpMathType(input.scalar_type()));
+  const Tensor images = x.flatten(0, 1).contiguous();
+  auto [output, mean, rstd] =
+      at::native_group_norm_symint(images, {}, {}, images.sym_size(0), images.sym_size(1),
+                                   images.sym_size(2), call[6].toInt(), call[7].toDouble());
+  output = output.view_as(x);
+  output = weight.defined() ? output.mul(per_plane(weight, x)) : output;
+  output = bias.defined() ? output.add(per_plane(bias, x)) : output;
+  const at::ScalarType dtype = widest(input, weight, bias);
+  call.returns(output.to(input.scalar_type()).reshape_as(input),
+               split_out(mean.to(dtype), 0, call.batch_size),
+               split_out(rstd.to(dtype), 0, call.batch_size));
+}
+
+void group_norm_backward(Call& call) {
+  if (!call.batch_size.is_symbolic()) {
+    return as_channels(call);
+  }
+  const Operand weight = call.operand(4);
+  const Tensor input = call.batched(1);
+  const at::ScalarType wide = at::toOpMathType(input.scalar_type());
+  const at::ScalarType dtype = widest(input, weight, weight);
+  const Tensor grad = as_planes(call, call.batched(0), 5).to(wide),
+               x = as_planes(call, input, 5).to(wide);
+  const Tensor mean = call.batched(2).to(wide), rstd = call.batched(3).to(wide);
+  const int64_t groups = call[8].toInt();
+  const auto wanted = call[9].toBoolList();
+  Tensor grad_input, grad_weight, grad_bias;
+  if (wanted[0]) {
+    const auto folded = [](const Tensor& value) { return value.flatten(0, 1).contiguous(); };
+    const Tensor images = folded(x);
+    const Tensor scaled = weight.defined() ? grad.mul(per_plane(weight, x)) : grad;
+    grad_input = std::get<0>(at::native_group_norm_backward_symint(
+        folded(scaled), images, folded(mean), folded(rstd), {}, images.sym_size(0),
+        images.sym_size(1), images.sym_size(2), groups, {true, false, false}));
+    grad_input = grad_input.to(input.scalar_type()).reshape_as(input);
+  }
+  if (wanted[1]) {
+    const Tensor grouped = x.unflatten_symint(2, {groups, x.sym_size(2) / groups});
+    const Tensor normalized = grouped.sub(pad_rank_right(mean, 4)).mul(pad_rank_right(rstd, 4));
+    grad_weight = normalized.flatten(2, 3).mul(grad).sum({1, 3}).to(dtype);
+  }
+  if (wanted[2]) {
+    grad_bias = grad.sum({1, 3}).to(dtype);
+  }
+  call.returns(grad_input, grad_weight, grad_bias);
+}
+
 const RegisterRules normalization_rules({
     {{"native_batch_norm", "native_batch_norm_backward", "_native_batch_norm_legit",
       "_native_batch_norm_legit.no_stats", "_native_batch_norm_legit_no_training",
-      "_native_batch_norm_legit_functional", "native_group_norm", "native_group_norm_backward"},
+      "_native_batch_norm_legit_functional"},
      as_channels},
+    {{"native_group_norm"}, group_norm},
+    {{"native_group_norm_backward"}, group_norm_backward},
     {{"native_layer_norm"}, layer_norm},
     {{"native_layer_norm_backward"}, layer_norm_backward},
 });

@@ -5,21 +5,22 @@ namespace torchext::rules {
 namespace {
 
 // Pooling treats all planes alike, so any number that divides them can serve as the channels.
-SymInt widest_channels(const Tensor& images) {
-  const auto planes = (images.sym_size(0) * images.sym_size(1)).maybe_as_int();
+int64_t widest_channels(const Tensor& images) {
   // The copy reads that many planes at once, and large ones evict each other from the cache.
-  const bool large = images.sym_size(2) * images.sym_size(3) >= 1024;
-  const int64_t dividing = std::gcd(planes.value_or(1), large ? 16 : 32);
-  return dividing >= 16 || images.sym_size(1) < dividing ? dividing : images.sym_size(1);
+  const bool large = images.size(2) * images.size(3) >= 1024;
+  const int64_t dividing = std::gcd(images.size(0) * images.size(1), large ? 16 : 32);
+  return dividing >= 16 || images.size(1) < dividing ? dividing : images.size(1);
 }
 
 // The CPU's kernel is vectorized only over channels, which repays two changes of layout.
 void max_pool_channels_last(Call& call) {
   const Tensor images = call[0].toTensor();
-  const bool fits =
-      images.is_cpu() && images.dim() == 4 && images.is_contiguous() && images.sym_numel() > 0;
-  const SymInt channels = fits ? widest_channels(images) : 0;
-  if (!fits || !takes(Shortcut::kChannelsLast, channels >= 8 && images.sym_numel() >= 1 << 12)) {
+  // On symbolic sizes the thresholds would become guards.
+  const bool fits = !images.unsafeGetTensorImpl()->has_symbolic_sizes_strides() &&
+                    images.is_cpu() && images.dim() == 4 && images.is_contiguous() &&
+                    images.numel() > 0;
+  const int64_t channels = fits ? widest_channels(images) : 0;
+  if (!fits || !takes(Shortcut::kChannelsLast, channels >= 8 && images.numel() >= 1 << 12)) {
     return call.run();
   }
   // Autograd would keep the copy alive, so it is shown a gather from the original.

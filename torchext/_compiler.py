@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch._C._dynamo import eval_frame
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._guards import TracingContext
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from torchext._compat import FITS_DYNAMO
@@ -153,6 +154,19 @@ def eagerly(function: Callable[P, T], is_node: bool = False) -> Callable[P, T]:
 
     disabled = torch._disable_dynamo(call)
     return only_inlined(call)
+
+
+def require(condition: torch.Tensor, message: str) -> None:
+    """Raises unless `condition` is true, with no wait for a GPU, and also from a graph.
+
+    The message may hold no double quote or backslash: Inductor pastes it into its code as it is.
+    """
+    if condition.is_cpu and TracingContext.try_get() is not None and not is_exporting():
+        import torchext.compiling.checks as compiled
+
+        compiled.require(condition, message)
+    else:
+        torch._assert_async(condition, message)
 
 
 def is_held_off() -> bool:

@@ -354,9 +354,9 @@ ValueError: clipped_grad: nonfinite must be one of "propagate", "drop", "error",
 
 @pytest.mark.parametrize(("precision", "trusted"), [("highest", True), ("high", False)])
 def test_factors_are_not_trusted_where_products_round_them(precision, trusted):
-    """As TF32 does, after which these rows would leave little but rounding."""
+    """As TF32 does, after which a norm from these rows would be far from float32's."""
     left = torch.randn(4, 1, 64) * torch.tensor([[1.0], [-1.0]])
-    right = torch.randn(4, 1, 64) + 0.2 * torch.randn(4, 2, 64)
+    right = torch.randn(4, 1, 64) + torch.randn(4, 2, 64)
     torch.set_float32_matmul_precision(precision)
     try:
         assert Factored.product(Product(left, right)).survey()[1].tolist() == [trusted] * 4

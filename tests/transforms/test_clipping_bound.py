@@ -120,6 +120,14 @@ def test_a_small_bound_is_met_exactly(bound, size, slope, as_bound, each_way):
     assert_close(total.double() / bound, torch.full((2, 2), 0.5).double(), rtol=ROUNDING, atol=0)
 
 
+@pytest.mark.parametrize("gap", [1, 0.3, 0.1, 0.07, 1e-3])
+def test_factors_that_nearly_cancel(gap, each_way):
+    inputs = torch.tensor([0.7, 0.7 + 0.7 * gap])[None, :, None].repeat(1, 1, 1000)
+    slopes = torch.tensor([1.3, -1.3])[None, :, None].repeat(1, 1, 900)
+    total = clipped_grad(linear, 0.5, (None, 0, 0))(torch.zeros(900, 1000), inputs, slopes)
+    assert length(total) == pytest.approx(0.5, rel=ROUNDING)
+
+
 def test_the_norm_of_a_subnormal_gradient():
     xs = torch.full((1, 4), 2.0**-130)
     assert example_grads(weighted, (None, 0))(torch.zeros(4), xs).norms() == 2.0**-129
@@ -181,21 +189,24 @@ def test_products_that_round_their_factors(rows, each_way):
 def test_compiled(backend):
     """Inductor leaves out a rounding in one place and not in another, and sums in its own way."""
 
-    def loss(params, x, y):
-        return (
-            weighted(params[0] * y, x[:64]) + weighted(params[1] * y, x) + (params[2] * x * y).sum()
-        )
+    def fused(w, x, y):
+        return ((w * x).sin() * y).exp().sum() + (w * y).tanh().sum() + (w * x * x).sigmoid().sum()
 
-    params = [torch.zeros(n, dtype=torch.bfloat16) for n in (64, 1_000_000)]
-    params.append(torch.zeros(1_000_000))
-    bounds = [1.0, 1e-30, torch.tensor(1e-4)]
+    def loss(params, x, y):
+        low, cast, long = params
+        return fused(low, x, y) + fused(cast.bfloat16(), x, y) + weighted(long, x[0] * y[0])
+
+    params = [torch.full((n,), 0.1) for n in (3000, 3000, 1_000_000)]
+    params[0] = params[0].bfloat16()
+    bounds = [1.0, torch.tensor(1e-4), 1e-30]
     clipped = clipped_grad(loss, bounds, (None, 0, 0), nonfinite="error")
+    # With two threads, an assertion inside a kernel would end the process.
+    torch.set_num_threads(2)
     compiled = torch.compile(clipped, fullgraph=True, backend=backend)
-    xs, ys = torch.zeros(3, 1_000_000, dtype=torch.bfloat16), torch.ones(3, dtype=torch.bfloat16)
-    for xs[1], ys[1] in [(0.7, 1.3), (0.9, 1.7), (1.1e20, 2.3), (3.3, 0.77)]:
+    for pair in [(0.7, 1.3), (0.9, 1.7), (3.3, 0.77)]:
+        xs, ys = (torch.full((2, 3000), x, dtype=torch.bfloat16) for x in pair)
         for total, bound in zip(compiled(params, xs, ys), bounds):
-            assert length(total) / float(bound) == pytest.approx(1, rel=ROUNDING)
-    if backend == "aot_eager":
-        with pytest.raises(RuntimeError, match="a gradient is not finite"):
-            compiled(params, xs, ys * torch.nan)
+            assert length(total) / float(bound) == pytest.approx(2, rel=ROUNDING)
+    with pytest.raises(RuntimeError, match="a gradient is not finite"):
+        compiled(params, xs, ys * torch.nan)
     torch.compiler.reset()

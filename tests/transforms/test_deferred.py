@@ -28,11 +28,11 @@ def check(loss, w, xs):
     """Under `vmap(grad)` and under `clipped_grad`. Each run gets inputs that it may spoil."""
     want = loop(gradient(loss), (None, 0))(w, xs.clone())
     assert_close(vmap(grad(loss), (None, 0))(w, xs.clone()), want, rtol=0, atol=0)
-    rows = want.flatten(1).to(torch.promote_types(w.dtype, torch.float32))
+    rows, wide = want.flatten(1).double(), torch.promote_types(w.dtype, torch.float32)
     norms = rows.norm(dim=1)
-    total = ((1 / norms).clamp(max=1) @ rows).view_as(w).to(w.dtype)
+    total = ((1 / norms).clamp(max=1) @ rows).view_as(w)
     got = clipped_grad(loss, 1.0, (None, 0), return_details=True)(w, xs.clone())
-    assert_close(got[:2], (total, norms), equal_nan=True)
+    assert_close(got[:2], (total.to(wide), norms.to(wide)), equal_nan=True)
 
 
 def whole(*shape, below=10):

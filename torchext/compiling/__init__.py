@@ -15,6 +15,7 @@ code of its own here. Whatever fails on the way is a graph break, and runs eager
     modules         `functional_call` inside one
     regions         autocast as a pair of nodes
     effects         what a branch, a loop or a checkpoint may not do
+    checks          an assertion that raises from a graph
     export          a transform under `torch.export`, with Dynamo or without
     control         `cond` and `while_loop` as nodes, which run `primitives`
 """

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchext._compiler import require
 from torchext.rules.registry import decomposition, differentiable_form, rule
 from torchext.rules.support import Call, aten
 from torchext.transforms.reverse import vjp
@@ -32,9 +33,7 @@ def embedding_bag(
     count = len(offsets) - include_last_offset
     if len(offsets):
         in_order = (offsets[0] == 0) & (offsets[-1] <= len(ids)) & (offsets.diff() >= 0).all()
-        torch._assert_async(
-            in_order, "embedding_bag: offsets must rise from 0 to at most len(input)"
-        )
+        require(in_order, "embedding_bag: offsets must rise from 0 to at most len(input)")
     # Which bag each id is in. Padding, and what follows the last offset, go to a spare one.
     positions = torch.arange(len(ids), device=ids.device)
     bags = (

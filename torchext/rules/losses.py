@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchext._compiler import require
 from torchext.rules.registry import decomposition, differentiable_form, rule
 from torchext.rules.support import Call, aten, fold, unfold
 
@@ -61,7 +62,7 @@ def multilabel_margin(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor
         )
     rows = x.reshape(1, -1) if x.dim() < 2 else x
     labels, classes = target.reshape(rows.shape), rows.shape[1]
-    torch._assert_async(((labels >= -1) & (labels < classes)).all(), "target is out of range")
+    require(((labels >= -1) & (labels < classes)).all(), "target is out of range")
     # A row's labels end at its first -1.
     listed = (labels >= 0).cumprod(1).bool()
     labels = labels * listed
@@ -93,7 +94,7 @@ def ctc_loss(
         positions = (wanted.cumsum(0) - wanted)[:, None] + torch.arange(
             len(targets), device=wanted.device
         )
-        torch._assert_async(wanted.sum() <= len(targets), "ctc_loss: target_lengths exceed targets")
+        require(wanted.sum() <= len(targets), "ctc_loss: target_lengths exceed targets")
         targets = targets[positions.clamp(max=max(len(targets) - 1, 0)).to(targets.device)]
     scores = log_probs.unsqueeze(1) if single else log_probs
     targets = targets.to(scores.device, torch.long)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchext._compiler import require
 from torchext.rules.registry import decomposition, rule
 from torchext.rules.support import Call
 
@@ -25,7 +26,7 @@ def _noise(draw: Any, like: Tensor, generator: Any = None, shape: Any = None) ->
 
 @decomposition("bernoulli.Tensor")
 def bernoulli_like(self: Tensor, p: Tensor, generator: Any) -> Tensor:
-    torch._assert_async(((p >= 0) & (p <= 1)).all(), "bernoulli: p must be between 0 and 1")
+    require(((p >= 0) & (p <= 1)).all(), "bernoulli: p must be between 0 and 1")
     return (_noise(torch.rand, self, generator) < p.expand_as(self)).to(self.dtype)
 
 
@@ -43,7 +44,7 @@ decomposition("bernoulli_.Tensor")(
 @decomposition("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor")
 def normal(mean: Any, std: Any, generator: Any) -> Tensor:
     tensors = [x for x in (mean, std) if isinstance(x, Tensor)]
-    torch._assert_async((torch.as_tensor(std) >= 0).all(), "normal: std must not be negative")
+    require((torch.as_tensor(std) >= 0).all(), "normal: std must not be negative")
     shape = torch.broadcast_shapes(*(x.shape for x in tensors))
     # A draw has no derivative.
     draws = (mean + std * _noise(torch.randn, tensors[0], generator, shape)).detach()
@@ -66,7 +67,7 @@ def multinomial(weights: Tensor, count: int, replacement: bool, generator: Any) 
     if weights.dim() not in (1, 2) or count <= 0 or (not replacement and count > weights.shape[-1]):
         raise RuntimeError(f"multinomial: cannot draw {count} from shape {list(weights.shape)}")
     usable = (weights >= 0).all() & weights.isfinite().all() & (weights.sum(-1) > 0).all()
-    torch._assert_async(usable, "multinomial: weights must be finite, not negative and not all 0")
+    require(usable, "multinomial: weights must be finite, not negative and not all 0")
     if replacement:
         totals = weights.detach().double().cumsum(-1)
         points = _noise(torch.rand, totals, generator, (*weights.shape[:-1], count))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchext._compiler import require
 from torchext.rules.registry import decomposition, rule
 from torchext.rules.support import Call, aten, flatten_examples
 
@@ -134,7 +135,7 @@ def histc(self: Tensor, bins: int, low: Any, high: Any) -> Tensor:
     if low == high and len(values):
         start, end = values.min(), values.max()
     start, end = start - (start == end).to(start.dtype), end + (start == end).to(start.dtype)
-    torch._assert_async(start.isfinite() & end.isfinite(), "histc: the range must be finite")
+    require(start.isfinite() & end.isfinite(), "histc: the range must be finite")
     inside = (values >= start) & (values <= end)
     places = torch.where(inside, (values - start) * bins / (end - start), 0).long()
     return values.new_zeros(bins).scatter_add(0, places.clamp(max=bins - 1), inside.to(self.dtype))
@@ -146,9 +147,7 @@ def repeat_interleave(repeats: Tensor, output_size: int | None) -> Tensor:
         raise RuntimeError("repeat_interleave: repeats must be a vector")
     size = int(repeats.sum()) if output_size is None else output_size
     fits = (repeats >= 0).all() & (repeats.sum() == size)
-    torch._assert_async(
-        fits, "repeat_interleave: repeats must be 0 or more, and sum to output_size"
-    )
+    require(fits, "repeat_interleave: repeats must be 0 or more, and sum to output_size")
     positions = torch.arange(size, device=repeats.device)
     return torch.searchsorted(repeats.cumsum(0), positions, right=True).to(repeats.dtype)
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import DispatchKey, Tensor
 
+from torchext._compiler import require
 from torchext.rules.registry import decomposition, differentiable_form
 from torchext.rules.support import aten, composite_kernel
 
@@ -148,5 +149,5 @@ def narrow(x: Tensor, dim: int, start: Tensor, length: int) -> Tensor:
         return x.narrow(dim, start.item(), length)  # type: ignore[arg-type]
     start = torch.where(start < 0, start + size, start)
     fits = (start >= 0) & (start + length <= size)
-    torch._assert_async(fits, f"narrow: {length} elements from the start do not fit in {size}")
+    require(fits, f"narrow: {length} elements from the start do not fit in {size}")
     return x[(*[slice(None)] * (dim % x.dim()), slice(start, start + length))]

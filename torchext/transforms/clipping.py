@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from torchext import _errors
-from torchext._compiler import transform
+from torchext._compiler import require, transform
 from torchext._scopes import check_choice
 from torchext.transforms.autograd.recomputed import check_norms, with_history
 from torchext.transforms.batching.joining import Examples
 from torchext.transforms.example_runs import ExampleRun, Outcome, OverExamples
-from torchext.transforms.factors.norms import is_watched, total_norms
+from torchext.transforms.factors.norms import is_traced, is_watched, total_norms
 from torchext.transforms.factors.per_example import PerExample, norms_of
 from torchext.transforms.value import trees
 from torchext.transforms.value.base import describe
@@ -120,7 +120,7 @@ class ClippedGradient(OverExamples):
             )
         if tensors := trees.tensors_in(bounds):
             least = torch.stack([x.detach().to(tensors[0].device) for x in tensors]).min()
-            torch._assert_async(least > 0, "clipped_grad: max_norm must be positive")
+            require(least > 0, "clipped_grad: max_norm must be positive")
         return bounds
 
     def _results(self, total: "_Total", outcome: Outcome, structure: trees.Structure) -> Any:
@@ -164,6 +164,8 @@ class _Total:
     def add(self, grads: list[PerExample], examples: Examples | None) -> None:
         if not grads:
             return
+        if is_traced():
+            grads[:] = map(PerExample.pinned, grads)
         norms, bounds = norms_of(grads), self._bounds
         if not isinstance(bounds, list):
             norms, bounds = [total_norms(norms)], [bounds]
@@ -199,10 +201,9 @@ class _Total:
         finite = torch.stack([each.to(norms[0].device) for each in norms]).isfinite().all(0)
         if self._nonfinite == "drop":
             return finite
-        # No double quotes: Inductor pastes the message into C++ as it is.
         advice = "Pass nonfinite='drop' to leave such examples out."
         if is_watched() or finite.is_meta:
-            torch._assert_async(finite.all(), f"clipped_grad: a gradient is not finite. {advice}")
+            require(finite.all(), f"clipped_grad: a gradient is not finite. {advice}")
         elif bad := (~finite).nonzero()[:, 0].tolist():
             example = examples[bad[0]] if examples else bad[0]
             raise RuntimeError(

@@ -176,6 +176,15 @@ class Built(Block):
     def of(self, examples: slice | Tensor) -> Self:
         return type(self)(self.values[examples])
 
+    def pinned(self) -> Self:
+        """For a graph, in which every statistic must read the same numbers.
+
+        Inductor may compute a tensor anew for each use, and leave out other roundings each time.
+        It has to store one that `as_strided` reads.
+        """
+        values = self.values.to(self.wide, copy=True, memory_format=torch.contiguous_format)
+        return type(self)(values.as_strided(values.shape, values.stride()))
+
     def rows(self) -> Tensor:
         return self.values
 

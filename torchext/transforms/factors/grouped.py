@@ -4,11 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchext._compiler import require
+
 
 def groups_of(ends: Tensor, length: int) -> Tensor:
     """From where each example's groups end (B,E), the group of each of its rows (B,K)."""
     rising = (ends[:, :1] >= 0).all() & (ends.diff() >= 0).all()
-    torch._assert_async(rising, "_grouped_mm: offs must not be negative, nor fall")
+    require(rising, "_grouped_mm: offs must not be negative, nor fall")
     rows = torch.arange(length, dtype=ends.dtype, device=ends.device).repeat(len(ends), 1)
     return torch.searchsorted(ends.contiguous(), rows, right=True)
 

@@ -48,6 +48,14 @@ class PerExample:
         """Of the statistics."""
         return torch.promote_types(self.dtype.to_real(), torch.float32)
 
+    def pinned(self) -> "PerExample":
+        """See `Built.pinned`."""
+        pieces = [
+            x._replace(block=x.block.pinned()) if isinstance(x.block, Built) else x
+            for x in self.pieces
+        ]
+        return replace(self, pieces=pieces)
+
     def weighted_sum(self, weights: Tensor, kept: Tensor | None = None) -> Tensor:
         """In at least float32."""
         weights = weights.to(self.wide)

@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -178,6 +180,42 @@ def test_a_write_to_a_result_that_is_an_operand():
     func = compiled(lambda x: cond(x > 0, lambda: x, lambda: -x).add_(1), False)
     func(x := torch.tensor(1.0))
     assert x == 2
+
+
+def test_a_write_to_one_of_two_results_that_are_one_tensor():
+    def func(x):
+        first, second = cond(x > 0, lambda: (x + 1,) * 2, lambda: (x - 1, x - 2))
+        first.add_(1)
+        return second
+
+    assert compiled(func, False)(torch.tensor(1.0)) == 3
+
+
+@pytest.mark.parametrize("backend", [None, "eager", "aot_eager", "inductor"])
+@pytest.mark.parametrize("around", [lambda f: f, vmap], ids=["alone", "vmap"])
+def test_a_write_to_the_result_of_a_loop_reaches_nothing_else(around, backend, no_loop):
+    def func(x):
+        start = x + 1
+        end, same = while_loop(lambda y, _: y.sum() > 9, lambda y, z: (y - 5, z), (start, start))
+        return end.mul_(2), same.neg_(), start + 0
+
+    ours = torch.compile(around(func), fullgraph=True, backend=backend) if backend else around(func)
+    assert [x.tolist() for x in ours(torch.tensor([1.0, 2.0]))] == [[4, 6], [-2, -3], [2, 3]]
+    got = ours(torch.tensor([0.0, 9.0]))
+    assert [x.tolist() for x in got[1:]] == [[-1, -10], [1, 10]]
+
+
+@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
+def test_make_fx_says_what_traces_a_branch(mode):
+    func = vmap(lambda x: cond(x > 0, torch.sin, torch.cos, (x,)))
+    with pytest.raises(RuntimeError, match="cond: pred has no value to read under make_fx"):
+        make_fx(lambda x: func(x), tracing_mode=mode)(torch.randn(8))
+
+
+def test_an_operators_error_survives_a_symbolic_batch_size():
+    func = vmap(lambda x: x.sin() if x > 0 else x)
+    with pytest.raises(DataDependentOutputException):
+        make_fx(lambda x: func(x), tracing_mode="symbolic")(torch.randn(8))
 
 
 def test_export_says_that_a_branch_needs_strict():

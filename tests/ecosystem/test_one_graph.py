@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from oracles import parameters_of
+from oracles import gradient, loop, parameters_of
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
@@ -219,6 +219,23 @@ def test_models(name, library):
     assert list(map(id, model.parameters())) == list(map(id, before))
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("dims", [(None, None, 0), (0, 0, 0), (0, None, None)], ids=str)
+def test_group_norm_compiles_once_for_any_batch_size(dims, dtype):
+    def loss(w, b, x):
+        return F.group_norm(x, 2, w, b).sin().sum()
+
+    func, counter = compiled(vmap(grad(loss, (0, 1, 2)), dims), dynamic=True)
+    for size in (5, 7):
+        shapes = [(size,) * (dim == 0) + x for dim, x in zip(dims, [(6,), (6,), (3, 6, 4, 4)])]
+        args = [randn(*shape).to(dtype) for shape in shapes]
+        want = loop(lambda *x: gradient(lambda x: loss(*x))(x), dims)(*(x.double() for x in args))
+        # bfloat16 has 8 bits, and a parameter's gradient sums 48 terms.
+        tolerance = {"rtol": 0.05, "atol": 0.3} if dtype is torch.bfloat16 else {}
+        assert_close(list(func(*args)), [x.to(dtype) for x in want], **tolerance)
+    assert counter.frame_count == 1
+
+
 class Counting(nn.Linear):
     def __init__(self):
         super().__init__(4, 3)
@@ -353,6 +370,16 @@ def test_export(name, strict):
     assert_close(program(xs := randn(7, 4)), model(xs))
 
 
+def test_export_of_a_cnn_for_any_batch_size():
+    """Between these sizes lies the threshold of a shortcut."""
+    net = nn.Sequential(nn.Conv2d(2, 8, 3), nn.GroupNorm(2, 8), nn.MaxPool2d(2)).double()
+    params = parameters_of(net)
+    model = Wrapped(lambda _, xs: per_sample(net, torchext.functional_call)(params, xs))
+    sizes = [{0: torch.export.Dim("batch", min=2)}]
+    program = torch.export.export(model, (randn(3, 2, 6, 6),), dynamic_shapes=sizes).module()
+    assert_close(program(xs := randn(100, 2, 6, 6)), model(xs))
+
+
 # ---- Control flow
 
 
@@ -403,6 +430,29 @@ def test_branches_and_loops_stay_in_the_graph(around, func, backend):
             totals = (f(w, xs).sum() + w.sum() for f in (ours, func))
             assert_close(*(torch.autograd.grad(total, w) for total in totals))
     assert counter.frame_count == 1
+
+
+def by_torchs_operators(w, x):
+    def step(state):
+        x = torch.cond(state["x"][0] > 0, lambda x: x / 2, lambda x: x / 3, (state["x"],))
+        return ({"x": x, "total": state["total"] + energy(w, x)},)
+
+    start = {"x": x, "total": x.new_zeros(())}
+    return torch.while_loop(lambda state: state["x"].norm() > 2, step, (start,))[0]["total"]
+
+
+@pytest.mark.parametrize("around", ["vmap", "vmap(grad)"])
+def test_torchs_own_branches_and_loops_stay_in_the_graph(around):
+    def plain(w, x):
+        total = 0 * energy(w, x)
+        while x.norm() > 2:
+            x = x / 2 if x[0] > 0 else x / 3
+            total = total + energy(w, x)
+        return total
+
+    args = randn(3, 4), 2 * randn(6, 4)
+    ours = compiled(AROUND[around](by_torchs_operators))[0]
+    assert_close(ours(*args), AROUND[around](plain)(*args))
 
 
 def test_a_branch_that_no_example_takes_is_not_run():

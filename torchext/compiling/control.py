@@ -38,14 +38,7 @@ class _Function:
         self._count = len(examples)
         with dynamo.on_fake_tensors(), RefusingEffects("a branch or a loop"):
             captured = list(map(dynamo.example, self.graph.captured))
-            results = self.graph.module.forward(*examples, *captured)
-        # The place of each result that is a captured tensor or a view of one, with that tensor.
-        self.aliases = [
-            (i, x)
-            for i, result in enumerate(results)
-            for x in trees.tensors_in(captured)
-            if isinstance(result, Tensor) and torch._C._is_alias_of(x, result)  # type: ignore[attr-defined]
-        ]
+            self.examples = self.graph.module.forward(*examples, *captured)
 
     def among(self, captured: list[fx.Proxy]) -> Callable[..., Any]:
         """Its graph, as a function of what is carried and then all of `captured`."""
@@ -79,18 +72,24 @@ def _check_alike(name: str, first: Tree, second: Tree) -> None:
         )
 
 
-def _with_aliases_unwritten(
-    name: str, result: Variable, aliases: list[tuple[int, Tensor]]
-) -> Variable:
-    """The graph returns a copy, where the eager call may return the tensor itself."""
-    if aliases:
-        outputs = list(map(dynamo.example, Tree(result, Containers()).inputs))
-        dynamo.refuse_writes(
-            [x for i, source in aliases for x in (outputs[i], source)],
-            f"{name} may return a tensor that it was given, and later code writes to one of the "
-            "two. Return a clone.",
-        )
-    return result
+def _refuse_writes_to_aliases(result: Variable, side: _Function) -> None:
+    """The graph returns copies, where an eager `cond` returns the branch's own tensors."""
+    outputs = list(map(dynamo.example, Tree(result, Containers()).inputs))
+    captured = trees.tensors_in(list(map(dynamo.example, side.graph.captured)))
+    # Each tensor as the branch has it, and as later code does.
+    known = [(x, x) for x in captured]
+    aliases = []
+    for own, output in zip(side.examples, outputs):
+        if isinstance(own, Tensor):
+            for other, outside in known:
+                if torch._C._is_alias_of(own, other):  # type: ignore[attr-defined]
+                    aliases += [output, outside]
+            known.append((own, output))
+    dynamo.refuse_writes(
+        aliases,
+        "cond may return a tensor that it was given, or one tensor twice, and later code writes to "
+        "one of the two. Return a clone.",
+    )
 
 
 def _has_values(values: Sequence[Any]) -> bool:
@@ -137,7 +136,9 @@ def cond(pred: Variable, true_fn: Variable, false_fn: Variable, operands: Variab
         )
 
     result = add_call("cond", run, [pred.as_proxy(), *captured], containers)
-    return _with_aliases_unwritten("cond", result, first.aliases + second.aliases)
+    for side in (first, second):
+        _refuse_writes_to_aliases(result, side)
+    return result
 
 
 @dynamo.intrinsic
@@ -164,5 +165,4 @@ def while_loop(cond_fn: Variable, body_fn: Variable, carried: Variable) -> Varia
         )
         return build(iter(final))
 
-    result = add_call("while_loop", run, [*given.proxies, *captured], containers)
-    return _with_aliases_unwritten("while_loop", result, step.aliases)
+    return add_call("while_loop", run, [*given.proxies, *captured], containers)

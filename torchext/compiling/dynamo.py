@@ -17,7 +17,12 @@ from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import GlobalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder, wrap_fx_proxy
-from torch._dynamo.variables.higher_order_ops import FunctionalCallVariable, speculate_subgraph
+from torch._dynamo.variables.higher_order_ops import (
+    CondHigherOrderVariable,
+    FunctionalCallVariable,
+    WhileLoopHigherOrderVariable,
+    speculate_subgraph,
+)
 from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar
 from torch.types import py_sym_types
 
@@ -397,10 +402,21 @@ def _with_source(function: Variable) -> Variable:
     return variables.AutogradFunctionVariable(twin, source=GlobalSource(name))
 
 
-def replacing_functional_call(replacement: Callable[..., Any]) -> Any:
-    """In this context Dynamo traces it in place of `torch.func.functional_call`."""
+@contextlib.contextmanager
+def replacing_calls(
+    functional_call: Callable[..., Any], cond: Callable[..., Any], while_loop: Callable[..., Any]
+) -> Iterator[None]:
+    """In here Dynamo traces these in place of torch's function, and of its two operators."""
 
-    def call_function(_: Any, tx: Any, args: Any, kwargs: Any) -> Variable:
-        return inline(replacement, *args, **kwargs)
+    def replacing(kind: type, replacement: Callable[..., Any]) -> Any:
+        def call_function(_: Any, tx: Any, args: Any, kwargs: Any) -> Variable:
+            return inline(replacement, *args, **kwargs)
 
-    return mock.patch.object(FunctionalCallVariable, "call_function", call_function)
+        return mock.patch.object(kind, "call_function", call_function)
+
+    with (
+        replacing(FunctionalCallVariable, functional_call),
+        replacing(CondHigherOrderVariable, cond),
+        replacing(WhileLoopHigherOrderVariable, while_loop),
+    ):
+        yield

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from torchext._compiler import Intermediate
 from torchext._native import C
@@ -15,6 +16,7 @@ from torchext.compiling import dynamo, regions
 from torchext.compiling.dynamo import Variable
 from torchext.compiling.effects import RefusingEffects
 from torchext.compiling.values import Containers, Tree, Unknown, add_call
+from torchext.transforms.control import cond, while_loop
 from torchext.transforms.modules import functional_call
 from torchext.transforms.value import trees
 from torchext.transforms.value.base import Transformed, is_differentiable
@@ -119,13 +121,33 @@ def _apply(
 def trace_call(func: Variable, args: Variable, kwargs: Variable) -> Variable:
     with (
         dynamo.replacing_function_apply(_function_apply),
-        dynamo.replacing_functional_call(functional_call),
+        dynamo.replacing_calls(functional_call, cond, _while_loop),
     ):
         return dynamo.inline(_call, func, args, kwargs)
 
 
 def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
+
+
+def _while_loop(
+    cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried: Any, others: Any
+) -> Any:
+    """torch's operator carries leaves, and returns them in the containers of the body's result."""
+    structure = _traced_apart(lambda: pytree.tree_structure(body_fn(*carried, *others)))
+    final = while_loop(
+        lambda *state: cond_fn(*state, *others),
+        lambda *state: pytree.tree_leaves(body_fn(*state, *others)),
+        carried,
+    )
+    return pytree.tree_unflatten(final, structure)
+
+
+@dynamo.intrinsic
+def _traced_apart(function: Variable) -> Variable:
+    """Its result must hold no tensor, as its operators stay out of the graph."""
+    with dynamo.discarded():
+        return dynamo.inline(_call, function, dynamo.variable(()), dynamo.variable({}))
 
 
 class _Probed(Exception):

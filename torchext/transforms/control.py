@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_exporting
 
@@ -12,6 +13,7 @@ from torchext._compiler import is_compiled, never_compiled, only_inlined
 from torchext._native import C
 from torchext.transforms.rejoining import branches, builtins, entry
 from torchext.transforms.rejoining.varying import Differing
+from torchext.transforms.value import trees
 from torchext.transforms.value.base import describe
 
 Function = Callable[..., Any]
@@ -64,7 +66,8 @@ def while_loop(
 ) -> Any:
     """Replaces `carried_inputs` with `body_fn` of them while `cond_fn` of them is true.
 
-    Returns their last values. Under `vmap`, an example drops out when its own condition fails.
+    Returns their last values, in new tensors even after no step. Under `vmap`, an example drops out
+    when its own condition fails.
 
     Args:
         cond_fn: Returns a Python number, or a tensor with one element.
@@ -115,7 +118,9 @@ def _while_loop(cond_fn: Function, body_fn: Function, state: tuple[Any, ...]) ->
 
     while (fork := test()) is True:
         step()
-    return state if fork is False else _rejoining(fork, lambda: finish(fork))
+    final = state if fork is False else _rejoining(fork, lambda: finish(fork))
+    # Otherwise the number of steps would decide what a later write reaches.
+    return trees.map_tensors(lambda x: x.clone(), final)
 
 
 def _check(name: str, argument: str, operands: Any, **functions: Any) -> None:
@@ -136,7 +141,15 @@ def _truth(what: str, value: Any) -> bool | C.Fork:
     if isinstance(value, Tensor) and value.numel() == 1:
         if is_exporting() and C.innermost(value).untyped_storage().device.type == "meta":
             raise RuntimeError(f"{what} has no value to read. Export with strict=True.")
-        return C.fork_on(value)
+        try:
+            return C.fork_on(value)
+        except RuntimeError as error:
+            if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is None:
+                raise
+            raise RuntimeError(
+                f"{what} has no value to read under make_fx. To keep it in a graph, use "
+                "torch.compile, or torch.export with strict=True."
+            ) from error
     if isinstance(value, bool | int | float | Differing):
         return branches.truth(value)
     raise _errors.ValueError(

@@ -94,7 +94,8 @@ void VmapLevel::check_view_copies(const Tensor& target) {
 }
 
 void VmapLevel::note_error() {
-  if (batch_size > 1) {
+  // Comparing a symbolic size would call Python, where the error may be pending.
+  if (batch_size.is_heap_allocated() || batch_size > 1) {
     splitter.note_error();
     has_read_draws |= has_drawn;
   }

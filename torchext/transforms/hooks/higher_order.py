@@ -124,7 +124,7 @@ def _while_loop(
         return tuple(leaves)
 
     final = while_loop(lambda *state: cond_fn(*state, *others), step, tuple(carried))
-    return pytree.tree_unflatten(trees.map_tensors(Tensor.clone, final), structures[0])
+    return pytree.tree_unflatten(final, structures[0])
 
 
 def _structure_of_inputs(body_fn: Function, carried: Sequence[Any]) -> Any:

@@ -102,7 +102,8 @@ void VmapLevel::answer_for_nobody(IValue& value, const Tensor& source) {
 }
 
 void VmapLevel::note_error() {
-  if (batch_size > 1) {
+  // Comparing a symbolic size would call Python, where the error may be pending.
+  if (batch_size.is_heap_allocated() || batch_size > 1) {
     splitter.note_error();
     has_read_draws |= has_drawn;
   }

@@ -48,6 +48,14 @@ class PerExample:
         """Of the statistics."""
         return torch.promote_types(self.dtype.to_real(), torch.float32)
 
+    def pinned(self) -> "PerExample":
+        """See `Built.pinned`."""
+        pieces = [
+            x._replace(block=x.block.pinned()) if isinstance(x.block, Built) else x
+            for x in self.pieces
+        ]
+        return replace(self, pieces=pieces)
+
     def weighted_sum(self, weights: Tensor, kept: Tensor | None = None) -> Tensor:
         """In at least float32."""
         weights = weights.to(self.wide)
@@ -176,6 +184,6 @@ def norms_of(grads: Sequence[PerExample]) -> list[Tensor]:
     for i, unsafe in enumerate(falses(list(map(are_safe, norms))) if readable else ()):
         if unsafe and getattr(blocks[i], "sound_norms", None) is None:
             some = torch.tensor(unsafe, device=norms[i].device)
-            norms[i] = norms[i].index_copy(0, some, blocks[i].of(some).norms(rescaled=True))
+            norms[i] = norms[i].index_copy(0, some, blocks[i].rescaled_norms_of(unsafe))
     found = iter(norms)
     return [grad.spread([next(found) for _ in grad.pieces]) for grad in grads]

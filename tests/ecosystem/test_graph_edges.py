@@ -1,5 +1,7 @@
 """Where a graph could silently part from the eager call, which is the reference."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -252,3 +254,33 @@ def test_a_draw_in_a_checkpoint():
     func = torchext.grad_and_value(lambda x: checkpoint(F.dropout, x, use_reentrant=False).sum())
     gradient, value = compiled(func, False)(torch.ones(99))
     assert_close(gradient.sum(), value)
+
+
+def test_pythons_generator_draws_for_each_example():
+    func = vmap(lambda x: x + random.uniform(0, 1), randomness="different")
+    assert len(compiled(func, False)(torch.zeros(4)).unique()) == 4
+
+
+def test_pythons_generator_draws_for_each_step():
+    def func(x):
+        return while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, x + random.uniform(0, 1)), x)
+
+    start = torch.tensor(0), torch.zeros(())
+    random.seed(0)
+    expected = sum(random.uniform(0, 1) for _ in range(3))
+    traced = compiled(func, False)
+    traced(start)
+    random.seed(0)
+    assert_close(traced(start)[1].item(), expected, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("grad_enabled", [False, True])
+def test_chunks_of_an_ensemble_write_once_to_an_input(grad_enabled):
+    class Scaling(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.mul_(2))
+
+    members, x = [Scaling(3, 3) for _ in range(4)], torch.randn(3)
+    expected = torch.stack([member(x.clone()) for member in members])
+    with torch.set_grad_enabled(grad_enabled):
+        assert_close(compiled(torchext.Ensemble(members, chunk_size=2), False)(x), expected)

@@ -35,6 +35,8 @@ class _Function:
         with dynamo.on_fake_tensors():
             examples = list(map(example_like, tensors))
         self.graph = dynamo.subgraph(name, body, examples, may_write=False)
+        if self.graph.draws:
+            dynamo.refuse(f"The function given to {name} draws from a generator of Python's.")
         self._count = len(examples)
         with dynamo.on_fake_tensors(), RefusingEffects("a branch or a loop"):
             captured = list(map(dynamo.example, self.graph.captured))

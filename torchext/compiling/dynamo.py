@@ -193,6 +193,8 @@ class Subgraph:
     module: fx.GraphModule
     # What it takes, after its own arguments.
     captured: list[fx.Proxy]
+    # From a generator of Python's. Dynamo makes such a draw once, before the graph runs.
+    draws: bool
 
 
 def subgraph(
@@ -204,6 +206,7 @@ def subgraph(
 ) -> Subgraph:
     """Traces `body`, from tensors like `examples` to tensors."""
     tx = translator()
+    draws = len(tx.output.random_calls)
 
     def start() -> Variable:
         with (
@@ -232,7 +235,8 @@ def subgraph(
             )
         if each.target in _SUBSCRIPTS:
             each.target = _SUBSCRIPTS[each.target]
-    return Subgraph(fx.GraphModule(dict(tx.output.nn_modules), graph), list(lifted))
+    module = fx.GraphModule(dict(tx.output.nn_modules), graph)
+    return Subgraph(module, list(lifted), len(tx.output.random_calls) > draws)
 
 
 def checkpoints(module: fx.GraphModule) -> Iterator[tuple[Callable[..., Any], list[Any]]]:

@@ -85,12 +85,17 @@ def _transform(
             _levels.reset(token)
         return returned[0].inputs
 
-    graph = dynamo.subgraph(name, body, [probe.examples[i] for i in places], probe.grad_enabled)
+    examples = [probe.examples[i] for i in places]
+    graph = dynamo.subgraph(name, body, examples, probe.grad_enabled)
+    if graph.draws and C.VmapLevel in levels:
+        dynamo.refuse(f"The function given to {name} draws from a generator of Python's.")
+    if options.fake().get("_chunk_size") and _writes_to_captured(graph, examples):
+        dynamo.refuse("Each chunk would repeat a write to a tensor that all examples share.")
     if C.GradLevel in levels:
         # torch cannot repeat a draw when one graph holds both passes.
-        for code, examples in dynamo.checkpoints(graph.module):
+        for code, inputs in dynamo.checkpoints(graph.module):
             with dynamo.on_fake_tensors(), RefusingEffects("a checkpoint"):
-                code(*examples)
+                code(*inputs)
     module, build_result = graph.module, returned[0].builder()
     build_options, build_given = options.builder(), given.builder()
 
@@ -106,6 +111,14 @@ def _transform(
         return apply(settings, arguments, replay)
 
     return add_call(name, run, [*options.proxies, *given.proxies, *graph.captured], containers)
+
+
+def _writes_to_captured(graph: dynamo.Subgraph, examples: list[Tensor]) -> bool:
+    captured = list(map(dynamo.example, graph.captured))
+    versions = [(x, x._version) for x in trees.tensors_in(captured) if not x.is_inference()]
+    with dynamo.on_fake_tensors(), torch.no_grad():
+        graph.module.forward(*examples, *captured)
+    return any(x._version != version for x, version in versions)
 
 
 def _apply(

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchext import _errors
-from torchext._compiler import is_compiled, never_compiled, only_inlined
+from torchext._compiler import is_compiled, never_compiled, only_inlined, require
 from torchext._scopes import check_callable, check_choice
 from torchext.ensemble import (
     chunks,
@@ -322,7 +322,7 @@ class Ensemble(nn.Module):
         norms = member_norms(grads, norm_type)
         if not isinstance(max_norm, int | float):
             max_norm = vector(limits, norms.device).to(norms.dtype)
-            torch._assert_async(max_norm.ge(0).all(), "Ensemble: max_norm must not be negative")
+            require(max_norm.ge(0).all(), "Ensemble: max_norm must not be negative")
         factors = (max_norm / (norms + 1e-6)).clamp(max=1.0)
         for grad in grads:
             grad.mul_(state.beside(factors.to(grad.device), grad))

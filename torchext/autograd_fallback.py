@@ -137,6 +137,10 @@ def mark_non_differentiable(op: Any, *, lib: torch.library.Library | None = None
             _libraries.append(torch.library.Library(overload.namespace, "FRAGMENT"))
         owner = _libraries[-1] if lib is None else lib
         owner.impl(overload, _below_autograd(overload), "Autograd", with_keyset=True)
+        if overload._schema.is_mutable:
+            # Or its write could be taken for one that its autograd kernel has overlooked.
+            key = torch._C._dispatch_key_name(C.FALLBACK_KEY)
+            owner.impl(overload, torch.library.fallthrough_kernel, key)
 
 
 def _tensors_in(results: Any) -> list[torch.Tensor]:

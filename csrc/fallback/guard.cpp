@@ -8,6 +8,7 @@
 #include "core/arguments.h"
 #include "core/call_site.h"
 #include "core/compat.h"
+#include "core/keys.h"
 
 namespace torchext::fallback {
 namespace {
@@ -20,20 +21,26 @@ namespace autograd = torch::autograd::impl;
 // The calls of one operator from one line. They are reported once in each backward pass, however
 // many a loop or a transform made of them.
 struct Report {
-  static Report& of(const std::string& op, const CallSite& site) {
+  static Report& of(const std::string& op, const CallSite& site, bool writes_only) {
     static std::mutex mutex;
     static auto* reports = new std::map<std::pair<std::string, std::string>, Report*>();
     std::lock_guard lock(mutex);
     Report*& found = (*reports)[{op, site.str()}];
-    return *(found = found ? found : new Report{op, site});
+    found = found ? found : new Report{op, site};
+    found->writes_only = writes_only;
+    return *found;
   }
 
   void issue(bool raises, const char* what, const char* consequence) const {
     const std::string message = c10::str(
         op, ", called at ", site.str(), ": ", what,
-        ", but an autograd kernel was not registered for it, so ", consequence,
-        ". Give it a derivative with torch.library.register_autograd, or declare that it has none "
-        "with torchext.autograd_fallback.mark_non_differentiable.");
+        ", but an autograd kernel was not registered for ", writes_only ? "its write" : "it",
+        ", so ", consequence,
+        writes_only ? ". Call it in an autograd.Function that uses ctx.mark_dirty, or under "
+                      "torch.no_grad()."
+                    : ". Give it a derivative with torch.library.register_autograd, or declare "
+                      "that it has none "
+                      "with torchext.autograd_fallback.mark_non_differentiable.");
     TORCH_CHECK(!raises, message);
     warn_at(message, site);
   }
@@ -48,6 +55,7 @@ struct Report {
   const std::string op;
   const CallSite site;
   std::atomic<int> last_pass{-1};
+  std::atomic<bool> writes_only{false};
 };
 
 // Passes the gradient on to whatever history the kernel left. Its other edges carry nothing: they
@@ -110,7 +118,8 @@ class Guard {
       : op_(op),
         stack_(stack),
         mode_(mode),
-        strict_(mode == Mode::kError || (recording == Recording::kTransform && !mode)) {
+        writes_only_(recording == Recording::kWritesOnly),
+        strict_(mode == Mode::kError || !mode) {
     const bool records = recording != Recording::kOff;
     const Values arguments = arguments_of(op, stack);
     for (size_t i = 0; i < arguments.size(); ++i) {
@@ -129,13 +138,20 @@ class Guard {
   }
 
   void after_kernel() {
-    const Values results = results_of(op_, stack_);
+    if (writes_only_) {
+      // Its autograd kernel has dealt with these.
+      std::erase_if(written_, [](const Written& w) {
+        return base_of(w.tensor).grad_fn() != w.base_history ||
+               tangent_version(w.tensor) != w.tangent_version;
+      });
+    }
+    const Values results = writes_only_ ? Values() : results_of(op_, stack_);
     const bool reports_tangent =
         has_tangents_ && (any_tensor(results, is_differentiable) ||
                           std::ranges::any_of(written_, is_differentiable, &Written::tensor));
     const bool drops_tangent = reports_tangent && drops_a_tangent();
     if (!edges_.empty() || reports_tangent) {
-      report_ = &Report::of(op_.operator_name().name, find_call_site());
+      report_ = &Report::of(op_.operator_name().name, find_call_site(), writes_only_);
     }
     // Only where the kernel has not: it may have saved the tensor at its present version.
     for (const Written& written : written_) {
@@ -145,10 +161,7 @@ class Guard {
     }
     if (!edges_.empty()) {
       for (const Written& written : written_) {
-        const auto is_it = [&](const Tensor& t) { return t.is_same(written.tensor); };
-        if (strict_ || any_tensor(results, is_it)) {
-          mark_written(written);
-        }
+        mark_written(written);
       }
       edit_tensors(results, [&](Tensor& result) { mark_result(result); });
       // No backward pass will come by a buffer that has no history, so this is the last chance.
@@ -249,7 +262,8 @@ class Guard {
   const OperatorHandle& op_;
   Stack& stack_;
   const std::optional<Mode> mode_;
-  // Whether every write is reported, even to a tensor that did not require grad.
+  const bool writes_only_;
+  // Whether a written tensor that did not require grad comes to, so that backward can report it.
   const bool strict_;
   std::vector<Tensor> inputs_;
   std::vector<Written> written_;
@@ -259,6 +273,13 @@ class Guard {
 };
 
 }  // namespace
+
+// `torch.library.custom_op` gives an operator this tag, and an autograd kernel that looks only at
+// its results. `mark_non_differentiable` registers at our key.
+bool may_hide_a_write(const OperatorHandle& op) {
+  return op.schema().is_mutable() && !is_aten(op) && op.hasTag(at::Tag::pt2_compliant_tag) &&
+         !op.hasKernelForDispatchKey(keys::kFallback);
+}
 
 void guard(const OperatorHandle& op, Stack& stack, std::optional<Mode> mode, Recording recording,
            c10::function_ref<void()> run) {

@@ -8,8 +8,8 @@ enum class Recording {
   // Autograd is switched off.
   kOff,
   kOrdinary,
-  // For a transform's level, whose derivatives are right or raise.
-  kTransform,
+  // Its autograd kernel answers for the results, and may ignore what it writes.
+  kWritesOnly,
 };
 
 // Calls `run`, which runs the kernel of an operator that has no derivative, and arranges for any
@@ -19,5 +19,8 @@ enum class Recording {
 // left without history, and warns for the others.
 void guard(const OperatorHandle& op, Stack& stack, std::optional<Mode> mode, Recording recording,
            c10::function_ref<void()> run);
+
+// Whether the operator's autograd kernel may leave a tensor that it writes with its old history.
+bool may_hide_a_write(const OperatorHandle& op);
 
 }  // namespace torchext::fallback

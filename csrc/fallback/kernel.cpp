@@ -39,24 +39,34 @@ void kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   constexpr DispatchKeySet recall = DispatchKeySet(
       {keys::kFront, DispatchKey::FuncTorchDynamicLayerFrontMode, DispatchKey::AutocastCPU,
        DispatchKey::AutocastCUDA, DispatchKey::AutocastXPU, DispatchKey::AutocastMPS});
-  if (!mode || rest.has_any(recall) || has_autograd_kernel(op, ks)) {
+  if (!mode || rest.has_any(recall)) {
+    return op.redispatchBoxed(rest, stack);
+  }
+  const bool has_kernel = has_autograd_kernel(op, ks),
+             records = ks.has_any(c10::autograd_dispatch_keyset);
+  if (has_kernel && !(records && may_hide_a_write(op))) {
     return op.redispatchBoxed(rest, stack);
   }
   // Past torch's fallback, but with autograd left on for any operators in the kernel.
-  const auto run = [&] { op.redispatchBoxed(rest - c10::autograd_dispatch_keyset, stack); };
+  const auto run = [&] {
+    op.redispatchBoxed(has_kernel ? rest : rest - c10::autograd_dispatch_keyset, stack);
+  };
   if (*mode == Mode::kNothing || guarded == stack) {
     return run();
   }
   const auto restore =
       c10::make_scope_exit([outer = std::exchange(guarded, stack)] { guarded = outer; });
   guard(op, *stack, *mode,
-        ks.has_any(c10::autograd_dispatch_keyset) ? Recording::kOrdinary : Recording::kOff, run);
+        has_kernel ? Recording::kWritesOnly
+        : records  ? Recording::kOrdinary
+                   : Recording::kOff,
+        run);
 }
 
 void level_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   const auto run = [&] { op.redispatchBoxed(ks & c10::after_autograd_keyset, stack); };
   const std::optional<Mode> mode = current_mode();
-  mode == Mode::kNothing ? run() : guard(op, *stack, mode, Recording::kTransform, run);
+  mode == Mode::kNothing ? run() : guard(op, *stack, mode, Recording::kOrdinary, run);
 }
 
 // Lets aten operators skip our key without being boxed.

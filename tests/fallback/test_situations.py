@@ -8,6 +8,8 @@ from fallback.reports import leaf, opaque_double, opaque_double_, reported, sile
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
+import torchext
+
 IN_PLACE = "(Tensor(a!) x) -> Tensor(a!)"
 
 
@@ -179,7 +181,63 @@ def test_in_place_returning_nothing(mode, define, native, target, source):
     with silent():
         (op if source == "Python" else native.double_)(y[1:] if "view" in target else y)
     want = torch.full((3,), 1.0 if "leaf" in target else 3.0)
-    check_gradient("error" if mode == "error" else "nothing", y, x, want)
+    check_gradient(mode, y, x, want)
+
+
+@torch.library.custom_op("fallback_custom::double_", mutates_args=["x"])
+def custom_double_(x: torch.Tensor) -> None:
+    x.mul_(2)
+
+
+def doubled_by_a_custom_op(x):
+    custom_double_(y := x.clone())
+    return y.sum()
+
+
+def test_custom_op_that_writes(mode):
+    x = leaf()
+    check_gradient(mode, doubled_by_a_custom_op(x), x, torch.ones(3))
+    with reported(mode):
+        torchext.grad(doubled_by_a_custom_op)(x)
+    with forward_ad.dual_level(), reported(mode):
+        doubled_by_a_custom_op(forward_ad.make_dual(x.detach(), torch.ones(3)))
+
+
+def test_transforms_refuse_a_custom_op_that_writes():
+    x = torch.ones(2, 3)
+    with pytest.raises(RuntimeError, match=r"backward went through .* ctx\.mark_dirty"):
+        torchext.grad(doubled_by_a_custom_op)(x)
+    with pytest.raises(RuntimeError, match="the tangent is dropped"):
+        torchext.jvp(doubled_by_a_custom_op, (x,), (x,))
+
+
+def test_custom_op_that_writes_inside_a_function(mode):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            custom_double_(x)
+            ctx.mark_dirty(x)
+            return x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad
+
+    def func(x):
+        return Double.apply(x.clone()).sum()
+
+    x = leaf()
+    with silent():
+        assert_close([*torch.autograd.grad(func(x), x), torchext.grad(func)(x)], [x * 0 + 2] * 2)
+
+
+def test_a_marked_operator_may_write_whatever_its_tags(mode, lib):
+    lib.define("marked_(Tensor(a!) x) -> ()", tags=[torch.Tag.pt2_compliant_tag])
+    lib.impl("marked_", lambda x: (opaque_double_(x), None)[1], "CPU")
+    torchext.autograd_fallback.mark_non_differentiable("fallback_test::marked_", lib=lib)
+    with silent():
+        torch.ops.fallback_test.marked_(y := leaf().clone())
+        y.sum().backward()
 
 
 def test_undefined_inputs_and_outputs(mode, define):

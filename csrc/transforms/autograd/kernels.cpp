@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "core/keys.h"
+#include "fallback/guard.h"
 #include "transforms/autograd/view_chains.h"
 
 namespace torchext {
@@ -99,7 +100,14 @@ void AutogradCall::run(DispatchKeySet kernels) {
   // A tangent's formula computes in the dtypes of its operator. The back restores the keys.
   const c10::impl::ExcludeDispatchKeyGuard uncast(step_.schema.aten ? kTorchAutocast
                                                                     : DispatchKeySet());
-  op.redispatchBoxed(kernels | DispatchKeySet(keys::kBack), &step_.stack);
+  const auto go = [&] { op.redispatchBoxed(kernels | DispatchKeySet(keys::kBack), &step_.stack); };
+  if (custom && graph_ == Graph::kOwn && fallback::may_hide_a_write(op) &&
+      fallback::current_mode() != fallback::Mode::kNothing) {
+    fallback::guard(op, step_.stack, fallback::current_mode(), fallback::Recording::kWritesOnly,
+                    go);
+  } else {
+    go();
+  }
 
   const Values results = step_.results();
   if (parent.defined()) {

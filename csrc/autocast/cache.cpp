@@ -1,5 +1,6 @@
 #include "autocast/cache.h"
 
+#include <ATen/ops/equal.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -39,8 +40,42 @@ bool is_ordinary(const Tensor& tensor) {
 // (from NumPy, DLPack or a file) or lent to NumPy, and what another process maps has a context.
 bool shows_every_write(const Tensor& tensor) {
   const c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
-  return storage.resizable() && c10::impl::cow::has_simple_data_ptr(storage) &&
-         (Tripwire::kWorks || !tensor.is_inference());
+  return storage.resizable() && c10::impl::cow::has_simple_data_ptr(storage);
+}
+
+// A DLPack export leaves no mark, but it holds a tensor on the memory. So there may be one wherever
+// a reference to the storage, to `source` or to its base is not accounted for.
+bool may_be_exported(const Tensor& source, size_t references) {
+  const auto in_python = [](auto* impl) { return impl->pyobj_slot()->load_pyobj() != nullptr; };
+  const auto exceeds = [&](const Tensor& tensor, size_t known) {
+    const bool accumulates = torch::autograd::impl::try_get_grad_accumulator(tensor) != nullptr;
+    return tensor.use_count() > known + in_python(tensor.unsafeGetTensorImpl()) + accumulates;
+  };
+  const c10::Storage& storage = source.storage();
+  const size_t of_storage = in_python(storage.unsafeGetStorageImpl());
+  // The base has a reference from its view, and one from `base_of`.
+  return storage.use_count() > of_storage + (source.is_view() ? 2 : 1) ||
+         exceeds(source, references) || (source.is_view() && exceeds(base_of(source), 2));
+}
+
+// A captured graph must hold its own casts, which do not run until it is replayed.
+template <class Stream = c10::Stream>
+bool may_be_captured(c10::Device device) {
+  if (!device.is_cuda() && !device.is_xpu()) {
+    return false;
+  }
+  const Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  if constexpr (requires { stream.is_capturing(); }) {
+    return stream.is_capturing();
+  }
+  return true;
+}
+
+// By their bits, which tell the zeros apart and let a NaN equal itself.
+bool is_same_cast(const Tensor& one, const Tensor& other) {
+  c10::impl::ExcludeDispatchKeyGuard plain(DispatchKeySet({keys::kFront, keys::kAutocast}));
+  const at::ScalarType bits = one.itemsize() == 2 ? at::kShort : at::kInt;
+  return at::equal(one.view(bits), other.view(bits));
 }
 
 c10::StreamId stream_of(c10::Device device) {
@@ -114,10 +149,11 @@ bool CastCache::accepts(const Tensor& source) {
                                      DispatchKey::FuncTorchDynamicLayerFrontMode});
   return is_ordinary(source) && shows_every_write(source) && !has_tangent(source) &&
          base_of(source).is_leaf() && !c10::impl::dispatch_mode_enabled() &&
-         !c10::impl::tls_local_dispatch_key_set().included_.has_any(watchers);
+         !c10::impl::tls_local_dispatch_key_set().included_.has_any(watchers) &&
+         !may_be_captured(source.device());
 }
 
-Tensor CastCache::cast(const Tensor& source, at::ScalarType dtype) {
+Tensor CastCache::cast(const Tensor& source, at::ScalarType dtype, size_t references) {
   if constexpr (Tripwire::kWorks) {
     make_way_for_lazy_clones();
   }
@@ -126,23 +162,34 @@ Tensor CastCache::cast(const Tensor& source, at::ScalarType dtype) {
   const int64_t version = version_of(source);
   // No source has this one, so a cast of memory that is not watched will not be stored.
   int64_t serial = 0;
+  bool unsure = true, hit = false;
   Tensor result;
   {
     std::lock_guard lock(mutex_);
     Source& known = source_of(source.storage());
     if (watch(known, view, version)) {
       serial = known.serial;
-      result = reuse(source, known, view, version);
+      const auto entry = std::ranges::find(known.entries, view, &Entry::view);
+      if (entry != known.entries.end() && entry->version == version) {
+        result = reuse(source, known, *entry);
+        hit = result.defined() && !entry->unsure;
+      }
+      // Any later export trips the wire.
+      unsure = !hit && (!Tripwire::kWorks || may_be_exported(source, references));
     }
-    ++(result.defined() ? hits_ : misses_);
+    ++(hit ? hits_ : misses_);
   }
-  if (!result.defined()) {
-    result = make_cast(source, dtype);
+  if (!hit) {
+    Tensor fresh = make_cast(source, dtype);
+    if (!result.defined() || !is_same_cast(result, fresh)) {
+      result = std::move(fresh);
+    }
     store(source, serial,
           {std::move(view),
            version,
            result.storage().getWeakStorageImpl(),
            at::DimVector(result.strides()),
+           unsure,
            {}});
   }
   return with_history(std::move(result), source);
@@ -176,22 +223,18 @@ bool CastCache::watch(Source& known, const View& view, int64_t version) {
   return true;
 }
 
-Tensor CastCache::reuse(const Tensor& source, Source& known, const View& view, int64_t version) {
-  const auto entry = std::ranges::find(known.entries, view, &Entry::view);
-  if (entry == known.entries.end() || entry->version != version) {
-    return {};
-  }
-  c10::Storage storage(entry->cast.lock());
+Tensor CastCache::reuse(const Tensor& source, const Source& known, Entry& entry) {
+  c10::Storage storage(entry.cast.lock());
   if (!storage) {
     return {};
   }
-  if (!entry->kept) {
-    keep(source, known, *entry, storage);
+  if (!entry.kept) {
+    keep(source, known, entry, storage);
   }
   Tensor result = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), DispatchKeySet(source.options().computeDispatchKey()),
-      c10::scalarTypeToTypeMeta(view.to));
-  result.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes, entry->cast_strides);
+      c10::scalarTypeToTypeMeta(entry.view.to));
+  result.unsafeGetTensorImpl()->set_sizes_and_strides(entry.view.sizes, entry.cast_strides);
   return result;
 }
 
@@ -202,7 +245,7 @@ void CastCache::keep(const Tensor& source, const Source& known, Entry& entry,
   for (const Entry& other : known.entries) {
     total += other.kept ? other.kept.nbytes() : 0;
   }
-  if (total <= source.storage().nbytes()) {
+  if (!entry.unsure && total <= source.storage().nbytes()) {
     entry.kept = cast;
     bytes_ += cast.nbytes();
   }
@@ -263,10 +306,7 @@ void CastCache::invalidate(const Tensor& written) {
   }
   if (is_python_subclass(written)) {
     // It passes the write to tensors of its own choice, with our key and version counting off.
-    std::lock_guard lock(mutex_);
-    for (auto& [_, source] : sources_) {
-      drop_entries(source);
-    }
+    invalidate_all();
   } else if (has_own_memory(written)) {
     // A write to a wrapper comes here again, as a write to what it holds.
     std::lock_guard lock(mutex_);
@@ -275,6 +315,13 @@ void CastCache::invalidate(const Tensor& written) {
     if (found != sources_.end()) {
       drop_entries(found->second);
     }
+  }
+}
+
+void CastCache::invalidate_all() {
+  std::lock_guard lock(mutex_);
+  for (auto& [_, source] : sources_) {
+    drop_entries(source);
   }
 }
 

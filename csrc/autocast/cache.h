@@ -12,21 +12,25 @@ namespace torchext::autocast {
 // An entry belongs to a storage and not to a tensor: that way `.data` and views find it, and no
 // weak reference gets in the way of `swap_tensors`. A first cast is held only weakly, and so lasts
 // while autograd needs it. The cache keeps a cast alive from the second request on.
+//
+// A source that could change unseen is cast at every request. An earlier cast that autograd still
+// holds serves only if it is equal, which saves memory and no time.
 class CastCache {
  public:
   struct Info {
     int64_t hits, misses, bytes;
   };
 
-  // Whether `source` is a weight whose every change we can see.
+  // Whether `source` is a weight in memory that torch owns.
   static bool accepts(const Tensor& source);
 
   // Equals `source.to(dtype)`, with an autograd node of its own, so that the gradients of all
-  // uses are summed in the source's precision.
-  Tensor cast(const Tensor& source, at::ScalarType dtype);
+  // uses are summed in the source's precision. The call in progress has `references` to `source`.
+  Tensor cast(const Tensor& source, at::ScalarType dtype, size_t references);
 
   // Drops the casts of anything that shares memory with `written`.
   void invalidate(const Tensor& written);
+  void invalidate_all();
 
   // The same, for a write that may land at any later time: nothing more is cached from that memory.
   void distrust(const Tensor& written);
@@ -55,7 +59,9 @@ class CastCache {
     int64_t version;
     WeakStorage cast;
     at::DimVector cast_strides;
-    // Null until the second request.
+    // Whether the source could have changed unseen since.
+    bool unsure;
+    // Null until the second request, and if unsure.
     c10::Storage kept;
   };
 
@@ -77,7 +83,7 @@ class CastCache {
   // These need the lock.
   Source& source_of(const c10::Storage& storage);
   bool watch(Source& known, const View& view, int64_t version);
-  Tensor reuse(const Tensor& source, Source& known, const View& view, int64_t version);
+  Tensor reuse(const Tensor& source, const Source& known, Entry& entry);
   void keep(const Tensor& source, const Source& known, Entry& entry, const c10::Storage& cast);
   void drop_entries(Source& source);
   void sweep();

@@ -161,12 +161,13 @@ class Casting {
   void cast_all(at::DeviceType device, at::ScalarType dtype, bool weights) {
     const bool caches = weights && region_.keeps_cache && region_.cache_enabled &&
                         at::autocast::is_autocast_cache_enabled();
+    size_t references = 0;
     const auto cast = [&](Tensor& tensor) {
       if (!is_eligible(tensor, device) || tensor.scalar_type() == dtype) {
         return;
       }
       if (caches && CastCache::accepts(tensor)) {
-        shared_.push_back(tensor = cache().cast(tensor, dtype));
+        shared_.push_back(tensor = cache().cast(tensor, dtype, references));
       } else {
         tensor = tensor.is_sparse() ? cast_sparse(tensor, dtype) : tensor.to(dtype);
       }
@@ -174,6 +175,8 @@ class Casting {
     for (size_t i = 0; i < arguments().size(); ++i) {
       // Batch norm's update would go to the copy.
       if (!op_.schema().arguments()[i].name().starts_with("running_")) {
+        // The stack has one. Python's binding has another, except to a method's `self`.
+        references = i == 0 ? 1 : 2;
         edit_tensors(arguments()[i], cast);
       }
     }

@@ -74,6 +74,7 @@ void bind_autocast(py::module_& m) {
     cache().clear();
     cache().reset_counts();
   });
+  m.def("invalidate_casts", [] { autocast::cache().invalidate_all(); });
   m.def("cache_info", [] {
     const CastCache::Info info = cache().info();
     return std::tuple(info.hits, info.misses, info.bytes);

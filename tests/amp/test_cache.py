@@ -31,16 +31,17 @@ GRAD_MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
 
 _HEADERS = (Path(folder, "c10/core/StorageImpl.h") for folder in cpp_extension.include_paths())
 _STORAGE_HEADER = next(filter(Path.exists, _HEADERS))
+HAS_TRIPWIRE = "clear_materializer" in _STORAGE_HEADER.read_text()
 needs_tripwire = pytest.mark.skipif(
-    "clear_materializer" not in _STORAGE_HEADER.read_text(),
+    not HAS_TRIPWIRE,
     reason="this torch cannot tell when a storage gives out a mutable pointer",
 )
 
 
 def warm(layer, x):
-    """Until the cache holds the weights."""
+    """Until the cache holds the weights, if it keeps any with this torch."""
     layer(x), layer(x)
-    assert cache_info().bytes >= 2 * layer.weight.numel()
+    assert cache_info().bytes >= 2 * layer.weight.numel() * HAS_TRIPWIRE
 
 
 @pytest.mark.parametrize("mode", GRAD_MODES)
@@ -216,6 +217,87 @@ def test_memory_that_is_lent_after_its_first_cast(layer, x, lend):
         for step in range(4):
             array[:] = step
             assert_same(layer(x), linear(layer, x))
+
+
+class Address:
+    """An array on a tensor's memory, which only a DLPack capsule keeps."""
+
+    def __init__(self, tensor):
+        self.capsule, self.span = torch.utils.dlpack.to_dlpack(tensor), tensor.nbytes
+        self.pointer = tensor.data_ptr()
+
+    def fill(self, value):
+        ctypes.memset(self.pointer, value, self.span)
+
+
+EXPORTS = {
+    "detached": lambda w: np.from_dlpack(w.detach()),
+    "a row": lambda w: np.from_dlpack(w.data[1]),
+    "frozen": lambda w: np.from_dlpack(w.requires_grad_(False)),
+    "capsule": Address,
+}
+USES = {
+    "weight": F.linear,
+    "transposed": lambda x, w: x @ w.T,
+    "self": lambda x, w: w @ x.T,
+}
+
+
+@pytest.mark.parametrize("mode", GRAD_MODES)
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("export", EXPORTS)
+def test_memory_that_was_exported_before_its_first_cast(layer, x, export, use, mode):
+    array, results = EXPORTS[export](layer.weight), []
+    with mode(), autocast("cpu"):
+        for step in range(60, 64):
+            results += [USES[use](x.requires_grad_(), layer.weight) for _ in range(2)]
+            array.fill(step)
+            got = USES[use](x, layer.weight)
+            assert_same(got, USES[use](x.to(BF16), layer.weight.to(BF16)))
+            assert not torch.equal(got, results[-1])
+
+
+def test_uses_of_a_weight_that_has_an_alias_still_save_one_copy(layer, x):
+    state = layer.state_dict()
+    with autocast("cpu"):
+        outputs = [layer(x.requires_grad_()) for _ in range(4)]
+    assert len({y.grad_fn._saved_mat2.data_ptr() for y in outputs}) == 1
+    assert state["weight"].data_ptr() == layer.weight.data_ptr()
+
+
+@needs_tripwire
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("transform", [lambda f: f, torchext.vmap], ids=["plain", "vmap"])
+def test_a_weight_that_nothing_else_holds_is_kept(layer, use, transform):
+    x = torch.randn(2, 3, 6).to(BF16)
+    with torch.no_grad(), autocast("cpu"):
+        for _ in range(3):
+            transform(lambda x: USES[use](x.view(-1, 6), layer.weight))(x)
+        assert cache_info().hits > 0
+
+
+def test_a_replayed_graph(layer, x, monkeypatch):
+    class Base:
+        """Writes through a pointer that it took long before, as torch's `_CUDAGraph` does."""
+
+        pointer = layer.weight.data_ptr()
+
+        def replay(self):
+            ctypes.memset(self.pointer, 0, 4 * 36)
+
+    class Graph(Base):
+        def replay(self):
+            super().replay()
+
+    replay = Graph().replay
+    for name in ("_XPUGraph", "_acceleratorGraph"):
+        monkeypatch.delattr(torch._C, name, raising=False)
+    monkeypatch.setattr(torch._C, "_CUDAGraph", Base)
+    torchext.amp.cache.hook_replays()
+    with autocast("cpu"):
+        warm(layer, x)
+        replay()
+        assert_same(layer(x), linear(layer, x))
 
 
 def as_compiled_code_does(tensor):

@@ -17,7 +17,7 @@ from torch.utils import checkpoint
 from torchext import _higher_order
 from torchext._compiler import never_compiled
 from torchext._native import C
-from torchext.amp import guards
+from torchext.amp import cache, guards
 
 # The methods of a node that the engine may call for its backward.
 _ENTRIES = [name for name in ("apply", "apply_boxed") if hasattr(BackwardCFunction, name)]
@@ -35,6 +35,7 @@ def install_hooks() -> None:
             _hook_non_reentrant_checkpoints()
             _higher_order.register(C.AUTOCAST_KEY)
             guards.install()
+            cache.hook_replays()
             _installed = True
 
 

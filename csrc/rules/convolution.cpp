@@ -207,7 +207,12 @@ Tensor weight_gradient_by_unfolding(const Geometry& geometry, const Tensor& grad
   // B,(C*taps),(N*positions)
   const Tensor patches =
       windows(geometry, input, filter).movedim(1, 2 + rank).flatten(2 + rank).flatten(1, 1 + rank);
-  return grad.transpose(1, 2).flatten(2).bmm(patches.mT()).unflatten_symint(2, filter.slice(1));
+  const Tensor rows = grad.transpose(1, 2).flatten(2);
+  const Tensor product =
+      tiles_would_span_rows(rows, patches, rows.sym_size(2))
+          ? rows.to(at::kFloat).bmm(patches.to(at::kFloat).mT()).to(rows.scalar_type())
+          : rows.bmm(patches.mT());
+  return product.unflatten_symint(2, filter.slice(1));
 }
 
 void convolution_backward(Call& call) {
@@ -260,9 +265,25 @@ void convolution_backward(Call& call) {
   call.returns(grad_input, grad_weight, grad_bias);
 }
 
+// A filter of one tap is a matrix product, which sums over either count of channels.
+Rule with_images_apart(size_t position, size_t of_groups, Rule rule) {
+  return [=](Call& call) {
+    const Operand filter = call.operand(position);
+    const SymInt groups = call[of_groups].toSymInt();
+    const auto spans = [&](const SymInt& length) {
+      return tiles_would_span_rows(call.operand(0).value, filter.value, length);
+    };
+    const auto is_one = [](const SymInt& size) { return size.maybe_as_int() == 1; };
+    const bool mixes = filter.rank() > 2 && std::ranges::all_of(filter.shape().slice(2), is_one) &&
+                       groups > 0 &&
+                       (spans(filter.shape()[0] / groups) || spans(filter.shape()[1]));
+    mixes ? in_float32(call, rule) : rule(call);
+  };
+}
+
 const RegisterRules convolution_rules({
-    {{"convolution", "_convolution"}, convolution},
-    {{"convolution_backward"}, convolution_backward},
+    {{"convolution", "_convolution"}, with_images_apart(1, 8, convolution)},
+    {{"convolution_backward"}, with_images_apart(2, 9, convolution_backward)},
 });
 
 }  // namespace

@@ -184,15 +184,35 @@ void linear(Call& call) {
   call.run();
 }
 
+// `rule`, for a product of arguments `first` and `first + 1`, unless its kernel would mix examples.
+Rule kept_apart(size_t first, Rule rule) {
+  return [=](Call& call) {
+    if (!at::isReducedFloatingType(call[first].toTensor().scalar_type())) {
+      return rule(call);
+    }
+    const Operand a = call.operand(first), b = call.operand(first + 1);
+    const auto spans = [&](const SymInt& length) {
+      return tiles_would_span_rows(a.value, b.value, length);
+    };
+    // The gradient of each factor sums over a dimension of the other.
+    const auto in_backward = [&](const Operand& x, const Operand& other) {
+      return x.batched && may_need_gradient(x.value) && std::ranges::any_of(other.shape(), spans);
+    };
+    const bool mixes =
+        a.rank() > 0 && (spans(a.shape().back()) || in_backward(a, b) || in_backward(b, a));
+    mixes ? in_float32(call, rule) : rule(call);
+  };
+}
+
 const RegisterRules matmul_rules({
-    {{"linear"}, linear},
-    {{"dot"}, multiply(1, 1)},
-    {{"mv"}, multiply(2, 1)},
-    {{"mm"}, multiply(2, 2)},
-    {{"bmm"}, multiply(3, 3)},
-    {{"addmv"}, multiply_add(2, 1)},
-    {{"addmm"}, addmm},
-    {{"baddbmm"}, multiply_add(3, 3)},
+    {{"linear"}, kept_apart(0, linear)},
+    {{"dot"}, kept_apart(0, multiply(1, 1))},
+    {{"mv"}, kept_apart(0, multiply(2, 1))},
+    {{"mm"}, kept_apart(0, multiply(2, 2))},
+    {{"bmm"}, kept_apart(0, multiply(3, 3))},
+    {{"addmv"}, kept_apart(1, multiply_add(2, 1))},
+    {{"addmm"}, kept_apart(1, addmm)},
+    {{"baddbmm"}, kept_apart(1, multiply_add(3, 3))},
 });
 
 }  // namespace

@@ -3,6 +3,10 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/arange.h>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 namespace torchext::rules {
 namespace {
 
@@ -17,6 +21,16 @@ bool onednn_has(const char* question) {
     op->callBoxed(answer);
   }
   return op && answer.at(0).toBool();
+}
+
+bool has_amx(at::ScalarType dtype) {
+#ifdef __x86_64__
+  unsigned a, b, c, d;
+  return dtype == at::kHalf ? __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 21 & 1)
+                            : __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 22 & 1);
+#else
+  return false;
+#endif
 }
 
 }  // namespace
@@ -35,6 +49,28 @@ bool prefers_widening(const Tensor& input, const Tensor& weight) {
                     has_float16 = onednn_has("mkldnn::_is_mkldnn_fp16_supported");
   const bool half = weight.scalar_type() == at::kHalf;
   return takes(Shortcut::kWidening, !(half ? has_float16 : has_bfloat16));
+}
+
+bool tiles_would_span_rows(const Tensor& one, const Tensor& other, const SymInt& length) {
+  static const bool has_bfloat16 = has_amx(at::kBFloat16), has_float16 = has_amx(at::kHalf);
+  const bool tiled = one.scalar_type() == at::kHalf ? has_float16 : has_bfloat16;
+  return (tiled || takes(Shortcut::kWidening, /*pays=*/false)) && can_widen(one, other) &&
+         length.maybe_as_int().value_or(1) % 32 != 0;
+}
+
+void in_float32(Call& call, const Rule& rule) {
+  const at::ScalarType dtype = call[0].toTensor().scalar_type();
+  for (size_t i = 1; i < call.arity(); ++i) {
+    if (call.is_tensor(i) && call[i].toTensor().scalar_type() != dtype) {
+      return rule(call);
+    }
+  }
+  call.decompose([dtype](const OperatorHandle& op, Stack& stack) {
+    c10::impl::ExcludeDispatchKeyGuard uncast(c10::autocast_dispatch_keyset);
+    edit_tensors(arguments_of(op, stack), [](Tensor& t) { t = t.to(at::kFloat); });
+    op.callBoxed(&stack);
+    edit_tensors(results_of(op, stack), [&](Tensor& t) { t = t.to(dtype); });
+  });
 }
 
 Tensor example_numbers(const Call& call, const Tensor& like, int64_t rank) {

@@ -96,6 +96,16 @@ bool can_widen(const Tensor& input, const Tensor& weight);
 // whose products and sums are float32 as well.
 bool prefers_widening(const Tensor& input, const Tensor& weight);
 
+// On AMX, oneDNN reads low-precision rows in tiles of 32. It completes a shorter tile with the next
+// row's elements and weights of zero, which lets that example's NaN or inf through. This tells
+// whether a product that sums over `length` would. It can be forced, as `widening`, but not
+// switched off.
+bool tiles_would_span_rows(const Tensor& one, const Tensor& other, const SymInt& length);
+
+// Calls the operator on its tensors in float32, and rounds the results. A call that mixes dtypes is
+// left to `rule`.
+void in_float32(Call& call, const Rule& rule);
+
 // Gives every tensor argument the batch dimension and their common shape.
 void broadcast_operands(Call& call);
 

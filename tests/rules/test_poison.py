@@ -154,3 +154,79 @@ def test_what_cannot_leak_keeps_its_precision(in_dims, channels, paired_kernels)
         if in_dims[0] == 0:
             vmap(torchext.grad(lambda *a: F.conv2d(*a).sum(), (0, 1)), in_dims)(x, w)
     assert paired_kernels == {torch.bfloat16}
+
+
+def overread_rows(rows, result):
+    """Adds to each row of `result` what follows a row that ends within a tile, times zero."""
+    if rows.itemsize > 2 or rows.shape[-1] % 32 == 0:
+        return result
+    following = F.pad(rows.flatten(0, -2)[1:, 0] * 0, (0, 1))
+    return result + following.view(*rows.shape[:-1], 1)
+
+
+@pytest.fixture
+def tiled_kernels():
+    """Products read low-precision rows in tiles of 32, as on AMX. Yields the dtypes seen."""
+    seen = set()
+
+    def product(a, b):
+        seen.add(a.dtype)
+        exact = (a.double().unsqueeze(-1) * b.double().unsqueeze(-3)).sum(-2)
+        return overread_rows(a, exact.to(a.dtype))
+
+    def convolution(x, weight, bias, *_):
+        rows = product(x.movedim(1, -1).flatten(0, -2), weight.flatten(1).T)
+        return rows.unflatten(0, (len(x), -1)).mT.unflatten(2, x.shape[2:]).contiguous()
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in ("mm", "bmm"):
+            library.impl(name, product, "CPU")
+        for name in ("addmm", "baddbmm"):
+            library.impl(name, lambda self, a, b: self + product(a, b), "CPU")
+        library.impl("convolution", convolution, "CPU")
+        yield seen
+
+
+PRODUCTS = {
+    "matmul": lambda x, w: x @ w.T,
+    "linear": lambda x, w: F.linear(x, w, w[:, 0]),
+    "vector": lambda x, w: w @ x[0],
+    "stacks": lambda x, w: x[None].bmm(w.T[None]),
+    "one tap": lambda x, w: F.conv1d(x.T[None], w[..., None]),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("autocast", [torchext.autocast, torch.autocast])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_rows_read_in_tiles_stay_in_their_example(name, autocast, dtype, tiled_kernels):
+    x, w = torch.randn(3, 2, 40).to(dtype), torch.randn(32, 40).to(dtype)
+    x[1] = torch.nan
+    # With `widening` forced, any CPU is treated as one that has AMX.
+    with _shortcuts.taken("always", "widening"), autocast("cpu", dtype):
+        got = vmap(PRODUCTS[name], (0, None))(x, w)
+    want = torch.stack([PRODUCTS[name](row.float(), w.float()) for row in x]).to(dtype)
+    torch.testing.assert_close(got, want, equal_nan=True)
+
+
+@pytest.mark.parametrize("width, dtype", [(32, torch.bfloat16), (40, torch.float32)])
+def test_the_gradient_sums_over_the_outputs(width, dtype, tiled_kernels):
+    x, w = torch.randn(3, 2, 64).bfloat16().requires_grad_(), torch.randn(width, 64).bfloat16()
+    seed = torch.ones(3, 2, width).bfloat16()
+    seed[1] = torch.nan
+    with _shortcuts.taken("always", "widening"):
+        vmap(lambda x: x @ w.T)(x).backward(seed)
+    assert x.grad.isnan().flatten(1).any(1).tolist() == [False, True, False]
+    assert tiled_kernels == {dtype}
+
+
+@pytest.mark.parametrize("driver", [None, "gelsy"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+def test_least_squares_of_deficient_rank(driver, dtype):
+    a, b = torch.randn(6, 5, 3, dtype=dtype), torch.randn(6, 5, 2, dtype=dtype)
+    a[1::2, :, 0] = 0
+    want = torch.linalg.pinv(a) @ b
+    a[0, 0, 0] = b[2, 0, 1] = want[0] = want[2, :, 1] = torch.nan
+    got = vmap(torch.linalg.lstsq)(a, b, driver=driver)
+    torch.testing.assert_close(got.solution, want, equal_nan=True)
+    assert got.rank.tolist() == [3, 2] * 3

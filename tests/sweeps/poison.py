@@ -115,8 +115,6 @@ def _outcomes(mode, versions, dims):
 def _fails_in_torch(mode, sample):
     """Whether the kernel fails on plain tensors too, so that not even a loop would pass."""
     options = [x for x in sample.leaves if not samples.is_tensor(x)]
-    if "gelsy" in options:  # It starts from uninitialised pivots, so no two runs need agree.
-        return True
     # NaN ends the process in eigvals, and in the backward of bilinear sampling without zeros.
     if sample.name == "nn.functional.grid_sample":
         return mode != "vmap" and "bilinear" in options and "zeros" not in options

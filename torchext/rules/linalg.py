@@ -81,12 +81,27 @@ def solve(call: Call, *_: Any) -> Any:
     return x, lu.reshape(a.shape), pivots.reshape(a.shape[:-1]), info.reshape(a.shape[:-2])
 
 
+def _in_place_of_gelsy(call: Call, a: Tensor, b: Tensor, rcond: Any) -> tuple[Tensor, ...]:
+    """torch starts it from leftover pivots, such as another example's, and it then misses a rank.
+
+    `gelsd` has the same solution, but raises for the whole stack if it meets a NaN or inf.
+    """
+    in_a, in_b = a.isfinite(), b.isfinite()
+    x, _, rank, values = call.run((a.where(in_a, 0), b.where(in_b, 0), rcond, "gelsd"))
+    finite = in_a.all((-2, -1), keepdim=True) & in_b.all(-2, keepdim=True)
+    omitted = [values.new_empty(0) for _ in range(2)]
+    return x * torch.where(finite, 1, values.new_full((), torch.nan)), omitted[0], rank, omitted[1]
+
+
 @rule("linalg_lstsq")
 def lstsq(call: Call, a: Tensor, b: Tensor, rcond: Any, driver: Any) -> Any:
     call.check_rank(0, 2)
     a, b, vectors = call.batched(0), call.batched(1), _is_vector_case(call)
     b = pad_rank(b.unsqueeze(-1), a.dim() - 1) if vectors else b
-    x, *rest = call.run((a, b, rcond, driver))
+    if a.is_cpu and driver in (None, "gelsy"):
+        x, *rest = _in_place_of_gelsy(call, a, b, rcond)
+    else:
+        x, *rest = call.run((a, b, rcond, driver))
     # One matrix of low rank costs the whole stack its residuals, but not the other examples.
     lost = a.shape[-2] > a.shape[-1] and driver in ("gelsd", "gelss") and rest[0].shape == (0,)
     if lost and flatten_examples(rest[1] == a.shape[-1]).all(1).any():

@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from torchext import autocast, vmap
 from torchext.lazy import lazy, realize_all
 
 
@@ -328,3 +329,31 @@ def test_realize_all_at_any_depth(kind):
     for _ in range(depth):
         (result,) = result
     assert type(result) is int
+
+
+@pytest.mark.parametrize(
+    "state",
+    [torch.no_grad, torch.inference_mode, lambda: autocast("cpu")],
+    ids=["no_grad", "inference", "autocast"],
+)
+def test_the_factory_runs_in_the_state_where_it_was_given(state):
+    w = torch.randn(3, 3, requires_grad=True)
+    outside = lazy(lambda: w @ w, source="outside")
+    with state():
+        inside, eager = lazy(lambda: w @ w, source="inside"), w @ w
+        outside.realize()
+    for got, want in [(outside.realize(), w @ w), (inside.realize(), eager)]:
+        assert_close(got, want)
+        assert (got.requires_grad, got.is_inference()) == (want.requires_grad, want.is_inference())
+
+
+def test_a_first_use_under_no_grad_costs_a_mapped_input_no_gradient():
+    def func(x, y):
+        with torch.no_grad():
+            scale = x.sum()
+        return x * scale + y
+
+    w = torch.randn(2, 3, requires_grad=True)
+    got = vmap(func)(lazy(w.sin, source="sine"), w)
+    want = torch.stack([*map(func, w.sin(), w)])
+    assert_close(*(torch.autograd.grad(y.sum(), w) for y in (got, want)))

@@ -14,6 +14,7 @@ from torchext._scopes import Scope, check_callable, check_choice
 from torchext.amp import tables
 from torchext.amp.backward import install_hooks
 from torchext.amp.policy import Policy, compiled, compiled_for_export
+from torchext.lazy import binders
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -201,3 +202,18 @@ def bind(func: Callable[P, T]) -> Callable[P, T]:
             leave()
 
     return bound
+
+
+def _bind_factory(factory: Callable[[], T]) -> Callable[[], T]:
+    if any(map(torch.is_autocast_enabled, tables.DEFAULTS)):
+        return bind(factory)
+
+    # `bind` would open a region, and so install hooks for a program that has none.
+    def uncast() -> T:
+        with torch._C._DisableAutocast():
+            return factory()
+
+    return uncast
+
+
+binders.append(_bind_factory)

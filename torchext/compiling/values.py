@@ -1,5 +1,6 @@
 """Between Dynamo's variables and real containers of fake tensors. See Note [Compiling]."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -118,8 +119,28 @@ class Containers:
         parts = [self.variable(child, leaf, known) for child in children]
         if kind in (tuple, list, dict):
             return dynamo.variable(trees._close(kind, context, parts))
-        label = next(found for seen, found in self._met if seen == (kind, context))
+        if kind is getattr(sys.modules.get("tensordict"), "TensorDict", None):
+            return _tensordict(real, parts)
+        label = next((found for seen, found in self._met if seen == (kind, context)), None)
+        if label is None:
+            dynamo.refuse(f"A {type(real).__name__} is rebuilt in another form than it was given.")
         return dynamo.inline(trees._close, *label, dynamo.variable(parts))
+
+
+def _tensordict(real: Any, parts: list[Variable]) -> Variable:
+    """Its context holds its shape, which a transform changes, and so matches none that was met."""
+    sized = [i for i, x in enumerate(real.values()) if trees.tensors_in(x)]
+    shape = () if sized else tuple(map(int, real.batch_size))
+    settings = tuple(real.keys()), tuple(sized), shape, tuple(real.names), real.device
+    return dynamo.inline(_new_tensordict, dynamo.variable(parts), *map(dynamo.variable, settings))
+
+
+def _new_tensordict(values: Any, keys: Any, sized: Any, shape: Any, names: Any, device: Any) -> Any:
+    from tensordict import TensorDict
+
+    shape = values[sized[0]].shape[: len(names)] if sized else shape
+    named = list(names) if any(names) else None
+    return TensorDict(dict(zip(keys, values)), shape, device, names=named)
 
 
 def outputs_of(result: Any) -> tuple[Any, ...]:

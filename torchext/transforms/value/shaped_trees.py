@@ -20,15 +20,27 @@ class _Reshaped:
 
 def _build(children: Any, context: tuple[Any, Any, int]) -> Any:
     kind, own, rank = context
-    # A copy, since the container may edit it.
-    built = pytree.SUPPORTED_NODES[kind].unflatten_fn(children, dict(own))
-    shaped = [x for x in children if hasattr(x, "shape") and len(x.shape) >= rank]
+    shaped = [x for x in children if trees.tensors_in(x) and len(x.shape) >= rank]
+    # A copy, since the container may edit it. With symbolic sizes it goes by `batch_dims` alone.
+    own = own | ({"batch_dims": rank, "names": None} if shaped else {})
+    built = pytree.SUPPORTED_NODES[kind].unflatten_fn(children, own)
     if shaped:
         built.batch_size = shaped[0].shape[:rank]
     return built
 
 
+class _Copied:
+    """Another, whose one child is an argument that is not mapped.
+
+    A `TensorDictModule` writes its outputs into its input, so each run gets a shallow copy, as
+    under `torch.vmap`.
+    """
+
+
 pytree.register_pytree_node(_Reshaped, lambda node: ([], None), _build)
+pytree.register_pytree_node(
+    _Copied, lambda node: ([], None), lambda held, _: next(iter(held)).copy()
+)
 
 
 def _check(container: Any, dim: int, change: int) -> None:
@@ -54,7 +66,9 @@ def with_rank_changed(
     def visit(tree: Any, structure: trees.Structure, rest: Iterator[Any]) -> tuple[Any, set[Any]]:
         node = structure and trees._open(tree)
         if not structure or not node:
-            return None, {next(rest)}
+            is_shared = (dim := next(rest)) is None and change < 0
+            copies = is_shared and library.is_tensor_collection(tree)
+            return (_Copied, None, (None,)) if copies else None, {dim}
         parts = [visit(child, own, rest) for child, own in zip(node[2], structure[2])]
         kind, context, found = *structure[:2], set().union(*(dims for _, dims in parts))
         if len(found) == 1 and library.is_tensor_collection(tree) and None not in found:

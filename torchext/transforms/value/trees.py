@@ -7,6 +7,7 @@ transform on small tensors.
 
 import contextlib
 import dataclasses
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import islice
@@ -42,6 +43,10 @@ def _open(tree: Any) -> tuple[Any, Any, Collection[Any]] | None:
     if registered in pytree.SUPPORTED_NODES:
         children, context = pytree.SUPPORTED_NODES[registered].flatten_fn(tree)
         return registered, context, list(children)
+    if "tensordict" in sys.modules and isinstance(tree, sys.modules["tensordict"].TensorDictBase):
+        # `TensorDictParams` is not registered. Made anew, it would turn each value into a leaf.
+        plain = sys.modules["tensordict"].TensorDict
+        return _open(plain(dict(tree.items()), tree.batch_size, tree.device, names=tree.names))
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         fields = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
         names = tuple(dict.fromkeys([*fields, *getattr(tree, "__dict__", ())]))

@@ -23,6 +23,7 @@ from torchext.transforms.hooks import (
     printing,
     probes,
     recurrent,
+    sharding,
     subscript,
     torch_derivatives,
 )
@@ -48,6 +49,7 @@ _HOOKS = (
     higher_order,
     printing,
     recurrent,
+    sharding,
     subclasses,
     subscript,
     torch_derivatives,

@@ -39,3 +39,10 @@ class PortableContext(FunctionCtx):
 def takes_boxed_grads(cls: type[Function]) -> bool:
     """Whether its `backward` wants the gradients as one list, which older versions never give."""
     return hasattr(Function, "boxed_grads_call") and getattr(cls, "boxed_grads_call", False)
+
+
+def fsdp_groups(state: Any) -> list[Any]:
+    """The groups of parameters of one `fully_shard`. Older versions have one, or None."""
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []

@@ -112,3 +112,7 @@ def test_the_sharded_ensemble_matches_members_trained_alone(monkeypatch):
     loss = float(re.search(r"3 CNNs on 2 processes: .* loss (\S+)", output)[1])
     # It is printed to four places, after 45 steps of float32 rounding.
     assert loss == pytest.approx(expected, abs=2e-4)
+
+
+def test_transforms_through_a_sharded_model():
+    torchrun(Path(__file__).with_name("sharded.py"))

@@ -9,7 +9,7 @@ from oracles import message_of
 from torch import nn
 from torch.testing import assert_close
 
-from torchext import functional_call
+from torchext import functional_call, grad
 
 
 class Tied(nn.Module):
@@ -86,3 +86,48 @@ def test_a_module_that_is_used_twice_gets_its_parameters_back():
     weight = layer.weight
     assert_close(functional_call(nn.Sequential(layer, layer), {"0.weight": W}, X), X @ W.T @ W.T)
     assert layer.weight is weight
+
+
+def offloaded(way):
+    """Runs its first layer with a weight that it keeps elsewhere."""
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
+    layer, found = model[0], []
+    stored, forward = layer.weight, layer.forward
+
+    def load(*_):
+        found.append(layer.weight)
+        layer._parameters["weight"] = stored.detach() if way == "plain tensor" else stored
+
+    if way == "forward":
+        layer.forward = lambda x: load() or forward(x)
+    else:
+        (model if way == "parent" else layer).register_forward_pre_hook(load)
+    if way == "put back":
+        layer.register_forward_hook(lambda *_: layer._parameters.update(weight=found.pop()))
+    return model
+
+
+@pytest.mark.parametrize("call", [functional_call, torch.func.functional_call])
+@pytest.mark.parametrize("way", ["hook", "parent", "plain tensor", "put back", "forward"])
+def test_a_module_that_replaces_a_given_parameter(way, call):
+    model = offloaded(way)
+    weight, hooks = model[0].weight, len(model[0]._forward_pre_hooks)
+    with pytest.raises(RuntimeError, match=r"replaces the parameter 0\.weight"):
+        grad(lambda w: call(model, {"0.weight": w}, torch.ones(3)).sum())(torch.eye(3))
+    assert model[0].weight is weight and len(model[0]._forward_pre_hooks) == hooks
+
+
+@pytest.mark.parametrize("call", [functional_call, torch.func.functional_call])
+def test_a_hook_may_compute_a_parameter_from_the_given_one(call):
+    layer, x = nn.Linear(3, 2), torch.randn(3)
+    layer.register_forward_pre_hook(lambda m, _: m._parameters.update(weight=2 * m.weight))
+    got = grad(lambda w: call(layer, {"weight": w}, x).sum())(torch.ones(2, 3))
+    assert_close(got, 2 * x.expand(2, 3))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("way", ["put back", "forward"])
+def test_a_replaced_parameter_is_refused_outside_transforms_too(way, strict):
+    given = {"0.weight": torch.eye(3), "0.bias": torch.zeros(3)}
+    with pytest.raises(RuntimeError, match="replaces the parameter"):
+        functional_call(offloaded(way), given, torch.ones(3), strict=strict)

@@ -5,6 +5,7 @@ long as the forward pass. This one walks it once, and leaves every other case an
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from torchext._compiler import is_compiled, only_inlined
 from torchext._native import C
-from torchext.transforms.value import swaps
+from torchext.transforms.value import replaced, swaps
 from torchext.transforms.value.swaps import Slot
 
 _REFUSED = (torch.jit.ScriptModule, nn.DataParallel)
@@ -29,6 +30,8 @@ def functional_call(
     strict: bool = False,
 ) -> Any:
     """Calls `module` with other parameters and buffers, as `torch.func.functional_call` does.
+
+    It raises if the module replaces a parameter that it was given.
 
     Args:
         parameter_and_buffer_dicts: Tensors by their names in `module`, in one dict or several.
@@ -53,13 +56,19 @@ def functional_call(
         and not torch.jit.is_tracing()
     )
     if usual and (given := _merged(parameter_and_buffer_dicts)) is not None:
-        _find_slots(module, "", slots)
+        has_hooks = _find_slots(module, "", slots)
         if (swapped := _to_swap(given, slots, tie_weights)) is not None:
-            args = _as_tuple(args)
-            return _call_swapped(module, given, slots, swapped, tie_weights, args, kwargs or {})
-    return torch.func.functional_call(
-        module, parameter_and_buffer_dicts, args, kwargs, tie_weights=tie_weights, strict=strict
-    )
+            rest = slots, swapped, tie_weights, _as_tuple(args), kwargs or {}
+            if has_hooks:
+                return replaced.refusing(module, given, lambda: _call_swapped(module, given, *rest))
+            return _call_swapped(module, given, *rest)
+    options = {"tie_weights": tie_weights, "strict": strict}
+    # Inside a transform, the hook on torch's checks it.
+    unchecked = not torch.compiler.is_compiling() and C.current_frame() is None
+    if unchecked and (given := _merged(parameter_and_buffer_dicts)) is not None:
+        torchs = partial(torch.func.functional_call, module, given, args, kwargs, **options)
+        return replaced.refusing(module, given, torchs)
+    return torch.func.functional_call(module, parameter_and_buffer_dicts, args, kwargs, **options)
 
 
 def _as_tuple(args: Any) -> tuple[Any, ...]:
@@ -75,14 +84,17 @@ def _merged(dicts: Any) -> dict[str, Tensor] | None:
     return merged if len(merged) == sum(map(len, dicts)) else None
 
 
-def _find_slots(module: nn.Module, prefix: str, slots: dict[str, Slot]) -> None:
+def _find_slots(module: nn.Module, prefix: str, slots: dict[str, Slot]) -> bool:
+    """Returns whether any of the modules has a forward pre-hook."""
+    has_hooks = len(module._forward_pre_hooks) > 0
     for table in (module._parameters, module._buffers):
         for key, held in table.items():
             if held is not None:
                 slots[prefix + key] = table, key, held
     for key, child in module._modules.items():
         if child is not None:
-            _find_slots(child, f"{prefix}{key}.", slots)
+            has_hooks |= _find_slots(child, f"{prefix}{key}.", slots)
+    return has_hooks
 
 
 def _to_swap(
@@ -109,16 +121,22 @@ def _call_swapped(
     kwargs: dict[str, Any],
 ) -> Any:
     outer = swaps.begin(module, parameters_and_buffers, tie_weights)
+    changed = []
     try:
         for (table, key, _), value in swapped:
             table[key] = value
-        return module(*args, **kwargs)
+        result = module(*args, **kwargs)
     finally:
         swaps.end(outer)
         # The module may have assigned to a buffer, and the caller's dict then gets the new one.
         for name in parameters_and_buffers:
             table, key, _ = slots[name]
-            if key in table:
+            if key in table and table[key] is not parameters_and_buffers[name]:
+                changed.append((name, parameters_and_buffers[name]))
                 parameters_and_buffers[name] = table[key]
         for (table, key, original), _ in swapped:
             table[key] = original
+    for name, value in changed:
+        if isinstance(slots[name][2], nn.Parameter):
+            replaced.check(name, value, parameters_and_buffers[name])
+    return result

@@ -15,7 +15,7 @@ from torchext._native import C
 from torchext.lazy import Lazy
 from torchext.transforms.batching import loops
 from torchext.transforms.rejoining import entry
-from torchext.transforms.value import results, subclasses, trees
+from torchext.transforms.value import lockstep, results, subclasses, trees
 from torchext.transforms.value.shaped_trees import with_rank_changed
 from torchext.transforms.value.stand_ins import built, when_built
 
@@ -259,6 +259,7 @@ def _disagreement(
     event = loops.Event("split", reason, site, advice)
     if level.batch_size == 0:
         raise RuntimeError(f"vmap: {event.problem()}. But the batch is empty.") from None
+    lockstep.check_rerun(level, event.problem())
     if level.irreversible_write and not (manner and manner.on_copies):
         raise RuntimeError(
             f"vmap: {event.problem()}. But {level.irreversible_write} has already changed an input "

@@ -14,6 +14,7 @@ from torchext.transforms.batching import loops, slicing
 from torchext.transforms.batching.batch import Batch, Disagreement, Manner, Outputs
 from torchext.transforms.batching.joining import Examples, Results
 from torchext.transforms.rejoining.run import thread
+from torchext.transforms.value import lockstep
 from torchext.transforms.value.base import Transformed
 
 # A vectorized run costs as much as a few plain ones, so a smaller group runs example by example.
@@ -136,6 +137,7 @@ class _Parts:
         self._runs_to_spare = 1 + size // _EXAMPLES_PER_ABANDONED_RUN
         self._regroup(examples or range(size), leaves, outcome, _LOPSIDED_SPLITS)
 
+    @lockstep.in_groups()
     def _regroup(
         self, examples: Examples, leaves: list[Any], split: Disagreement, patience: int
     ) -> None:

@@ -1,4 +1,4 @@
-"""Has `torch.func.functional_call` record its swaps, as ours does."""
+"""Has `torch.func.functional_call` record and check its swaps, as ours does."""
 
 import functools
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.nn.utils import stateless
 
-from torchext.transforms.value import swaps
+from torchext._native import C
+from torchext.transforms.value import replaced, swaps
 
 _torchs = stateless._functional_call
 
@@ -20,7 +21,10 @@ def _recording(module: Any, parameters_and_buffers: Any, *args: Any, **options: 
     if torch.compiler.is_compiling():
         return _torchs(module, parameters_and_buffers, *args, **options)
     outer = swaps.begin(module, parameters_and_buffers, options.get("tie_weights", True))
+    call = functools.partial(_torchs, module, parameters_and_buffers, *args, **options)
     try:
-        return _torchs(module, parameters_and_buffers, *args, **options)
+        if C.current_frame() is None:
+            return call()
+        return replaced.refusing(module, parameters_and_buffers, call)
     finally:
         swaps.end(outer)

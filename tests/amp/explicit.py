@@ -2,12 +2,19 @@
 
 import concurrent.futures
 import contextlib
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils import cpp_extension
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+_HEADERS = (Path(folder, "c10/core/StorageImpl.h") for folder in cpp_extension.include_paths())
+_STORAGE_HEADER = next(filter(Path.exists, _HEADERS))
+# Without it the cache keeps no cast.
+HAS_TRIPWIRE = "clear_materializer" in _STORAGE_HEADER.read_text()
 
 
 def linear(layer, x, dtype=BF16):

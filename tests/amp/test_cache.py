@@ -6,14 +6,13 @@ import operator
 import os
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from amp.explicit import BF16, FP16, FP32, assert_same, gradients, in_thread, linear
+from amp.explicit import BF16, FP16, FP32, HAS_TRIPWIRE, assert_same, gradients, in_thread, linear
 from device_threads import as_on_a_gpu
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
@@ -21,7 +20,6 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing._internal.two_tensor import TwoTensor
-from torch.utils import cpp_extension
 
 import torchext
 from torchext import autocast
@@ -29,9 +27,6 @@ from torchext.amp import Policy, cache_info, clear_cache
 
 GRAD_MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
 
-_HEADERS = (Path(folder, "c10/core/StorageImpl.h") for folder in cpp_extension.include_paths())
-_STORAGE_HEADER = next(filter(Path.exists, _HEADERS))
-HAS_TRIPWIRE = "clear_materializer" in _STORAGE_HEADER.read_text()
 needs_tripwire = pytest.mark.skipif(
     not HAS_TRIPWIRE,
     reason="this torch cannot tell when a storage gives out a mutable pointer",
@@ -46,6 +41,7 @@ def warm(layer, x):
 
 @pytest.mark.parametrize("mode", GRAD_MODES)
 @pytest.mark.parametrize("trainable", [True, False])
+@needs_tripwire
 def test_weights_are_reused_until_the_outermost_region_ends(layer, x, trainable, mode):
     layer.requires_grad_(trainable)
     x = x.to(BF16)
@@ -161,6 +157,7 @@ def test_write_that_fails_half_way(lib, layer, x):
         assert_same(layer(x), linear(layer, x))
 
 
+@needs_tripwire
 def test_a_pointer_taken_before_the_first_cast_needs_clear_cache(layer, x):
     pointer = layer.weight.data_ptr()
     with autocast("cpu"):
@@ -205,7 +202,7 @@ def test_memory_that_others_refill_is_not_cached(layer, make, mode):
         for step in range(4):
             array[:] = step
             assert_same(layer(x), linear(layer, x))
-        assert cache_info().bytes == 2 * (36 + 6)
+        assert cache_info().bytes == 2 * (36 + 6) * HAS_TRIPWIRE
 
 
 @needs_tripwire
@@ -326,6 +323,7 @@ def test_writes_that_no_version_counts(x, write, mode):
         assert not torch.equal(layer(x), old)
 
 
+@needs_tripwire
 def test_reading_a_weight_does_not_stop_its_caching():
     table, ids = nn.Embedding(6, 6), torch.arange(3)
     with autocast("cpu"):
@@ -424,7 +422,7 @@ def test_threads_share_weights_in_different_dtypes(layer, x):
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(work, [BF16, FP16] * 2))
-    assert cache_info().hits > 0
+    assert (cache_info().hits > 0) == HAS_TRIPWIRE
     assert cache_info().bytes == 0
 
 
@@ -517,6 +515,7 @@ def test_the_cache_does_not_keep_its_source_alive(x):
         assert cache_info().bytes == 0
 
 
+@needs_tripwire
 def test_short_lived_tensors_do_not_pile_up(lib):
     # Seen from a kernel, because `cache_info` tidies up before it counts.
     casts = []
@@ -529,6 +528,7 @@ def test_short_lived_tensors_do_not_pile_up(lib):
         assert 1 <= sum(not cast.expired() for cast in casts) <= 4
 
 
+@needs_tripwire
 def test_overlapping_views_hold_no_more_than_their_source():
     series, w = torch.randn(64, 6), torch.randn(6, 6).to(BF16)
     with autocast("cpu"):
@@ -587,6 +587,7 @@ def test_any_interleaving_matches_explicit_casts(actions):
 
 
 @pytest.mark.parametrize("enabled", [False, True])
+@needs_tripwire
 def test_cache_enabled_follows_a_backward_pass_to_another_thread(enabled):
     weight = torch.randn(64, 64)
 

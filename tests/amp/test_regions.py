@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from amp.explicit import BF16, FP16, FP32, assert_same, gradients, in_thread, linear
+from amp.explicit import BF16, FP16, FP32, HAS_TRIPWIRE, assert_same, gradients, in_thread, linear
 from expecttest import assert_expected_inline
 from oracles import gradient, loop, parameters_of
 from torch import nn
@@ -364,7 +364,7 @@ def test_backward_after_vmap_reaches_a_cached_weight():
         total = sum(torchext.vmap(lambda row: F.linear(row, w))(rows).sum() for _ in range(3))
     total.backward()
     assert_same(w.grad, 3 * rows.sum(0).expand(3, 4))
-    assert torchext.amp.cache_info().hits > 0
+    assert (torchext.amp.cache_info().hits > 0) == HAS_TRIPWIRE
 
 
 @pytest.mark.parametrize(

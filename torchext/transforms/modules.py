@@ -60,7 +60,9 @@ def functional_call(
         if (swapped := _to_swap(given, slots, tie_weights)) is not None:
             rest = slots, swapped, tie_weights, _as_tuple(args), kwargs or {}
             if has_hooks:
-                return replaced.refusing(module, given, lambda: _call_swapped(module, given, *rest))
+                return replaced.refusing(
+                    module, given, partial(_call_swapped, module, given, *rest)
+                )
             return _call_swapped(module, given, *rest)
     options = {"tie_weights": tie_weights, "strict": strict}
     # Inside a transform, the hook on torch's checks it.

@@ -24,6 +24,7 @@ from torchext.transforms.hooks import (
     printing,
     probes,
     recurrent,
+    sharding,
     subscript,
     torch_derivatives,
 )
@@ -50,6 +51,7 @@ _HOOKS = (
     higher_order,
     printing,
     recurrent,
+    sharding,
     subclasses,
     subscript,
     torch_derivatives,

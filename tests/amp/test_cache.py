@@ -6,14 +6,13 @@ import operator
 import os
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from amp.explicit import BF16, FP16, FP32, assert_same, gradients, in_thread, linear
+from amp.explicit import BF16, FP16, FP32, HAS_TRIPWIRE, assert_same, gradients, in_thread, linear
 from device_threads import as_on_a_gpu
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
@@ -21,7 +20,6 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing._internal.two_tensor import TwoTensor
-from torch.utils import cpp_extension
 
 import torchext
 from torchext import autocast
@@ -29,22 +27,21 @@ from torchext.amp import Policy, cache_info, clear_cache
 
 GRAD_MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
 
-_HEADERS = (Path(folder, "c10/core/StorageImpl.h") for folder in cpp_extension.include_paths())
-_STORAGE_HEADER = next(filter(Path.exists, _HEADERS))
 needs_tripwire = pytest.mark.skipif(
-    "clear_materializer" not in _STORAGE_HEADER.read_text(),
+    not HAS_TRIPWIRE,
     reason="this torch cannot tell when a storage gives out a mutable pointer",
 )
 
 
 def warm(layer, x):
-    """Until the cache holds the weights."""
+    """Until the cache holds the weights, if it keeps any with this torch."""
     layer(x), layer(x)
-    assert cache_info().bytes >= 2 * layer.weight.numel()
+    assert cache_info().bytes >= 2 * layer.weight.numel() * HAS_TRIPWIRE
 
 
 @pytest.mark.parametrize("mode", GRAD_MODES)
 @pytest.mark.parametrize("trainable", [True, False])
+@needs_tripwire
 def test_weights_are_reused_until_the_outermost_region_ends(layer, x, trainable, mode):
     layer.requires_grad_(trainable)
     x = x.to(BF16)
@@ -160,6 +157,7 @@ def test_write_that_fails_half_way(lib, layer, x):
         assert_same(layer(x), linear(layer, x))
 
 
+@needs_tripwire
 def test_a_pointer_taken_before_the_first_cast_needs_clear_cache(layer, x):
     pointer = layer.weight.data_ptr()
     with autocast("cpu"):
@@ -204,7 +202,7 @@ def test_memory_that_others_refill_is_not_cached(layer, make, mode):
         for step in range(4):
             array[:] = step
             assert_same(layer(x), linear(layer, x))
-        assert cache_info().bytes == 2 * (36 + 6)
+        assert cache_info().bytes == 2 * (36 + 6) * HAS_TRIPWIRE
 
 
 @needs_tripwire
@@ -216,6 +214,87 @@ def test_memory_that_is_lent_after_its_first_cast(layer, x, lend):
         for step in range(4):
             array[:] = step
             assert_same(layer(x), linear(layer, x))
+
+
+class Address:
+    """An array on a tensor's memory, which only a DLPack capsule keeps."""
+
+    def __init__(self, tensor):
+        self.capsule, self.span = torch.utils.dlpack.to_dlpack(tensor), tensor.nbytes
+        self.pointer = tensor.data_ptr()
+
+    def fill(self, value):
+        ctypes.memset(self.pointer, value, self.span)
+
+
+EXPORTS = {
+    "detached": lambda w: np.from_dlpack(w.detach()),
+    "a row": lambda w: np.from_dlpack(w.data[1]),
+    "frozen": lambda w: np.from_dlpack(w.requires_grad_(False)),
+    "capsule": Address,
+}
+USES = {
+    "weight": F.linear,
+    "transposed": lambda x, w: x @ w.T,
+    "self": lambda x, w: w @ x.T,
+}
+
+
+@pytest.mark.parametrize("mode", GRAD_MODES)
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("export", EXPORTS)
+def test_memory_that_was_exported_before_its_first_cast(layer, x, export, use, mode):
+    array, results = EXPORTS[export](layer.weight), []
+    with mode(), autocast("cpu"):
+        for step in range(60, 64):
+            results += [USES[use](x.requires_grad_(), layer.weight) for _ in range(2)]
+            array.fill(step)
+            got = USES[use](x, layer.weight)
+            assert_same(got, USES[use](x.to(BF16), layer.weight.to(BF16)))
+            assert not torch.equal(got, results[-1])
+
+
+def test_uses_of_a_weight_that_has_an_alias_still_save_one_copy(layer, x):
+    state = layer.state_dict()
+    with autocast("cpu"):
+        outputs = [layer(x.requires_grad_()) for _ in range(4)]
+    assert len({y.grad_fn._saved_mat2.data_ptr() for y in outputs}) == 1
+    assert state["weight"].data_ptr() == layer.weight.data_ptr()
+
+
+@needs_tripwire
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("transform", [lambda f: f, torchext.vmap], ids=["plain", "vmap"])
+def test_a_weight_that_nothing_else_holds_is_kept(layer, use, transform):
+    x = torch.randn(2, 3, 6).to(BF16)
+    with torch.no_grad(), autocast("cpu"):
+        for _ in range(3):
+            transform(lambda x: USES[use](x.view(-1, 6), layer.weight))(x)
+        assert cache_info().hits > 0
+
+
+def test_a_replayed_graph(layer, x, monkeypatch):
+    class Base:
+        """Writes through a pointer that it took long before, as torch's `_CUDAGraph` does."""
+
+        pointer = layer.weight.data_ptr()
+
+        def replay(self):
+            ctypes.memset(self.pointer, 0, 4 * 36)
+
+    class Graph(Base):
+        def replay(self):
+            super().replay()
+
+    replay = Graph().replay
+    for name in ("_XPUGraph", "_acceleratorGraph"):
+        monkeypatch.delattr(torch._C, name, raising=False)
+    monkeypatch.setattr(torch._C, "_CUDAGraph", Base)
+    torchext.amp.cache.hook_replays()
+    with autocast("cpu"):
+        warm(layer, x)
+        replay()
+        assert_same(layer(x), linear(layer, x))
 
 
 def as_compiled_code_does(tensor):
@@ -244,6 +323,7 @@ def test_writes_that_no_version_counts(x, write, mode):
         assert not torch.equal(layer(x), old)
 
 
+@needs_tripwire
 def test_reading_a_weight_does_not_stop_its_caching():
     table, ids = nn.Embedding(6, 6), torch.arange(3)
     with autocast("cpu"):
@@ -342,7 +422,7 @@ def test_threads_share_weights_in_different_dtypes(layer, x):
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(work, [BF16, FP16] * 2))
-    assert cache_info().hits > 0
+    assert (cache_info().hits > 0) == HAS_TRIPWIRE
     assert cache_info().bytes == 0
 
 
@@ -435,6 +515,7 @@ def test_the_cache_does_not_keep_its_source_alive(x):
         assert cache_info().bytes == 0
 
 
+@needs_tripwire
 def test_short_lived_tensors_do_not_pile_up(lib):
     # Seen from a kernel, because `cache_info` tidies up before it counts.
     casts = []
@@ -447,6 +528,7 @@ def test_short_lived_tensors_do_not_pile_up(lib):
         assert 1 <= sum(not cast.expired() for cast in casts) <= 4
 
 
+@needs_tripwire
 def test_overlapping_views_hold_no_more_than_their_source():
     series, w = torch.randn(64, 6), torch.randn(6, 6).to(BF16)
     with autocast("cpu"):
@@ -505,6 +587,7 @@ def test_any_interleaving_matches_explicit_casts(actions):
 
 
 @pytest.mark.parametrize("enabled", [False, True])
+@needs_tripwire
 def test_cache_enabled_follows_a_backward_pass_to_another_thread(enabled):
     weight = torch.randn(64, 64)
 

@@ -490,6 +490,27 @@ class TestReentrantCheckpoint:
         with pytest.raises(RuntimeError, match="would be lost"):
             torchext.jvp(lambda p: loss(p, self.rows[0]), (params,), (params,))
 
+    @pytest.mark.parametrize("after_a_layer", [False, True])
+    def test_another_librarys_that_is_not_given_the_module(self, after_a_layer):
+        def call(body, x):
+            class Closed(OwnCheckpoint):
+                @staticmethod
+                def forward(ctx, _, x):
+                    return OwnCheckpoint.forward(ctx, body, x)
+
+            return Closed.apply(None, body(x) if after_a_layer else x)
+
+        loss, params = self.loss_and_params(call)
+        with pytest.raises(RuntimeError, match="would be lost"):
+            grad(loss)(params, self.rows[0])
+
+    @pytest.mark.parametrize("call", [reentrant, OwnCheckpoint.apply])
+    def test_backward_from_the_value_of_a_derivative(self, call):
+        model, plain = AfterFrozenEmbedding(call), AfterFrozenEmbedding(direct)
+        plain(self.rows[0]).backward()
+        torchext.vjp(lambda scale: model(self.rows[0]) * scale, torch.ones(()))[0].backward()
+        assert_close(model.body.weight.grad, plain.body.weight.grad)
+
 
 class Implicit(torch.autograd.Function):
     @staticmethod

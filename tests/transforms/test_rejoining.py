@@ -340,6 +340,7 @@ def test_modules_and_functional_call():
 
     model, x = nn.Sequential(Routed(), Routed()).double(), rows(32) * 4
     model[0].register_forward_hook(lambda module, args, y: y if y[0] > 0 else y * 2)
+    model[1].register_forward_pre_hook(lambda module, args: None)
     check_gradients(model, x)
     for call in (torchext.functional_call, torch.func.functional_call):
 

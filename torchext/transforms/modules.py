@@ -5,7 +5,6 @@ long as the forward pass. This one walks it once, and leaves every other case an
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -60,16 +59,15 @@ def functional_call(
         if (swapped := _to_swap(given, slots, tie_weights)) is not None:
             rest = slots, swapped, tie_weights, _as_tuple(args), kwargs or {}
             if has_hooks:
-                return replaced.refusing(
-                    module, given, partial(_call_swapped, module, given, *rest)
-                )
+                with replaced.refusing(module, given):
+                    return _call_swapped(module, given, *rest)
             return _call_swapped(module, given, *rest)
     options = {"tie_weights": tie_weights, "strict": strict}
     # Inside a transform, the hook on torch's checks it.
     unchecked = not torch.compiler.is_compiling() and C.current_frame() is None
     if unchecked and (given := _merged(parameter_and_buffer_dicts)) is not None:
-        torchs = partial(torch.func.functional_call, module, given, args, kwargs, **options)
-        return replaced.refusing(module, given, torchs)
+        with replaced.refusing(module, given):
+            return torch.func.functional_call(module, given, args, kwargs, **options)
     return torch.func.functional_call(module, parameter_and_buffer_dicts, args, kwargs, **options)
 
 

@@ -202,14 +202,12 @@ class _Application:
         return result
 
     def _may_lose_captured(self) -> bool:
-        """Whether it may call a module, or some graph here lacks the node of plain autograd's."""
+        """Whether a derivative is running, or plain autograd would not record this call."""
         depths = range(len(self.frames))
         recording = [depth for depth in depths if self._records_at(depth)]
         if not recording or torch.compiler.is_compiling():
             return False
-        derivatives = [depth for depth in depths[:-1] if not self._is_transparent(depth)]
-        is_missing = not set(recording).issuperset(derivatives or depths[-1:])
-        return is_missing or bool(derivatives and any(map(callable, self.args)))
+        return depths[-1] not in recording or not all(map(self._is_transparent, depths[:-1]))
 
     def _run_watched(self) -> Any:
         with Captured(self.args) as spy:
@@ -220,7 +218,7 @@ class _Application:
             for tensor in (x for x in layers[depth] if C.level_of(x) is level):
                 if tensor.requires_grad or C.tangent_of(tensor) is not None:
                     self.anchors.setdefault(depth, tensor)
-        if not derivatives and any(x.requires_grad for x in layers[-1]):
+        if any(x.requires_grad for x in layers[-1]):
             # Not the tensor itself, whose hooks would run once more.
             self.anchors[len(self.levels)] = torch.empty(0, requires_grad=True)
         return result

@@ -21,10 +21,10 @@ def _recording(module: Any, parameters_and_buffers: Any, *args: Any, **options: 
     if torch.compiler.is_compiling():
         return _torchs(module, parameters_and_buffers, *args, **options)
     outer = swaps.begin(module, parameters_and_buffers, options.get("tie_weights", True))
-    call = functools.partial(_torchs, module, parameters_and_buffers, *args, **options)
     try:
         if C.current_frame() is None:
-            return call()
-        return replaced.refusing(module, parameters_and_buffers, call)
+            return _torchs(module, parameters_and_buffers, *args, **options)
+        with replaced.refusing(module, parameters_and_buffers):
+            return _torchs(module, parameters_and_buffers, *args, **options)
     finally:
         swaps.end(outer)

@@ -4,7 +4,7 @@ The result would silently ignore it, and its derivative would be zero.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,30 +13,36 @@ from torch import Tensor, nn
 from torchext._native import C
 
 
-def refusing(module: nn.Module, given: Mapping[str, Any], call: Callable[[], Any]) -> Any:
-    """`call` swaps in `given`, calls the module, and updates `given` from what that then holds."""
-    if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
-        return call()  # torch refuses these.
-    parameters, handles = {}, []
-    owners = dict(module.named_modules(remove_duplicate=False))
-    for name, value in given.items():
-        prefix, _, key = name.rpartition(".")
-        if isinstance(value, Tensor) and prefix in owners and key in owners[prefix]._parameters:
-            parameters[name] = owners[prefix]._parameters, key, value
-    try:
-        for prefix, owner in owners.items():
+class refusing:
+    """Around code that swaps in `given`, calls the module, and updates `given` from it."""
+
+    def __init__(self, module: nn.Module, given: Mapping[str, Any]) -> None:
+        # torch refuses any other.
+        is_usual = isinstance(module, nn.Module) and not isinstance(module, torch.jit.ScriptModule)
+        self._owners = dict(module.named_modules(remove_duplicate=False)) if is_usual else {}
+        self._given = given
+        self._parameters = {}
+        for name, value in given.items() if is_usual else ():
+            prefix, _, key = name.rpartition(".")
+            table = self._owners[prefix]._parameters if prefix in self._owners else ()
+            if isinstance(value, Tensor) and key in table:
+                self._parameters[name] = table, key, value
+
+    def __enter__(self) -> None:
+        self._handles = []
+        for prefix, owner in self._owners.items():
             # Just after its own pre-hooks too, since a later hook may undo what they did.
             if owner._forward_pre_hooks:
                 start = f"{prefix}." if prefix else ""
-                inside = {name: x for name, x in parameters.items() if name.startswith(start)}
-                handles.append(owner.register_forward_pre_hook(functools.partial(_check, inside)))
-        result = call()
-    finally:
-        for handle in handles:
+                inside = {k: x for k, x in self._parameters.items() if k.startswith(start)}
+                hook = functools.partial(_check, inside)
+                self._handles.append(owner.register_forward_pre_hook(hook))
+
+    def __exit__(self, failure: object, *details: object) -> None:
+        for handle in self._handles:
             handle.remove()
-    for name, (_, _, value) in parameters.items():
-        check(name, value, given[name])
-    return result
+        for name, (*_, value) in self._parameters.items() if failure is None else ():
+            check(name, value, self._given[name])
 
 
 def _check(parameters: dict[str, Any], *_: Any) -> None:

@@ -66,7 +66,7 @@ def test_private_training_learns():
     "page", [p for p in PAGES if SNIPPET.search(p.read_text())], ids=lambda p: p.name
 )
 def test_snippets(page, tmp_path):
-    if page.name == "compiling.md" and not torchext._compat.FITS_DYNAMO:
+    if page.name == "compiling.md" and not torchext._torch.versions.FITS_DYNAMO:
         pytest.skip("with this torch the graph breaks")
     # In a file, since examples rejoin only where there is source to read.
     (script := tmp_path / "snippets.py").write_text("\n".join(SNIPPET.findall(page.read_text())))

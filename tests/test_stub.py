@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import torchext
-from torchext._native import C
+from torchext.core.native import C
 
 STUB = ast.parse(Path(torchext.__file__).with_name("_C.pyi").read_text())
 CLASSES = {node.name: node for node in STUB.body if isinstance(node, ast.ClassDef)}

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Literal
 
-from torchext._native import C
+from torchext.core.native import C
 
 NAMES = tuple(C.Shortcut.__members__)
 

@@ -1,6 +1,5 @@
 """Stand-ins for values that are costly to make and may never be needed."""
 
-import contextlib
 import copy
 import dataclasses
 import math
@@ -11,10 +10,9 @@ from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType
 from typing import Any, Generic, TypeVar, final
 
-import torch
-from torch.autograd import forward_ad
-
-from torchext._native import C
+from torchext.amp.region import casting
+from torchext.core import rerun
+from torchext.core.native import C
 
 T = TypeVar("T")
 
@@ -25,34 +23,12 @@ _PROBES = ("__", "_repr_", "_ipython_")
 _BUILT_IN: tuple[Any, ...] = (OrderedDict, dict, list, tuple)
 
 
-# Each ties a factory to some of the thread's present state. Autocast adds its own.
-binders: list[Callable[[Callable[[], Any]], Callable[[], Any]]] = []
-
-
-def _in_present_state(factory: Callable[[], Any]) -> Callable[[], Any]:
-    """Every use shares the value, so a first use under `no_grad` must not cost it its history."""
-    inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-    tangents = torch._C._is_fwd_grad_enabled()
-    for bind in binders:
-        factory = bind(factory)
-
-    def build() -> Any:
-        differs = inference != torch.is_inference_mode_enabled()
-        with (
-            torch.inference_mode(inference) if differs else contextlib.nullcontext(),
-            torch.set_grad_enabled(grad),
-            forward_ad._set_fwd_grad_enabled(tangents),
-        ):
-            return factory()
-
-    return build
-
-
 class _Cell:
     """The cache that a stand-in shares with its copies. It is built once `factory` is None."""
 
     def __init__(self, factory: Callable[[], Any], source: str) -> None:
-        self.factory: Callable[[], Any] | None = _in_present_state(factory)
+        # Every use shares the value, so a first use under `no_grad` must not cost it its history.
+        self.factory: Callable[[], Any] | None = rerun.bind(factory, rerun.grad_modes(), casting())
         self.source = source
         # First use may come inside a transform, but the value belongs where it was promised.
         self.frame = C.current_frame()

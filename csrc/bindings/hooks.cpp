@@ -2,7 +2,7 @@
 // Some of torch's C functions are no operators, and do what a level must know of. We take their
 // entries in torch's tables of methods and slots. Replacing an attribute would miss any reference
 // that was taken earlier, such as `relu = MyRelu.apply`. Outside a transform, each hook calls
-// torch's function and nothing else. docs/architecture.md lists them all.
+// torch's function and nothing else. `torchext/patches/` declares them.
 #include <torch/csrc/autograd/forward_grad.h>
 #include <torch/csrc/autograd/python_variable.h>
 

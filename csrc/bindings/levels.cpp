@@ -15,8 +15,8 @@ namespace {
 template <class Kind, class... Bases>
 using LevelClass = py::class_<Kind, Bases..., std::shared_ptr<Kind>>;
 
-// What Python wraps is for the examples of the open region.
-Tensor in_open_region(Level& level, Tensor wrapped) {
+// What Python wraps is for the examples of the open subset.
+Tensor in_open_subset(Level& level, Tensor wrapped) {
   if (level.narrowed) {
     Wrapper::of(wrapped)->subset = VmapLevel::of(level)->subset_for({});
   }
@@ -39,7 +39,7 @@ py::object wrap_input(Level& level, py::handle source, std::optional<int64_t> di
     value = value.alias();  // A node for hooks to go on.
   }
   return with_class_of(source, dim,
-                       in_open_region(level, level.wrap_input(value, dim.has_value())));
+                       in_open_subset(level, level.wrap_input(value, dim.has_value())));
 }
 
 // A new level, and `leaves` with each tensor that has a dimension in `dims` wrapped for it.
@@ -187,7 +187,7 @@ void bind_levels(py::module_& m) {
       .def_property_readonly("running", &Level::running)
       .def("wrap_input", raising(wrap_input))
       .def("wrap", raising([](Level& self, const Tensor& value, bool batched) {
-             return in_open_region(self, wrap_fresh(self.shared_from_this(), value, batched));
+             return in_open_subset(self, wrap_fresh(self.shared_from_this(), value, batched));
            }))
       .def("peel", raising([](Level& self, const Tensor& tensor) {
              const Operand operand = peel(self, tensor);

@@ -106,7 +106,7 @@ PYBIND11_MODULE(_C, m) {
   bind_callbacks(m);
   bind_hooks(m);
   bind_levels(m);
-  bind_regions(m);
+  bind_subsets(m);
   bind_subclasses(m);
   bind_thread(m);
   bind_wrappers(m);

@@ -3,8 +3,8 @@
 
 #include "bindings/bindings.h"
 #include "transforms/autograd/graph_inputs.h"
+#include "transforms/call.h"
 #include "transforms/functionalize/level.h"
-#include "transforms/ops/call.h"
 #include "transforms/value/layers.h"
 #include "transforms/value/memory.h"
 #include "transforms/vmap/subscript.h"

@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "transforms/ops/call.h"
+#include "transforms/call.h"
 
 namespace torchext::rules {
 

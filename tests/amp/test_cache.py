@@ -290,7 +290,7 @@ def test_a_replayed_graph(layer, x, monkeypatch):
     for name in ("_XPUGraph", "_acceleratorGraph"):
         monkeypatch.delattr(torch._C, name, raising=False)
     monkeypatch.setattr(torch._C, "_CUDAGraph", Base)
-    torchext.amp.cache.hook_replays()
+    torchext.patches.amp.drop_casts_at_replays()
     with autocast("cpu"):
         warm(layer, x)
         replay()

@@ -6,7 +6,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import torchext
-from torchext._operators import by_name, call
+from torchext.core.operators import by_name, call
 
 FILLERS = {"int": 1, "float": 1.0, "number": 1, "bool": False, "str": "ij"}
 

@@ -15,8 +15,8 @@ import pytest
 import torch
 
 import torchext.build
-from torchext._errors import TESTED_TORCH
 from torchext.build import BuildError, cache, ensure_built, extension_flags, fingerprint
+from torchext.build.versions import TESTED_TORCH
 
 TREE = {
     "core/prelude.h": '#define PUBLIC extern "C" __attribute__((visibility("default")))\n',
@@ -77,7 +77,6 @@ class Project:
         package = self.folder / "torchext"
         if not package.exists():
             shutil.copytree(Path(torchext.build.__file__).parent, package / "build")
-            shutil.copy(torchext._errors.__file__, package)
             (package / "__init__.py").write_text("from torchext.build import load\nC = load()\n")
             self.write("module.cpp", MODULE)
         with open(output, "w") as file:
@@ -326,4 +325,4 @@ def test_extension_flags_name_the_headers_and_the_loaded_binary(monkeypatch, tmp
     monkeypatch.setenv("CXX", "no-such-compiler")
     flags = extension_flags()
     assert Path(flags["extra_include_paths"][0], "transforms/call.h").exists()
-    assert shlex.split(flags["extra_ldflags"][0]) == [torchext._native.C.__file__]
+    assert shlex.split(flags["extra_ldflags"][0]) == [torchext.core.native.C.__file__]

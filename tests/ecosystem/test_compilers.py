@@ -13,7 +13,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import torchext
-from torchext import _compat, grad, vmap
+from torchext import grad, vmap
+from torchext._torch import versions
 
 pytestmark = pytest.mark.usefixtures("no_loop")
 backends = pytest.mark.parametrize("backend", ["eager", "aot_eager"])
@@ -198,7 +199,7 @@ with torchext.autocast("cpu"):
 """
 
 
-@pytest.mark.skipif(not _compat.FITS_DYNAMO, reason="with this torch the graph breaks")
+@pytest.mark.skipif(not versions.FITS_DYNAMO, reason="with this torch the graph breaks")
 @pytest.mark.parametrize(
     "code",
     [

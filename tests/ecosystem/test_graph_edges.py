@@ -12,9 +12,10 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchext
-from torchext import _compat, cond, grad, jvp, vmap, while_loop
+from torchext import cond, grad, jvp, vmap, while_loop
+from torchext._torch import versions
 
-pytestmark = pytest.mark.skipif(not _compat.FITS_DYNAMO, reason="with this torch the graph breaks")
+pytestmark = pytest.mark.skipif(not versions.FITS_DYNAMO, reason="with this torch the graph breaks")
 
 
 @pytest.fixture(autouse=True)

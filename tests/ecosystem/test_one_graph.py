@@ -14,23 +14,12 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import torchext
-from torchext import (
-    _compat,
-    cond,
-    example_grads,
-    grad,
-    hessian,
-    jacfwd,
-    jacrev,
-    jvp,
-    vjp,
-    vmap,
-    while_loop,
-)
+from torchext import cond, example_grads, grad, hessian, jacfwd, jacrev, jvp, vjp, vmap, while_loop
+from torchext._torch import versions
 
 pytestmark = [
     pytest.mark.usefixtures("no_loop"),
-    pytest.mark.skipif(not _compat.FITS_DYNAMO, reason="with this torch the graph breaks"),
+    pytest.mark.skipif(not versions.FITS_DYNAMO, reason="with this torch the graph breaks"),
 ]
 
 

@@ -9,7 +9,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from torchext.transforms.value import trees
+from torchext.core import trees
 
 
 def mlp():

@@ -12,7 +12,8 @@ from ensemble.test_module import check_against_loop, rows, saved_and_loaded
 from torch import nn, optim
 from torch.testing import assert_close
 
-from torchext import Ensemble, _compat
+from torchext import Ensemble
+from torchext._torch import versions
 
 
 class Adapted(models.Layer):
@@ -119,5 +120,5 @@ def test_every_parameter_may_be_shared():
 
 def test_compiled():
     ensemble, members = shared()
-    ensemble.compile(backend="aot_eager", fullgraph=_compat.FITS_DYNAMO)
+    ensemble.compile(backend="aot_eager", fullgraph=versions.FITS_DYNAMO)
     check_against_loop(ensemble, members)

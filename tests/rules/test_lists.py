@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 
 import torchext
-from torchext import _operators
+from torchext.core import operators
 
 OPTIMIZERS = {"SGD": {"momentum": 0.9}, "Adam": {"amsgrad": True}, "AdamW": {}, "Adagrad": {}}
 
@@ -69,7 +69,7 @@ def calls():
     for name in sorted(
         x for x in names if x.startswith(("aten::_foreach", "aten::_fused", "aten::_amp"))
     ):
-        op = _operators.by_name(name)
+        op = operators.by_name(name)
         if any(str(argument.type) == "List[Tensor]" for argument in op._schema.arguments):
             yield op, [sample(argument) for argument in op._schema.arguments]
 
@@ -80,7 +80,7 @@ def test_every_list_operator_with_each_argument_mapped(may_loop):
 
         def func(*values, op=op):
             values = pytree.tree_map_only(torch.Tensor, torch.clone, values)
-            results = pytree.tree_leaves((_operators.call(op, values), values))
+            results = pytree.tree_leaves((operators.call(op, values), values))
             return list(filter(torch.is_tensor, results))
 
         places = [i for i, x in enumerate(values) if torch.is_tensor(pytree.tree_leaves([x, 0])[0])]

@@ -10,8 +10,9 @@ from sweeps.verdicts import Verdict
 from torch.utils import _pytree as pytree
 
 import torchext
-from torchext import _operators, _shortcuts
-from torchext._native import C
+from torchext import _shortcuts
+from torchext.core import operators
+from torchext.core.native import C
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # The samples include deprecated calls.
 
@@ -182,7 +183,7 @@ def test_every_rule_names_an_operator():
     missing = set()
     for name in (name for name in names if name.startswith("aten::")):
         try:
-            _operators.by_name(name)
+            operators.by_name(name)
         except AttributeError:
             missing.add(name.removeprefix("aten::"))
     assert missing <= {name for name, present in NOT_IN_EVERY_TORCH.items() if not present}

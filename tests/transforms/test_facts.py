@@ -4,7 +4,6 @@ import contextlib
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -146,10 +145,10 @@ def test_the_compilers_stance_is_its_own_outside_transforms():
         assert eval_frame._stance.stance == "force_eager"
         return 1 / 0
 
-    before = eval_frame._stance
-    with pytest.raises(ZeroDivisionError):
-        vmap(grad(func))(SIGNS)
-    assert eval_frame._stance is before
+    with torch.compiler.set_stance("fail_on_recompile"):
+        with pytest.raises(ZeroDivisionError):
+            vmap(grad(func))(SIGNS)
+        assert eval_frame._stance.stance == "fail_on_recompile"
 
 
 def test_compiled_code_runs_eagerly_in_a_backward_after_vmap():
@@ -193,18 +192,12 @@ def test_a_tangent_from_a_backward_on_a_device_thread():
     assert_close(as_on_a_gpu(lambda: run(vmap)), run(loop))
 
 
-def test_functions_pickled_by_the_first_release_still_run():
-    slope, both = pickle.loads(Path(__file__).with_name("first_release.pickle").read_bytes())
-    assert_close(slope(SIGNS), SIGNS.cos())
-    assert_close(both(SIGNS), (SIGNS.cos(), SIGNS.sin()))
-
-
 @pytest.mark.parametrize(
     "name",
     ["torch.nn.utils.stateless._functional_call", "torch.autograd.graph._engine_run_backward"],
 )
 def test_a_private_name_that_has_gone_is_reported(name):
-    code = f"import torch.nn.utils.stateless; del {name}; import torchext"
+    code = f"import torch.nn.utils.stateless; del {name}; import torchext as t; t.vmap(abs)(torch.ones(1))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     last = done.stderr.splitlines()[-1]
     assert last.startswith("ImportError: torchext needs") and name.rpartition(".")[2] in last

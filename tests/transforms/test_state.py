@@ -271,15 +271,15 @@ except RuntimeError as error:
 def test_a_newer_torch_is_probed_at_the_first_transform(hooked):
     run_script(f"""
 import time, warnings, torch, torchext
-torchext._compat.TORCH_IS_NEWER = True
+torchext._torch.versions.TORCH_IS_NEWER = True
 if not {hooked}:
     # As if `Function.apply` had found another route.
-    torchext.transforms.hooks.function_apply.install = lambda: None
+    torchext.core.native.C.hook_function_apply = lambda _: None
 with warnings.catch_warnings(record=True) as caught, torch.inference_mode():
     warnings.simplefilter("always")
     for _ in range(2):
         assert torchext.vmap(torch.neg)(torch.ones(2)).tolist() == [-1, -1]
-found = ["raise for autograd.Function. Use torch" in str(each.message) for each in caught]
+found = ["raise for _FunctionBase.apply. Use torch" in str(each.message) for each in caught]
 assert found == ([] if {hooked} else [True]), [str(each.message) for each in caught]
 # torch 2.12 aborts if Python exits while a thread that has run a backward pass is still ending.
 time.sleep(0.5)

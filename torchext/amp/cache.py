@@ -1,12 +1,8 @@
 """The cache of low-precision weights, which all threads share."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-
-from torchext._native import C
+from torchext.core.native import C
 
 
 class CacheInfo(NamedTuple):
@@ -27,23 +23,3 @@ def clear_cache() -> None:
     Needed only after a write through a raw pointer that is older than the cast.
     """
     C.clear_cache()
-
-
-def hook_replays() -> None:
-    """A replayed graph writes through the pointers that it took when it was captured."""
-    # The bases, so that a `graph.replay` that was bound earlier comes here too.
-    for name in ("_CUDAGraph", "_XPUGraph", "_acceleratorGraph"):
-        graph: Any = getattr(torch._C, name, None)
-        if hasattr(graph, "replay"):
-            graph.replay = _dropping_casts(graph.replay)
-
-
-def _dropping_casts(replay: Callable[[Any], None]) -> Callable[[Any], None]:
-    @functools.wraps(replay)
-    def hooked(graph: Any) -> None:
-        try:
-            replay(graph)
-        finally:
-            C.invalidate_casts()
-
-    return hooked

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from torchext import _errors
-from torchext._compiler import is_compiled, never_compiled, only_inlined
-from torchext._scopes import Scope
+from torchext._torch.modules import pre_hooks
 from torchext.amp import tables
 from torchext.amp.policy import Policy
 from torchext.amp.region import Switches, autocast, flip_switches, read_switches
-from torchext.transforms.value import trees
+from torchext.core import errors, trees
+from torchext.core.compiler import disable_dynamo, inline_only, is_compiled
+from torchext.core.scopes import Scope
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -38,15 +38,13 @@ def mixed_precision(
         policy: A `torchext.amp.Policy`. By default that of the enclosing region, if any.
     """
     if not isinstance(module, nn.Module):
-        raise _errors.TypeError(
-            f"mixed_precision: module must be a torch.nn.Module, not {module!r}"
-        )
+        raise errors.TypeError(f"mixed_precision: module must be a torch.nn.Module, not {module!r}")
     if dtype not in _LOW:
-        raise _errors.ValueError(
+        raise errors.ValueError(
             f"mixed_precision: dtype must be torch.bfloat16 or torch.float16, not {dtype!r}"
         )
     if not (policy is None or isinstance(policy, Policy)):
-        raise _errors.TypeError(
+        raise errors.TypeError(
             f"mixed_precision: policy must be a torchext.amp.Policy, not {policy!r}"
         )
     # Hooks would leave the region open after a KeyboardInterrupt, which trainers catch.
@@ -117,8 +115,8 @@ def keep_float32(module: M) -> M:
     region it behaves as before.
     """
     if not isinstance(module, nn.Module):
-        raise _errors.TypeError(f"keep_float32: module must be a torch.nn.Module, not {module!r}")
-    if _switch_off not in module._forward_pre_hooks.values():
+        raise errors.TypeError(f"keep_float32: module must be a torch.nn.Module, not {module!r}")
+    if _switch_off not in pre_hooks(module).values():
         module.register_forward_pre_hook(_switch_off, prepend=True, with_kwargs=True)
         module.register_forward_hook(_switch_back, always_call=True)
     return module
@@ -130,11 +128,11 @@ class _SwitchedOff(Scope):
     def __init__(self, switches: Switches) -> None:
         self._switches = switches
 
-    def _apply(self) -> Callable[[], object]:
+    def _activate(self) -> Callable[[], object]:
         return flip_switches(self._switches)
 
 
-@only_inlined
+@inline_only
 def _switch_off(module: nn.Module, args: Any, kwargs: Any) -> Any:
     switches = read_switches()
     casting = {device: (False, dtype) for device, (enabled, dtype) in switches.items() if enabled}
@@ -148,7 +146,7 @@ def _switch_off(module: nn.Module, args: Any, kwargs: Any) -> Any:
     return tuple(_widened(value, casting) for value in args), named
 
 
-@only_inlined
+@inline_only
 def _switch_back(module: nn.Module, args: Any, output: Any) -> None:
     if is_compiled():
         _SwitchedOff({}).__exit__()
@@ -156,12 +154,12 @@ def _switch_back(module: nn.Module, args: Any, output: Any) -> None:
         _flip_back(module)
 
 
-@never_compiled
+@disable_dynamo
 def _flip_for(module: nn.Module, switches: Switches) -> None:
     _thread.__dict__.setdefault("running", []).append((module, flip_switches(switches)))
 
 
-@never_compiled
+@disable_dynamo
 def _flip_back(module: nn.Module) -> None:
     # This also runs when an earlier hook raised, before `_switch_off` had its turn.
     running = getattr(_thread, "running", None)

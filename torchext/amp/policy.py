@@ -5,13 +5,12 @@ import hashlib
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from torch._ops import OpOverload
-
-from torchext import _errors, _operators
-from torchext._compiler import folded
-from torchext._native import C
-from torchext._scopes import check_choice
+from torchext import _torch
+from torchext._torch import OpOverload, assume_constant_result
 from torchext.amp import tables
+from torchext.core import errors, operators
+from torchext.core.native import C
+from torchext.core.scopes import check_choice
 
 Cast = Literal[
     "lower_precision",
@@ -61,7 +60,7 @@ class Policy:
         text = "Policy()"
         for (name, cast), where in sorted(devices.items()):
             # The bare name would stand for every overload.
-            several = "." not in name and len(_operators.overloads_of("Policy", name)) > 1
+            several = "." not in name and len(operators.overloads_of("Policy", name)) > 1
             start = f'.move("{name}{".default" * several}", "{cast}"'
             if len(where) == len(tables.DEFAULTS):
                 text += f"{start})"
@@ -70,17 +69,17 @@ class Policy:
         return text
 
 
-@folded
+@assume_constant_result
 def _moved(before: Moves, op: Any, to: Cast, device_type: str | None) -> Moves:
     check_choice("Policy.move", "to", to, _CASTS)
     if device_type is not None:
         check_choice("Policy.move", "device_type", device_type, tables.DEFAULTS)
-    overloads = _operators.overloads_of("Policy.move", op)
+    overloads = operators.overloads_of("Policy.move", op)
     obstacles = {overload.name(): _obstacle(overload, to) for overload in overloads}
     names = [name for name, obstacle in obstacles.items() if obstacle is None]
     if not names:
         name, obstacle = next(iter(obstacles.items()))
-        raise _errors.ValueError(f'Policy.move: cannot move {name} to "{to}", because {obstacle}')
+        raise errors.ValueError(f'Policy.move: cannot move {name} to "{to}", because {obstacle}')
     moves = {(device, name): cast for device, name, cast in before}
     for device in [device_type] if device_type else tables.DEFAULTS:
         moves.update({(device, name): to for name in names})
@@ -88,15 +87,15 @@ def _moved(before: Moves, op: Any, to: Cast, device_type: str | None) -> Moves:
 
 
 def _obstacle(op: OpOverload, cast: str) -> str | None:
-    if op._schema.is_mutable:
+    if _torch.schema_of(op).is_mutable:
         return "it writes to an argument, and a cast would send the write to a copy"
     # Its schema does not say that batch norm writes.
     copies = cast in ("lower_precision", "float32", "promote")
-    if copies and any(a.name == "running_mean" for a in op._schema.arguments):
+    if copies and any(a.name == "running_mean" for a in _torch.schema_of(op).arguments):
         return "it updates running statistics, and a cast would send the update to a copy"
     optional_dtype = any(
         a.name == "dtype" and str(a.real_type) == "Optional[ScalarType]"
-        for a in op._schema.arguments
+        for a in _torch.schema_of(op).arguments
     )
     if cast == "float32_dtype_argument" and not optional_dtype:
         return "it has no optional dtype argument"
@@ -110,13 +109,13 @@ def _overload_with_dtype(op: OpOverload) -> str | None:
         # `p` is optional in some overloads of `norm` only.
         return [
             (a.name, str(a.type).replace("Optional[number]", "number"))
-            for a in overload._schema.arguments
+            for a in _torch.schema_of(overload).arguments
         ]
 
-    for other in _operators.overloads_of("Policy", op.overloadpacket):
+    for other in operators.overloads_of("Policy", op.overloadpacket):
         *same, (last, _) = signature(other) or [("", "")]
         if same == signature(op) and last == "dtype":
-            return other._schema.overload_name
+            return _torch.schema_of(other).overload_name
     return None
 
 
@@ -131,7 +130,7 @@ def compiled(policy: Policy, device_type: str) -> Any:
             detail = tables.BAN_REASONS.get(name, "is banned by this region's policy.")
         elif cast == "float32_overload":
             try:
-                detail = _overload_with_dtype(_operators.by_name(name)) or ""
+                detail = _overload_with_dtype(operators.by_name(name)) or ""
             except AttributeError:
                 continue  # Not in this torch.
         native.set(name, _CASTS[cast], detail)

@@ -7,14 +7,14 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from torchext import _errors, _higher_order
-from torchext._compiler import never_compiled
-from torchext._native import C, require
-from torchext._scopes import Scope, check_callable, check_choice
+from torchext import _torch
+from torchext._torch import patching
 from torchext.amp import tables
-from torchext.amp.backward import install_hooks
 from torchext.amp.policy import Policy, compiled, compiled_for_export
-from torchext.lazy import binders
+from torchext.core import errors, rerun
+from torchext.core.compiler import disable_dynamo
+from torchext.core.native import C, require
+from torchext.core.scopes import Scope, check_callable, check_choice
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -38,7 +38,7 @@ def _set_switches(switches: Switches) -> None:
 
 def _is_exporting() -> bool:
     """`torch.export` traces above every autocast key, and so sees no cast."""
-    return torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch)
+    return _torch.is_key_included(torch.DispatchKey.PreDispatch)
 
 
 def flip_switches(switches: Switches) -> Callable[[], None]:
@@ -54,10 +54,10 @@ def flip_switches(switches: Switches) -> Callable[[], None]:
     return regions.close
 
 
-@never_compiled
+@disable_dynamo
 def _enter(region: Any, switches: Switches, cache_enabled: bool) -> Callable[[], None]:
     """Puts a state in force, and returns the function that brings back the one before."""
-    install_hooks()
+    patching.install("autocast region")
     outer_cache = torch.is_autocast_cache_enabled()
     # Before the exchange, which notes this count to recognise blocks opened later.
     torch.autocast_increment_nesting()
@@ -68,7 +68,7 @@ def _enter(region: Any, switches: Switches, cache_enabled: bool) -> Callable[[],
     return lambda: _leave(outer_region, flip_back, outer_cache)
 
 
-@never_compiled
+@disable_dynamo
 def _leave(region: Any, flip_back: Callable[[], None], cache_enabled: bool) -> None:
     flip_back()
     if torch.autocast_decrement_nesting() == 0:
@@ -118,10 +118,10 @@ class autocast(Scope):
         policy: Policy | None = None,
     ) -> None:
         if not isinstance(enabled, bool):
-            raise _errors.TypeError(f"autocast: enabled must be True or False, not {enabled!r}")
+            raise errors.TypeError(f"autocast: enabled must be True or False, not {enabled!r}")
         device_type = _type_of(device_type, enabled)
         if not (cache_enabled is None or isinstance(cache_enabled, bool)):
-            raise _errors.TypeError(
+            raise errors.TypeError(
                 f"autocast: cache_enabled must be True, False or None, not {cache_enabled!r}"
             )
         if dtype is torch.float32 and device_type != "cuda":
@@ -130,12 +130,12 @@ class autocast(Scope):
         if not (
             dtype is None or dtype in _DTYPES or (isinstance(dtype, torch.dtype) and not enabled)
         ):
-            raise _errors.ValueError(
+            raise errors.ValueError(
                 "autocast: dtype must be torch.bfloat16, torch.float16 or torch.float32, not "
                 f"{dtype!r}. To cast nothing, pass enabled=False."
             )
         if not (policy is None or isinstance(policy, Policy)):
-            raise _errors.TypeError(
+            raise errors.TypeError(
                 f"autocast: policy must be a torchext.amp.Policy, not {policy!r}"
             )
         self._device = device_type
@@ -144,7 +144,7 @@ class autocast(Scope):
         self._cache_enabled = cache_enabled
         self._policy = policy
 
-    def _apply(self) -> Callable[[], object]:
+    def _activate(self) -> Callable[[], object]:
         require("autocast")
         device, cache = self._device, self._cache_enabled
         exporting = _is_exporting()
@@ -174,9 +174,9 @@ class detect_overflow(Scope):
     is for debugging. Use it around or inside a region, as a context manager or a decorator.
     """
 
-    def _apply(self) -> Callable[[], object]:
+    def _activate(self) -> Callable[[], object]:
         require("autocast")
-        _higher_order.register(C.AUTOCAST_KEY)
+        patching.install("autocast region")
         region = C.copy_region()
         region.detects_overflow = True
         outer = C.exchange_region(region)
@@ -190,30 +190,40 @@ def bind(func: Callable[P, T]) -> Callable[P, T]:
     a task in a pool. Checkpoints need no binding.
     """
     check_callable("bind", func, "bind(f)(x), and not bind(f(x))")
+    return rerun.bind(func, _present_region())
+
+
+def _present_region() -> rerun.State:
     require("autocast")
-    region, switches, cache = C.copy_region(), read_switches(), torch.is_autocast_cache_enabled()
-
-    @functools.wraps(func, updated=())
-    def bound(*args: P.args, **kwargs: P.kwargs) -> T:
-        leave = _enter(region, switches, cache)
-        try:
-            return func(*args, **kwargs)
-        finally:
-            leave()
-
-    return bound
+    settings = C.copy_region(), read_switches(), torch.is_autocast_cache_enabled()
+    return lambda: _until(_enter(*settings))
 
 
-def _bind_factory(factory: Callable[[], T]) -> Callable[[], T]:
-    if any(map(torch.is_autocast_enabled, tables.DEFAULTS)):
-        return bind(factory)
-
-    # `bind` would open a region, and so install hooks for a program that has none.
-    def uncast() -> T:
-        with torch._C._DisableAutocast():
-            return factory()
-
-    return uncast
+def casting() -> rerun.State:
+    """As `bind`, but it opens no region, and so installs no patch, for a program that has none."""
+    is_on = any(map(torch.is_autocast_enabled, tables.DEFAULTS))
+    return _present_region() if is_on else _torch.DisableAutocast
 
 
-binders.append(_bind_factory)
+def policies() -> rerun.State:
+    """For a backward pass. The switches stay as they are, so only code that sets them is cast."""
+    forward = C.current_region()
+    return None if forward is None else lambda: _until(_adopt_policies(forward))
+
+
+@disable_dynamo
+def _adopt_policies(forward: Any) -> Callable[[], object]:
+    region = C.copy_region()
+    region.adopt_policies(forward)
+    return functools.partial(_exchange_region, C.exchange_region(region))
+
+
+@disable_dynamo
+def _exchange_region(region: Any) -> None:
+    C.exchange_region(region)
+
+
+def _until(undo: Callable[[], object]) -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    stack.callback(undo)
+    return stack

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import torch
 
-from torchext._errors import TESTED_TORCH
 from torchext.build import cache, fingerprint, tools
 from torchext.build.fingerprint import Sources
 from torchext.build.tools import BuildError
+from torchext.build.versions import TESTED_TORCH
 
 PRELUDE = "core/prelude.h"
 _UNIT = "unit.cc"

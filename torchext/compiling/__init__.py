@@ -9,13 +9,14 @@ subgraph. AOTAutograd runs that node, and so records the aten operators that our
 What one example looks like is found by starting the transform on fake tensors, so no transform has
 code of its own here. Whatever fails on the way is a graph break, and runs eagerly.
 
-    dynamo          all that is used of Dynamo's internals
     values          between Dynamo's variables and real containers of fake tensors
     transforms      a transform as a node, and an `autograd.Function` inside one
     modules         `functional_call` inside one
     regions         autocast as a pair of nodes
     effects         what a branch, a loop or a checkpoint may not do
-    checks          an assertion that raises from a graph
-    export          a transform under `torch.export`, with Dynamo or without
     control         `cond` and `while_loop` as nodes, which run `primitives`
+
+All that it uses of Dynamo's internals is in `_torch/dynamo.py` and `patches/tracing.py`.
 """
+
+from torchext.compiling import control, modules, regions, transforms  # noqa: F401

@@ -4,19 +4,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import is_fake
 
-from torchext._native import C
+from torchext import _torch
+from torchext._torch import dynamo, is_fake
+from torchext._torch.dynamo import Variable
 from torchext.amp.region import bind
-from torchext.compiling import dynamo, primitives, regions
-from torchext.compiling.dynamo import Variable
+from torchext.compiling import primitives, regions
 from torchext.compiling.effects import RefusingEffects
 from torchext.compiling.transforms import example_like, trace_call
 from torchext.compiling.values import Containers, Tree, add_call
-from torchext.transforms import control
-from torchext.transforms.value import trees
+from torchext.core import trees
+from torchext.core.native import C
+from torchext.transforms import control_flow
 
 
 class _Function:
@@ -84,7 +84,7 @@ def _refuse_writes_to_aliases(result: Variable, side: _Function) -> None:
     for own, output in zip(side.examples, outputs):
         if isinstance(own, Tensor):
             for other, outside in known:
-                if torch._C._is_alias_of(own, other):  # type: ignore[attr-defined]
+                if _torch.is_alias_of(own, other):
                     aliases += [output, outside]
             known.append((own, output))
     dynamo.refuse_writes(
@@ -101,7 +101,7 @@ def _has_values(values: Sequence[Any]) -> bool:
 
 def _bound(function: Callable[..., Any]) -> Callable[..., Any]:
     """A backward pass runs it again, after any autocast region has ended."""
-    return bind(function) if torch._C._is_any_autocast_enabled() else function
+    return bind(function) if _torch.is_any_autocast_enabled() else function
 
 
 def _on_operands(
@@ -131,7 +131,7 @@ def cond(pred: Variable, true_fn: Variable, false_fn: Variable, operands: Variab
 
     def run(pred: Tensor, *values: Any) -> Any:
         if _has_values([pred]):
-            return build(iter(control.cond(pred, *sides, values)))
+            return build(iter(control_flow.cond(pred, *sides, values)))
         bound, operands = _on_operands(sides, values)
         return build(
             iter(primitives.Branch.apply(bound, pred.reshape(()).bool().clone(), *operands))
@@ -162,7 +162,7 @@ def while_loop(cond_fn: Variable, body_fn: Variable, carried: Variable) -> Varia
             bound, operands = _on_operands((goes_on, run_step), values)
             return build(iter(primitives.Loop.apply((*bound, count), *operands)))
         rest = values[count:]
-        final = control.while_loop(
+        final = control_flow.while_loop(
             lambda *x: goes_on(*x, *rest), lambda *x: run_step(*x, *rest), values[:count]
         )
         return build(iter(final))

@@ -3,7 +3,9 @@
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchext import _torch
+from torchext._torch import TorchDispatchMode
 
 
 class RefusingEffects(TorchDispatchMode):
@@ -17,9 +19,9 @@ class RefusingEffects(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(op, torch._ops.OpOverload):
+        if not isinstance(op, _torch.OpOverload):
             return op(*args, **kwargs)
-        names = [x.name for x in op._schema.arguments]
+        names = [x.name for x in _torch.schema_of(op).arguments]
         given = dict(zip(names, args)) | kwargs
         # Attention has the tag whatever its dropout.
         drops = given.get("dropout_p", "dropout_p" not in names)

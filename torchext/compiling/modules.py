@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchext.compiling import dynamo
-from torchext.compiling.dynamo import Variable
-from torchext.transforms.value.swaps import Slot
+from torchext._torch import dynamo
+from torchext._torch.dynamo import Variable
+from torchext._torch.modules import Slot
+from torchext.core import swaps
 
 
 @dynamo.intrinsic
@@ -56,16 +57,14 @@ def call_swapped(
         _refuse("functional_call is given several values for one tied tensor.")
     if strict and len(values) != len(slots):
         _refuse("functional_call is strict, and is not given every tensor.")
-    _put(slots, values)
+    _assign([(*slots[name][:2], value) for name, value in values.items()])
     try:
         return module(*args, **kwargs)
     finally:
-        _put(slots, {name: slots[name][2] for name in values})
+        _assign([slots[name] for name in values])
 
 
-def _put(slots: dict[str, Slot], values: dict[str, Tensor]) -> None:
+def _assign(slots: list[Slot]) -> None:
     _allow_side_effects(True)
-    for name, value in values.items():
-        table, key, _ = slots[name]
-        table[key] = value
+    swaps.assign(slots)
     _allow_side_effects(False)

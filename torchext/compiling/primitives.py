@@ -11,18 +11,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.cond import cond_op
-from torch._higher_order_ops.while_loop import while_loop_op
 from torch.autograd import Function
 
-from torchext._native import C
-from torchext.transforms.autograd.captured import behind
+from torchext import _torch
+from torchext._torch import cond_op, while_loop_op
+from torchext.core import frames, graphs, trees
+from torchext.core.native import C
+from torchext.core.transformed import is_differentiable
 from torchext.transforms.autograd.differentiated import Differentiated
 from torchext.transforms.autograd.recording import Recording
 from torchext.transforms.forward import jvp
 from torchext.transforms.reverse import vjp
-from torchext.transforms.value import trees
-from torchext.transforms.value.base import is_differentiable
 from torchext.transforms.vmap import vmap
 
 # From tensors and sizes to a tuple of tensors.
@@ -203,7 +202,7 @@ def _live(step: Flat, operands: Sequence[Any], seeded: list[int], varying: list[
     while more:
         live |= more
         ends = [outputs[i] for i in more]
-        leaves = [*ends, *(getattr(node, "variable", None) for node in behind(ends))]
+        leaves = graphs.leaves_of(graphs.reachable_nodes(graphs.nodes_of(ends)))
         more = {places[id(x)] for x in leaves if id(x) in places} - live
     return live
 
@@ -226,15 +225,13 @@ def _moving(step: Flat, operands: Sequence[Any], given: list[int], varying: list
 
 def _below_every_level(function: Flat, *values: Any) -> Any:
     """For a `forward`, in which nothing is batched and no level records."""
-    frame = C.current_frame()
-    while frame is not None:
-        values = tuple(frame.level.peel(x)[0] if isinstance(x, Tensor) else x for x in values)
-        frame = frame.parent
+    for level in frames.levels(C.Level):
+        values = tuple(level.peel(x)[0] if isinstance(x, Tensor) else x for x in values)
 
     def run() -> Any:
-        with torch._C._PreserveDispatchKeyGuard():
+        with _torch.PreserveKeys():
             # Our front would take torch's operator for the user's, and read its predicate.
-            torch._C._dispatch_tls_set_dispatch_key_included(C.FRONT_KEY, False)
+            _torch.set_key_included(C.FRONT_KEY, False)
             return function(*values)
 
     values = trees.map_tensors(C.without_ended_levels, values)

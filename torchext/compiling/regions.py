@@ -4,8 +4,8 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from torchext.compiling import dynamo
-from torchext.compiling.dynamo import Variable
+from torchext._torch import dynamo
+from torchext._torch.dynamo import Variable
 from torchext.compiling.values import Containers, Tree
 
 
@@ -24,7 +24,7 @@ def enter(cls: Variable, settings: Variable) -> Variable:
     vars(scope).update(Tree(settings, Containers()).fake())
 
     def enter_region() -> None:
-        _thread.open.append(scope._apply())
+        _thread.open.append(scope._activate())
 
     def finish(makes_a_graph: bool) -> None:
         if entered in _thread.open:

@@ -8,18 +8,19 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from torchext._compiler import Intermediate
-from torchext._native import C
-from torchext.compiling import dynamo, regions
-from torchext.compiling.dynamo import Variable
+from torchext import _torch
+from torchext._torch import dynamo, pytree
+from torchext._torch.dynamo import Variable
+from torchext.compiling import regions
 from torchext.compiling.effects import RefusingEffects
 from torchext.compiling.values import Containers, Tree, Unknown, add_call
-from torchext.transforms.control import cond, while_loop
-from torchext.transforms.modules import functional_call
-from torchext.transforms.value import trees
-from torchext.transforms.value.base import Transformed, is_differentiable
+from torchext.core import frames, trees
+from torchext.core.compiler import OpaqueResult
+from torchext.core.native import C
+from torchext.core.transformed import Transformed, is_differentiable
+from torchext.transforms.control_flow import cond, while_loop
+from torchext.transforms.functional_call import functional_call
 
 # The kinds of level that the code being traced is inside, which no example shows.
 _levels: ContextVar[frozenset[type]] = ContextVar("levels", default=frozenset())
@@ -28,7 +29,7 @@ _levels: ContextVar[frozenset[type]] = ContextVar("levels", default=frozenset())
 def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`function` is a transform's `__call__`, takes the user's function first, or is a method."""
     first, rest = (args[0], args[1:]) if args else (kwargs["func"], ())
-    if isinstance(first, Intermediate):
+    if isinstance(first, OpaqueResult):
         return _method(function, (args, kwargs))
     if isinstance(first, Transformed) and function.__name__ == "__call__":
         settings = {k: v for k, v in vars(first).items() if k[:2] != "__" and k != "_func"}
@@ -78,11 +79,8 @@ def _transform(
         args, kwargs = (
             containers.variable(x, lambda x: parts[id(x)], parts) for x in probe.arguments
         )
-        token = _levels.set(levels)
-        try:
+        with dynamo.setting(_levels, levels):
             returned.append(Tree(trace_call(func, args, kwargs), containers))
-        finally:
-            _levels.reset(token)
         return returned[0].inputs
 
     examples = [probe.examples[i] for i in places]
@@ -115,10 +113,12 @@ def _transform(
 
 def _writes_to_captured(graph: dynamo.Subgraph, examples: list[Tensor]) -> bool:
     captured = list(map(dynamo.example, graph.captured))
-    versions = [(x, x._version) for x in trees.tensors_in(captured) if not x.is_inference()]
+    versions = [
+        (x, _torch.version_of(x)) for x in trees.tensors_in(captured) if not x.is_inference()
+    ]
     with dynamo.on_fake_tensors(), torch.no_grad():
         graph.module.forward(*examples, *captured)
-    return any(x._version != version for x, version in versions)
+    return any(_torch.version_of(x) != version for x, version in versions)
 
 
 def _apply(
@@ -132,10 +132,8 @@ def _apply(
 
 
 def trace_call(func: Variable, args: Variable, kwargs: Variable) -> Variable:
-    with (
-        dynamo.replacing_function_apply(_function_apply),
-        dynamo.replacing_calls(functional_call, cond, _while_loop),
-    ):
+    ours = {"functional_call": functional_call, "cond": cond, "while_loop": _while_loop}
+    with dynamo.setting(dynamo.substitutes, ours | {"apply": _function_apply}):
         return dynamo.inline(_call, func, args, kwargs)
 
 
@@ -172,11 +170,7 @@ class _Probe:
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         self.arguments, self.grad_enabled = (args, kwargs), torch.is_grad_enabled()
-        self.levels: set[type] = set()
-        frame = C.current_frame()
-        while frame is not None:
-            self.levels.add(type(frame.level))
-            frame = frame.parent
+        self.levels = set(map(type, frames.levels(C.Level)))
         leaves = enumerate(trees.flatten(self.arguments)[0])
         self.examples = {i: example_like(x) for i, x in leaves if isinstance(x, Tensor)}
         raise _Probed

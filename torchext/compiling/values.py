@@ -6,15 +6,15 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from torchext._compiler import Intermediate
-from torchext.compiling import dynamo, export
-from torchext.compiling.dynamo import Variable
-from torchext.transforms.example_grads import ExampleGrads
+from torchext._torch import dynamo, export
+from torchext._torch.dynamo import Variable
+from torchext.core import trees
+from torchext.core.compiler import OpaqueResult
+from torchext.gradients.example_grads import ExampleGrads
 from torchext.transforms.linearize import Pushforward
 from torchext.transforms.reverse import Pullback
-from torchext.transforms.value import trees
 
-_INTERMEDIATES = (ExampleGrads, Pullback, Pushforward)
+_OPAQUE_RESULTS = (ExampleGrads, Pullback, Pushforward)
 # The place of a value that the graph supplies.
 INPUT = object()
 
@@ -82,15 +82,15 @@ class Tree:
 
 def _parts(real: Any, structure: trees.Structure) -> Iterator[Any]:
     yield real
-    if structure and (opened := trees._open(real)):
+    if structure and (opened := trees.open_node(real)):
         for child, inner in zip(opened[2], structure[2]):
             yield from _parts(child, inner)
 
 
 def _opened(value: Any) -> Any:
-    if isinstance(value, Intermediate):
+    if isinstance(value, OpaqueResult):
         return getattr(value, "_in_graph", None)
-    opened = trees._open(value)
+    opened = trees.open_node(value)
     return None if opened is None else (opened[0], opened[1], list(opened[2]))
 
 
@@ -112,19 +112,19 @@ class Containers:
         """`known` has the variables of some parts, by identity."""
         if id(real) in known:
             return known[id(real)]
-        if (opened := trees._open(real)) is None:
-            is_object = isinstance(real, Tensor | Intermediate | Unknown)
+        if (opened := trees.open_node(real)) is None:
+            is_object = isinstance(real, Tensor | OpaqueResult | Unknown)
             return leaf(real) if is_object else dynamo.variable(real)
         kind, context, children = opened
         parts = [self.variable(child, leaf, known) for child in children]
         if kind in (tuple, list, dict):
-            return dynamo.variable(trees._close(kind, context, parts))
+            return dynamo.variable(trees.close_node(kind, context, parts))
         if kind is getattr(sys.modules.get("tensordict"), "TensorDict", None):
             return _tensordict(real, parts)
         label = next((found for seen, found in self._met if seen == (kind, context)), None)
         if label is None:
             dynamo.refuse(f"A {type(real).__name__} is rebuilt in another form than it was given.")
-        return dynamo.inline(trees._close, *label, dynamo.variable(parts))
+        return dynamo.inline(trees.close_node, *label, dynamo.variable(parts))
 
 
 def _tensordict(real: Any, parts: list[Variable]) -> Variable:
@@ -145,7 +145,7 @@ def _new_tensordict(values: Any, keys: Any, sized: Any, shape: Any, names: Any, 
 
 def outputs_of(result: Any) -> tuple[Any, ...]:
     """What a node returns."""
-    return tuple(x for x in trees.flatten(result)[0] if isinstance(x, Tensor | Intermediate))
+    return tuple(x for x in trees.flatten(result)[0] if isinstance(x, Tensor | OpaqueResult))
 
 
 def add_call(
@@ -179,13 +179,13 @@ def add_call(
         if isinstance(real, Tensor):
             return found
         found.containers = containers
-        return dynamo.inline(_holding, dynamo.variable(_INTERMEDIATES.index(type(real))), found)
+        return dynamo.inline(_holding, dynamo.variable(_OPAQUE_RESULTS.index(type(real))), found)
 
     return containers.variable(result, leaf)
 
 
 def _holding(kind: int, value: Any) -> Any:
     """An empty object of the class, whose methods become nodes on `value`."""
-    made = object.__new__(_INTERMEDIATES[kind])
+    made = object.__new__(_OPAQUE_RESULTS[kind])
     made._in_graph = value
     return made

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchext.core.transformed import Transformed
 from torchext.transforms.batching import loops
-from torchext.transforms.value.base import Transformed
 
 
 @dataclass

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torchext._native import C
+from torchext.core import frames
+from torchext.core.native import C
 
 
 class LevelInfo(NamedTuple):
@@ -24,12 +25,7 @@ def _info(level: C.Level) -> LevelInfo:
 
 def stack() -> list[LevelInfo]:
     """The transforms that are running on this thread, outermost first."""
-    levels = []
-    frame = C.current_frame()
-    while frame is not None:
-        levels.append(_info(frame.level))
-        frame = frame.parent
-    return levels[::-1]
+    return [_info(level) for level in reversed(frames.levels(C.Level))]
 
 
 def level_of(tensor: Tensor) -> LevelInfo | None:

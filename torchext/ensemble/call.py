@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchext import _errors
-from torchext._native import C
+from torchext._torch.modules import Slot, buffers, children, parameters
+from torchext.control.eager.run import new
+from torchext.core import errors, swap_record, swaps, trees
+from torchext.core.containers import UNBOUND
+from torchext.core.native import C
 from torchext.ensemble import holders, inputs, state
-from torchext.ensemble.holders import MISSING
 from torchext.ensemble.loans import ScalarLoans
 from torchext.ensemble.parts import Part, Start
 from torchext.ensemble.usage import Reaches, Usage
-from torchext.transforms.rejoining.run import new
-from torchext.transforms.value import swaps, trees
-from torchext.transforms.value.swaps import Slot
 
 
 class Call:
@@ -46,15 +45,15 @@ class Call:
         self._tables: list[dict[str, Any]] = [
             table
             for m in self.modules.values()
-            for table in (m._parameters, m._modules, m._buffers, vars(m))
+            for table in (parameters(m), children(m), buffers(m), vars(m))
         ]
         self._before = list(map(dict.copy, self._tables))
         self._parameters: dict[str, Slot] = {}
         self._variables: dict[str, Slot] = {}
         for prefix, module in self.modules.items():
             for table, found in (
-                (module._parameters, self._parameters),
-                (module._buffers, self._variables),
+                (parameters(module), self._parameters),
+                (buffers(module), self._variables),
             ):
                 for key, tensor in table.items():
                     if tensor is not None:
@@ -101,13 +100,13 @@ class Call:
     def _place(self, name: str) -> tuple[dict[str, Any], str]:
         prefix, _, key = name.rpartition(".")
         module = self.modules[prefix]
-        is_buffer = key in module._buffers or name in self._new_buffers
-        return module._buffers if is_buffer else vars(module), key
+        is_buffer = key in buffers(module) or name in self._new_buffers
+        return buffers(module) if is_buffer else vars(module), key
 
     # ---- One run, of all the members or of a part
 
     def begin(self, own: dict[str, Tensor], args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-        """Returns the arguments for this run, and what to give to `swaps.end`."""
+        """Returns the arguments for this run, and the record of its swap."""
         if self._has_run:
             self.restore()
         self._has_run = True
@@ -116,14 +115,14 @@ class Call:
             args, kwargs = C.run_in_frame(self._frame, self._rewind, (args, kwargs))
         self._inputs = args, kwargs
         numbers = self.scalars.lend(self.part)
-        given = {}
-        for name, (table, key, value) in (self._parameters | self._variables).items():
-            table[key] = given[name] = self._lent(value)
-            if not isinstance(value, Tensor):
-                # Converted code takes an older list for a log, which gets every member's entries.
-                for container in state.containers_in(given[name]):
-                    new(container)
-        return args, kwargs, swaps.begin(self.module, given, False, numbers)
+        slots = (self._parameters | self._variables).values()
+        lent = [(table, key, self._lent(value)) for table, key, value in slots]
+        swaps.assign(lent)
+        # Converted code takes an older list for a log, which gets every member's entries.
+        for value in (value for *_, value in lent if not isinstance(value, Tensor)):
+            for container in state.containers_in(value):
+                new(container)
+        return args, kwargs, swap_record.recorded(lent + numbers)
 
     def _rewind(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if self._start:
@@ -147,7 +146,7 @@ class Call:
                 raise _changed_structure(name)
             table[key] = tensor
         for name, (table, key, value) in self._variables.items():
-            now[name], table[key] = table.get(key, MISSING), value
+            now[name], table[key] = table.get(key, UNBOUND), value
             if not _identical(now[name], self._lent(value)):
                 assigned[name] = now[name]
         self.scalars.take_back(part)
@@ -196,12 +195,12 @@ class Call:
         owners = (owner for owner in self.modules.items() for _ in range(4))
         for (prefix, module), table, before in zip(owners, self._tables, self._before):
             for key in before | table:
-                value, old = table.get(key, MISSING), before.get(key, MISSING)
+                value, old = table.get(key, UNBOUND), before.get(key, UNBOUND)
                 if value is old or state.is_cache(module, key):
                     continue
-                if table is module._parameters or table is module._modules:
+                if table is parameters(module) or table is children(module):
                     raise _changed_structure(state.joined(prefix, key))
-                if table is module._buffers:
+                if table is buffers(module):
                     self._new_buffers.add(state.joined(prefix, key))
                 elif self.scalars.note_assignment(part, table, key, old):
                     continue
@@ -227,7 +226,7 @@ class Call:
         returned = {k: value for k, value in result[1].items() if k in self._assigned}
         for name, value in self.scalars.put_back(returned).items():
             table, key = self._place(name)
-            if value is MISSING:
+            if value is UNBOUND:
                 table.pop(key, None)
                 continue
             table[key] = self._with_aliases(value, iter(self._aliases[name]))
@@ -260,7 +259,7 @@ def _check_can_be_stacked(output: Any) -> None:
             each, torch.distributions.Distribution
         )
         if is_wanted and _hides_rows(each):
-            raise _errors.TypeError(
+            raise errors.TypeError(
                 f"Ensemble: each member returns a {type(each).__name__}, and those cannot be "
                 "stacked. Return its tensors, or use it inside the call, as in "
                 "ensemble.map(lambda member, x, y: member(x).log_prob(y))."

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.conv import _ConvNd
 
-from torchext._native import C
+from torchext._torch.modules import Convolution
+from torchext.core import trees
+from torchext.core.native import C
 from torchext.ensemble import state
 from torchext.ensemble.call import Call
 from torchext.ensemble.parts import aliases_among
-from torchext.transforms.value import trees
 
-_LAYERS = (nn.Linear, _ConvNd, nn.Embedding, nn.RNNBase)
+_LAYERS = (nn.Linear, Convolution, nn.Embedding, nn.RNNBase)
 # For the largest activation of a chunk.
 _BYTES = 8 << 20
 # Each chunk's backward fills a gradient for up to this many chunks. See `slicing.py`.
@@ -58,7 +58,7 @@ def _largest_activation(modules: Collection[nn.Module], size: int, inputs: Any, 
     if not layers or any(isinstance(m, nn.RNNBase) for m in layers):
         return 0
     first: Any = layers[0]
-    if isinstance(first, _ConvNd):
+    if isinstance(first, Convolution):
         positions = elements // max(1, first.in_channels * math.prod(first.stride))
         return 4 * positions * first.out_channels
     width = max((m.out_features for m in layers if isinstance(m, nn.Linear)), default=0)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
+from torchext import _torch
+from torchext._torch.modules import step_without_global_hooks
 from torchext.ensemble import state
 from torchext.ensemble.per_member import PerMember, vector
 
@@ -100,7 +102,7 @@ def _write_rows(whole: dict[str, Any], each: list[dict[str, Any]]) -> None:
         else:
             rows = [value] * len(each) if key in _COUNTERS else state.all_rows(value)
             if all(isinstance(own.get(key), Tensor) for own in each):
-                torch._foreach_copy_([own[key] for own in each], rows)
+                _torch.foreach_copy_([own[key] for own in each], rows)
                 continue
             # A view would keep the other members' rows alive.
             rows = [row.clone() for row in rows]
@@ -157,19 +159,8 @@ def step(
     rule.param_groups = [
         _merged([groups[i] for i in cohort], keys, params) for cohort, params in stepped.items()
     ]
-    step_quietly(rule)
+    step_without_global_hooks(rule)
     for stack, rows, own in gathered:
-        torch._foreach_copy_(rows, stack.unbind())
+        _torch.foreach_copy_(rows, stack.unbind())
         _write_rows(rule.state[stack], own)
     rule.state, rule.param_groups = defaultdict(dict), []
-
-
-def step_quietly(optimizer: Optimizer) -> None:
-    """Without the global hooks, which run once, for the ensemble's optimizer."""
-    step: Any = type(optimizer).step
-    arguments: Any = (optimizer,), {}
-    for hook in optimizer._optimizer_step_pre_hooks.values():
-        arguments = hook(optimizer, *arguments) or arguments
-    (step.__wrapped__ if getattr(step, "hooked", False) else step)(*arguments[0], **arguments[1])
-    for after in optimizer._optimizer_step_post_hooks.values():
-        after(optimizer, *arguments)

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from torchext import _errors
+from torchext._torch.modules import FIELDS, Slot
+from torchext.control.eager.per_example import SCALARS
+from torchext.core import errors, swaps
+from torchext.core.containers import Snapshot
 from torchext.ensemble import editing, holders, hooks, likeness, scalars, state
 from torchext.ensemble.usage import Usage
-from torchext.transforms.rejoining.run import contents, refill
-from torchext.transforms.rejoining.varying import SCALARS
-from torchext.transforms.value.swaps import Slot
 
 
 class _Outcome(NamedTuple):
@@ -51,8 +51,7 @@ def call(
             rows = {id(x): _row(x, member) for x in stacks}
             lent += (row for row in rows.values() if type(row) is nn.Parameter)
             state.replace_tensors(module, rows)
-            for holder, key, each in numbers:
-                holder[key] = each.values[member]
+            swaps.assign((holder, key, each.values[member]) for holder, key, each in numbers)
             func(module)
             # So that there are at most two copies of a shared weight, if it stays shared.
             for stack in filter(state.is_shared, stacks):
@@ -89,21 +88,16 @@ def _row(stack: Tensor, member: int) -> Tensor:
 
 def _undoing(module: nn.Module) -> Callable[[], None]:
     modules = list(module.modules())
-    tables = [vars(m).get(field) for m in modules for field in holders.MODULE_FIELDS]
-    found = [
-        *holders.walk(map(vars, modules)),
-        *(x for x in tables if isinstance(x, dict | set)),
-    ]
-    before = [(x, contents(x)) for x in found if not isinstance(x, tuple)]
+    tables = [vars(m).get(field) for m in modules for field in FIELDS]
+    own = (x for x in tables if isinstance(x, dict | set))
+    before = Snapshot([*holders.walk(map(vars, modules)), *own])
     # Parametrizations change a module's class.
     classes = list(map(type, modules))
 
     def undo() -> None:
         for each, cls in zip(modules, classes):
             object.__setattr__(each, "__class__", cls)
-        for holder, held in before:
-            if not holders.is_same(holder, held):
-                refill(holder, held)
+        before.restore()
 
     return undo
 
@@ -144,7 +138,7 @@ def _check_alike(first: _Outcome, other: _Outcome, member: int) -> None:
     ]
     if names or list(map(len, first)) != list(map(len, other)):
         where = f", in {names[0]}" if names and names[0] else ""
-        raise _errors.ValueError(
+        raise errors.ValueError(
             f"Ensemble: the function leaves member {member} unlike member 0{where}. Members may "
             "differ only in the values of their tensors, and in ints and floats outside tuples."
         )

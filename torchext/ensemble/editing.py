@@ -6,12 +6,12 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from torchext import _errors
+from torchext._torch.modules import running_ddp_parameters
+from torchext.core import errors
+from torchext.core.transformed import describe
 from torchext.ensemble import holders, hooks, likeness, scalars, state
 from torchext.ensemble.usage import Usage
-from torchext.transforms.value.base import describe
 
 
 def member_number(caller: str, index: Any, size: int) -> int:
@@ -21,7 +21,7 @@ def member_number(caller: str, index: Any, size: int) -> int:
         is_int = index.numel() == 1 and not index.is_floating_point() and index.dtype != torch.bool
     if not is_int:
         given = describe(index) if is_tensor else repr(index)
-        raise _errors.TypeError(
+        raise errors.TypeError(
             f"{caller}: an index must be an int, not {given}. To keep several members, pass a list "
             "of their numbers to select_."
         )
@@ -33,11 +33,11 @@ def member_number(caller: str, index: Any, size: int) -> int:
 def member_numbers(indices: Any, size: int) -> list[int]:
     given = indices.tolist() if hasattr(indices, "tolist") else indices
     if not isinstance(given, Iterable) or not (given := list(given)):
-        raise _errors.ValueError(
+        raise errors.ValueError(
             f"Ensemble.select_: indices must be a list of one or more ints, not {given!r}"
         )
     if bool in map(type, given):
-        raise _errors.TypeError(
+        raise errors.TypeError(
             "Ensemble.select_: indices must be members' numbers, not a mask. Pass "
             "mask.nonzero().flatten()."
         )
@@ -67,8 +67,7 @@ def retire(param: Tensor) -> None:
 
 
 def check_wrapper_is_current() -> None:
-    wrapper = DistributedDataParallel._get_active_ddp_module()
-    if wrapper is not None and _Replaced in map(type, wrapper._module_parameters):
+    if _Replaced in map(type, running_ddp_parameters()):
         _stale()
 
 
@@ -146,7 +145,7 @@ def replace(
     ids = set(map(id, own))
     for name in ours:
         if id(ours[name]) not in ids and not likeness.are_equal(ours[name], given[name]):
-            raise _errors.ValueError(
+            raise errors.ValueError(
                 f"Ensemble: module.{name} differs from the tensor that was set for all members"
             )
     for tensor in own:

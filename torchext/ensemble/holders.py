@@ -2,19 +2,15 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from operator import is_
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.utils._named_member_accessor import _MISSING as MISSING
 
+from torchext._torch.modules import CHILDREN, FIELDS, Slot
+from torchext.control.eager.per_example import SCALARS
 from torchext.ensemble.scalars import Scalars, collapsed, of_each
-from torchext.transforms.rejoining.varying import SCALARS
-from torchext.transforms.value.swaps import Slot
 
-# What every module has: its tables, its hooks, its mode, and what `compile` leaves and copies drop.
-MODULE_FIELDS = frozenset([*vars(nn.Module()), "_compiled_call_impl"])
 # A longer container is a table, such as a vocabulary, and too slow to look through for each call.
 MOST_ENTRIES = 1024
 DEEPEST = 5
@@ -37,14 +33,8 @@ def opened(value: Any) -> Any:
 def entries(holder: Any) -> list[tuple[Any, Any]]:
     if not isinstance(holder, dict):
         return list(enumerate(holder))
-    skipped = MODULE_FIELDS if "_modules" in holder else ()
+    skipped = FIELDS if CHILDREN in holder else ()
     return [(key, value) for key, value in holder.items() if key not in skipped]
-
-
-def held(holder: Any, key: Any) -> Any:
-    if isinstance(holder, dict):
-        return holder.get(key, MISSING)
-    return holder[key] if key < len(holder) else MISSING
 
 
 def walk(roots: Iterable[Any]) -> Iterator[Any]:
@@ -56,13 +46,6 @@ def walk(roots: Iterable[Any]) -> Iterator[Any]:
         seen.update(map(id, level))
         yield from level
         level = [opened(value) for holder in level for _, value in entries(holder)]
-
-
-def is_same(holder: Any, before: Any) -> bool:
-    """Whether it holds the very objects that its `contents` did."""
-    if isinstance(holder, dict):
-        return list(holder) == list(before) and all(map(is_, holder.values(), before.values()))
-    return len(holder) == len(before) and all(map(is_, holder, before))
 
 
 # ---- Numbers that differ

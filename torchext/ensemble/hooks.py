@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
+from torchext import _torch
 from torchext.ensemble.usage import Usage
 
 
@@ -20,7 +21,7 @@ class Hooks(NamedTuple):
 
 
 def of(tensor: Tensor) -> Hooks:
-    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    tables = [getattr(tensor, name) for name in _torch.GRADIENT_HOOKS]
     return Hooks(*(list((table or {}).values()) for table in tables))
 
 
@@ -32,7 +33,7 @@ def following(tensor: Tensor) -> Hooks:
             value = value if (result := hook(value)) is None else result
         return value
 
-    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    tables = [getattr(tensor, name) for name in _torch.GRADIENT_HOOKS]
     lists: Any = ([partial(run_all, table)] if table else [] for table in tables)
     return Hooks(*lists)
 
@@ -67,7 +68,7 @@ def move(old: Tensor, new: Tensor, indices: Sequence[int]) -> None:
     """The tables themselves, which their handles refer to."""
     if rows := _find(old):
         rows.each = [rows.each[i] for i in indices]
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+    for name in _torch.GRADIENT_HOOKS:
         if table := getattr(old, name):
             setattr(new, name, table)
             setattr(old, name, type(table)())

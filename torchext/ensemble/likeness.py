@@ -13,12 +13,12 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils.hooks import RemovableHandle
 
-from torchext import _errors
+from torchext._torch.modules import FIELDS, TABLES, children, is_compiled, pre_hooks
+from torchext.core import errors, swaps, trees
+from torchext.core.transformed import describe, overlapping
 from torchext.ensemble import holders, hooks, state
-from torchext.transforms.value import swaps, trees
-from torchext.transforms.value.base import describe, overlapping
 
-HOOKS = sorted(field for field in holders.MODULE_FIELDS if "hooks" in field)
+HOOKS = sorted(field for field in FIELDS if "hooks" in field)
 _TENSOR_FACTS = ("shape", "dtype", "device", "layout", "requires_grad")
 _ATOMS = (int, float, complex, str, bytes, set, frozenset, torch.dtype, torch.device)
 
@@ -27,13 +27,13 @@ def checked(members: Any) -> list[nn.Module]:
     """The members as a list, or an error that says why they cannot form an ensemble."""
     one_module = isinstance(members, nn.Module) and not isinstance(members, nn.ModuleList)
     if one_module or not hasattr(members, "__iter__"):
-        raise _errors.TypeError(
+        raise errors.TypeError(
             f"Ensemble: members must be a list of modules, not one {type(members).__name__}. "
             "Write Ensemble([make_model() for _ in range(n)])."
         )
     members = list(members)
     if not members:
-        raise _errors.ValueError("Ensemble: members is empty. Pass at least one module.")
+        raise errors.ValueError("Ensemble: members is empty. Pass at least one module.")
     # The first is compared too, since that also finds what refers back to it.
     for i, member in enumerate(members):
         check_usable(member, f"members[{i}]")
@@ -43,19 +43,19 @@ def checked(members: Any) -> list[nn.Module]:
 
 def check_usable(member: Any, name: str) -> None:
     if not isinstance(member, nn.Module):
-        raise _errors.TypeError(
+        raise errors.TypeError(
             f"Ensemble: {name} must be a torch.nn.Module, but is {describe(member)}"
         )
     for problem in _obstacles(member, name):
-        raise _errors.ValueError(f"Ensemble: {problem}")
+        raise errors.ValueError(f"Ensemble: {problem}")
 
 
 def check_alike(first: nn.Module, other: nn.Module, names: tuple[str, str]) -> None:
-    with swaps.filled(holders.other_numbers(first, other)):
+    with swaps.swapped(holders.other_numbers(first, other)):
         difference = next(_Comparison(first, other, names[0]).differences(), None)
     if difference:
         name, found, wanted = difference
-        raise _errors.ValueError(
+        raise errors.ValueError(
             f"Ensemble: {_path(names[1], name)} {found}, but {_path(names[0], name)} {wanted}. "
             "Members may differ only in the values of their tensors, and in ints and floats "
             "outside tuples."
@@ -77,7 +77,7 @@ def variables(member: nn.Module) -> set[str]:
             name, inner = state.joined(prefix, key), list(map(id, state.containers_in(value)))
             shared = any(walk.visits[x] > 1 for x in inner)
             if walk.captured.intersection(inner) or (shared and trees.tensors_in(value)):
-                raise _errors.ValueError(
+                raise errors.ValueError(
                     f"Ensemble: {_path('members[0]', name)} is a container that a function or "
                     "another attribute also holds, so members cannot each have their own. Keep "
                     "it in one attribute, and read it from self."
@@ -95,7 +95,7 @@ def _path(root: str, name: str) -> str:
 def _obstacles(member: nn.Module, root: str) -> Iterator[str]:
     for name, module in member.named_modules():
         wrapped = (torch.jit.ScriptModule, nn.DataParallel, nn.parallel.DistributedDataParallel)
-        if isinstance(module, wrapped) or "_orig_mod" in module._modules:
+        if isinstance(module, wrapped) or is_compiled(module):
             yield (
                 f"{_path(root, name)} is a {type(module).__name__}. Pass plain modules, and wrap "
                 "or compile the ensemble."
@@ -117,7 +117,7 @@ def _obstacles(member: nn.Module, root: str) -> Iterator[str]:
         if state.is_sharded(tensor):
             yield f"{_path(root, name)} is sharded. Pass plain modules, and shard the ensemble."
     # Hooks such as `weight_norm`'s compute an attribute anew before every call.
-    renewed = {id(x) for _, m, x in state.tensor_attributes(member) if m._forward_pre_hooks}
+    renewed = {id(x) for _, m, x in state.tensor_attributes(member) if pre_hooks(m)}
     buffers = {id(buffer) for buffer in member.buffers()}
     lasting = {id(x): (name, x) for name, x in tensors.items() if id(x) not in renewed}
     dense = [x for _, x in lasting.values() if x.layout is torch.strided and not x.is_meta]
@@ -159,7 +159,7 @@ class _Comparison:
             if kinds[0] is not kinds[1]:
                 yield name, *(f"is a {kind.__name__}" for kind in kinds)  # type: ignore[misc]
             self._parts[id(module)] = others[name]
-            for table in ("_parameters", "_buffers", "_modules"):
+            for table in TABLES:
                 self._parts[id(vars(module)[table])] = vars(others[name])[table]
         yield from _differences_of_tensors(*self._tensors)
         for name in dict.fromkeys(_ties(firsts, firsts).values()):
@@ -169,15 +169,15 @@ class _Comparison:
         self._parts = {id(module): module for module in self._modules[0].values()}
         try:
             self._same(value, value, copied=False)
-        except _errors.ValueError:
+        except errors.ValueError:
             return True
         return False
 
     def _differences_of_settings(
         self, name: str, first: nn.Module, other: nn.Module
     ) -> Iterator[tuple[str, str, str]]:
-        if list(first._modules) != list(other._modules):
-            yield name, f"has {list(other._modules)}", f"has {list(first._modules)}"
+        if list(children(first)) != list(children(other)):
+            yield name, f"has {list(children(other))}", f"has {list(children(first))}"
         if first.training != other.training:
             modes = [f"is in {'train' if x.training else 'eval'} mode" for x in (other, first)]
             yield name, modes[0], modes[1]
@@ -209,7 +209,7 @@ class _Comparison:
     def _same(self, a: Any, b: Any, copied: bool = True) -> bool:
         """`copied` is False inside a function, which a copy of the member would share."""
         if id(a) in self._own_tensors or (id(a) in self._parts and not copied):
-            raise _errors.ValueError(
+            raise errors.ValueError(
                 f"Ensemble: {_path(self._root, self._name)} holds a function or an object that "
                 "refers to the member's own tensors, so every member would use the first one's. "
                 "Use a method or a submodule, which reads them from self."

@@ -2,15 +2,14 @@
 
 from typing import Any
 
-from torchext._native import C
-from torchext.ensemble import holders, scalars, state
-from torchext.ensemble.holders import MISSING
+from torchext._torch.modules import Slot
+from torchext.control.eager import per_example
+from torchext.control.eager.per_example import SCALARS, PerExampleScalar
+from torchext.core import containers, swaps, trees
+from torchext.core.native import C
+from torchext.ensemble import scalars, state
 from torchext.ensemble.parts import Part
 from torchext.ensemble.scalars import Scalars
-from torchext.transforms.rejoining import varying
-from torchext.transforms.rejoining.varying import SCALARS, Varying
-from torchext.transforms.value import trees
-from torchext.transforms.value.swaps import Slot
 
 # In a container that vmap stacks, which would refuse numbers that differ.
 _TAKEN_OUT = object()
@@ -29,39 +28,35 @@ class ScalarLoans:
 
     def lend(self, part: Part) -> list[Slot]:
         self._lent = [(holder, key, _of_part(each, part)) for holder, key, each in self._slots]
-        for holder, key, value in self._lent:
-            holder[key] = value
+        swaps.assign(self._lent)
         return self._lent
 
     def take_back(self, part: Part) -> None:
         for (holder, key, each), (*_, lent) in zip(self._slots, self._lent):
-            if holders.held(holder, key) is lent:
+            if containers.value_at(holder, key) is lent:
                 holder[key] = each
             else:
                 self.note_assignment(part, holder, key, each)
         self._lent = []
 
     def restore(self) -> None:
-        for holder, key, each in self._slots if self._lent else ():
-            holder[key] = each
+        swaps.assign(self._slots if self._lent else ())
         self._lent = []
 
     def note_assignment(self, part: Part, holder: Any, key: Any, old: Any) -> bool:
         """If the run has left a scalar there, records that, puts `old` back, and returns True."""
-        if not isinstance(value := holders.held(holder, key), (*SCALARS, Varying)):
+        if not isinstance(value := containers.value_at(holder, key), (*SCALARS, PerExampleScalar)):
             return False
         slot = holder, key, scalars.of_each(old, self._size)
         column = self._assigned.setdefault((id(holder), key), slot)[2]
         for member, own in zip(part.members(), _of_each(value, part)):
             column[member] = own
-        holder[key] = old
-        if old is MISSING:
-            del holder[key]
+        swaps.assign([(holder, key, old)])
         return True
 
     def taken_out(self, part: Part, name: str, value: Any) -> Any:
         leaves, structure = trees.flatten(value)
-        places = [i for i, x in enumerate(leaves) if isinstance(x, (*SCALARS, Varying))]
+        places = [i for i, x in enumerate(leaves) if isinstance(x, (*SCALARS, PerExampleScalar))]
         if not places:
             return value
         each = zip(*(_of_each(leaves[i], part) for i in places))
@@ -81,11 +76,8 @@ class ScalarLoans:
             ]
             filled[name] = trees.unflatten(structure, leaves)
             _check_can_be_lent(filled[name], name)
-        slots = [
-            (*where, self._collapsed(each, where[1])) for *where, each in self._assigned.values()
-        ]
-        for holder, key, value in slots:
-            holder[key] = value
+        assigned = self._assigned.values()
+        swaps.assign([(holder, key, self._collapsed(each, key)) for holder, key, each in assigned])
         return filled
 
     def _collapsed(self, values: Any, name: Any) -> Any:
@@ -102,12 +94,12 @@ def _of_part(each: Scalars, part: Part) -> Any:
     values = [each.values[member] for member in part.members()]
     if type(value := scalars.collapsed(values)) is not Scalars:
         return value
-    return varying.gathered(C.examples_of([part.numbers]), values)
+    return per_example.gathered(C.examples_of([part.numbers]), values)
 
 
 def _of_each(value: Any, part: Part) -> list[Any]:
     count = len(part.members())
-    if type(value) is not Varying:
+    if type(value) is not PerExampleScalar:
         return [value] * count
     examples = C.examples_of([value.tensor, part.numbers])
     if examples.count != count:

@@ -14,9 +14,12 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim.lr_scheduler import LRScheduler
 
-from torchext import _errors
-from torchext._compiler import is_compiled, never_compiled, only_inlined, require
-from torchext._scopes import check_callable, check_choice
+from torchext.control.eager.entry import call_converted
+from torchext.core import errors, swaps
+from torchext.core.checks import require
+from torchext.core.compiler import disable_dynamo, inline_only, is_compiled
+from torchext.core.scopes import check_callable, check_choice
+from torchext.core.transformed import check_chunk_size
 from torchext.ensemble import (
     chunks,
     each_member,
@@ -35,9 +38,7 @@ from torchext.ensemble.per_member import spread, vector
 from torchext.ensemble.roster import ForEachMember, Roster
 from torchext.ensemble.running import call_member, run_member
 from torchext.ensemble.scaling import member_norms
-from torchext.transforms.modules import functional_call
-from torchext.transforms.rejoining.entry import call_converted
-from torchext.transforms.value.base import check_chunk_size
+from torchext.transforms.functional_call import functional_call
 from torchext.transforms.vmap import RANDOMNESS, Randomness, vmap
 
 _SHARED_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
@@ -50,7 +51,7 @@ class _WithMembersSignature:
     def __init__(self, method: Callable[..., Any]) -> None:
         self._method = method
 
-    @only_inlined
+    @inline_only
     def __get__(self, ensemble: Any, owner: type | None = None) -> Any:
         if ensemble is None:
             return self._method
@@ -97,7 +98,7 @@ class Ensemble(nn.Module):
         check_chunk_size("Ensemble", chunk_size)
         inputs.check_in_dims("Ensemble", in_dims)
         if type(share_frozen) is not bool:
-            raise _errors.TypeError(f"Ensemble: share_frozen must be a bool, not {share_frozen!r}")
+            raise errors.TypeError(f"Ensemble: share_frozen must be a bool, not {share_frozen!r}")
         members = likeness.checked(members)
         columns = state.columns(members)
         stacks = {name: state.stack(each, share_frozen) for name, each in columns.items()}
@@ -154,14 +155,14 @@ class Ensemble(nn.Module):
         """
         check_callable("Ensemble.map", func, "ensemble.map(Model.method)(x)")
         if isinstance(getattr(func, "__self__", None), nn.Module):
-            raise _errors.TypeError(
+            raise errors.TypeError(
                 "Ensemble.map: func is bound to one module. Pass the method of the class, as in "
                 f"ensemble.map({type(func.__self__).__name__}.{func.__name__})."  # type: ignore[attr-defined]
             )
         inputs.check_in_dims("Ensemble.map", in_dims)
         return lambda *args, **kwargs: self._run_eagerly(func, in_dims, args, kwargs)
 
-    @only_inlined
+    @inline_only
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not is_compiled() or self._attributes or self._has_scalars:
             return self._run_eagerly(call_member, self._in_dims, args, kwargs)
@@ -180,7 +181,7 @@ class Ensemble(nn.Module):
         mapped = vmap(functional_call, in_dims, 0, self._randomness, chunk_size=self._chunk_size)
         return mapped(self._stacked, tensors, args, kwargs)
 
-    @never_compiled
+    @disable_dynamo
     def _run_eagerly(
         self, func: Callable[..., Any], in_dims: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
@@ -259,8 +260,7 @@ class Ensemble(nn.Module):
             usage.select(chosen)
             for complete in completions:
                 complete()
-            for holder, key, value in slots:
-                holder[key] = value
+            swaps.assign(slots)
             self._size, self._has_selected = len(chosen), True
         return self
 
@@ -290,7 +290,7 @@ class Ensemble(nn.Module):
         names = {id(param): name for name, param in self.named_parameters()}
         params = list(settings.pop("params", self.parameters()))
         if not params or not all(id(p) in names for p in params):
-            raise _errors.ValueError(
+            raise errors.ValueError(
                 "Ensemble.optimizer: params must be one or more of ensemble.parameters(). For "
                 "groups with different settings, make an optimizer for each."
             )
@@ -312,7 +312,7 @@ class Ensemble(nn.Module):
         if not all(
             isinstance(x, Tensor) or (isinstance(x, int | float) and x >= 0) for x in limits
         ):
-            raise _errors.ValueError(
+            raise errors.ValueError(
                 "Ensemble.clip_grad_norm_: max_norm must be a number that is not negative, or a "
                 f"list of those, not {max_norm!r}"
             )
@@ -400,7 +400,7 @@ class Ensemble(nn.Module):
 
     def _check_exists(self, name: str, table: Container[str]) -> None:
         if name not in table:
-            raise _errors.ValueError(
+            raise errors.ValueError(
                 f"Ensemble: cannot add {name}, which the members do not have. Add it to each "
                 "member first, or to a module that holds the ensemble."
             )

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchext import _errors
-from torchext._compiler import never_compiled
-from torchext._native import C
+from torchext._torch import modules, patching
+from torchext.core import errors
+from torchext.core.compiler import disable_dynamo
+from torchext.core.native import C
 from torchext.ensemble import cohorts, scaling, state
 from torchext.ensemble.cohorts import MEMBERS
 from torchext.ensemble.per_member import TensorRates, spread
@@ -41,7 +42,7 @@ class EnsembleOptimizer(Optimizer):
     ) -> None:
         _check_class(cls)
         if settings.get("differentiable"):
-            raise _errors.ValueError(
+            raise errors.ValueError(
                 "Ensemble.optimizer: differentiable=True is not supported. Pass the ensemble's "
                 "parameters to torch's optimizer directly."
             )
@@ -82,7 +83,7 @@ class EnsembleOptimizer(Optimizer):
         # The members whose gradients have overflowed, during a `GradScaler`'s step.
         self.skipping: set[int] = set()
         self._roster.optimizers.add(self)
-        scaling.install(EnsembleOptimizer)
+        patching.install("ensemble optimizer")
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {name: vars(self)[name] for name in _MADE_FROM}
@@ -115,7 +116,7 @@ class EnsembleOptimizer(Optimizer):
 
     # ---- Stepping
 
-    @never_compiled
+    @disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
@@ -185,7 +186,7 @@ class EnsembleOptimizer(Optimizer):
             if self._rates and group.get("foreach") and not group.get("capturable"):
                 given["foreach"] = False
             own_group.update(given)
-            cohorts.step_quietly(own)
+            modules.step_without_global_hooks(own)  # Those run once, for this optimizer.
             # Some classes keep state in the group.
             changes = {k: x for k, x in own_group.items() if k not in given or x is not given[k]}
             group.update(changes)
@@ -258,12 +259,12 @@ class EnsembleOptimizer(Optimizer):
 def _check_class(cls: Any) -> None:
     if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
         given = f"an instance of {type(cls).__name__}" if isinstance(cls, Optimizer) else repr(cls)
-        raise _errors.TypeError(
+        raise errors.TypeError(
             f"Ensemble.optimizer: cls must be a class such as torch.optim.AdamW, not {given}"
         )
     closure = inspect.signature(cls.step).parameters.get("closure")
     if closure and closure.default is closure.empty:
-        raise _errors.ValueError(
+        raise errors.ValueError(
             f"Ensemble.optimizer: {cls.__name__} evaluates the loss as often as it likes, so "
             "members cannot step together. Train each ensemble[i] with its own."
         )

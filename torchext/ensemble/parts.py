@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._native import C
+from torchext import _torch
+from torchext._torch.modules import Slot
+from torchext.control.eager import per_example
+from torchext.core import containers
+from torchext.core.containers import Snapshot, refill
+from torchext.core.native import C
+from torchext.core.transformed import overlapping
 from torchext.ensemble import holders
-from torchext.transforms.rejoining import varying
-from torchext.transforms.rejoining.run import contents, refill
-from torchext.transforms.value.base import overlapping
-from torchext.transforms.value.swaps import Slot
 
 _ALWAYS_COPIED = 1 << 16
 
@@ -45,8 +47,7 @@ class Start:
     def __init__(self, inputs: list[Any], objects: list[Any], weights: Iterable[Tensor]) -> None:
         """`inputs` are those that all members get, and `objects` their shared attributes."""
         of_inputs, of_objects = list(holders.walk([inputs])), list(holders.walk([objects]))
-        found = {id(x): x for x in of_inputs + of_objects if not isinstance(x, tuple)}
-        self._holders = [(x, contents(x)) for x in found.values()]
+        self._holders = Snapshot(of_inputs + of_objects)
         self._of_attributes = set(map(id, of_objects))
         tensors = {id(x): x for x in _tensors_in(of_inputs)}
         # Copies of those that share memory would not.
@@ -71,15 +72,14 @@ class Start:
                 "Ensemble: the members run in parts, and each would repeat a write to a tensor "
                 "that they share. Keep it in a buffer, or write to a clone()."
             )
-        for holder, before in self._holders:
-            if not holders.is_same(holder, before):
-                if type(holder) is list and holders.is_same(holder[: len(before)], before):
-                    self._appended.setdefault(id(holder), []).extend(holder[len(before) :])
-                refill(holder, before)
+        for holder, before in self._holders.changed():
+            if type(holder) is list and containers.is_same(holder[: len(before)], before):
+                self._appended.setdefault(id(holder), []).extend(holder[len(before) :])
+            refill(holder, before)
         copies = {
             key: copy.clone()
             for key, (x, version, copy) in self._inputs.items()
-            if version is None or x._version != version or _may_be_written_unseen(x, copy)
+            if version is None or _torch.version_of(x) != version or _may_be_written_unseen(x, copy)
         }
         self._copied = {id(copy): (self._inputs[key][0], copy) for key, copy in copies.items()}
         _substitute(holders.walk([given := [args, kwargs]]), copies)
@@ -88,10 +88,12 @@ class Start:
     def changed_attributes(self) -> Iterator[Slot]:
         """The entries of `objects` that are no longer what they were, with what they were."""
         for holder, before in self._holders:
-            if id(holder) in self._of_attributes and not holders.is_same(holder, before):
+            if id(holder) in self._of_attributes and not containers.is_same(holder, before):
                 # What is appended to a list is a log.
                 for key, _ in list(holders.entries(holder if isinstance(holder, dict) else before)):
-                    if holders.held(holder, key) is not (old := holders.held(before, key)):
+                    if containers.value_at(holder, key) is not (
+                        old := containers.value_at(before, key)
+                    ):
                         yield holder, key, old
 
     def finish(self) -> None:
@@ -136,7 +138,7 @@ def _substitute(found: Iterable[Any], replacements: dict[int, Tensor]) -> None:
         if not isinstance(value, tuple):
             return replacements.get(id(value), value)
         items = list(map(replaced, value))
-        return value if holders.is_same(items, value) else varying.like(value, items)
+        return value if containers.is_same(items, value) else per_example.like(value, items)
 
     for holder in list(found) if replacements else ():
         for key, value in holders.entries(holder):
@@ -145,4 +147,4 @@ def _substitute(found: Iterable[Any], replacements: dict[int, Tensor]) -> None:
 
 
 def _version(tensor: Tensor) -> int | None:
-    return None if C.innermost(tensor).is_inference() else tensor._version
+    return None if C.innermost(tensor).is_inference() else _torch.version_of(tensor)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext import _errors
+from torchext import _torch
+from torchext.core import errors
 from torchext.ensemble import state
 
 _WITH_ALPHA = {Tensor.add: Tensor.addcmul, Tensor.add_: Tensor.addcmul_}
@@ -24,7 +25,7 @@ def spread(caller: str, name: str, value: Any, size: int, keep_tensors: bool = F
     if not isinstance(value := plain(value), list):
         return [value] * size
     if len(value) != size:
-        raise _errors.ValueError(
+        raise errors.ValueError(
             f"{caller}: {name} has {len(value)} values, but there are {size} members. Give a list "
             "with a value for each, or one value for all."
         )
@@ -42,7 +43,7 @@ def vector(values: Sequence[float | Tensor], device: torch.device) -> Tensor:
         return torch.stack(values).to(dtype)  # type: ignore[arg-type]
     result = torch.zeros(len(values), dtype=dtype, device=device)
     entries = result.unbind()
-    torch._foreach_add_(entries, [0.0 if isinstance(x, Tensor) else float(x) for x in values])
+    _torch.foreach_add_(entries, [0.0 if isinstance(x, Tensor) else float(x) for x in values])
     for entry, value in zip(entries, values):
         if isinstance(value, Tensor):
             entry.add_(value)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from torchext.ensemble.call import Call
-from torchext.transforms.value import swaps
 from torchext.transforms.vmap import Randomness, vmap
 
 
@@ -28,13 +27,11 @@ def run_member(
     args: Any,
     kwargs: Any,
 ) -> Any:
-    args, kwargs, outer = call.begin(state, args, kwargs)
-    try:
+    args, kwargs, swap = call.begin(state, args, kwargs)
+    with swap:
         if call.part.level:
             output = func(call.module, *args, **kwargs)
         else:
             output = _in_a_level(lambda _: func(call.module, *args, **kwargs), randomness)
-    finally:
-        swaps.end(outer)
     # Converted code would call `end` once for each value of a number in the output.
     return call.end(lambda: output)

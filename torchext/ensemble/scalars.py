@@ -1,13 +1,13 @@
 """Python numbers in which the members differ, such as a dropout rate or a running average.
 
 The stacked module holds a `Scalars` in the number's place, which may be in a container or an
-object such as a config. A run gets a `Varying` there, so the number stays a Python number.
+object such as a config. A run gets a `PerExampleScalar` there, so the number stays a Python number.
 """
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from torchext.transforms.rejoining.varying import identity
+from torchext.control.eager.per_example import identity
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
-from torchext import _errors
-from torchext.transforms.value.base import describe
-from torchext.transforms.value.swaps import Slot
+from torchext._torch.modules import Slot
+from torchext.core import errors
+from torchext.core.transformed import describe
 
 # The lists in which torch's schedulers keep an entry for each group.
 _PER_GROUP = (
@@ -25,12 +25,12 @@ def selected(
     """The assignments that make them fit the new groups."""
     for i, scheduler in enumerate(schedulers):
         if not isinstance(scheduler, lr_scheduler.LRScheduler):
-            raise _errors.TypeError(
+            raise errors.TypeError(
                 f"Ensemble.select_: schedulers[{i}] must be one of torch's LRScheduler classes, "
                 f"but is {describe(scheduler)}. The ensemble finds its optimizers itself."
             )
         if scheduler.optimizer not in optimizers:
-            raise _errors.ValueError(
+            raise errors.ValueError(
                 f"Ensemble.select_: the optimizer of schedulers[{i}] is stale, or is not this "
                 "ensemble's. Make it with ensemble.optimizer."
             )
@@ -38,7 +38,7 @@ def selected(
     if _others(optimizers, given):
         gc.collect()
         for name in _others(optimizers, given):
-            raise _errors.ValueError(
+            raise errors.ValueError(
                 f"Ensemble.select_: an optimizer has a {name}, which would go on with the old "
                 "members' rates. Pass every scheduler: select_(indices, *schedulers)."
             )
@@ -67,7 +67,7 @@ def _lists_of(scheduler: Any, indices: Sequence[int]) -> Iterator[Slot]:
         if not isinstance(value, list) or len(value) != size or name in _OTHERS:
             continue
         if name not in _PER_GROUP and any(x is not value[0] and x != value[0] for x in value):
-            raise _errors.ValueError(
+            raise errors.ValueError(
                 f"Ensemble.select_: cannot tell whether {type(scheduler).__name__}.{name} has an "
                 "entry for each member. If so, reorder it yourself; either way, make it a tuple."
             )

@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchext._torch.modules import FIELDS, RNN_CACHES, RNN_WEIGHTS, buffers, parameters
+from torchext.core import trees
 from torchext.ensemble import holders
 from torchext.ensemble.roster import ForEachMember
 from torchext.ensemble.scalars import Scalars
-from torchext.transforms.value import trees
 
-# torch's RNNs rebuild these from their parameters whenever those have changed.
-_RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
 MUTABLE = (list, dict, deque)
 _STATELESS = (
     *(Tensor, NoneType, Number, str, bytes, frozenset, Enum, torch.dtype, torch.device),
@@ -30,7 +29,7 @@ def joined(prefix: str, key: str) -> str:
 
 
 def is_cache(module: nn.Module, key: str) -> bool:
-    return key in _RNN_CACHES and isinstance(module, nn.RNNBase)
+    return key in RNN_CACHES and isinstance(module, nn.RNNBase)
 
 
 def attributes(module: nn.Module) -> dict[str, Any]:
@@ -38,9 +37,7 @@ def attributes(module: nn.Module) -> dict[str, Any]:
     return {
         key: value
         for key, value in vars(module).items()
-        if key not in holders.MODULE_FIELDS
-        and not is_cache(module, key)
-        and type(value) is not ForEachMember
+        if key not in FIELDS and not is_cache(module, key) and type(value) is not ForEachMember
     }
 
 
@@ -236,10 +233,10 @@ def replace_tensors(module: nn.Module, replacements: dict[int, Tensor]) -> None:
         return replacements.get(id(tensor), tensor)
 
     for each in module.modules():
-        tables: Any = each._parameters, each._buffers
+        tables: Any = parameters(each), buffers(each)
         for table, held in (*zip(tables, tables), (vars(each), attributes(each))):
             for key, value in held.items():
                 if any(id(x) in replacements for x in trees.tensors_in(value)):
                     table[key] = trees.map_tensors(replaced, value)
         if isinstance(each, nn.RNNBase):
-            each._flat_weights = [x if x is None else replaced(x) for x in each._flat_weights]
+            vars(each)[RNN_WEIGHTS] = trees.map_tensors(replaced, vars(each)[RNN_WEIGHTS])

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._native import C
+from torchext import _torch
+from torchext.control.eager.autograd import examples_reaching
+from torchext.core import trees
+from torchext.core.native import C
 from torchext.ensemble.parts import Part
-from torchext.transforms.rejoining.gradients import examples_reaching
-from torchext.transforms.value import trees
 
 # By a parameter's name: it, and the members for which one output depends on it.
 Reach = dict[str, tuple[Tensor, set[int]]]
@@ -24,23 +25,22 @@ class Usage:
     def __init__(self) -> None:
         # By name: the last backward pass, and the members that `.grad` is for. No entry means all.
         self._users: dict[str, tuple[int, set[int]]] = {}
-        self._has_parted = False
+        self._has_diverged = False
 
     @property
     def is_tracking(self) -> bool:
-        return self._has_parted or bool(self._users)
+        return self._has_diverged or bool(self._users)
 
     def watch(self, output: Tensor, reach: Reach) -> None:
-        self._has_parted |= any(0 < len(users) < len(param) for param, users in reach.values())
+        self._has_diverged |= any(0 < len(users) < len(param) for param, users in reach.values())
         # A write to a view replaces its node, and keeps that of its base.
-        output = C.innermost(output)
-        base = output if output._base is None else output._base
+        base = _torch.base_of(C.innermost(output))
         if base.grad_fn:
             base.grad_fn.register_prehook(partial(self._note, reach))
 
     def _note(self, reach: Reach, _: Any) -> None:
         """It runs before this pass adds to any parameter's `.grad`."""
-        this_pass = torch._C._current_graph_task_id()
+        this_pass = _torch.current_graph_task_id()
         for name, (param, members) in reach.items():
             last_pass, users = self._users.get(name, (None, set(range(len(param)))))
             if last_pass != this_pass and param.grad is None:
@@ -74,9 +74,9 @@ class Reaches:
         self._runs: list[tuple[Part, list[list[set[int]]]]] = []
 
     def note(self, part: Part, result: Any, own: dict[str, Tensor], inputs: Any) -> None:
-        has_parted = not part.is_whole or (part.level and part.level.narrowed)
+        has_diverged = not part.is_whole or (part.level and part.level.narrowed)
         is_recorded = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        if (has_parted or self._usage.is_tracking) and is_recorded and self._params:
+        if (has_diverged or self._usage.is_tracking) and is_recorded and self._params:
             # The walk stops at the others too, which may have a long history.
             ends = [own[name] for name in self._params]
             others = [x for name, x in own.items() if name not in self._params]

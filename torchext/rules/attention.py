@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import DispatchKey, Tensor
 
-from torchext import _operators
-from torchext._native import C
+from torchext import _torch
+from torchext.core import operators
+from torchext.core.native import C
 from torchext.rules.registry import decomposition, differentiable_form, rule
 from torchext.rules.support import Call, Shared, aten, composite_kernel, fold, pad_rank, unfold
 from torchext.transforms.reverse import vjp
@@ -63,7 +64,7 @@ def _keep_log_sum_exp(name: str) -> None:
         """The backward needs it, and torch asks for it only if the innermost level will run one."""
         if arguments[4] or not C.derivatives_of(arguments[:3])[0]:
             return NotImplemented
-        return _operators.call(op, (*arguments[:4], True, *arguments[5:]))
+        return operators.call(op, (*arguments[:4], True, *arguments[5:]))
 
 
 _keep_log_sum_exp("_scaled_dot_product_efficient_attention")
@@ -81,7 +82,7 @@ _MASKS = {"attn_mask", "attn_bias"}
     _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
 """)
 def fused(call: Call, *arguments: Any) -> Any:
-    names = [argument.name for argument in call.op._schema.arguments]
+    names = [argument.name for argument in _torch.schema_of(call.op).arguments]
     given = dict(zip(names, arguments))
     others = [i for i, name in enumerate(names) if name not in _PER_SEQUENCE | _MASKS]
     if given["dropout_p"] or given.get("return_debug_mask") or any(map(call.is_batched, others)):
@@ -98,7 +99,7 @@ def fused(call: Call, *arguments: Any) -> Any:
             args[i] = _folded_mask(pad_rank(call.batched(i), 4), sequences)
     results = call.run(args)
     # After the output and its log-sum-exp come only lengths and generator states.
-    count = len(results) if call.op._opname.endswith("backward") else 2
+    count = len(results) if _torch.base_name_of(call.op).endswith("backward") else 2
     return [
         Shared(x) if i >= count or x is None or x.dim() < 3 else unfold(x, call.size)
         for i, x in enumerate(results)
@@ -120,8 +121,8 @@ def _folded_mask(mask: Tensor, sequences: int) -> Tensor:
 
 
 def _backward_form(name: str) -> None:
-    names = [argument.name for argument in getattr(aten, name).default._schema.arguments]
-    count = len(getattr(aten, name).default._schema.returns)
+    names = [argument.name for argument in _torch.schema_of(getattr(aten, name).default).arguments]
+    count = len(_torch.schema_of(getattr(aten, name).default).returns)
 
     @differentiable_form(name, replaces="all")
     def backward(*arguments: Any) -> Any:

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import DispatchKey, Tensor
-from torch._ops import OpOverload
 
-from torchext import _operators
+from torchext import _torch
+from torchext._torch import OpOverload
+from torchext.core import operators
 from torchext.rules.registry import Function, differentiable_form
 
 # These kernels call a matrix product through the dispatcher, so autocast does reach into them.
@@ -29,7 +30,7 @@ _SWITCHES = functools.reduce(
 
 def uncast(function: Function) -> Function:
     def run(*arguments: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(_SWITCHES):
+        with _torch.ExcludeKeys(_SWITCHES):
             return function(*arguments)
 
     return run
@@ -44,7 +45,7 @@ def like_kernel_of(op: OpOverload, function: Function) -> Function:
 
 
 def _differentiate_uncast(name: str) -> None:
-    op = _operators.by_name(name)
+    op = operators.by_name(name)
 
     @differentiable_form(name, replaces=_CAST_WITHIN[name])
     def form(first: Tensor, *rest: Any) -> Any:
@@ -52,8 +53,8 @@ def _differentiate_uncast(name: str) -> None:
         if device not in _DEVICES or not torch.is_autocast_enabled(device):
             return NotImplemented
         constants = [x.detach() if isinstance(x, Tensor) else x for x in (first, *rest)]
-        value = _operators.call(op, constants)
-        precise = uncast(_operators.call)(op, (first, *rest))
+        value = operators.call(op, constants)
+        precise = uncast(operators.call)(op, (first, *rest))
         return value + (precise - precise.detach()).to(value.dtype)
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchext._compiler import require
+from torchext.core.checks import require
 from torchext.rules.registry import decomposition, differentiable_form, rule
 from torchext.rules.support import Call, aten
 from torchext.transforms.reverse import vjp

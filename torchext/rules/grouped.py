@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchext.rules import grouped_mm
 from torchext.rules.registry import rule
 from torchext.rules.support import Call, fold, unfold
-from torchext.transforms.factors import grouped
 
 # The CUDA kernel refuses more.
 _MOST_GROUPS = 1023
@@ -42,11 +42,13 @@ def grouped_products(call: Call, a: Tensor, b: Tensor, ends: Tensor | None, *res
     if stacked and not a.is_cpu and call.size * count > _MOST_GROUPS:
         return NotImplemented
     rows = call.batched(1).mT if ranks == (3, 2) else call.batched(0)
-    groups = grouped.groups_of(call.batched(2), rows.shape[1 if 3 in ranks else 2])
-    groups = grouped.apart(groups, count) if stacked else groups.flatten()
+    groups = grouped_mm.groups_of(call.batched(2), rows.shape[1 if 3 in ranks else 2])
+    groups = grouped_mm.apart(groups, count) if stacked else groups.flatten()
     if ranks == (2, 2):
-        products = grouped.products(fold(rows.mT), fold(call.batched(1)), groups, call.size * count)
+        products = grouped_mm.products(
+            fold(rows.mT), fold(call.batched(1)), groups, call.size * count
+        )
         return unfold(products, call.size)
     weights = a.mT if ranks == (3, 2) else b
-    result = grouped.routed(fold(rows), fold(weights) if stacked else weights, groups)
+    result = grouped_mm.routed(fold(rows), fold(weights) if stacked else weights, groups)
     return unfold(result, call.size).mT if ranks == (3, 2) else unfold(result, call.size)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import DispatchKey, Tensor
 
-from torchext._native import C
+from torchext.core.native import C
 from torchext.rules.registry import Function, decomposition, rule
 from torchext.rules.support import (
     Call,

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._native import C
+from torchext import _torch
+from torchext.core.native import C
 from torchext.rules.support import aten
 from torchext.transforms.autograd.recording import is_differentiated, is_first_derivative
 from torchext.transforms.reverse import vjp
@@ -55,7 +56,7 @@ class Recurrence(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_hidden: Tensor, dc: Tensor) -> Any:
         # The forward pass was not cast.
-        with torch._C._DisableAutocast():
+        with _torch.DisableAutocast():
             return Recurrence._backward(ctx, grad_hidden, dc)
 
     @staticmethod

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from torchext import _call_site
+from torchext import _torch
+from torchext._torch import is_in_torch_dispatch_mode
+from torchext.core import call_site
 from torchext.rules.registry import decomposition, rule
 from torchext.rules.support import Call
 from torchext.transforms.batching import loops
@@ -25,7 +26,7 @@ def fused_step(call: Call, *arguments: Any) -> None:
     It walks their memory and ignores strides, and a batch may be laid out otherwise than its
     examples would be. So it gets contiguous tensors.
     """
-    names = [argument.name for argument in call.op._schema.arguments]
+    names = [argument.name for argument in _torch.schema_of(call.op).arguments]
     state = [
         i for i, x in enumerate(arguments) if isinstance(x, list) and names[i] != "state_steps"
     ]
@@ -58,7 +59,7 @@ def _step_each(call: Call, arguments: list[Any], in_dims: list[Any]) -> None:
         return value if dims is None else value[i]
 
     cause = f"{call.op.name()} with a rate, a scale or a count of steps for each example"
-    event = loops.Event("loop", cause, _call_site.find(), "Pass fused=False")
+    event = loops.Event("loop", cause, call_site.find(), "Pass fused=False")
     loops.announce(event)
     for i in range(call.size):
         call.run([part(value, dims, i) for value, dims in zip(arguments, in_dims)])

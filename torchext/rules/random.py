@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._compiler import require
+from torchext.core.checks import require
 from torchext.rules.registry import decomposition, rule
 from torchext.rules.support import Call
 

@@ -5,39 +5,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import DispatchKey
-from torch._ops import OpOverload
 
-from torchext import _errors, _operators
-from torchext._native import C
-from torchext.rules import (  # noqa: F401 (importing a family registers it)
-    attention,
-    cuda,
-    deferring,
-    derivatives,
-    embedding,
-    grouped,
-    linalg,
-    losses,
-    normalization,
-    optimizers,
-    random,
-    recurrent,
-    searching,
-    selection,
-    signal,
-    sparse,
-    spatial,
-    strided,
-    variants,
-)
+from torchext import _torch
+from torchext._torch import OpOverload, library
+from torchext.core import errors, operators, trees
+from torchext.core.native import C
+from torchext.core.transformed import describe
 from torchext.rules import registry as tables
+from torchext.rules import variants
 from torchext.rules.casting import like_kernel_of, uncast
-from torchext.rules.library import library_rule
 from torchext.rules.registry import Function
 from torchext.rules.support import Call, Shared, composite_kernel
 from torchext.transforms.batching.user_rules import VmapInfo, move_to_front
-from torchext.transforms.value import trees
-from torchext.transforms.value.base import describe
 
 # The results and the positions of the shared ones, or None to ask for the loop.
 Answer = tuple[Any, list[int]] | None
@@ -55,7 +34,7 @@ class Recipes(NamedTuple):
 
 def find_recipes(name: str) -> Recipes:
     try:
-        op = _operators.by_name(name)
+        op = operators.by_name(name)
     except AttributeError:
         return Recipes()
     replaces, form = tables.differentiable_forms.get(name, ("none", None))
@@ -81,11 +60,11 @@ def find_recipes(name: str) -> Recipes:
         return recipes._replace(decomposition=kernel)
     if op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
         return recipes
-    return recipes._replace(default_rule=_user_rule(op, lambda: library_rule(op)))
+    return recipes._replace(default_rule=_user_rule(op, lambda: library.batching_rule(op)))
 
 
 def _own_rule(op: OpOverload, rule: Function) -> Function:
-    single = len(op._schema.returns) == 1
+    single = len(_torch.schema_of(op).returns) == 1
 
     def run(size: int, randomness: Any, dims: tuple[Any, ...], args: tuple[Any, ...]) -> Answer:
         answer = rule(Call(op, size, dims, args), *args)
@@ -100,14 +79,14 @@ def _own_rule(op: OpOverload, rule: Function) -> Function:
 
 
 def _user_rule(op: OpOverload, find: Callable[[], Function | None]) -> Function:
-    count = len(op._schema.returns)
+    count = len(_torch.schema_of(op).returns)
     who = f"vmap: the batching rule of {op.name()}"
 
     def run(size: int, randomness: Any, dims: tuple[Any, ...], values: tuple[Any, ...]) -> Answer:
         rule = find()
         if rule is None:
             return None
-        args, kwargs = _operators.split_keywords(op, values)
+        args, kwargs = operators.split_keywords(op, values)
         if 0 in trees.flatten(dims[len(args) :])[0]:
             return None  # The contract has no `in_dims` for keyword-only arguments.
         answer = rule(VmapInfo(size, randomness.name), dims[: len(args)], *args, **kwargs)
@@ -120,10 +99,12 @@ def _user_rule(op: OpOverload, find: Callable[[], Function | None]) -> Function:
         ]
         results = trees.unflatten(structure, leaves)
         if count > 1 and (not isinstance(results, tuple | list) or len(results) != count):
-            raise _errors.ValueError(f"{who} must return {count} outputs")
-        for result, declared in zip([results] if count == 1 else results, op._schema.returns):
+            raise errors.ValueError(f"{who} must return {count} outputs")
+        for result, declared in zip(
+            [results] if count == 1 else results, _torch.schema_of(op).returns
+        ):
             if str(declared.type) == "Tensor" and not isinstance(result, torch.Tensor):
-                raise _errors.TypeError(
+                raise errors.TypeError(
                     f"{who} must return a tensor, but its output is {describe(result)}"
                 )
         return results, []

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchext import _torch
 from torchext.rules import lstm
 from torchext.rules.registry import decomposition, differentiable_form
 
@@ -136,5 +137,5 @@ def pack_padded(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, 
     x = x.transpose(0, 1) if batch_first else x
     steps, sequences = x.shape[:2]
     positions = torch.arange(steps * sequences).view(steps, sequences)
-    rows, sizes = torch._pack_padded_sequence(positions, torch.tensor(lengths.tolist()), False)
+    rows, sizes = _torch.pack_padded_sequence(positions, torch.tensor(lengths.tolist()), False)
     return x.flatten(0, 1)[rows], sizes

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchext import _errors, _operators
-from torchext._native import C
+from torchext import _torch
+from torchext.core import errors, operators
+from torchext.core.native import C
 
 Function = Callable[..., Any]
 
@@ -25,16 +26,16 @@ def register_vmap(op: Any, rule: Function | None = None, /) -> Any:
     argument that has none), and returns `(outputs, out_dims)`. `info` has `batch_size` and
     `randomness`. The rule replaces any that the operator had.
     """
-    overloads = _operators.overloads_of("register_vmap", op)
+    overloads = operators.overloads_of("register_vmap", op)
     # A name with no overload means the default one, as it does to torch.library.
-    chosen = [each for each in overloads if each._overloadname == "default"] or overloads
+    chosen = [each for each in overloads if _torch.overload_name_of(each) == "default"] or overloads
     if len(chosen) != 1:
         names = ", ".join(each.name() for each in overloads)
-        raise _errors.ValueError(f"register_vmap: op has several overloads. Name one of: {names}")
+        raise errors.ValueError(f"register_vmap: op has several overloads. Name one of: {names}")
 
     def register(rule: Function) -> Function:
         if not callable(rule):
-            raise _errors.TypeError(f"register_vmap: rule must be callable, not {rule!r}")
+            raise errors.TypeError(f"register_vmap: rule must be callable, not {rule!r}")
         user_rules[chosen[0].name()] = rule
         C.forget_operator(chosen[0].name())
         return rule

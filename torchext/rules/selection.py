@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import DispatchKey, Tensor
 
-from torchext._compiler import require
+from torchext.core.checks import require
 from torchext.rules.registry import decomposition, differentiable_form
 from torchext.rules.support import aten, composite_kernel
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext import _operators
-from torchext._native import C
+from torchext import _torch
+from torchext.core import operators
+from torchext.core.native import C
 from torchext.rules.embedding import first_largest
 from torchext.rules.registry import differentiable_form, sparse_rule
 from torchext.rules.support import Call, aten, pad_rank
@@ -42,7 +43,7 @@ def _is_dense(call: Call, i: int, rank: int) -> bool:
 def _product(call: Call, first: int, multiply: Callable[[Tensor, Tensor], Tensor]) -> Any:
     """Of arguments `first` and `first + 1`. The batch joins the dense one's rows or columns."""
     left, right = call.args[first : first + 2]
-    rank = 1 if call.op._opname.endswith("mv") else 2
+    rank = 1 if _torch.base_name_of(call.op).endswith("mv") else 2
     if _is_shared_matrix(call, first) and _is_dense(call, first + 1, rank):
         # N,K x B,K,M -> N,K x K,(B*M)
         columns = call.batched(first + 1).movedim(0, 1)
@@ -132,7 +133,7 @@ def from_entries(*arguments: Any) -> Any:
 
     def make(values: Tensor) -> Tensor:
         op = aten._sparse_coo_tensor_with_dims_and_tensors.default
-        return _operators.call(op, (*arguments[:4], values, *arguments[5:]))
+        return operators.call(op, (*arguments[:4], values, *arguments[5:]))
 
     return _FromEntries.apply(make, indices, values)
 

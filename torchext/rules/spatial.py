@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torchext import _torch
 from torchext.rules.registry import rule
 from torchext.rules.support import Call, fold, map_results, unfold
 
@@ -11,7 +12,7 @@ from torchext.rules.support import Call, fold, map_results, unfold
 @rule("fractional_max_pool2d fractional_max_pool3d")
 def fractional_max_pool(call: Call, _: Any, kernel_size: Any, output_size: Any, __: Any) -> Any:
     # The random samples have a batch dimension even if no image has.
-    spatial = 2 if call.op._opname.endswith("2d") else 3
+    spatial = 2 if _torch.base_name_of(call.op).endswith("2d") else 3
     call.check_rank(0, spatial + 1, spatial + 2)
     images, samples = call.batched(0), call.batched(3)
     if call.rank(0) == spatial + 1:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._native import C
+from torchext import _torch
+from torchext.core.native import C
 from torchext.rules.registry import differentiable_form
 from torchext.rules.support import aten
 
@@ -46,7 +47,7 @@ def _register(name: str) -> None:
         window = sizes, strides, x.storage_offset() if offset is None else offset
         if 0 in sizes or _holds(x, *window):
             return NotImplemented
-        base = x if x._base is None else x._base
+        base = _torch.base_of(x)
         alike = (base.dtype, base.is_conj(), base.is_neg()) == (x.dtype, x.is_conj(), x.is_neg())
         derivatives = C.derivatives_of([x])
         # A tangent is laid out as its base is, and what lies beyond that is no tangent at all.

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchext import _operators
+from torchext import _torch
+from torchext.core import operators
 
 aten = torch.ops.aten
 
@@ -25,7 +26,7 @@ class Call:
     A rule returns the results, batched likewise or marked `Shared`, or `NotImplemented` to loop.
     """
 
-    op: torch._ops.OpOverload
+    op: _torch.OpOverload
     size: int
     dims: tuple[Any, ...]
     args: tuple[Any, ...]
@@ -50,13 +51,13 @@ class Call:
     def check_rank(self, i: int, low: int, high: float = float("inf")) -> None:
         """Refuses what a single call would refuse, but the batch dimension would let pass."""
         if not low <= self.rank(i) <= high:
-            name = self.op._schema.arguments[i].name
+            name = _torch.schema_of(self.op).arguments[i].name
             raise RuntimeError(
-                f"{self.op._schema.name}: `{name}` cannot have {self.rank(i)} dimensions"
+                f"{_torch.schema_of(self.op).name}: `{name}` cannot have {self.rank(i)} dimensions"
             )
 
     def run(self, args: Any) -> Any:
-        return _operators.call(self.op, args)
+        return operators.call(self.op, args)
 
 
 def pad_rank(value: Tensor, rank: int) -> Tensor:
@@ -86,11 +87,11 @@ def map_results(function: Callable[[Tensor], Any], results: Any) -> Any:
     return tuple(function(x) if isinstance(x, Tensor) else x for x in results)
 
 
-def composite_kernel(op: torch._ops.OpOverload, key: torch.DispatchKey) -> Callable[..., Any]:
+def composite_kernel(op: _torch.OpOverload, key: torch.DispatchKey) -> Callable[..., Any]:
     """torch's own kernel for `op`, for one that is written in terms of other operators."""
 
     def run(*arguments: Any) -> Any:
-        args, kwargs = _operators.split_keywords(op, arguments)
-        return op._op_dk(key, *args, **kwargs)
+        args, kwargs = operators.split_keywords(op, arguments)
+        return _torch.call_kernel(op, key, *args, **kwargs)
 
     return run

@@ -4,34 +4,34 @@ from typing import Any
 
 import torch
 from torch import DispatchKey, Tensor
-from torch._ops import OpOverload
 
-from torchext import _operators
-from torchext._native import C
+from torchext import _torch
+from torchext._torch import OpOverload
+from torchext.core import operators, trees
+from torchext.core.native import C
 from torchext.rules.registry import Function
 from torchext.rules.support import aten, composite_kernel
-from torchext.transforms.value import trees
 
 
 def derive(op: OpOverload) -> Function | None:
-    name = op._opname
+    name = _torch.base_name_of(op)
     has = op.has_kernel_for_dispatch_key
     if has(DispatchKey.CompositeImplicitAutograd):
         # With a kernel of the backend's own, it is not taken apart before it gets here.
         native = has(DispatchKey.CPU) or has(DispatchKey.CUDA)
-        writes = op._schema.is_mutable
+        writes = _torch.schema_of(op).is_mutable
         if native and not writes and torch.Tag.pointwise not in op.tags:
             return composite_kernel(op, DispatchKey.CompositeImplicitAutograd)
         if not native:
             return None
-    if any(argument.is_out for argument in op._schema.arguments):
+    if any(argument.is_out for argument in _torch.schema_of(op).arguments):
         twin = _twin(op, name)
         return twin and _out_variant(op, twin)
     if name.startswith("_foreach_") and has(DispatchKey.CompositeExplicitAutograd):
         return composite_kernel(op, DispatchKey.CompositeExplicitAutograd)
     if name.endswith("_") and torch.Tag.inplace_view not in op.tags:
         twin = _twin(op, name[:-1])
-        if twin and [str(result.type) for result in twin._schema.returns] != ["Tensor"]:
+        if twin and [str(result.type) for result in _torch.schema_of(twin).returns] != ["Tensor"]:
             return None  # It writes to a list, or to more than `self`.
         direct = twin and (torch.Tag.pointwise in twin.tags or torch.Tag.pointwise in op.tags)
         random = torch.Tag.nondeterministic_seeded in op.tags
@@ -43,25 +43,31 @@ def derive(op: OpOverload) -> Function | None:
 
 
 def _inputs(op: OpOverload) -> list[tuple[str, str]]:
-    return [(a.name, str(a.type)) for a in op._schema.arguments if not a.is_out]
+    return [(a.name, str(a.type)) for a in _torch.schema_of(op).arguments if not a.is_out]
 
 
 def _twin(op: OpOverload, name: str) -> OpOverload | None:
     """The overload of `name` that takes the same inputs and writes to no result."""
     if not hasattr(aten, name):
         return None
-    for other in _operators.overloads_of("vmap", getattr(aten, name)):
+    for other in operators.overloads_of("vmap", getattr(aten, name)):
         returns_argument = any(
-            r.alias_info and r.alias_info.is_write for r in other._schema.returns
+            r.alias_info and r.alias_info.is_write for r in _torch.schema_of(other).returns
         )
-        if other._schema.returns and not returns_argument and _inputs(other) == _inputs(op):
+        if (
+            _torch.schema_of(other).returns
+            and not returns_argument
+            and _inputs(other) == _inputs(op)
+        ):
             return other
     return None
 
 
 def _out_variant(op: OpOverload, twin: OpOverload) -> Function:
-    count = len(twin._schema.arguments)
-    dtype = next((i for i, a in enumerate(twin._schema.arguments) if a.name == "dtype"), None)
+    count = len(_torch.schema_of(twin).arguments)
+    dtype = next(
+        (i for i, a in enumerate(_torch.schema_of(twin).arguments) if a.name == "dtype"), None
+    )
 
     def run(*arguments: Any) -> Any:
         inputs, outs = list(arguments[:count]), trees.flatten(arguments[count:])[0]
@@ -72,9 +78,9 @@ def _out_variant(op: OpOverload, twin: OpOverload) -> Function:
             and inputs[0].dtype.is_complex == outs[0].dtype.is_complex
         ):
             inputs[dtype] = outs[0].dtype  # A reduction accumulates in the dtype of its `out`.
-        for out, result in zip(outs, trees.flatten(_operators.call(twin, inputs))[0]):
+        for out, result in zip(outs, trees.flatten(operators.call(twin, inputs))[0]):
             _write(op, out if out.shape == result.shape else out.resize_(result.shape), result)
-        return arguments[count] if len(op._schema.returns) == 1 else arguments[count:]
+        return arguments[count] if len(_torch.schema_of(op).returns) == 1 else arguments[count:]
 
     return run
 
@@ -83,11 +89,11 @@ def _in_place_variant(twin: OpOverload) -> Function:
     def run(self: Tensor, *arguments: Any) -> Tensor:
         # The backward may need the old value, which the write is about to destroy.
         source = self.clone() if C.derivatives_of([self, *trees.tensors_in(arguments)])[0] else self
-        result = _operators.call(twin, (source, *arguments))
+        result = operators.call(twin, (source, *arguments))
         if result.shape != self.shape:
             raise RuntimeError(
-                f"{twin._schema.name}_: a tensor of shape {list(self.shape)} cannot hold a result "
-                f"of shape {list(result.shape)}"
+                f"{_torch.schema_of(twin).name}_: a tensor of shape {list(self.shape)} cannot hold "
+                f"a result of shape {list(result.shape)}"
             )
         return _write(twin, self, result)
 
@@ -96,7 +102,7 @@ def _in_place_variant(twin: OpOverload) -> Function:
 
 def _copy_variant(twin: OpOverload) -> Function:
     def run(*arguments: Any) -> Any:
-        views = _operators.call(twin, arguments)
+        views = operators.call(twin, arguments)
         return trees.map_tensors(lambda x: x.clone(memory_format=torch.contiguous_format), views)
 
     return run
@@ -105,6 +111,7 @@ def _copy_variant(twin: OpOverload) -> Function:
 def _write(op: OpOverload, target: Tensor, result: Tensor) -> Tensor:
     if not torch.can_cast(result.dtype, target.dtype):
         raise RuntimeError(
-            f"{op._schema.name}: a result of {result.dtype} cannot be written to {target.dtype}"
+            f"{_torch.schema_of(op).name}: a result of {result.dtype} cannot be written to "
+            f"{target.dtype}"
         )
     return target.copy_(result)

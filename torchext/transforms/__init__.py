@@ -1,4 +1,1 @@
-"""The function transforms, one module each. Their public names are in `torchext`.
-
-They are built on `value/`, `batching/` and `autograd/`, and `hooks/` is built on them.
-"""
+"""The function transforms, one module each, built on `batching/` and `autograd/`."""

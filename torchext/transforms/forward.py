@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torchext import _errors
-from torchext._compiler import transform
-from torchext._native import C
-from torchext._scopes import check_callable
+from torchext import _torch
+from torchext.core import errors, trees
+from torchext.core.compiler import transform
+from torchext.core.native import C
+from torchext.core.scopes import check_callable
+from torchext.transforms import subclasses
 from torchext.transforms.autograd.differentiated import (
     Differentiated,
     flatten_matching,
@@ -18,15 +20,14 @@ from torchext.transforms.autograd.differentiated import (
     split_aux,
 )
 from torchext.transforms.autograd.sparse_tangents import check_unwritten
-from torchext.transforms.value import subclasses, trees
-from torchext.transforms.value.results import taken_out, unshared, with_adopted
+from torchext.transforms.results import taken_out, unaliased, with_adopted
 
 
 def _dual(primal: Tensor, tangent: Tensor) -> Tensor:
     if type(primal) is Tensor and type(tangent) is Tensor:
-        return torch._make_dual(primal, tangent, 0)
-    with torch._C.DisableTorchFunctionSubclass():
-        return subclasses.like(primal, torch._make_dual(primal, tangent, 0), lambda x: x)
+        return _torch.make_dual(primal, tangent, 0)
+    with _torch.DisableTorchFunctionSubclass():
+        return subclasses.like(primal, _torch.make_dual(primal, tangent, 0), lambda x: x)
 
 
 def push_forward(
@@ -66,7 +67,7 @@ def push_forward(
             if tangent is not None and tangent.layout is not torch.strided:
                 check_unwritten(outputs[i], tangent)
             # torch's lazy zeros cannot be written to.
-            lazy = tangent is None or tangent._is_zerotensor()
+            lazy = tangent is None or _torch.is_lazy_zero(tangent)
             found[i] = torch.zeros_like(values[i]) if lazy else peel(tangent)
         aux = trees.map_tensors(lambda tensor: taken_out(level, tensor), aux)
         return trees.unflatten(structure, values), trees.unflatten(structure, found), aux
@@ -93,7 +94,7 @@ def jvp(
     """
     check_callable("jvp", func, "jvp(f, (x,), (v,)), and not jvp(f(x), ...)")
     if not isinstance(primals, tuple) or not primals:
-        raise _errors.TypeError(
+        raise errors.TypeError(
             "jvp: primals must be a non-empty tuple of func's arguments: jvp(func, (x,), (v,))"
         )
     inputs = Differentiated("jvp", func, primals, tuple(range(len(primals))))
@@ -103,4 +104,4 @@ def jvp(
     # A write to a primal is a write to its tangent, which must not be the caller's.
     given = [tangent.clone() for tangent in given]
     results = push_forward("jvp", func, inputs, given, {}, has_aux, strict)
-    return unshared(results if has_aux else results[:2], inputs.leaves)
+    return unaliased(results if has_aux else results[:2], inputs.leaves)

@@ -5,12 +5,13 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from torchext._compiler import transform
-from torchext._native import C
-from torchext._scopes import check_choice
-from torchext.transforms.value import subclasses, trees
-from torchext.transforms.value.base import Transformed, overlapping
-from torchext.transforms.value.stand_ins import built, now_or_later
+from torchext.core import trees
+from torchext.core.compiler import transform
+from torchext.core.native import C
+from torchext.core.scopes import check_choice
+from torchext.core.transformed import Transformed, overlapping
+from torchext.transforms import subclasses
+from torchext.transforms.lazy_inputs import built, map_leaf
 
 Removal = Literal["mutations", "mutations_and_views"]
 
@@ -47,7 +48,7 @@ class Functionalized(Transformed):
             return subclasses.like(tensor, level.peel(tensor)[0], peel)
 
         leaves, structure = trees.flatten((args, kwargs))
-        wrapped_leaves = [now_or_later(leaf, wrap) for leaf in leaves]
+        wrapped_leaves = [map_leaf(leaf, wrap) for leaf in leaves]
         result = built(level.run(self._func, *trees.unflatten(structure, wrapped_leaves)))
         # Outputs first: one that is a view of an input is read from that input's old data.
         output = trees.map_tensors(peel, result)

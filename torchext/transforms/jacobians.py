@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext import _errors
-from torchext._compiler import transform
-from torchext._native import C
-from torchext._scopes import check_choice
+from torchext.core import errors, trees
+from torchext.core.compiler import transform
+from torchext.core.native import C
+from torchext.core.scopes import check_choice
+from torchext.core.transformed import check_chunk_size
+from torchext.transforms import subclasses
 from torchext.transforms.autograd.differentiated import (
     Argnums,
     Derivative,
@@ -18,9 +20,7 @@ from torchext.transforms.autograd.differentiated import (
 )
 from torchext.transforms.autograd.recording import Recording
 from torchext.transforms.forward import push_forward
-from torchext.transforms.value import subclasses, trees
-from torchext.transforms.value.base import check_chunk_size
-from torchext.transforms.value.results import unshared
+from torchext.transforms.results import unaliased
 from torchext.transforms.vmap import RANDOMNESS, Randomness, vmap
 
 
@@ -62,7 +62,7 @@ def hessian(func: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any
 def _refuse_complex(name: str, tensors: Sequence[Tensor], path: Callable[[int], str]) -> None:
     for i, tensor in enumerate(tensors):
         if tensor.is_complex():
-            raise _errors.TypeError(
+            raise errors.TypeError(
                 f"{name}: {path(i)} is complex, and a complex function has no single Jacobian. "
                 "Use torch.view_as_real, or vjp and jvp."
             )
@@ -124,7 +124,7 @@ class ReverseJacobian(Derivative):
         blocks = [_cut(whole, 0, outputs) for whole in rows]
         per_output = [inputs.shaped(block[i] for block in blocks) for i in range(len(outputs))]
         jacobian = trees.unflatten(structure, per_output)
-        return unshared((jacobian, recording.aux) if self._has_aux else jacobian, inputs.leaves)
+        return unaliased((jacobian, recording.aux) if self._has_aux else jacobian, inputs.leaves)
 
 
 class ForwardJacobian(Derivative):
@@ -141,7 +141,7 @@ class ForwardJacobian(Derivative):
         inputs = Differentiated(name, self._func, args, self._argnums)
         _refuse_complex(name, inputs.leaves, inputs.path)
         if not inputs.leaves:
-            raise _errors.ValueError(
+            raise errors.ValueError(
                 f"{name}: the arguments at argnums={self._argnums} hold no tensor"
             )
 
@@ -157,6 +157,6 @@ class ForwardJacobian(Derivative):
         per_output = [inputs.shaped(_cut(w, w.dim() - 1, inputs.leaves)) for w in wholes]
         jacobian = trees.unflatten(structure, per_output)
         if not has_aux:
-            return unshared(jacobian)
+            return unaliased(jacobian)
         aux = aux if shared_aux else trees.map_tensors(lambda t: t[0], aux)
-        return unshared((jacobian, aux), inputs.leaves)
+        return unaliased((jacobian, aux), inputs.leaves)

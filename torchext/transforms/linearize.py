@@ -9,18 +9,17 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from torchext import _errors
-from torchext._compiler import Intermediate, transform
-from torchext._scopes import check_callable
-from torchext.transforms.autograd.captured import behind
+from torchext.core import errors, trees
+from torchext.core.compiler import OpaqueResult, transform
+from torchext.core.graphs import grad_fns, reachable_nodes
+from torchext.core.scopes import check_callable
 from torchext.transforms.autograd.differentiated import (
     Differentiated,
     flatten_matching,
     flatten_outputs,
 )
 from torchext.transforms.autograd.recording import Recording, is_differentiated
-from torchext.transforms.autograd.tangents import uneven_like
-from torchext.transforms.value import trees
+from torchext.transforms.autograd.tangents import asymmetric_like
 
 
 @transform
@@ -32,7 +31,7 @@ def linearize(func: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[..
     """
     check_callable("linearize", func, "linearize(f, x), and not linearize(f(x), x)")
     if not primals:
-        raise _errors.TypeError("linearize: pass func's arguments after it: linearize(func, x)")
+        raise errors.TypeError("linearize: pass func's arguments after it: linearize(func, x)")
     # Copies: the graph saves them, and would not notice a write to them.
     primals = trees.map_tensors(Tensor.clone, primals)
     inputs = Differentiated("linearize", func, primals, tuple(range(len(primals))))
@@ -42,12 +41,12 @@ def linearize(func: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[..
 
     def pull_back(*seeds: Tensor) -> list[Tensor]:
         with contextlib.ExitStack() as hooks:
-            for node in filter(_is_custom, behind(outputs)):
+            for node in filter(_is_custom, reachable_nodes(grad_fns(outputs))):
                 hooks.enter_context(node.register_hook(partial(_check_linear, node.name())))
             return recording.pull_back(outputs, [x.clone() for x in seeds], retain_graph=True)
 
     # Any point will do for a linear function. At this one, a gradient of zeros means none.
-    point = tuple(map(uneven_like, values))
+    point = tuple(map(asymmetric_like, values))
     seeds = Differentiated("linearize", pull_back, point, tuple(range(len(point))))
     transposed = Recording("linearize", pull_back, seeds, {}, False)
     jvp_fn = Pushforward(inputs, transposed, seeds, structure, list(map(recording.peel, outputs)))
@@ -62,14 +61,14 @@ def _check_linear(name: str, grads: Any, cotangents: Any) -> None:
     """A gradient that was computed out of sight would be taken for a constant, with no tangent."""
     sources = {x.grad_fn for x in cotangents if x is not None and x.grad_fn}
     for grad in grads if sources else ():
-        if grad is not None and sources.isdisjoint(behind([grad])) and grad.any():
+        if grad is not None and sources.isdisjoint(reachable_nodes([grad.grad_fn])) and grad.any():
             raise NotImplementedError(
                 f"linearize: {name} is not made of differentiable torch operators, so it cannot "
                 "be transposed. Give its Function a jvp, and call torchext.jvp."
             )
 
 
-class Pushforward(Intermediate):
+class Pushforward(OpaqueResult):
     """What `linearize` returns."""
 
     def __init__(

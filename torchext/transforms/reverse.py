@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext import _errors
-from torchext._compiler import Intermediate, transform
-from torchext._scopes import check_callable
+from torchext.core import errors, trees
+from torchext.core.compiler import OpaqueResult, transform
+from torchext.core.scopes import check_callable
+from torchext.core.transformed import describe
 from torchext.transforms.autograd.differentiated import (
     Argnums,
     Derivative,
@@ -17,9 +18,7 @@ from torchext.transforms.autograd.differentiated import (
     flatten_outputs,
 )
 from torchext.transforms.autograd.recording import Recording
-from torchext.transforms.value import trees
-from torchext.transforms.value.base import describe
-from torchext.transforms.value.results import unshared
+from torchext.transforms.results import unaliased
 
 
 @transform
@@ -31,8 +30,8 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     """
     check_callable("vjp", func, "vjp(f, x), and not vjp(f(x), x)")
     if not primals:
-        raise _errors.TypeError("vjp: pass the arguments to differentiate after func: vjp(func, x)")
-    inputs = Differentiated("vjp", func, primals, tuple(range(len(primals))), keep_stand_ins=True)
+        raise errors.TypeError("vjp: pass the arguments to differentiate after func: vjp(func, x)")
+    inputs = Differentiated("vjp", func, primals, tuple(range(len(primals))), keep_lazy=True)
     recording = Recording("vjp", func, inputs, {}, has_aux)
     outputs, structure = flatten_outputs("vjp", recording.output)
     vjp_fn = Pullback(inputs, recording, outputs, structure)
@@ -44,7 +43,7 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     return output, vjp_fn, trees.map_tensors(Tensor.clone, aux)
 
 
-class Pullback(Intermediate):
+class Pullback(OpaqueResult):
     """What `vjp` returns. A closure under `transform` would be part of a reference cycle."""
 
     def __init__(
@@ -105,19 +104,15 @@ class Gradient(Derivative):
         super().__init__(name, func, argnums, has_aux)
         self._with_value = with_value
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # The first release pickled no `_with_value`.
-        vars(self).update({"_with_value": state["_name"] != "grad"} | state)
-
     def record(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Differentiated, Recording, Tensor]:
         """Runs the function. The last result is the cotangent of its output."""
-        inputs = Differentiated(self._name, self._func, args, self._argnums, keep_stand_ins=True)
+        inputs = Differentiated(self._name, self._func, args, self._argnums, keep_lazy=True)
         recording = Recording(self._name, self._func, inputs, kwargs, self._has_aux)
         output = recording.output
         if not isinstance(output, Tensor) or output.dim() or not output.is_floating_point():
-            raise _errors.TypeError(
+            raise errors.TypeError(
                 f"{self._name}: func must return one real number, as a floating-point tensor with "
                 f"no dimensions, but its output is {describe(output)}. Reduce it with .sum(), "
                 "return extras with has_aux=True, or use jacrev or vjp."
@@ -140,4 +135,4 @@ class Gradient(Derivative):
         if self._with_value:
             value = recording.taken_out(output)
             extras = (value, extras) if self._has_aux else value
-        return gradient, unshared(extras, (*grads, *recording.inputs))
+        return gradient, unaliased(extras, (*grads, *recording.inputs))

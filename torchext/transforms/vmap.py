@@ -2,27 +2,19 @@
 
 import functools
 from collections.abc import Callable
-from sys import modules
 from typing import Any, Literal, get_args
 
 from torch import Tensor
 
-from torchext import _errors
-from torchext._compiler import transform
-from torchext._native import C
-from torchext._scopes import check_choice
+from torchext.core import errors, trees
+from torchext.core.compiler import transform
+from torchext.core.native import C
+from torchext.core.scopes import check_choice
+from torchext.core.transformed import Transformed, argument_paths, check_chunk_size, describe
 from torchext.lazy import Lazy
 from torchext.transforms.batching import ragged, regroup
 from torchext.transforms.batching.batch import Batch
-from torchext.transforms.value import trees
-from torchext.transforms.value.base import (
-    Transformed,
-    argument_paths,
-    check_chunk_size,
-    describe,
-)
-from torchext.transforms.value.shaped_trees import with_rank_changed
-from torchext.transforms.value.stand_ins import built, when_built
+from torchext.transforms.lazy_inputs import built, map_lazily
 
 Randomness = Literal["error", "same", "different"]
 RANDOMNESS = get_args(Randomness)
@@ -63,7 +55,7 @@ class Mapped(Transformed):
         check_choice("vmap", "randomness", randomness, RANDOMNESS)
         check_chunk_size("vmap", chunk_size)
         if type(in_dims) is not int and not isinstance(in_dims, tuple | list):
-            raise _errors.ValueError(
+            raise errors.ValueError(
                 "vmap: in_dims must be an int, or a tuple with an entry for each positional "
                 f"argument, not {in_dims!r}"
             )
@@ -81,19 +73,18 @@ class Mapped(Transformed):
         try:
             leaves, dims, structure = trees.flatten_beside(args, self._in_dims)
         except trees.Mismatch as error:
-            raise _errors.ValueError(
+            raise errors.ValueError(
                 f"vmap: in_dims{error.path} {error}. It must mirror the positional arguments, "
                 "with an int or None for each tensor or container."
             ) from None
-        size, has_stand_ins, is_ragged = C.common_size(leaves, dims), False, False
+        size, has_lazy, is_ragged = C.common_size(leaves, dims), False, False
         if size is None:
-            size, has_stand_ins = self._check_each(leaves, dims, structure)
+            size, has_lazy = self._check_each(leaves, dims, structure)
             is_ragged = bool(ragged.mapped_in(leaves, dims))
-        if "tensordict" in modules:
-            structure = with_rank_changed(-1, args, structure, dims)
+        structure = trees.with_rank_changed(-1, args, structure, dims)
         func, out, randomness = self._func, self._out_dims, self._randomness
         return Batch(
-            func, leaves, dims, structure, kwargs, size, out, randomness, has_stand_ins, is_ragged
+            func, leaves, dims, structure, kwargs, size, out, randomness, has_lazy, is_ragged
         )
 
     def _check_each(
@@ -111,11 +102,11 @@ class Mapped(Transformed):
             if size is None:
                 size = own
             elif own != size:
-                raise _errors.ValueError(self._size_mismatch(leaves, dims, structure))
+                raise errors.ValueError(self._size_mismatch(leaves, dims, structure))
         if waiting:
             size = self._check_when_built(leaves, dims, structure, waiting, size)
         if size is None:
-            raise _errors.ValueError(
+            raise errors.ValueError(
                 "vmap: there is nothing to map. Pass at least one tensor by position, with an "
                 f"int for it in in_dims (which is {self._in_dims!r})."
             )
@@ -138,7 +129,7 @@ class Mapped(Transformed):
 
         def check(leaf: Any, i: int) -> Any:
             if _size_along(leaf, dims[i], self._func, structure, i) != size:
-                raise _errors.ValueError(
+                raise errors.ValueError(
                     f"vmap: {argument_paths(self._func, structure)[i]} has shape "
                     f"{list(leaf.shape)}, but its dimension {dims[i]} must have size {size}, as "
                     "the other mapped dimensions do."
@@ -146,7 +137,7 @@ class Mapped(Transformed):
             return leaf
 
         for i in waiting:
-            leaves[i] = when_built(leaves[i], functools.partial(check, i=i))
+            leaves[i] = map_lazily(leaves[i], functools.partial(check, i=i))
         return size
 
     def _size_mismatch(self, leaves: list[Any], dims: list[Any], structure: trees.Structure) -> str:
@@ -173,7 +164,7 @@ class Mapped(Transformed):
 def _size_along(leaf: Any, dim: int, func: Any, structure: trees.Structure, position: int) -> int:
     if isinstance(leaf, Tensor) and leaf.is_nested:
         if dim not in (0, -leaf.dim()):
-            raise _errors.ValueError(
+            raise errors.ValueError(
                 f"vmap: cannot map dimension {dim} of {argument_paths(func, structure)[position]}, "
                 "which is a nested tensor. Use 0 in in_dims, or pad it with to_padded_tensor."
             )
@@ -181,7 +172,7 @@ def _size_along(leaf: Any, dim: int, func: Any, structure: trees.Structure, posi
     shape = leaf.shape if isinstance(leaf, Tensor) else ()
     if not -len(shape) <= dim < len(shape):
         fix = f"Use an int from {-len(shape)} to {len(shape) - 1}, or" if shape else "Use"
-        raise _errors.ValueError(
+        raise errors.ValueError(
             f"vmap: cannot map dimension {dim} of {argument_paths(func, structure)[position]}, "
             f"which is {describe(leaf)}. {fix} None in in_dims to leave it unmapped."
         )

@@ -109,7 +109,7 @@ void front_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   }
   const Step step(op, known, *stack, *frame);
   if (avoid_faulty_derivative(op, known.rules, *stack) ||
-      (has_regions(frame) && narrow_arguments(step))) {
+      (has_subsets(frame) && narrow_arguments(step))) {
     return;
   }
   frame->level->front(step, ks);

@@ -113,7 +113,7 @@ class Kernel : public c10::OperatorKernel {
         });
         result = wrap_fresh(frame->level, std::move(result), /*batched=*/true);
         auto& wrapper = static_cast<Wrapper&>(*result.unsafeGetTensorImpl());
-        wrapper.subset = level->open_region();
+        wrapper.subset = level->open_subset();
         wrapper.drawn = survey.drawn();
         return result;
       }

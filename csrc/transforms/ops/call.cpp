@@ -1,4 +1,4 @@
-#include "transforms/ops/call.h"
+#include "transforms/call.h"
 
 #include "transforms/ops/schema.h"
 #include "transforms/value/wrapper.h"

@@ -1,7 +1,7 @@
 // The registry of rules, and what it has for each operator.
 #pragma once
 
-#include "transforms/ops/call.h"
+#include "transforms/call.h"
 #include "transforms/ops/schema.h"
 
 namespace torchext {

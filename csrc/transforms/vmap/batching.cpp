@@ -134,9 +134,9 @@ void BatchedCall::decompose(const Decomposition& body) {
   });
   {
     FrameScope scope(share(&step_.frame));
-    std::optional<VmapLevel::Reopened> region;
+    std::optional<VmapLevel::Reopened> reopened;
     if (level_.narrowed) {
-      region.emplace(level_, dependence_.subset);
+      reopened.emplace(level_, dependence_.subset);
     }
     body(op, step_.stack);
   }

@@ -1,5 +1,5 @@
 // When a backward pass leaves the per-example gradient of a shared weight as a product of factors.
-// `deferred.py` has that value, and `rules/deferring.py` the rules that make it.
+// `deferred.py` has that value, and `gradients/rules.py` the rules that make it.
 #pragma once
 
 #include "transforms/ops/step.h"

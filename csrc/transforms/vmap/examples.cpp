@@ -8,7 +8,7 @@ Examples::Examples(const std::vector<Tensor>& tensors) {
   Frame* top = current_frame();
   Stack stack(tensors.begin(), tensors.end());
   edit_tensors(Values(stack), [&](Tensor& tensor) { drop_ended_levels(tensor, top); });
-  if (has_regions(top)) {
+  if (has_subsets(top)) {
     narrow_together(stack, *top);
   }
   const auto batched_at = [](const IValue& value, const Level& level) {

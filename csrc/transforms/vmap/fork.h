@@ -6,7 +6,7 @@
 
 namespace torchext {
 
-// A condition that the examples disagree on, with a region for each side. See Note [Regions].
+// A condition that the examples disagree on, with a subset for each side. See Note [Subsets].
 class Fork {
  public:
   // The truth of `condition` if all examples agree on it, and otherwise a fork.
@@ -24,7 +24,7 @@ class Fork {
   // Narrows to the examples for which the condition is `side`, until `close`.
   void open(bool side);
   void close();
-  // Frees the tensors that were narrowed for the open region.
+  // Frees the tensors that were narrowed for the open subset.
   void forget_narrowed();
 
   // After `close`. A tensor that `side` used, for all examples: the others' rows mean nothing.
@@ -51,7 +51,7 @@ class Fork {
   Tensor mask_;
   std::array<std::vector<SubsetPtr>, 2> subsets_;
   // For each axis, while a side is open.
-  std::vector<VmapLevel::Region> outer_;
+  std::vector<VmapLevel::OpenSubset> outer_;
 };
 
 }  // namespace torchext

@@ -28,7 +28,7 @@ void VmapLevel::run(Frame& frame, c10::function_ref<void()> body) {
   });
 }
 
-VmapLevel::Region VmapLevel::open(SubsetPtr subset) {
+VmapLevel::OpenSubset VmapLevel::open(SubsetPtr subset) {
   narrowed = narrowed || subset;
   return std::exchange(open_, {std::move(subset), torch::autograd::get_current_graph_task_id()});
 }

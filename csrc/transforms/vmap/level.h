@@ -30,15 +30,15 @@ class VmapLevel final : public TransparentLevel {
   void will_lend_memory(Wrapper& wrapper) override;
   void written_above(const Tensor& target) override { check_view_copies(target); }
 
-  // ---- Regions. See Note [Regions].
+  // ---- Subsets. See Note [Subsets].
 
-  struct Region {
+  struct OpenSubset {
     SubsetPtr subset;
     // The backward pass that opened it. In any other, operators go by their arguments.
     int pass;
   };
 
-  // Opens a region for as long as it lives.
+  // Opens a subset for as long as it lives.
   class Reopened {
    public:
     Reopened(VmapLevel& level, SubsetPtr subset)
@@ -48,13 +48,13 @@ class VmapLevel final : public TransparentLevel {
 
    private:
     VmapLevel& level_;
-    Region outer_;
+    OpenSubset outer_;
   };
 
-  // Returns the region that was open.
-  Region open(SubsetPtr subset);
-  void go_back_to(Region region) { open_ = std::move(region); }
-  const SubsetPtr& open_region() const { return open_.subset; }
+  // Returns the subset that was open.
+  OpenSubset open(SubsetPtr subset);
+  void go_back_to(OpenSubset subset) { open_ = std::move(subset); }
+  const SubsetPtr& open_subset() const { return open_.subset; }
   // Whether operators here and now run on `subset`, whatever their arguments.
   bool is_open(const SubsetPtr& subset) const;
   // The subset that an operator with these arguments runs on.
@@ -122,13 +122,13 @@ class VmapLevel final : public TransparentLevel {
   // is for want of that memory, which each example alone would have.
   bool refused_memory = false;
   UndoLog undo_log;
-  // How many writes have gone from a region to a wider tensor, each outdating what was narrowed.
+  // How many writes have gone from a subset to a wider tensor, each outdating what was narrowed.
   int64_t wide_writes = 0;
 
  private:
   void note_thrown();
 
-  Region open_;
+  OpenSubset open_;
   std::vector<at::Generator> seeded_;
   // Weak, because a wrapper holds its level.
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> last_read_{

@@ -21,7 +21,7 @@ using torch::autograd::variable_list;
 constexpr const char* kEscaped = "a tensor from one branch is used where other examples are";
 
 // The other examples would get a `.grad` of zeros, where they should keep the one that they have.
-[[noreturn]] void refuse_backward_out_of_region(VmapLevel& level) {
+[[noreturn]] void refuse_backward_out_of_subset(VmapLevel& level) {
   level.splitter.split("a branch calls backward() through a tensor from before it",
                        "Use torch.autograd.grad or torchext.grad");
 }
@@ -111,8 +111,8 @@ struct MoveBackward : torch::autograd::Node {
                 "vmap: backward() was called on a tensor that escaped from its vmap.");
     const auto* only_these = torch::autograd::get_current_graph_task_exec_info();
     if ((!only_these || only_these->empty()) &&
-        !is_within(back.to.get(), back.level->open_region().get())) {
-      refuse_backward_out_of_region(*back.level);
+        !is_within(back.to.get(), back.level->open_subset().get())) {
+      refuse_backward_out_of_subset(*back.level);
     }
     drop_ended_levels(grads[0], current_frame());
     return {back(grads[0])};
@@ -212,8 +212,8 @@ void narrow_all(Values values, VmapLevel& level, const SubsetPtr& subset, Frame&
   }
 }
 
-// The vmap levels at or below `frame` that have had a region, outermost first.
-c10::SmallVector<VmapLevel*, 2> levels_with_regions(const Frame* frame) {
+// The vmap levels at or below `frame` that have had a subset, outermost first.
+c10::SmallVector<VmapLevel*, 2> levels_with_subsets(const Frame* frame) {
   c10::SmallVector<VmapLevel*, 2> levels;
   for (; frame; frame = frame->parent.get()) {
     if (frame->level->narrowed) {
@@ -223,22 +223,22 @@ c10::SmallVector<VmapLevel*, 2> levels_with_regions(const Frame* frame) {
   return levels;
 }
 
-// Reopens the regions that made a tensor, so that an operator on it narrows nothing.
-class RegionsOf {
+// Reopens the subsets that made a tensor, so that an operator on it narrows nothing.
+class SubsetsOf {
  public:
-  RegionsOf(const Tensor& tensor, const Frame& frame) {
-    for (VmapLevel* level : levels_with_regions(&frame)) {
-      regions_.emplace_back(*level, subset_of(tensor, *level));
+  SubsetsOf(const Tensor& tensor, const Frame& frame) {
+    for (VmapLevel* level : levels_with_subsets(&frame)) {
+      subsets_.emplace_back(*level, subset_of(tensor, *level));
     }
   }
 
  private:
-  std::list<VmapLevel::Reopened> regions_;
+  std::list<VmapLevel::Reopened> subsets_;
 };
 
 void scatter_back(const Tensor& target, const Tensor& part, VmapLevel& level,
                   const SubsetPtr& subset, Frame& frame) {
-  const RegionsOf regions(target, frame);
+  const SubsetsOf subsets(target, frame);
   const SubsetPtr whole = subset_of(target, level);
   const Tensor chosen =
       widen(at::ones({}, target.options().dtype(at::kBool)), level, subset, whole);
@@ -267,7 +267,7 @@ bool write_to_wider(const Step& step, VmapLevel& level, const SubsetPtr& subset)
     }
     Tensor part = narrow(target, level, subset);
     if (!layer->batched()) {
-      const RegionsOf regions(part, step.frame);
+      const SubsetsOf subsets(part, step.frame);
       part = part.clone();
     }
     parts.emplace_back(target, part);
@@ -298,20 +298,20 @@ bool write_to_wider(const Step& step, VmapLevel& level, const SubsetPtr& subset)
   return true;
 }
 
-bool is_accumulating_outside_region(const VmapLevel& level) {
+bool is_accumulating_outside_subset(const VmapLevel& level) {
   if (!is_accumulating()) {
     return false;
   }
   const auto node = torch::autograd::get_current_node();
   const Tensor& leaf = static_cast<torch::autograd::AccumulateGrad&>(*node).variable;
-  return !is_within(subset_of(leaf, level).get(), level.open_region().get());
+  return !is_within(subset_of(leaf, level).get(), level.open_subset().get());
 }
 
 }  // namespace
 
 Tensor narrow(const Tensor& tensor, VmapLevel& level, const SubsetPtr& subset) {
   SubsetPtr own = subset_of(tensor, level);
-  // A backward pass that was started inside a region has gradients for its examples alone.
+  // A backward pass that was started inside a subset has gradients for its examples alone.
   if (is_within(own.get(), subset.get())) {
     return tensor;
   }
@@ -333,7 +333,7 @@ Tensor places_widened_by(const torch::autograd::Node& node, const Level& level) 
   return widens ? moved->back.to->places() : Tensor();
 }
 
-bool has_regions(const Frame* frame) {
+bool has_subsets(const Frame* frame) {
   while (frame && !frame->level->narrowed) {
     frame = frame->parent.get();
   }
@@ -341,7 +341,7 @@ bool has_regions(const Frame* frame) {
 }
 
 void narrow_together(Values values, Frame& frame) {
-  for (VmapLevel* level : levels_with_regions(&frame)) {
+  for (VmapLevel* level : levels_with_subsets(&frame)) {
     narrow_all(values, *level, level->subset_for(values), frame);
   }
 }
@@ -351,9 +351,9 @@ bool narrow_arguments(const Step& step) {
   // A composite may return a view or its argument, and its parts come here anyway.
   const bool aliases = (schema.is_view() && schema.known != Schema::Known::kMakeDual) ||
                        (schema.composite && !step.rules.rule);
-  for (VmapLevel* level : levels_with_regions(&step.frame)) {
-    if (level->open_region() && is_accumulating_outside_region(*level)) {
-      refuse_backward_out_of_region(*level);
+  for (VmapLevel* level : levels_with_subsets(&step.frame)) {
+    if (level->open_subset() && is_accumulating_outside_subset(*level)) {
+      refuse_backward_out_of_subset(*level);
     }
     if (aliases) {
       continue;

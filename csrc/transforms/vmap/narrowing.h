@@ -1,5 +1,5 @@
 // Moving tensors between the subsets of a vmap level, through every level above it.
-// See Note [Regions].
+// See Note [Subsets].
 #pragma once
 
 #include "transforms/vmap/level.h"
@@ -15,8 +15,8 @@ Tensor widen(const Tensor& tensor, VmapLevel& level, SubsetPtr from, const Subse
 // If `node` records a widening at `level`: the places in the batch of the examples that it widens.
 Tensor places_widened_by(const torch::autograd::Node& node, const Level& level);
 
-// Whether any level at or below `frame` has had a region.
-bool has_regions(const Frame* frame);
+// Whether any level at or below `frame` has had a subset.
+bool has_subsets(const Frame* frame);
 
 // Brings tensors that are about to be read together onto one subset, at every level.
 void narrow_together(Values values, Frame& frame);

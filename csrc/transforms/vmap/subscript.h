@@ -1,4 +1,5 @@
-// `tensor[i]` with a per-example integer. `subscript.py` takes the subscript apart, and uses these.
+// `tensor[i]` with a per-example integer. `subscripts.py` takes the subscript apart, and uses
+// these.
 #pragma once
 
 #include "core/prelude.h"

@@ -53,7 +53,7 @@ Rows Subset::rows_in(const Subset* ancestor) {
       rows.real = own.real.defined() ? real.logical_and(own.real) : real;
     }
   }
-  // A wrapper belongs to the outer vmap's present region, and may not serve another.
+  // A wrapper belongs to the outer vmap's present subset, and may not serve another.
   if (!Wrapper::of(rows.index)) {
     std::lock_guard lock(mutex_);
     known_rows_.emplace_back(ancestor, rows);

@@ -1,15 +1,15 @@
-// Note [Regions]
-// Where examples take different branches, each branch runs once, on its own examples: inside a
-// *region*. A region narrows a vmap level to a subset, and every wrapper made there is tagged with
-// it. Subsets nest, so they form a tree, with the whole batch as its null root.
+// Note [Subsets]
+// Where examples take different branches, each branch runs once, on its own examples. It opens a
+// *subset* of a vmap level's batch, and every wrapper made there is tagged with that. Subsets nest,
+// so they form a tree, with the whole batch as its null root.
 //
-// - An operator runs on one subset. That is the open region's; in a backward pass, which outlives
-//   its regions, it is the narrowest among the arguments'.
+// - An operator runs on one subset. That is the open one; in a backward pass, which outlives its
+//   branches, it is the narrowest among the arguments'.
 // - Wider arguments are narrowed on the way in, by a gather that each level records. Its backward
 //   widens with zeros, so no example's gradient is touched by a branch that it did not take.
 // - A view is taken of the wider tensor itself, and so stays a view.
 // - A write to a wider tensor is a gather, the write, and a scatter.
-// - Only a merge takes a value out of a region. Any other that is met outside splits the batch.
+// - Only a merge takes a value out of a subset. Any other that is met outside splits the batch.
 //
 // Under an outer vmap, each outer example has its own number of inner ones in a branch. The subset
 // is then padded to the largest, with copies of a live example, which are dropped on the way out.
@@ -38,7 +38,7 @@ struct Subset {
   // Its examples' places in the whole batch. Undefined if an outer vmap's examples differ in them.
   Tensor places();
 
-  // A wider tensor, narrowed while this region was open.
+  // A wider tensor, narrowed while this subset was open.
   struct Narrowed {
     Tensor source, result;
     // Besides the source's identity, all that the result depends on.

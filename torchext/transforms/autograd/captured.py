@@ -3,14 +3,14 @@
 Those are constants in the level's graph. Their history is in the graph of the values below it.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node, get_gradient_edge
 
-from torchext._native import C
+from torchext.core.graphs import grad_fns, leaves_of, nodes_of, reachable_nodes
+from torchext.core.native import C
 
 
 def run_backward(engine: Any, args: tuple[Any, ...], options: dict[str, Any] | None) -> Any:
@@ -61,20 +61,6 @@ def _below(levels: Sequence[C.Level], tensor: Tensor) -> Tensor:
     return tensor
 
 
-def behind(tensors: Iterable[Any], ends: Iterable[Node] = ()) -> Iterator[Node]:
-    waiting: list[Any] = [x.grad_fn for x in tensors if isinstance(x, Tensor)]
-    seen = {None, *ends}
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            yield node
-            waiting += [following for following, _ in node.next_functions]
-
-
-def _variables(nodes: Iterable[Node]) -> list[Tensor]:
-    return [node.variable for node in nodes if isinstance(node, torch._C._functions.AccumulateGrad)]  # type: ignore[attr-defined]
-
-
 def _reached(
     levels: Sequence[C.Level], values: Sequence[Tensor], inputs: Sequence[Any]
 ) -> list[Tensor]:
@@ -82,8 +68,8 @@ def _reached(
     outside = [
         x for x in inputs if isinstance(x, Tensor) and x.requires_grad and _below(levels, x) is x
     ]
-    nodes = set(behind(values)) if outside else set()
-    leaves = {id(leaf) for leaf in _variables(nodes)}
+    nodes = set(reachable_nodes(grad_fns(values))) if outside else set()
+    leaves = set(map(id, leaves_of(nodes)))
     return [x for x in outside if id(x) in leaves or x.grad_fn in nodes]
 
 
@@ -93,9 +79,10 @@ def _leaves(
     """The leaves behind `values`, except those that the levels' own graphs stand for."""
     own = []
     for level in levels:
-        own += [_below(levels, leaf) for leaf in _variables(behind(roots))]
+        own += [_below(levels, leaf) for leaf in leaves_of(reachable_nodes(grad_fns(roots)))]
         roots = [level.peel(root)[0] for root in roots if isinstance(root, Tensor)]
         roots = [root for root in roots if C.level_of(root) in levels]
-    ends = [get_gradient_edge(value).node for value in own if value.requires_grad]
+    ends = set(nodes_of(own))
+    behind = (x for x in reachable_nodes(grad_fns(values), ends.__contains__) if x not in ends)
     # A tensor that an enclosing derivative differentiates gets its gradient from that.
-    return [leaf for leaf in _variables(behind(values, ends)) if C.level_of(leaf) is None]
+    return [leaf for leaf in leaves_of(behind) if C.level_of(leaf) is None]

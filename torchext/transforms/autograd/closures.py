@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchext._native import C
-from torchext.transforms.value import trees
+from torchext import _torch
+from torchext.core import trees
+from torchext.core.native import C
 
 
 class Captured(TorchFunctionMode):
@@ -18,7 +19,7 @@ class Captured(TorchFunctionMode):
         super().__init__()
         # By memory, since a view of an input may require grad too.
         self._known = set(map(C.memory_identity, trees.tensors_in(inputs)))
-        self._since = torch.autograd._get_sequence_nr()
+        self._since = _torch.next_sequence_nr()
         self.found: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -35,7 +36,7 @@ class Captured(TorchFunctionMode):
 
     def _is_older(self, tensor: Tensor) -> bool:
         """The join of a branch makes tensors out of sight."""
-        return tensor.grad_fn is None or tensor.grad_fn._sequence_nr() < self._since
+        return tensor.grad_fn is None or _torch.sequence_nr_of(tensor.grad_fn) < self._since
 
 
 class WithoutAccumulation(TorchFunctionMode):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import Function
 from torch.utils.hooks import RemovableHandle
 
-from torchext._compat import PortableContext
+from torchext._torch.versions import PortableContext
 
 
 class Context(PortableContext):
@@ -22,15 +22,14 @@ class Context(PortableContext):
     saved_tensors: Sequence[Any] = ()
     materialize_grads = True
     requires_grad = True
-    _materialize_non_diff_grads = True
-    _is_pure_view = False
     _prehooks: Any = None
     _posthooks: Any = None
     # In a backward: the node that is running, and which of the inputs it has edges for.
-    _running: tuple[Any, list[bool]] | None = None
+    _running: Any = None
+    _has_edge: Sequence[bool] = ()
 
     def __init__(self, cls: type[Function], inputs: Sequence[Any]) -> None:
-        self._forward_cls = cls
+        super().__init__(cls)
         # By position, for each input that is a tensor.
         self._shapes = {
             i: None if x.is_nested else x.shape
@@ -45,7 +44,7 @@ class Context(PortableContext):
         return copied
 
     def name(self) -> str:
-        return f"{self._forward_cls.__name__}Backward"
+        return f"{self._function.__name__}Backward"
 
     @property
     def saved_variables(self) -> Sequence[Any]:
@@ -53,22 +52,18 @@ class Context(PortableContext):
         warnings.warn(message, DeprecationWarning, stacklevel=2)
         return self.saved_tensors
 
-    def _node_for(self, name: str) -> tuple[Any, list[bool]]:
+    def running_node(self, name: str) -> Any:
         if self._running is None:
             raise RuntimeError(
-                f"{self._forward_cls.__name__}: inside a transform, ctx.{name} exists only in "
+                f"{self._function.__name__}: inside a transform, ctx.{name} exists only in "
                 "backward, as each derivative has a graph of its own. Use ctx.needs_input_grad."
             )
         return self._running
 
     @property
     def next_functions(self) -> tuple[tuple[Any, int], ...]:
-        node, has_edge = self._node_for("next_functions")
-        edges = iter(node.next_functions)
-        return tuple(next(edges) if has_edge[i] else (None, 0) for i in self._shapes)
-
-    def _sequence_nr(self) -> int:
-        return self._node_for("_sequence_nr")[0]._sequence_nr()
+        edges = iter(self.running_node("next_functions").next_functions)
+        return tuple(next(edges) if self._has_edge[i] else (None, 0) for i in self._shapes)
 
     def maybe_clear_saved_tensors(self) -> None:
         """The nodes hold them, and release them when the backward returns."""
@@ -89,7 +84,7 @@ class Context(PortableContext):
         fits = len(shape) <= grad.dim() and all(own in (1, given) for own, given in sizes)
         if not fits and self.needs_input_grad[place]:
             raise RuntimeError(
-                f"{self._forward_cls.__name__}.backward returned a gradient of shape "
+                f"{self._function.__name__}.backward returned a gradient of shape "
                 f"{list(grad.shape)} for input {place}, which has shape {list(shape)}"
             )
         return grad.sum_to_size(shape) if fits else grad

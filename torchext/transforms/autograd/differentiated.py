@@ -5,12 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from torchext import _errors
-from torchext._native import C
+from torchext.core import errors, trees
+from torchext.core.native import C
+from torchext.core.transformed import Transformed, argument_paths, describe, is_differentiable
 from torchext.lazy import Lazy
-from torchext.transforms.value import trees
-from torchext.transforms.value.base import Transformed, argument_paths, describe, is_differentiable
-from torchext.transforms.value.stand_ins import built
+from torchext.transforms.lazy_inputs import built
 
 Argnums = int | tuple[int, ...]
 
@@ -24,7 +23,7 @@ class Derivative(Transformed):
         super().__init__(name, func)
         numbers = argnums if isinstance(argnums, tuple) else (argnums,)
         if not numbers or any(type(number) is not int for number in numbers):
-            raise _errors.TypeError(
+            raise errors.TypeError(
                 f"{name}: argnums must be an int or a non-empty tuple of ints, not {argnums!r}"
             )
         self._argnums = argnums
@@ -34,13 +33,13 @@ class Derivative(Transformed):
 def positions_of(name: str, argnums: Argnums, count: int) -> list[int]:
     numbers = argnums if isinstance(argnums, tuple) else (argnums,)
     if not all(-count <= number < count for number in numbers):
-        raise _errors.ValueError(
+        raise errors.ValueError(
             f"{name}: argnums={argnums} is out of range for a call with {count} positional "
             "arguments. Pass what is to be differentiated by position."
         )
     positions = [number % count for number in numbers]
     if len(set(positions)) < len(positions):
-        raise _errors.ValueError(f"{name}: argnums={argnums} names an argument twice")
+        raise errors.ValueError(f"{name}: argnums={argnums} names an argument twice")
     return positions
 
 
@@ -53,7 +52,7 @@ class Differentiated:
         func: Callable[..., Any],
         args: tuple[Any, ...],
         argnums: Argnums,
-        keep_stand_ins: bool = False,
+        keep_lazy: bool = False,
     ) -> None:
         self._name = name
         self._args = args
@@ -62,17 +61,17 @@ class Differentiated:
         self._positions = positions_of(name, argnums, len(args))
         chosen = tuple([args[i] for i in self._positions])
         self.leaves, self.structure = trees.flatten(chosen)
-        self.has_stand_ins = Lazy in map(type, self.leaves)
-        if self.has_stand_ins and not keep_stand_ins:
+        self.has_lazy = Lazy in map(type, self.leaves)
+        if self.has_lazy and not keep_lazy:
             self.leaves, self.structure = trees.flatten(built(chosen))
-            self.has_stand_ins = False
+            self.has_lazy = False
         for i, leaf in enumerate(self.leaves):
             if type(leaf) is not Lazy:
                 self.check(leaf, i)
 
     def check(self, leaf: Any, position: int) -> None:
         if not is_differentiable(leaf):
-            raise _errors.TypeError(
+            raise errors.TypeError(
                 f"{self._name}: {self.path(position)} is {describe(leaf)}, but only floating-point "
                 "and complex tensors have derivatives. Convert it, or pass it in an argument that "
                 "is not differentiated."
@@ -103,7 +102,7 @@ def split_aux(name: str, result: Any, has_aux: bool) -> tuple[Any, Any]:
     if not has_aux:
         return result, None
     if not isinstance(result, tuple) or len(result) != 2:
-        raise _errors.TypeError(
+        raise errors.TypeError(
             f"{name}: with has_aux=True, func must return a pair (output, aux), but its result "
             f"is {describe(result)}"
         )
@@ -114,13 +113,13 @@ def flatten_outputs(name: str, output: Any) -> tuple[list[Tensor], trees.Structu
     leaves, structure = trees.flatten(built(output))
     for i, leaf in enumerate(leaves):
         if not is_differentiable(leaf):
-            raise _errors.TypeError(
+            raise errors.TypeError(
                 f"{name}: {trees.paths(structure, 'output')[i]} is {describe(leaf)}, but only "
                 "floating-point and complex tensors have derivatives. Return it beside the "
                 "output, with has_aux=True."
             )
     if not leaves:
-        raise _errors.TypeError(f"{name}: func returned no tensors")
+        raise errors.TypeError(f"{name}: func returned no tensors")
     return leaves, structure
 
 
@@ -131,14 +130,14 @@ def flatten_matching(
     leaves = trees.flatten_like(built(tree), structure)
     if leaves is None:
         given = trees.paths(trees.flatten(tree)[1], what)
-        raise _errors.ValueError(
+        raise errors.ValueError(
             f"{name}: {what} must have the structure of the {of}. Expected "
             f"{', '.join(trees.paths(structure, what))}, but got {', '.join(given) or 'nothing'}."
         )
     for i, (leaf, partner) in enumerate(zip(leaves, like)):
         usable = is_differentiable(leaf) and leaf.is_complex() <= partner.is_complex()
         if not usable or leaf.shape != partner.shape:
-            raise _errors.ValueError(
+            raise errors.ValueError(
                 f"{name}: {trees.paths(structure, what)[i]} is {describe(leaf)}, but must be "
                 f"{describe(partner)}, like {trees.paths(structure, of)[i]}"
             )

@@ -10,22 +10,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.autograd.function import Function
 
-from torchext import _shortcuts
-from torchext._compat import takes_boxed_grads
-from torchext._compiler import eagerly
-from torchext._native import C
+from torchext import _shortcuts, _torch
+from torchext._torch.versions import takes_boxed_grads
+from torchext.control.eager import entry
+from torchext.control.eager.run import new
+from torchext.core import errors, frames, swap_record, swaps
+from torchext.core.compiler import eagerly
+from torchext.core.native import C
+from torchext.core.transformed import is_differentiable
 from torchext.transforms.autograd.closures import WithoutAccumulation
 from torchext.transforms.autograd.context import Context
 from torchext.transforms.autograd.linearity import run_if_linear
 from torchext.transforms.autograd.tangents import transpose
-from torchext.transforms.batching.batch import Abandon
-from torchext.transforms.rejoining import entry
-from torchext.transforms.rejoining.run import new
-from torchext.transforms.value import swaps
-from torchext.transforms.value.base import is_differentiable
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
@@ -43,7 +41,7 @@ class Mapping:
     saved_for_forward: list[bool]
 
 
-class Surroundings:
+class ForwardState:
     """What a backward needs if it computes the forward again, and differentiates that.
 
     It then reaches its inputs through a module or a closure, and asks for their gradients by the
@@ -51,7 +49,7 @@ class Surroundings:
     """
 
     def __init__(self, saved: Sequence[Any], inputs: Sequence[Any]) -> None:
-        self._slots = swaps.slots()
+        self._slots = swaps.present(swap_record.in_force())
         given = {id(x) for x in inputs if isinstance(x, Tensor) and x.requires_grad}
         # Weak: only those that something else holds can be reached another way.
         self._inputs = {i: weakref.ref(x) for i, x in enumerate(saved) if id(x) in given}
@@ -71,7 +69,7 @@ class Surroundings:
         context.saved_tensors = tuple(saved)
         if not self._slots:
             return backward()
-        with swaps.filled([(table, key, leaves.get(id(x), x)) for table, key, x in self._slots]):
+        with swaps.swapped([(table, key, leaves.get(id(x), x)) for table, key, x in self._slots]):
             return backward()
 
 
@@ -90,8 +88,8 @@ class Node:
     has_edge: list[bool]
     saved: list[Any]
     saved_for_forward: list[Any]
-    surroundings: Surroundings
-    regions: C.Regions | None
+    forward_state: ForwardState
+    subsets: C.Subsets | None
     # Whether a vmap above has already summed its examples' gradients.
     summed: bool
     # Whether the forward has captured a tensor that this level differentiates.
@@ -129,7 +127,7 @@ class Node:
         if self.converted or entry.is_running():
             method = functools.partial(entry.call_converted, method)
         with WithoutAccumulation(cls.__name__) if self.has_captured else contextlib.nullcontext():
-            results = as_tuple(self.surroundings.call(lambda: method(context, *grads), context))
+            results = as_tuple(self.forward_state.call(lambda: method(context, *grads), context))
         if len(results) < len(needs) or any(x is not None for x in results[len(needs) :]):
             raise RuntimeError(
                 f"{cls.__name__}.backward returned {len(results)} gradients for {len(needs)} inputs"
@@ -141,7 +139,7 @@ class Node:
 
         def body(saved: Any, grads: Any) -> list[Any]:
             context = self._context_with(saved, needs)
-            context._running = ctx, self.has_edge
+            context._running, context._has_edge = ctx, self.has_edge
             results = self._user_backward(context, grads)
             results = [result if need else None for result, need in zip(results, needs)]
             return _not_kept(results, [*saved, *vars(self.context).values()])
@@ -149,7 +147,7 @@ class Node:
         def run(grads: Any) -> list[Any]:
             args = self.between, {"saved": saved, "outputs": grads}, "inputs", body
             return self._rejoining(
-                lambda: self.regions.run(_inside, args) if self.regions else _inside(*args)
+                lambda: self.subsets.run(_inside, args) if self.subsets else _inside(*args)
             )
 
         return run_if_linear(self.cls.__name__, run, grads) if self.summed else run(grads)
@@ -162,7 +160,7 @@ class Node:
                 level.allow_split()
             try:
                 return backward()
-            except Abandon:
+            except errors.AbandonRun:
                 splits = [split for level in ended if (split := level.take_split())]
                 if not splits:
                     raise
@@ -203,7 +201,7 @@ class Node:
             return [next(pushed) if alive else None for alive in live]
 
         # torch switches tangents off here, but the levels below need theirs.
-        with forward_ad._set_fwd_grad_enabled(True):
+        with _torch.set_fwd_grad_enabled(True):
             if self.cls.jvp is Function.jvp:
                 given = {"saved": primals(self.saved), "inputs": tangents}
                 found = _inside(self.between, given | {"outputs": self.outputs}, "outputs", derived)
@@ -226,12 +224,10 @@ class Node:
 
 def _primal(tensor: Tensor) -> Tensor:
     """An attribute of `ctx` may still be a dual tensor of a level above this node's."""
-    frame, level = C.current_frame(), C.level_of(tensor)
-    while frame is not None and frame.level is not level:
-        frame = frame.parent
-    if frame is None and isinstance(level, C.DerivativeLevel):
+    level = C.level_of(tensor)
+    if isinstance(level, C.DerivativeLevel) and level not in frames.levels(C.Level):
         return _primal(level.peel(tensor)[0])
-    return torch.ops.aten._fw_primal(tensor, 0)
+    return _torch.primal_of(tensor)
 
 
 def _not_kept(grads: list[Any], kept: list[Any]) -> list[Any]:
@@ -301,7 +297,7 @@ class _AtOneLevel(Function):
 def named_like(name: str) -> type[_AtOneLevel]:
     """Profiles show a node's name, and torch's module hooks check it."""
     function: Any = type(name, (_AtOneLevel,), {})
-    function._backward_cls.__getattr__ = _users_attribute
+    _torch.backward_class_of(function).__getattr__ = _users_attribute
     return function
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchext._native import C
-from torchext.transforms.value import trees
+from torchext import _torch
+from torchext.core import trees
+from torchext.core.native import C
 
 
 class _Kind(enum.IntEnum):
@@ -51,7 +51,7 @@ def _memory(tensor: Tensor) -> Any:
     return StorageWeakRef(plain.untyped_storage()) if strided else id(plain)
 
 
-class _Watcher(TorchDispatchMode):
+class _Watcher(_torch.EagerDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, grads: Sequence[Tensor]) -> None:
@@ -62,10 +62,6 @@ class _Watcher(TorchDispatchMode):
         # Whether it fills `.grad`, as a reentrant checkpoint does, and so must not run again.
         self.accumulates = False
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping it would import it.
-
     def kind_of(self, value: Any) -> _Kind:
         if isinstance(value, Tensor):
             return self._kinds.get(_memory(value), _Kind.CONSTANT)
@@ -73,17 +69,21 @@ class _Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        self.accumulates |= hasattr(torch._C._current_autograd_node(), "variable")
-        if not isinstance(op, torch._ops.OpOverload) or op.is_view:
+        self.accumulates |= isinstance(_torch.current_node(), _torch.AccumulateGrad)
+        if not isinstance(op, _torch.OpOverload) or op.is_view:
             return result
-        named = dict(zip((argument.name for argument in op._schema.arguments), args))
+        named = dict(zip((argument.name for argument in _torch.schema_of(op).arguments), args))
         named |= {name: x for name, x in (kwargs or {}).items() if name != "out"}
         outputs = trees.tensors_in(result)
         kind = self._kind_of_call(op, named, outputs)
         self.read |= kind >= _Kind.LINEAR and isinstance(result, int | float | complex)
         for output in outputs:
             # A write may be to a part of the memory, and leave the rest as it was.
-            old = self.kind_of(output) if op._schema.is_mutable and output._is_view() else kind
+            old = (
+                self.kind_of(output)
+                if _torch.schema_of(op).is_mutable and _torch.is_view(output)
+                else kind
+            )
             self._kinds[_memory(output)] = _sum([old, kind])
         return result
 

@@ -6,19 +6,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import _engine_run_backward
 
-from torchext._native import C
+from torchext import _torch
+from torchext.core import trees
+from torchext.core.native import C
+from torchext.core.transformed import is_differentiable
 from torchext.lazy import Lazy
 from torchext.transforms.autograd.differentiated import (
     Differentiated,
     split_aux,
 )
-from torchext.transforms.factors import deferral
-from torchext.transforms.value import trees
-from torchext.transforms.value.base import is_differentiable
-from torchext.transforms.value.results import taken_out, with_adopted
-from torchext.transforms.value.stand_ins import built, when_built
+from torchext.transforms.lazy_inputs import built, map_lazily
+from torchext.transforms.results import taken_out, with_adopted
+
+# An extension point, for `gradients/`: runs a backward pass that builds no graph.
+run_first_order: Callable[[Callable[[], Any], bool], Any] = NotImplemented
 
 
 def is_differentiated(tensors: Sequence[Tensor]) -> bool:
@@ -35,7 +37,7 @@ def is_first_derivative(tensors: Sequence[Tensor]) -> bool:
     return C.derivatives_of(tensors) == (True, False) and not is_differentiated(below)
 
 
-def showing_derivatives(tensor: Tensor) -> Tensor:
+def requiring_grad(tensor: Tensor) -> Tensor:
     """For code that asks only `requires_grad`, which misses tangents and outer levels."""
     tensor = C.as_argument(tensor)
     if tensor.requires_grad or not is_differentiable(tensor) or not any(C.derivatives_of([tensor])):
@@ -68,7 +70,7 @@ class Recording:
         self._adopted = level.take_adopted()
         if self._adopted:
             result = level.run(with_adopted, (result,), {})
-        self._sources = inputs.leaves if inputs.has_stand_ins else None
+        self._sources = inputs.leaves if inputs.has_lazy else None
         self._inputs: tuple[Any, ...] = tuple(self._leaves)
         if self._sources:
             result = built(result)
@@ -85,14 +87,14 @@ class Recording:
             inputs.check(leaf, position)
             return level.wrap_input(leaf, None)
 
-        return when_built(stand_in, wrap)
+        return map_lazily(stand_in, wrap)
 
-    def _with_stand_ins(self, grads: list[Tensor], sources: list[Any]) -> list[Any]:
+    def _with_lazy(self, grads: list[Tensor], sources: list[Any]) -> list[Any]:
         """The gradient of a stand-in that was never used is a stand-in for zeros."""
         given = iter(grads)
         merged = [x if type(x) is Lazy else next(given) for x in self._used]
         return [
-            when_built(source, torch.zeros_like) if type(grad) is Lazy else grad
+            map_lazily(source, torch.zeros_like) if type(grad) is Lazy else grad
             for grad, source in zip(trees.unflatten(self._used_structure, merged), sources)
         ]
 
@@ -128,7 +130,7 @@ class Recording:
                 # Without grad mode, torch picks backward kernels that have no tangent either.
                 create_graph = is_differentiated([*map(self.peel, roots), *seeds])
             backward = functools.partial(
-                _engine_run_backward,
+                _torch.run_backward,
                 roots,
                 seeds,
                 retain_graph or create_graph,
@@ -138,10 +140,10 @@ class Recording:
                 accumulate_grad=False,
             )
             # A deferred value could not be differentiated.
-            grads = backward() if create_graph else deferral.run_backward(backward, deferred)
+            grads = backward() if create_graph else run_first_order(backward, deferred)
         self.reached = [grad is not None for grad in grads]
         found = [
             torch.zeros_like(self.peel(leaf)) if grad is None else self.peel(grad)
             for leaf, grad in zip(self._inputs, grads)
         ]
-        return self._with_stand_ins(found, self._sources) if self._sources else found
+        return self._with_lazy(found, self._sources) if self._sources else found

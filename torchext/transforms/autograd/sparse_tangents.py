@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchext import _operators
-from torchext.transforms.value import trees
-from torchext.transforms.value.base import is_differentiable
+from torchext import _torch
+from torchext._torch import OpOverload
+from torchext.core import operators, trees
+from torchext.core.transformed import is_differentiable
 
 # Gets the operator, its primal arguments, and a tangent or None for each tensor among them.
 Rule = Callable[[OpOverload, Sequence[Any], Sequence[Any]], Tensor | None]
@@ -26,7 +26,9 @@ _copied_at = WeakIdKeyDictionary()
 
 
 def check_unwritten(primal: Tensor, tangent: Tensor) -> None:
-    if is_sparse(primal) and _copied_at.get(tangent, primal._version) != primal._version:
+    if is_sparse(primal) and _copied_at.get(
+        tangent, _torch.version_of(primal)
+    ) != _torch.version_of(primal):
         raise RuntimeError(
             "jvp: the values() of a sparse tensor were written, and its tangent has other entries "
             "and cannot follow. Make a new sparse tensor from the new values."
@@ -47,7 +49,7 @@ def _coalesced(x: Tensor) -> Tensor:
 
 def _pattern(x: Tensor) -> tuple[Tensor, ...]:
     if x.is_sparse:
-        return (x._indices(),)
+        return (_torch.raw_indices(x),)
     if x.layout in _BY_ROWS:
         return x.crow_indices(), x.col_indices()
     return x.ccol_indices(), x.row_indices()
@@ -57,7 +59,7 @@ def _with_values(like: Tensor, values: Tensor) -> Tensor:
     options: dict[str, Any] = {"check_invariants": False, "size": like.shape}
     if like.is_sparse:
         return torch.sparse_coo_tensor(
-            like._indices(), values, is_coalesced=like.is_coalesced(), **options
+            _torch.raw_indices(like), values, is_coalesced=like.is_coalesced(), **options
         )
     compressed, plain = _pattern(like)
     return torch.sparse_compressed_tensor(compressed, plain, values, layout=like.layout, **options)
@@ -66,7 +68,9 @@ def _with_values(like: Tensor, values: Tensor) -> Tensor:
 def _zeros_like(x: Tensor) -> Tensor:
     if not is_sparse(x):
         return torch.zeros_like(x)
-    return _with_values(x, torch.zeros_like(x._values() if x.is_sparse else x.detach().values()))
+    return _with_values(
+        x, torch.zeros_like(_torch.raw_values(x) if x.is_sparse else x.detach().values())
+    )
 
 
 def _has_pattern_of(x: Tensor, places: Tensor) -> bool:
@@ -92,7 +96,7 @@ def _linear(op: OpOverload, primals: Sequence[Any], tangents: Sequence[Any]) -> 
         t if t is not None else _zeros_like(x) if is_differentiable(x) else x
         for x, t in zip(leaves, trees.flatten(tangents)[0])
     ]
-    return _operators.call(op, trees.unflatten(structure, given))
+    return operators.call(op, trees.unflatten(structure, given))
 
 
 def _with(primals: Sequence[Any], place: int, value: Any) -> list[Any]:
@@ -105,7 +109,7 @@ def _total(terms: list[Tensor]) -> Tensor | None:
 
 def _product(op: OpOverload, primals: Sequence[Any], tangents: Sequence[Any]) -> Tensor | None:
     places = [i for i in (0, 1) if tangents[i] is not None]
-    return _total([_operators.call(op, _with(primals, i, tangents[i])) for i in places])
+    return _total([operators.call(op, _with(primals, i, tangents[i])) for i in places])
 
 
 def _sum_and_product(
@@ -115,7 +119,7 @@ def _sum_and_product(
     if any(t is not None for t in tangents[1:3]):
         without = _with(primals, 0, _zeros_like(primals[0]))
         places = [i for i in (1, 2) if tangents[i] is not None]
-        terms = [_operators.call(op, _with(without, i, tangents[i])) for i in places]
+        terms = [operators.call(op, _with(without, i, tangents[i])) for i in places]
     # With beta = 0, even a NaN in the addend is ignored.
     if tangents[0] is not None and (beta := primals[3]) != 0:
         shape = (*primals[1].shape[:-1], *primals[2].shape[1:][-1:])
@@ -135,13 +139,13 @@ def _quotient(op: OpOverload, primals: Sequence[Any], tangents: Sequence[Any]) -
 def _masked(op: OpOverload, primals: Sequence[Any], tangents: Sequence[Any]) -> Tensor | None:
     if tangents[0] is None:
         return None
-    return _operators.call(op, _with(primals, 0, tangents[0]))
+    return operators.call(op, _with(primals, 0, tangents[0]))
 
 
 def _values(op: OpOverload, primals: Sequence[Any], tangents: Sequence[Any]) -> Tensor:
     matrix, tangent = primals[0], tangents[0]
     if not _has_pattern_of(tangent, matrix):
-        _copied_at.setdefault(tangent, matrix._version)
+        _copied_at.setdefault(tangent, _torch.version_of(matrix))
     return _values_at(tangent, matrix)
 
 
@@ -149,14 +153,14 @@ def _compress(op: OpOverload, primals: Sequence[Any], tangents: Sequence[Any]) -
     if is_sparse(primals[0]):
         return _linear(op, primals, tangents)
     # With every entry, since the tangent's zeros may have derivatives too.
-    everywhere = _operators.call(op, _with(primals, 0, torch.ones_like(primals[0])))
+    everywhere = operators.call(op, _with(primals, 0, torch.ones_like(primals[0])))
     return tangents[0].sparse_mask(everywhere)
 
 
 def _pointwise(op: OpOverload, primals: Sequence[Any], tangents: Sequence[Any]) -> Tensor | None:
     tangent = _coalesced(tangents[0])
-    values = torch._make_dual(_values_at(primals[0], tangent), tangent.values(), 0)
-    pushed = torch._unpack_dual(_operators.call(op, _with(primals, 0, values)), 0)[1]
+    values = _torch.make_dual(_values_at(primals[0], tangent), tangent.values(), 0)
+    pushed = _torch.unpack_dual(operators.call(op, _with(primals, 0, values)), 0)[1]
     return None if pushed is None else _with_values(tangent, pushed)
 
 
@@ -176,7 +180,7 @@ _MAKERS = ("aten::_sparse_coo_tensor_with_dims_and_tensors", "aten::sparse_compr
 
 def rule_for(op: OpOverload, leaves: Sequence[Any]) -> Rule | None:
     """None if the call has nothing to do with sparse tensors, or is not known to be linear."""
-    name = op._schema.name
+    name = _torch.schema_of(op).name
     rule = _RULES.get(name)
     if not (any(map(is_sparse, leaves)) or rule is _compress or name in _MAKERS):
         return None
@@ -187,10 +191,10 @@ def rule_for(op: OpOverload, leaves: Sequence[Any]) -> Rule | None:
 
 
 def call(op: OpOverload, rule: Rule, primals: Sequence[Any], tangents: Sequence[Any]) -> Tensor:
-    result = _operators.call(op, primals)
+    result = operators.call(op, primals)
     tangent = rule(op, primals, tangents) if is_differentiable(result) else None
     if tangent is None:
         return result
-    dual = torch._make_dual(result, tangent.to(result.dtype), 0)
+    dual = _torch.make_dual(result, tangent.to(result.dtype), 0)
     # Unless it is a view by nature, it must not stay one of `result`.
     return dual if is_sparse(result) or op.is_view else dual.clone()

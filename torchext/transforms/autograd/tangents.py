@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext import _operators
-from torchext._native import C
+from torchext import _torch
+from torchext.core import operators, trees
+from torchext.core.native import C
+from torchext.core.transformed import is_differentiable
 from torchext.transforms.autograd import sparse_tangents
 from torchext.transforms.autograd.differentiated import Differentiated
 from torchext.transforms.autograd.recording import Recording
-from torchext.transforms.value import trees
-from torchext.transforms.value.base import is_differentiable
 
 
 def _record(func: Callable[..., Any], tensors: Sequence[Tensor]) -> Recording:
@@ -35,7 +35,7 @@ def transpose(
     # A gradient that ignores the incoming one must be zero, or it was computed out of sight.
     unseen = [i for i in used if not (any(recording.reached) and recording.depends(grads[i]))]
     if unseen:
-        probed = backward([uneven_like(output) for output in outputs])
+        probed = backward([asymmetric_like(output) for output in outputs])
         if any(grad is not None and grad.any() for grad in (probed[i] for i in unseen)):
             raise NotImplementedError(
                 f"jvp: {what} has no forward-mode derivative, and its backward is not made of "
@@ -45,7 +45,7 @@ def transpose(
     return pushed
 
 
-def uneven_like(tensor: Tensor) -> Tensor:
+def asymmetric_like(tensor: Tensor) -> Tensor:
     """So that no symmetry of a function cancels it."""
     counts = torch.arange(1, tensor.numel() + 1, device=tensor.device)
     return counts.view(tensor.shape).sin().to(tensor.dtype)
@@ -64,12 +64,12 @@ def _has_own_tangent(value: Any) -> bool:
 
 def tangent_from_backward(name: str, arguments: tuple[Any, ...]) -> Any:
     """Calls an operator on dual tensors of the current level, with no forward-mode formula."""
-    op = _operators.by_name(name)
+    op = operators.by_name(name)
     leaves, structure = trees.flatten(arguments)
     tangents = {}
     for i, leaf in enumerate(leaves):
         if _has_own_tangent(leaf):
-            leaves[i], tangents[i] = torch._unpack_dual(leaf, 0)
+            leaves[i], tangents[i] = _torch.unpack_dual(leaf, 0)
             sparse_tangents.check_unwritten(leaf, tangents[i])
 
     if (rule := sparse_tangents.rule_for(op, leaves)) is not None:
@@ -79,7 +79,7 @@ def tangent_from_backward(name: str, arguments: tuple[Any, ...]) -> Any:
     def run(primals: list[Tensor]) -> Any:
         given = dict(zip(tangents, primals))
         values = trees.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
-        return _operators.call(op, values)
+        return operators.call(op, values)
 
     recording = _record(run, [leaves[i] for i in tangents])
     results, result_structure = trees.flatten(recording.output)
@@ -100,5 +100,5 @@ def tangent_from_backward(name: str, arguments: tuple[Any, ...]) -> Any:
             list(tangents.values()),
         )
         for i, tangent in zip(live, pushed):
-            results[i] = torch._make_dual(results[i], tangent, 0).clone()
+            results[i] = _torch.make_dual(results[i], tangent, 0).clone()
     return trees.unflatten(result_structure, results)

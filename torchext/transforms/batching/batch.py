@@ -1,30 +1,24 @@
 """One run of a mapped function, on the whole batch or on a part of it."""
 
-import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import _StopRecomputationError
 
-from torchext import _call_site, _errors
-from torchext._native import C
+from torchext._torch import StopRecomputation
+from torchext.control.eager import entry
+from torchext.core import call_site, errors, trees
+from torchext.core.native import C
 from torchext.lazy import Lazy
-from torchext.transforms.batching import draws, loops
-from torchext.transforms.rejoining import entry
-from torchext.transforms.value import lockstep, results, subclasses, trees
-from torchext.transforms.value.shaped_trees import with_rank_changed
-from torchext.transforms.value.stand_ins import built, when_built
+from torchext.transforms import results, subclasses
+from torchext.transforms.batching import collectives, draws, loops
+from torchext.transforms.lazy_inputs import built, map_lazily
 
 # Each takes a run, and a loop before a real error would take them without end.
 _MOST_OTHER_ANSWERS = 256
-
-
-class Abandon(BaseException):
-    """Ends a run whose examples disagree. Not an `Exception`, so that user code lets it pass."""
 
 
 @dataclass(slots=True)
@@ -42,7 +36,7 @@ class Outputs:
         for i, dim in enumerate(self.dims):
             if dim and isinstance(leaf := leaves[i], Tensor):
                 if not -leaf.dim() <= dim < leaf.dim():
-                    raise _errors.ValueError(
+                    raise errors.ValueError(
                         f"vmap: out_dims is {dim} for {trees.paths(self.structure, 'output')[i]}, "
                         f"which has shape {list(leaf.shape[1:])} in each example. Use an int from "
                         f"{-leaf.dim()} to {leaf.dim() - 1}."
@@ -52,7 +46,7 @@ class Outputs:
 
 
 @dataclass(slots=True)
-class Disagreement:
+class Divergence:
     """Why a run was abandoned."""
 
     # One row for each example; None if each must run alone.
@@ -65,8 +59,8 @@ class Disagreement:
     raised: bool = False
 
 
-@dataclass(slots=True)
-class Manner:
+@dataclass(frozen=True, slots=True)
+class RunOptions:
     """How a run differs from the first."""
 
     converted: bool = False
@@ -75,10 +69,13 @@ class Manner:
     tape: C.Tape | None = None
     # The run is only to fill the tape, and must be abandoned however it ends.
     records: bool = False
-    # Set by the run: whether converting it made any difference.
-    has_parted: bool = False
-    # Set by the run: whether it was given up at code that cannot be converted.
-    is_stuck: bool = False
+
+
+class RunReport(NamedTuple):
+    # Whether converting it made any difference.
+    has_diverged: bool = False
+    # Whether it was given up at code that cannot be converted.
+    hit_unconvertible: bool = False
 
 
 @dataclass(slots=True)
@@ -93,7 +90,7 @@ class Batch:
     size: int
     out_dims: Any
     randomness: str
-    has_stand_ins: bool
+    has_lazy: bool
     # A nested tensor is mapped.
     is_ragged: bool = False
     # Under `randomness="same"`, from the first run.
@@ -101,10 +98,12 @@ class Batch:
     # For an empty batch: the reads that are not to give what zeros would.
     other_answers: tuple[int, ...] = ()
     earlier_error: Exception | None = None
+    # Of the latest run that had options.
+    report: RunReport = field(default_factory=RunReport)
 
     def run(
-        self, leaves: list[Any], size: int, seeds: C.Seeds | None, manner: Manner | None = None
-    ) -> Outputs | Disagreement:
+        self, leaves: list[Any], size: int, seeds: C.Seeds | None, options: RunOptions | None = None
+    ) -> Outputs | Divergence:
         """Runs the function once, vectorized over `size` examples."""
         level, inputs = C.start_vmap(leaves, self.dims, size, self.randomness, seeds)
         if seeds is not None:
@@ -112,28 +111,28 @@ class Batch:
             self.generators.rewind()
         if self.other_answers:
             level.other_answers = list(self.other_answers)
-        if self.has_stand_ins:
+        if self.has_lazy:
             inputs = [
-                when_built(x, partial(_wrap, level, dim))
+                map_lazily(x, partial(_wrap, level, dim))
                 if type(x) is Lazy and dim is not None
                 else x
                 for x, dim in zip(inputs, self.dims)
             ]
         args, grad_mode = trees.unflatten(self.structure, inputs), torch.is_grad_enabled()
         try:
-            if manner is None:
+            if options is None:
                 result = level.run(self.func, args, self.kwargs)
             else:
-                result = self._rerun(level, args, manner)
-        except (Abandon, Exception) as error:
-            outcome = _disagreement(level, error, manner)
+                result = self._rerun(level, args, options)
+        except (errors.AbandonRun, Exception) as error:
+            outcome = _divergence(level, error, options, self.report)
             if outcome is None and not self._answer_otherwise(level, error):
                 raise
             torch.set_grad_enabled(grad_mode)
             level.undo_writes()
         else:
             return self._outputs(result, level, inputs)
-        return outcome or self.run(leaves, size, seeds, manner)
+        return outcome or self.run(leaves, size, seeds, options)
 
     def _answer_otherwise(self, level: C.VmapLevel, error: BaseException) -> bool:
         """With no example there is no value to fail a check, so the last read may be at fault."""
@@ -159,18 +158,18 @@ class Batch:
         self._unshare(outputs, inputs)
         return outputs
 
-    def _rerun(self, level: C.VmapLevel, args: Any, manner: Manner) -> Any:
-        level.tape = manner.tape
+    def _rerun(self, level: C.VmapLevel, args: Any, options: RunOptions) -> Any:
+        level.tape = options.tape
         attempt = entry.Attempt(level, bool(loops.settings().observers))
 
         def body() -> Any:
-            if manner.converted:
+            if options.converted:
                 result = attempt.call_mapped(self.func, args, self.kwargs)
             else:
                 result = self.func(*args, **self.kwargs)
-            if manner.records:
+            if options.records:
                 level.split("its random numbers have been recorded", "")
-            if manner.on_copies and level.has_written:
+            if options.on_copies and level.has_written:
                 level.split(
                     "the function writes to an argument or an outside tensor",
                     "Write to a clone(), and return that",
@@ -183,7 +182,7 @@ class Batch:
             attempt.discard()
             raise
         finally:
-            manner.has_parted, manner.is_stuck = attempt.has_parted, attempt.is_stuck
+            self.report = RunReport(attempt.has_diverged, attempt.hit_unconvertible)
         for site, (count, seconds) in attempt.keep().items():
             cause = "the examples take different paths"
             loops.report(loops.Event("split", cause, site, "They rejoin", rejoined=count), seconds)
@@ -196,7 +195,7 @@ class Batch:
 
     def _unshare(self, outputs: Outputs, inputs: list[Any]) -> None:
         """As after `stack`, no output shares memory with an input or with another output."""
-        others = results.used(inputs) if self.has_stand_ins else inputs
+        others = results.used(inputs) if self.has_lazy else inputs
         if None not in outputs.dims:
             return C.unshare(outputs.leaves, others)
         places = [i for i, dim in enumerate(outputs.dims) if dim is not None]
@@ -214,11 +213,10 @@ class Batch:
             outputs = Outputs(*trees.flatten_beside(result, dims), level)
             if Lazy in map(type, outputs.leaves):
                 outputs = Outputs(*trees.flatten_beside(result := built(result), dims), level)
-            if "tensordict" in sys.modules:
-                outputs.structure = with_rank_changed(1, result, outputs.structure, outputs.dims)
+            outputs.structure = trees.with_rank_changed(1, result, outputs.structure, outputs.dims)
             return outputs
         except trees.Mismatch as error:
-            raise _errors.ValueError(
+            raise errors.ValueError(
                 f"vmap: out_dims{error.path} {error}. It must mirror what the function returns, "
                 "with an int or None for each tensor or container."
             ) from None
@@ -249,7 +247,7 @@ def _shared(level: C.VmapLevel, tree: Any, outputs: Outputs, position: int) -> A
     def peel(tensor: Tensor) -> Tensor:
         value, batched = level.peel(tensor)
         if batched:
-            raise _errors.ValueError(
+            raise errors.ValueError(
                 f"vmap: out_dims is None for {trees.paths(outputs.structure, 'output')[position]}, "
                 "but it depends on the mapped inputs. Give it a dimension in out_dims."
             )
@@ -258,9 +256,9 @@ def _shared(level: C.VmapLevel, tree: Any, outputs: Outputs, position: int) -> A
     return trees.map_tensors(peel, tree)
 
 
-def _disagreement(
-    level: C.VmapLevel, error: BaseException, manner: Manner | None
-) -> Disagreement | None:
+def _divergence(
+    level: C.VmapLevel, error: BaseException, options: RunOptions | None, report: RunReport
+) -> Divergence | None:
     """None if `error` is simply the function's, or another level's signal."""
     keys = places = None
     raised = False
@@ -273,10 +271,10 @@ def _disagreement(
             _site_of(error),
         )
     elif (
-        manner
-        and manner.has_parted
+        options
+        and report.has_diverged
         and isinstance(error, Exception)
-        and not isinstance(error, _StopRecomputationError)
+        and not isinstance(error, StopRecomputation)
         and not level.irreversible_write
     ):
         reason = f"{type(error).__name__} is raised after the examples have parted"
@@ -290,18 +288,18 @@ def _disagreement(
     event = loops.Event("split", reason, site, advice)
     if level.batch_size == 0:
         raise RuntimeError(f"vmap: {event.problem()}. But the batch is empty.") from None
-    lockstep.check_rerun(level, event.problem())
-    if level.irreversible_write and not (manner and manner.on_copies):
+    collectives.check_rerun(level, event.problem())
+    if level.irreversible_write and not (options and options.on_copies):
         raise RuntimeError(
             f"vmap: {event.problem()}. But {level.irreversible_write} has already changed an input "
             "or a tensor from outside the function, in a way that cannot be undone under a tracer "
             "or an enclosing derivative. Write to a clone(), or write after that line."
         ) from None
-    return Disagreement(keys, places, event, level, raised)
+    return Divergence(keys, places, event, level, raised)
 
 
-def _site_of(error: BaseException) -> _call_site.CallSite:
+def _site_of(error: BaseException) -> call_site.CallSite:
     traceback = error.__traceback__
     while traceback and traceback.tb_next:
         traceback = traceback.tb_next
-    return _call_site.find(traceback.tb_frame if traceback else None)
+    return call_site.find(traceback.tb_frame if traceback else None)

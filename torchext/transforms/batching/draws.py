@@ -4,7 +4,8 @@ import random
 import sys
 import threading
 
-from torchext._native import C
+from torchext.core import frames
+from torchext.core.native import C
 
 
 class _Thread(threading.local):
@@ -15,11 +16,7 @@ _thread = _Thread()
 
 
 def will_draw(whose: str) -> None:
-    frame, levels = C.current_frame(), []
-    while frame is not None:
-        if isinstance(frame.level, C.VmapLevel):
-            levels.append(frame.level)
-        frame = frame.parent
+    levels = frames.levels(C.VmapLevel)
     _thread.draws += bool(levels)
     for level in (level for level in levels if level.randomness == C.Randomness.error):
         level.refuse(

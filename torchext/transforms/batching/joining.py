@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext import _errors
+from torchext.core import errors, trees
 from torchext.transforms.batching.batch import Outputs
-from torchext.transforms.value import trees
 
 Examples = Sequence[int]
 
@@ -49,7 +48,7 @@ class Results:
         (first_examples, first), *rest = self._done
         for examples, outputs in rest:
             if outputs.structure != first.structure:
-                raise _errors.ValueError(
+                raise errors.ValueError(
                     f"vmap: examples {first_examples[0]} and {examples[0]} return differently "
                     f"built results: {', '.join(trees.paths(first.structure, 'output'))} against "
                     f"{', '.join(trees.paths(outputs.structure, 'output'))}."
@@ -81,7 +80,7 @@ class Results:
                 continue
             if stacked or not _same(value, values[0]):
                 fix = "Pad them to one shape." if stacked else "Return a tensor, with an out_dim."
-                raise _errors.ValueError(
+                raise errors.ValueError(
                     f"vmap: {trees.paths(first.structure, 'output')[position]} "
                     f"{show(values[0])} for example {first_examples[0]}, but {show(value)} for "
                     f"example {examples[0]}, so the results cannot be stacked. {fix}"

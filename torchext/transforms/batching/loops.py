@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from torchext import _call_site
-from torchext._native import C
-from torchext._scopes import Scope, check_choice
+from torchext.core import call_site
+from torchext.core.native import C
+from torchext.core.scopes import Scope, check_choice
 
 Mode = Literal["warn", "allow", "error"]
 
@@ -18,7 +18,7 @@ class Event:
 
     kind: Literal["loop", "split", "built"]
     cause: str
-    site: _call_site.CallSite
+    site: call_site.CallSite
     advice: str
     started: float = field(default_factory=time.perf_counter)
     # For a split: how often it rejoined, or else how many examples ran alone.
@@ -73,7 +73,7 @@ class loop_fallback(Scope):
         check_choice("loop_fallback", "mode", mode, ("warn", "allow", "error"))
         self.mode = mode
 
-    def _apply(self) -> Callable[[], object]:
+    def _activate(self) -> Callable[[], object]:
         return change_settings(mode=self.mode, warned=set())
 
 
@@ -87,7 +87,7 @@ def announce(event: Event) -> None:
     message = f"vmap: {event.problem()}. {advice}."
     if now.mode == "error":
         raise RuntimeError(message) from None
-    _call_site.warn_at(message, event.site)
+    call_site.warn_at(message, event.site)
     now.warned.add(subject)
 
 

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext import _call_site, _errors
-from torchext._native import C
+from torchext.core import call_site, errors, trees
+from torchext.core.native import C
 from torchext.transforms.batching import loops
-from torchext.transforms.batching.batch import Batch, Disagreement, Outputs
+from torchext.transforms.batching.batch import Batch, Divergence, Outputs
 from torchext.transforms.batching.joining import Results
-from torchext.transforms.value import trees
-from torchext.transforms.value.stand_ins import built
+from torchext.transforms.lazy_inputs import built
 
 
 def mapped_in(leaves: list[Any], dims: list[Any]) -> list[Tensor]:
@@ -32,7 +31,7 @@ def run(batch: Batch) -> Any:
         if dim is None or not isinstance(leaf, Tensor):
             continue
         if dim:
-            raise _errors.ValueError(
+            raise errors.ValueError(
                 f"vmap: out_dims is {dim} for {trees.paths(first.structure, 'output')[i]}, but a "
                 "nested tensor is mapped, so the results are nested. Use 0 or None."
             )
@@ -58,9 +57,9 @@ def run_into(results: Results, batch: Batch) -> Iterator[None]:
 
 def _examples(batch: Batch) -> Iterator[Outputs]:
     if not batch.size:
-        raise _errors.ValueError("vmap: cannot map an empty nested tensor, which has no shape")
+        raise errors.ValueError("vmap: cannot map an empty nested tensor, which has no shape")
     cause = "a nested tensor is mapped"
-    event = loops.Event("split", cause, _call_site.find(), "Pad it with to_padded_tensor")
+    event = loops.Event("split", cause, call_site.find(), "Pad it with to_padded_tensor")
     loops.announce(event)
     event.alone = batch.size
     columns = [
@@ -68,7 +67,7 @@ def _examples(batch: Batch) -> Iterator[Outputs]:
         for leaf, dim in zip(batch.leaves, batch.dims)
     ]
     dims = [None if dim is None else 0 for dim in batch.dims]
-    single = dataclasses.replace(batch, dims=dims, size=1, has_stand_ins=False)
+    single = dataclasses.replace(batch, dims=dims, size=1, has_lazy=False)
     # Only a level rewinds the generators.
     seeds = C.Seeds() if batch.randomness == "same" else None
     for leaves in zip(*columns):
@@ -95,7 +94,7 @@ def _alone(single: Batch, leaves: Any) -> Outputs:
 def _in_level(single: Batch, leaves: Any, seeds: C.Seeds) -> Outputs:
     given = [x if dim is None else x[None] for x, dim in zip(leaves, single.dims)]
     outcome = single.run(given, 1, seeds)
-    if isinstance(outcome, Disagreement):
+    if isinstance(outcome, Divergence):
         raise RuntimeError(
             f"vmap: {outcome.event.problem()}. But it cannot be batched even one example at a "
             'time, which randomness="same" needs. Draw the numbers outside, and pass them.'
@@ -106,7 +105,7 @@ def _in_level(single: Batch, leaves: Any, seeds: C.Seeds) -> Outputs:
 def _nested(parts: list[Tensor], layout: torch.layout, path: str) -> Tensor:
     first = parts[0]
     if any(x.dim() != first.dim() for x in parts):
-        raise _errors.ValueError(
+        raise errors.ValueError(
             f"vmap: {path} does not have as many dimensions in every example, so it cannot be a "
             "nested tensor. Reshape it."
         )

@@ -1,21 +1,18 @@
 """Runs a batch to its end: as it is, converted if its examples disagree, or else in parts."""
 
-import functools
 import weakref
 from collections.abc import Iterator
-from types import CodeType, MethodType
+from types import CodeType
 from typing import Any
 
-from torch import nn
-
 from torchext import _shortcuts
-from torchext._native import C
-from torchext.transforms.batching import loops, slicing
-from torchext.transforms.batching.batch import Batch, Disagreement, Manner, Outputs
+from torchext.control.eager.run import thread
+from torchext.core import frames
+from torchext.core.native import C
+from torchext.core.transformed import innermost_function
+from torchext.transforms.batching import collectives, loops, slicing
+from torchext.transforms.batching.batch import Batch, Divergence, Outputs, RunOptions
 from torchext.transforms.batching.joining import Examples, Results
-from torchext.transforms.rejoining.run import thread
-from torchext.transforms.value import lockstep
-from torchext.transforms.value.base import Transformed
 
 # A vectorized run costs as much as a few plain ones, so a smaller group runs example by example.
 _SMALLEST_GROUP = 4
@@ -27,7 +24,7 @@ _LOPSIDED_SPLITS = 3
 _EXAMPLES_PER_ABANDONED_RUN = 64
 
 # The functions whose examples parted the last time, and which are so converted from the start.
-_parting: dict[int, weakref.ref[CodeType]] = {}
+_diverging: dict[int, weakref.ref[CodeType]] = {}
 
 
 def run(batch: Batch, chunk_size: int | None) -> Any:
@@ -68,21 +65,15 @@ def _chunks(batch: Batch, chunk_size: int | None) -> Iterator[tuple[Examples | N
 
 
 def _code_of(func: Any) -> CodeType | None:
-    while isinstance(func, Transformed | MethodType | functools.partial | nn.Module):
-        inner = ("_func", "__func__", "func", "forward")
-        kinds = (Transformed, MethodType, functools.partial, nn.Module)
-        func = next(
-            getattr(func, name) for name, kind in zip(inner, kinds) if isinstance(func, kind)
-        )
-    return getattr(func, "__code__", None)
+    return getattr(innermost_function(func), "__code__", None)
 
 
 def _starts_converted(batch: Batch) -> bool:
     # Inside converted code, whatever the function changes must be noted.
     return thread.run is not None or (
-        bool(_parting)
+        bool(_diverging)
         and _shortcuts.rejoins
-        and id(_code_of(batch.func)) in _parting
+        and id(_code_of(batch.func)) in _diverging
         # A checkpoint counts what is saved, so its two runs must abandon the same.
         and not C.saved_tensor_hook_count()
     )
@@ -92,9 +83,9 @@ def _remember(func: Any, parts: bool) -> None:
     if (code := _code_of(func)) is not None:
         key = id(code)
         if parts:
-            _parting[key] = weakref.ref(code, lambda _: _parting.pop(key, None))
+            _diverging[key] = weakref.ref(code, lambda _: _diverging.pop(key, None))
         else:
-            _parting.pop(key, None)
+            _diverging.pop(key, None)
 
 
 class _Parts:
@@ -113,22 +104,22 @@ class _Parts:
         self.results = results or Results()
 
     def run_chunk(
-        self, examples: Examples | None, leaves: list[Any], first: Disagreement | None = None
+        self, examples: Examples | None, leaves: list[Any], first: Divergence | None = None
     ) -> None:
         """`examples` is None for all. `first` is a plain run's outcome, if there was one."""
         batch = self._batch
         size = batch.size if examples is None else len(examples)
-        outcome: Outputs | Disagreement | None = first
+        outcome: Outputs | Divergence | None = first
         if outcome is None and not self._converted:
             outcome = batch.run(leaves, size, self._seeds)
-        if outcome is None or (isinstance(outcome, Disagreement) and _shortcuts.rejoins):
+        if outcome is None or (isinstance(outcome, Divergence) and _shortcuts.rejoins):
             if outcome is not None:
                 outcome.level.rewind_generators()
             plain = outcome
-            outcome = batch.run(leaves, size, self._seeds, manner := Manner(converted=True))
-            self._converted = not manner.is_stuck
-            _remember(batch.func, manner.has_parted and self._converted)
-            if manner.is_stuck and plain and isinstance(outcome, Disagreement):
+            outcome = batch.run(leaves, size, self._seeds, RunOptions(converted=True))
+            self._converted = not batch.report.hit_unconvertible
+            _remember(batch.func, batch.report.has_diverged and self._converted)
+            if not self._converted and plain and isinstance(outcome, Divergence):
                 # The groups run as written, so they are those of the first disagreement.
                 outcome.keys, outcome.places = plain.keys, plain.places
         if isinstance(outcome, Outputs):
@@ -137,9 +128,9 @@ class _Parts:
         self._runs_to_spare = 1 + size // _EXAMPLES_PER_ABANDONED_RUN
         self._regroup(examples or range(size), leaves, outcome, _LOPSIDED_SPLITS)
 
-    @lockstep.in_groups()
+    @collectives.in_groups()
     def _regroup(
-        self, examples: Examples, leaves: list[Any], split: Disagreement, patience: int
+        self, examples: Examples, leaves: list[Any], split: Divergence, patience: int
     ) -> None:
         """Runs the examples of an abandoned run again, in groups that agree."""
         if not split.raised:
@@ -155,7 +146,7 @@ class _Parts:
             loops.announce(split.event)
         loops.conclude(split.event)
 
-    def _run_groups(self, examples: Examples, split: Disagreement, patience: int) -> int:
+    def _run_groups(self, examples: Examples, split: Divergence, patience: int) -> int:
         """Returns how many examples ran alone."""
         groups, alone = [], []
         for group in _groups(examples, split):
@@ -170,11 +161,13 @@ class _Parts:
             if self._runs_to_spare < 0:
                 alone += group
                 continue
-            manner = Manner(self._converted, on_copies=True)
-            outcome = self._batch.run(leaves, len(group), self._seeds, manner)
-            if manner.is_stuck and isinstance(outcome, Disagreement):
+            options = RunOptions(self._converted, on_copies=True)
+            outcome = self._batch.run(leaves, len(group), self._seeds, options)
+            if self._batch.report.hit_unconvertible and isinstance(outcome, Divergence):
                 self._converted = False
-                outcome = self._batch.run(leaves, len(group), self._seeds, Manner(on_copies=True))
+                outcome = self._batch.run(
+                    leaves, len(group), self._seeds, RunOptions(on_copies=True)
+                )
             if isinstance(outcome, Outputs):
                 self.results.add(group, outcome)
             else:
@@ -199,8 +192,8 @@ class _Parts:
         """Returns those from the first that cannot be batched even by itself."""
         each = slicing.singles(self._batch, examples, keep_dim=True)
         for place, leaves in enumerate(each):
-            outcome = self._batch.run(leaves, 1, None, Manner(thread.run is not None))
-            if isinstance(outcome, Disagreement):
+            outcome = self._batch.run(leaves, 1, None, RunOptions(thread.run is not None))
+            if isinstance(outcome, Divergence):
                 outcome.level.rewind_generators()
                 return examples[place:]
             self.results.add([examples[place]], outcome)
@@ -210,7 +203,7 @@ class _Parts:
         """See Note [Reading draws]."""
         tape = C.Tape()
         self._batch.run(
-            leaves, len(examples), self._seeds, Manner(self._converted, tape=tape, records=True)
+            leaves, len(examples), self._seeds, RunOptions(self._converted, tape=tape, records=True)
         )
         self._run_in_levels(examples, tape)
 
@@ -219,9 +212,9 @@ class _Parts:
         for place, (example, leaves) in enumerate(zip(examples, each)):
             if tape:
                 tape.play(place)
-            manner = Manner(thread.run is not None, tape=tape)
-            outcome = self._batch.run(leaves, 1, self._seeds, manner)
-            if isinstance(outcome, Disagreement):
+            options = RunOptions(thread.run is not None, tape=tape)
+            outcome = self._batch.run(leaves, 1, self._seeds, options)
+            if isinstance(outcome, Divergence):
                 raise RuntimeError(
                     f"vmap: {outcome.event.problem()}. But it cannot be batched even one example "
                     "at a time, which its random numbers need. Draw them outside, and pass them."
@@ -231,15 +224,10 @@ class _Parts:
 
 def _inside_same() -> bool:
     """Then the outer examples must draw alike, however differently each one's groups fall."""
-    frame = C.current_frame()
-    while frame and not (
-        isinstance(frame.level, C.VmapLevel) and frame.level.randomness == C.Randomness.same
-    ):
-        frame = frame.parent
-    return frame is not None
+    return any(level.randomness == C.Randomness.same for level in frames.levels(C.VmapLevel))
 
 
-def _groups(examples: Examples, split: Disagreement) -> list[list[int]]:
+def _groups(examples: Examples, split: Divergence) -> list[list[int]]:
     if split.keys is None:
         return [[example] for example in examples]
     places = range(len(examples)) if split.places is None else split.places.tolist()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchext.transforms.batching.batch import Batch
-from torchext.transforms.value.stand_ins import now_or_later
+from torchext.transforms.lazy_inputs import map_leaf
 
 # Where a part begins, and how many examples it has; None for one with no batch dimension.
 Span = tuple[int, int | None]
@@ -47,14 +47,14 @@ def _parts(
             done[id(tensor), dim] = tensor, cut(tensor, dim)
         return done[id(tensor), dim][1][i]
 
-    if not batch.has_stand_ins:
+    if not batch.has_lazy:
         columns = [
             [x] * count if dim is None else cut(x, dim) for x, dim in zip(batch.leaves, batch.dims)
         ]
         return map(list, zip(*columns))
     return (
         [
-            x if dim is None else now_or_later(x, functools.partial(part, i, dim))
+            x if dim is None else map_leaf(x, functools.partial(part, i, dim))
             for x, dim in zip(batch.leaves, batch.dims)
         ]
         for i in range(count)

@@ -1,0 +1,131 @@
+// Forks, and the subsets that they open, as Python sees them. See Note [Subsets].
+#include <torch/csrc/autograd/python_cpp_function.h>
+
+#include <list>
+
+#include "bindings/bindings.h"
+#include "transforms/vmap/alone.h"
+#include "transforms/vmap/fork.h"
+#include "transforms/vmap/narrowing.h"
+
+namespace torchext {
+namespace {
+
+// A subset of each vmap level that has had any.
+struct Subsets {
+  // Those that an operator on `tensors` would run in. Empty if no level has had one.
+  static std::optional<Subsets> of(const std::vector<Tensor>& tensors) {
+    Subsets found;
+    Stack stack(tensors.begin(), tensors.end());
+    for (const Frame* frame = current_frame(); frame; frame = frame->parent.get()) {
+      if (frame->level->narrowed) {
+        VmapLevel& level = *VmapLevel::of(*frame->level);
+        found.axes.push_back({level.shared(), level.subset_for(stack)});
+      }
+    }
+    return found.axes.empty() ? std::nullopt : std::optional(std::move(found));
+  }
+
+  py::object run(py::object function, py::tuple args) const {
+    std::list<VmapLevel::Reopened> subsets;
+    for (const auto& [level, subset] : axes) {
+      subsets.emplace_back(*level, subset);
+    }
+    return function(*args);
+  }
+
+  std::vector<Examples::Axis> axes;
+};
+
+// Every example's elements in turn, as Python numbers.
+py::object read(const Examples& examples, size_t i) {
+  examples.will_be_read();
+  Descend below_all;
+  return py::cast(examples.values(i).reshape(-1)).attr("tolist")();
+}
+
+// A tensor with one element for each example. `make` is called outside every level.
+Tensor wrap_made(const Examples& examples, py::object make) {
+  Descend below_all;
+  return examples.wrap(make().cast<Tensor>().view(examples.sizes));
+}
+
+std::vector<Tensor> narrowed(const std::vector<Tensor>& tensors) {
+  Stack stack(tensors.begin(), tensors.end());
+  if (has_subsets(current_frame())) {
+    narrow_together(stack, *current_frame());
+  }
+  std::vector<Tensor> results;
+  for (IValue& value : stack) {
+    results.push_back(std::move(value).toTensor());
+  }
+  return results;
+}
+
+// Whether `tensor` is for more examples than some open subset is.
+bool is_wider(const Tensor& tensor) {
+  const std::optional<Subsets> open = Subsets::of({});
+  return open && std::ranges::any_of(open->axes, [&](const Examples::Axis& axis) {
+           return subset_of(tensor, *axis.level) != axis.subset;
+         });
+}
+
+}  // namespace
+
+void bind_subsets(py::module_& m) {
+  py::class_<Fork>(m, "Fork", py::module_local())
+      .def_property_readonly("mask", &Fork::mask)
+      .def("open", raising([](Fork& self, bool side) { self.open(side); }))
+      .def_property_readonly("level", [](Fork& self) { return self.examples().axes.back().level; })
+      .def("note_error", raising([](Fork& self) { self.examples().note_error(); }))
+      .def("places", raising([](Fork& self, const Level& level, bool side) {
+             return self.places(level, side);
+           }))
+      .def("close", &Fork::close)
+      .def("forget_narrowed", &Fork::forget_narrowed)
+      .def("widen",
+           raising([](Fork& self, const Tensor& t, bool side) { return self.widen(t, side); }))
+      .def("merge",
+           raising([](Fork& self, const Tensor& a, const Tensor& b) { return self.merge(a, b); }))
+      .def("split", raising([](Fork& self, const std::string& reason, const std::string& advice) {
+             self.split(reason, advice);
+           }));
+  m.def("fork_on", raising(Fork::on));
+  m.def("places_widened_by", raising([](py::handle node, const Level& level) {
+          using namespace torch::autograd;
+          return THPCppFunction_Check(node.ptr())
+                     ? places_widened_by(*reinterpret_cast<THPCppFunction*>(node.ptr())->cdata,
+                                         level)
+                     : Tensor();
+        }));
+
+  py::class_<Examples>(m, "Examples", py::module_local())
+      .def_property_readonly("count",
+                             [](Examples& self) { return c10::multiply_integers(self.sizes); })
+      .def_property_readonly("padded", &Examples::padded)
+      .def("note_error", raising([](Examples& self) { self.note_error(); }))
+      .def("read", raising(read))
+      .def("wrap", raising(wrap_made));
+  m.def("examples_of",
+        raising([](const std::vector<Tensor>& tensors) { return Examples(tensors); }));
+  m.def("varies", raising([](const Tensor& tensor) {
+          return any_layer(tensor, is_batched) && has_values(tensor) &&
+                 innermost(tensor).numel() > 0;
+        }));
+
+  py::class_<Subsets>(m, "Subsets", py::module_local())
+      .def("run", raising([](Subsets& self, py::object function, py::tuple args) {
+             return self.run(function, args);
+           }));
+  m.def("subsets_for", Subsets::of);
+  m.def("narrowed", raising(narrowed));
+  m.def("is_wider", raising(is_wider));
+
+  m.def("run_alone",
+        raising([](bool may_draw, py::object function, py::tuple args, py::dict kwargs) {
+          return call_inside([&](auto&& body) { ExampleAlone::run(may_draw, body); }, function,
+                             args, kwargs);
+        }));
+}
+
+}  // namespace torchext

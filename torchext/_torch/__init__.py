@@ -1,0 +1,134 @@
+"""torch's private names, under plain ones. Here and in `patches/` is where a new torch is met.
+
+This module has the functions and attributes. `dynamo` imports the compiler, which takes seconds.
+"""
+
+# ruff: noqa: F401
+
+from collections.abc import Callable
+from operator import attrgetter, methodcaller
+from types import CodeType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import eval_frame
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._guards import TracingContext
+from torch._higher_order_ops.associative_scan import generic_associative_scan
+from torch._higher_order_ops.cond import cond_op
+from torch._higher_order_ops.while_loop import while_loop_op
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.autograd.graph import _engine_run_backward as run_backward
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
+from torch.utils.checkpoint import _StopRecomputationError as StopRecomputation
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_C: Any = torch._C
+
+# ---- Tensors
+
+TensorBase = _C.TensorBase
+version_of = attrgetter("_version")
+is_view = methodcaller("_is_view")
+is_lazy_zero = methodcaller("_is_zerotensor")
+raw_indices, raw_values = methodcaller("_indices"), methodcaller("_values")
+is_alias_of = _C._is_alias_of
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+no_torch_function = _C._disabled_torch_function_impl
+DisableTorchFunctionSubclass = _C.DisableTorchFunctionSubclass
+node_type_of = pytree._get_node_type
+# The attributes that hold the hooks from before and after a gradient is accumulated.
+GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """Itself, if it is no view."""
+    return tensor if tensor._base is None else tensor._base
+
+
+# ---- Operators
+
+schema_of = attrgetter("_schema")
+base_name_of = attrgetter("_opname")
+overload_name_of = attrgetter("_overloadname")
+assert_async = torch._assert_async
+attention_math = torch._scaled_dot_product_attention_math
+foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
+grouped_mm = torch._grouped_mm
+lazy_clone = torch._lazy_clone
+pack_padded_sequence = torch._pack_padded_sequence
+
+# ---- The dispatcher
+
+has_kernel = _C._dispatch_has_kernel
+is_key_included = _C._dispatch_tls_is_dispatch_key_included
+set_key_included = _C._dispatch_tls_set_dispatch_key_included
+excluded_keys = _C._dispatch_tls_local_exclude_set
+ExcludeKeys, PreserveKeys = _C._ExcludeDispatchKeyGuard, _C._PreserveDispatchKeyGuard
+DisableAutocast = _C._DisableAutocast
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+is_in_functorch = _C._are_functorch_transforms_active
+
+
+def call_kernel(op: OpOverload, key: torch.DispatchKey, /, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(key, *args, **kwargs)
+
+
+def is_traced() -> bool:
+    """Whether something may be recording the operators, to replay them on other tensors."""
+    return _C._len_torch_dispatch_stack() > 0 or _C._get_tracing_state() is not None
+
+
+def is_in_make_fx() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it would import it.
+
+
+# ---- Autograd
+
+next_sequence_nr = torch.autograd._get_sequence_nr
+sequence_nr_of = methodcaller("_sequence_nr")
+backward_class_of = attrgetter("_backward_cls")
+current_node, current_graph_task_id = _C._current_autograd_node, _C._current_graph_task_id
+top_saved_tensors_hooks = _C._autograd._top_saved_tensors_default_hooks
+push_saved_tensors_hooks = _C._autograd._push_saved_tensors_default_hooks
+AccumulateGrad = _C._functions.AccumulateGrad
+is_fwd_grad_enabled, set_fwd_grad_enabled = (
+    _C._is_fwd_grad_enabled,
+    forward_ad._set_fwd_grad_enabled,
+)
+make_dual, unpack_dual = torch._make_dual, torch._unpack_dual
+
+
+def primal_of(tensor: Tensor) -> Tensor:
+    return torch.ops.aten._fw_primal(tensor, 0)
+
+
+def is_in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+# ---- What the compiler reads without being imported
+
+disable_dynamo = torch._disable_dynamo
+
+
+def assume_constant_result(function: _F) -> _F:
+    """`torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def skip_own_frame(code: CodeType) -> None:
+    actions = eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
+    eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(*actions))

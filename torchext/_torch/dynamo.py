@@ -1,0 +1,327 @@
+"""All that is used of Dynamo's internals. See Note [Compiling]."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import exc, utils, variables
+from torch._dynamo.guards import install_guard
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables.builder import SourcelessBuilder, wrap_fx_proxy
+from torch._dynamo.variables.higher_order_ops import (
+    speculate_subgraph,
+)
+from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar
+from torch.types import py_sym_types
+
+F = TypeVar("F", bound=Callable[..., Any])
+# Dynamo's stand-in for a Python value.
+Variable = Any
+Refusal = exc.Unsupported
+
+# Whether a run on fake tensors lacks the transforms that will be around it.
+_in_subgraph = ContextVar("in_subgraph", default=False)
+# What `patches/tracing.py` reads. Dynamo traces as it always does while the flags are unset.
+intrinsics: list[Callable[..., Any]] = []
+is_in_body = ContextVar("is_in_body", default=False)
+is_discarding = ContextVar("is_discarding", default=False)
+# What to trace in place of `Function.apply`, and of some of torch's functions, by name.
+substitutes: ContextVar[dict[str, Callable[..., Any]] | None] = ContextVar("others", default=None)
+
+
+@contextlib.contextmanager
+def setting(flag: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = flag.set(value)
+    try:
+        yield
+    finally:
+        flag.reset(token)
+
+
+def translator() -> Any:
+    return InstructionTranslator.current_tx().output.current_tx
+
+
+def tracer() -> Any:
+    """Of the graph or subgraph that is being made."""
+    return translator().output.current_tracer
+
+
+def intrinsic(function: F) -> F:
+    """Where Dynamo meets a call of it, it runs `function` on the arguments' variables."""
+    intrinsics.append(function)
+    return function
+
+
+def inline(function: Callable[..., Any], *args: Variable, **kwargs: Variable) -> Variable:
+    return utils._make_inlined(translator(), function)(*args, **kwargs)
+
+
+def variable(value: Any) -> Variable:
+    """For a constant, or a tuple, list or dict of constants and variables."""
+    return SourcelessBuilder.create(translator(), value)
+
+
+def items(sequence: Variable) -> list[Variable]:
+    return list(sequence.realize().items)
+
+
+def is_constant(value: Variable) -> bool:
+    """Whether it is a number, a string, a dtype or the like."""
+    return isinstance(value.realize(), variables.ConstantVariable)
+
+
+def is_symbolic(value: Variable) -> bool:
+    return isinstance(value.realize(), variables.SymNodeVariable)
+
+
+def is_tensor(value: Variable) -> bool:
+    return isinstance(value.realize(), variables.TensorVariable)
+
+
+def overrides_functions(value: Variable) -> bool:
+    return isinstance(value.realize(), variables.torch_function.TensorWithTFOverrideVariable)
+
+
+def constant(value: Variable) -> Any:
+    """A symbolic number is guarded to keep its present value."""
+    value = value.realize()
+    if is_symbolic(value):
+        return value.evaluate_expr()
+    if not value.is_python_constant():
+        refuse(f"A setting is a {value.python_type().__name__}, which is not a constant.")
+    return value.as_python_constant()
+
+
+def with_constant_numbers(inputs: Sequence[fx.Proxy]) -> list[Any]:
+    """The symbolic ones that are no tensor's size are guarded to keep their present values."""
+    values = list(map(example, inputs))
+    sizes = free_symbols([x for x in values if isinstance(x, Tensor)])
+    return [
+        guard_scalar(x) if isinstance(x, py_sym_types) and not free_symbols(x) & sizes else proxy
+        for x, proxy in zip(values, inputs)
+    ]
+
+
+def keep_values(numbers: Sequence[Any], besides: Sequence[Any]) -> None:
+    """Guards the symbolic ones, but for the sizes of the tensors among `besides`."""
+    sizes = free_symbols([x for x in besides if isinstance(x, Tensor)])
+    for x in numbers:
+        if isinstance(x, py_sym_types) and not free_symbols(x) <= sizes:
+            guard_scalar(x)
+
+
+def example(value: Variable | fx.Proxy) -> Any:
+    proxy = value if isinstance(value, fx.Proxy) else value.as_proxy()
+    return proxy.node.meta["example_value"]
+
+
+def refuse(reason: str) -> NoReturn:
+    """A graph break, or under `fullgraph` an error."""
+    exc.unimplemented(
+        gb_type="torchext cannot put this call in the graph",
+        context="",
+        explanation=reason,
+        hints=["Without fullgraph=True, the call runs eagerly."],
+    )
+
+
+@contextlib.contextmanager
+def on_fake_tensors() -> Iterator[None]:
+    """An error in here is a graph break: if it is the user's, the eager run will raise it."""
+    is_nested = setting(_in_subgraph, tracer().parent is not None)
+    try:
+        with is_nested, translator().fake_mode, enable_python_dispatcher():
+            yield
+    except exc.TorchDynamoException:
+        raise
+    except Exception as error:
+        refuse(f"On fake tensors it raises {type(error).__name__}: {error}")
+
+
+class Opaque(variables.base.VariableTracker):
+    """An object that passes from node to node. It cannot leave the graph."""
+
+    _nonvar_fields = {"proxy", "containers", *variables.base.VariableTracker._nonvar_fields}  # noqa: RUF012
+
+    def __init__(self, proxy: fx.Proxy, **options: Any) -> None:
+        super().__init__(**options)
+        self.proxy = proxy
+        # Those that its methods may return.
+        self.containers: Any = None
+
+    def as_proxy(self) -> fx.Proxy:
+        return self.proxy
+
+    def python_type(self) -> type:
+        return object
+
+    def reconstruct(self, codegen: Any) -> NoReturn:
+        refuse(
+            "A vjp_fn, a jvp_fn or an ExampleGrads would leave the graph. Use it inside the "
+            "compiled function, with no graph break before its last use."
+        )
+
+
+def node(function: Callable[..., Any], inputs: Sequence[Any], result: Any = None) -> fx.Proxy:
+    """Adds a call to the graph. `result` is what it returns on fake tensors."""
+    proxy = translator().output.create_proxy("call_function", function, tuple(inputs), {})
+    utils.set_example_value(proxy.node, result)
+    return proxy
+
+
+def element(results: fx.Proxy, index: int) -> Variable:
+    value = example(results)[index]
+    if not isinstance(value, Tensor):
+        return Opaque(node(operator.getitem, (results, index), value))
+    tx = translator()
+    return wrap_fx_proxy(
+        tx, tx.output.create_proxy("call_function", operator.getitem, (results, index), {})
+    )
+
+
+@dataclass
+class Subgraph:
+    module: fx.GraphModule
+    # What it takes, after its own arguments.
+    captured: list[fx.Proxy]
+    # From a generator of Python's. Dynamo makes such a draw once, before the graph runs.
+    draws: bool
+
+
+def subgraph(
+    name: str,
+    body: Callable[[list[Variable]], list[Variable]],
+    examples: Sequence[Tensor],
+    grad_enabled: bool | None = None,
+    may_write: bool = True,
+) -> Subgraph:
+    """Traces `body`, from tensors like `examples` to tensors."""
+    tx = translator()
+    draws = len(tx.output.random_calls)
+
+    def start() -> Variable:
+        with setting(is_in_body, True):
+            return variable(tuple(body(list(map(new_input, examples)))))
+
+    _, graph, lifted = speculate_subgraph(
+        tx,
+        variables.LambdaVariable(start),
+        [],
+        {},
+        name,
+        enable_grad=grad_enabled,
+        supports_input_mutation=may_write,
+        supports_aliasing=True,
+    )
+    for each in graph.nodes:
+        if each.meta.get("unbacked_bindings"):
+            refuse(
+                f"The function given to {name} reads a tensor's value, or makes a shape from one "
+                f"({getattr(each.target, '__name__', each.target)}). Use torchext.cond, "
+                "torchext.while_loop or torch.where."
+            )
+        if each.target in SUBSCRIPTS:
+            each.target = SUBSCRIPTS[each.target]
+    module = fx.GraphModule(dict(tx.output.nn_modules), graph)
+    return Subgraph(module, list(lifted), len(tx.output.random_calls) > draws)
+
+
+def checkpoints(module: fx.GraphModule) -> Iterator[tuple[Callable[..., Any], list[Any]]]:
+    """The code of each in a subgraph, with fake arguments."""
+    for each in module.graph.nodes:
+        if each.target is torch.ops.higher_order.tag_activation_checkpoint:
+            body, *args = each.args
+            examples = fx.map_arg(args, lambda x: x.meta["example_value"])
+            yield getattr(module, body.target).forward, list(examples)
+
+
+def unread(index: Any) -> Any:
+    """torch reads a subscript that is one integer, where `vmap` gathers. Any gives the shape."""
+    if type(index) is tuple:
+        return tuple(map(unread, index))
+    is_integer = isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)
+    return 0 if is_integer and not index.dim() else index
+
+
+def _getitem(value: Any, index: Any) -> Any:
+    return value[unread(index) if _in_subgraph.get() else index]
+
+
+def _setitem(value: Any, index: Any, new: Any) -> None:
+    value[unread(index) if _in_subgraph.get() else index] = new
+
+
+SUBSCRIPTS: dict[Any, Any] = {operator.getitem: _getitem, operator.setitem: _setitem}
+
+
+@contextlib.contextmanager
+def discarded() -> Iterator[list[fx.Proxy]]:
+    """What is traced in here leaves only its guards. The list then holds what it used."""
+    used: list[fx.Proxy] = []
+    with translator().output.subtracer("discarded", None) as inner, setting(is_discarding, True):
+        yield used
+    used += inner.lifted_freevars
+
+
+def new_input(like: Tensor) -> Variable:
+    """Of the subgraph that is being made."""
+    return wrap_fx_proxy(translator(), tracer().create_graph_input("example", Tensor, like), like)
+
+
+def has_pending_changes() -> bool:
+    """Whether the code so far changes a Python object, which happens only once the graph has run.
+
+    A table of tensors does not count, as `functional_call` swaps those.
+    """
+
+    def is_table(value: Variable) -> bool:
+        return isinstance(value, variables.ConstDictVariable) and all(
+            is_tensor(x) or (is_constant(x) and constant(x) is None) for x in value.items.values()
+        )
+
+    existing = variables.base.AttributeMutationExisting, variables.base.ValueMutationExisting
+    changed = translator().output.side_effects._get_modified_vars()
+    return any(isinstance(x.mutation_type, existing) and not is_table(x) for x in changed)
+
+
+def keep_apart(tensors: Sequence[Variable]) -> None:
+    """Guards that these parameters stay different ones. Dynamo does so for other tensors only."""
+
+    def NOT_TIED(builder: Any, guard: Any) -> None:
+        is_parameter = isinstance(builder.get(guard), torch.nn.Parameter)
+        if is_parameter and guard.name not in builder.no_tensor_aliasing_names:
+            builder.no_tensor_aliasing_names.append(guard.name)
+            builder.no_tensor_aliasing_guard_managers.append(builder.get_guard_manager(guard))
+
+    for tensor in tensors:
+        if (source := tensor.realize().source) is not None:
+            install_guard(source.make_guard(NOT_TIED))
+
+
+def allow_side_effects(allowed: bool) -> None:
+    tracer().unsafe_allow_externally_visible_side_effects = allowed
+
+
+def at_the_end(function: Callable[[bool], None]) -> None:
+    """Calls it when tracing stops, with whether that is to make a graph."""
+    output = translator().output
+    output.add_cleanup_hook(lambda: function(output.should_exit))
+
+
+def refuse_writes(tensors: Sequence[Tensor], reason: str) -> None:
+    """Should the rest of the graph write to one of these examples."""
+    tensors = [x for x in tensors if not x.is_inference()]
+    versions = [x._version for x in tensors]
+
+    def finish(makes_a_graph: bool) -> None:
+        if makes_a_graph and [x._version for x in tensors] != versions:
+            refuse(reason)
+
+    at_the_end(finish)

@@ -1,0 +1,1 @@
+"""Plain Python whose examples take different paths. `convert` rewrites it, and `eager` runs it."""

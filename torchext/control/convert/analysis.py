@@ -1,0 +1,131 @@
+"""Which variables a statement may assign, and which are read after it. Only those need merging."""
+
+import ast
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+Variables = frozenset[str]
+
+SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+EXITS = (ast.Return, ast.Break, ast.Continue)
+YIELDS = (ast.Yield, ast.YieldFrom)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+class Live(NamedTuple):
+    """What is read later, for each way out of a statement."""
+
+    after: Variables
+    on_break: Variables = frozenset()
+    on_continue: Variables = frozenset()
+    # By a closure, or by a handler that any statement may jump to.
+    always: Variables = frozenset()
+
+
+def walk_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Like `ast.walk`, but not into the functions and classes that it finds."""
+    for node in nodes:
+        yield node
+        if not isinstance(node, SCOPES):
+            yield from walk_scope(ast.iter_child_nodes(node))
+
+
+def contains(nodes: Iterable[ast.AST], kinds: tuple[type, ...]) -> bool:
+    return any(isinstance(node, kinds) for node in walk_scope(nodes))
+
+
+def declared(body: Iterable[ast.AST]) -> dict[str, type]:
+    """The names in `global` and `nonlocal` statements, each with the type of its statement."""
+    statements = (x for x in walk_scope(body) if isinstance(x, ast.Global | ast.Nonlocal))
+    return {name: type(node) for node in statements for name in node.names}
+
+
+def exits(nodes: Iterable[ast.AST]) -> set[type]:
+    """The ways in which they may leave the block that they are in."""
+    found: set[type] = set()
+    for node in nodes:
+        if isinstance(node, EXITS):
+            found.add(type(node))
+        elif isinstance(node, ast.While | ast.For):
+            found |= exits(node.body) & {ast.Return} | exits(node.orelse)
+        elif not isinstance(node, (*SCOPES, ast.expr)):
+            found |= exits(ast.iter_child_nodes(node))
+    return found
+
+
+def used(*nodes: ast.AST | None) -> Variables:
+    found: set[str] = set()
+    for each in (each for node in nodes if node for each in ast.walk(node)):
+        if isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Store):
+            found.add(each.id)
+        elif isinstance(each, ast.AugAssign) and isinstance(each.target, ast.Name):
+            found.add(each.target.id)
+        elif isinstance(each, ast.Nonlocal):
+            found.update(each.names)
+    return frozenset(found)
+
+
+def assigned(nodes: Iterable[ast.AST]) -> Variables:
+    found: set[str] = set()
+    for node in nodes:
+        if isinstance(node, _COMPREHENSIONS):
+            found |= {x.target.id for x in walk_scope([node]) if isinstance(x, ast.NamedExpr)}
+            continue
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            found.add(node.id)
+        elif isinstance(node, ast.alias):
+            found.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(name := getattr(node, "name", None), str):
+            found.add(name)
+        if not isinstance(node, SCOPES):
+            found |= assigned(ast.iter_child_nodes(node))
+    return frozenset(found)
+
+
+def captured(body: Sequence[ast.AST]) -> Variables:
+    """What code that runs later may read."""
+    return used(*(x for x in walk_scope(body) if isinstance(x, (*SCOPES, ast.GeneratorExp))))
+
+
+def _certainly_assigned(target: ast.expr) -> Variables:
+    if isinstance(target, ast.Tuple | ast.List):
+        return frozenset().union(*map(_certainly_assigned, target.elts))
+    return frozenset([target.id] if isinstance(target, ast.Name) else [])
+
+
+def before(block: Sequence[ast.stmt], live: Live) -> Variables:
+    """What may be read, from the start of `block` on, before it is assigned."""
+    names = live.after
+    for node in reversed(block):
+        names = _before_statement(node, live._replace(after=names))
+    return names
+
+
+def _before_statement(node: ast.stmt, live: Live) -> Variables:
+    match node:
+        case ast.Assign(targets):
+            return live.after.difference(*map(_certainly_assigned, targets)) | used(node)
+        case ast.If(test, body, orelse):
+            return used(test) | before(body, live) | before(orelse, live)
+        case ast.While() | ast.For():
+            return in_loop(node, live).after | used(getattr(node, "iter", None))
+        case ast.Return() | ast.Raise():
+            return used(node)
+        case ast.Break():
+            return live.on_break
+        case ast.Continue():
+            return live.on_continue
+        case ast.With() | ast.Try():
+            return live.after | live.on_break | live.on_continue | used(node)
+    return live.after | used(node)
+
+
+def in_loop(node: ast.While | ast.For, live: Live) -> Live:
+    """For the body of a loop."""
+    from_body = before(node.body, Live(frozenset(), on_break=live.after))
+    if isinstance(node, ast.For):
+        head = from_body - _certainly_assigned(node.target) | used(node.target)
+    else:
+        head = from_body | used(node.test)
+    head |= before(node.orelse, live)
+    return Live(head, live.after, head, live.always)

@@ -1,0 +1,183 @@
+"""Finds a function's source, checks that the function was compiled from it, and converts it."""
+
+import __future__
+
+import ast
+import copy
+import functools
+import inspect
+import linecache
+import sys
+import warnings
+import weakref
+from collections.abc import Iterator
+from types import CellType, CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from torchext.control.convert import analysis, nodes, statements
+
+# By the id of a code object, which is quicker to hash than the object. None if it has no source.
+_converted: dict[int, CodeType | None] = {}
+# The ids of the inner functions of converted ones, which are compiled from source that was checked.
+_checked: set[int] = set()
+
+
+class Unconvertible(Exception):
+    """Its message says why."""
+
+
+class _Definition(NamedTuple):
+    node: ast.FunctionDef | ast.Lambda
+    class_name: str
+
+
+def converted(function: FunctionType, back_end: CellType) -> FunctionType | None:
+    """The converted function, with the same globals and closure; None if there can be none."""
+    original = function.__code__
+    if id(original) not in _converted:
+        try:
+            _converted[id(original)] = _convert(function)[1]
+        except Unconvertible:
+            _converted[id(original)] = None
+        weakref.finalize(original, _converted.pop, id(original), None).atexit = False
+    if (code := _converted[id(original)]) is None:
+        return None
+    cells = dict(zip(original.co_freevars, function.__closure__ or ()))
+    closure = tuple([cells.get(name, back_end) for name in code.co_freevars])
+    result = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    result.__kwdefaults__ = function.__kwdefaults__
+    return result
+
+
+def converted_source(function: FunctionType) -> str:
+    """Or else raises `Unconvertible`."""
+    tree = _convert(function)[0]
+    tree.name = function.__name__.replace("<lambda>", "lambda_")
+    why = statements.obstacle(tree)
+    return (f"# Its statements are not converted, as {why}.\n" if why else "") + ast.unparse(tree)
+
+
+def _convert(function: FunctionType) -> tuple[ast.FunctionDef, CodeType]:
+    code, namespace = function.__code__, function.__globals__
+    # Some of Python's own modules, such as `collections.abc`, are frozen but have their file too.
+    is_frozen = code.co_filename.startswith("<frozen ")
+    path = namespace.get("__file__", "") if is_frozen else code.co_filename
+    flags = code.co_flags & __future__.annotations.compiler_flag
+    if not (text := "".join(linecache.getlines(path, namespace))):
+        raise Unconvertible("it has no source file")
+    if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        raise Unconvertible("it is asynchronous")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The compiler has given them once.
+            definitions, codes = _parsed(text, code.co_filename, flags, "@pytest_ar" in namespace)
+            written = code if id(code) in _checked else codes.get(_unnamed(code))
+            if not (found := written and _locate(written, definitions)):
+                raise Unconvertible("its file does not hold the code that it runs")
+            return _compile(found, code, flags)
+    except (SyntaxError, RecursionError) as error:
+        # The file is no longer Python, or the rewritten function is nested too deeply.
+        raise Unconvertible(f"its source does not compile ({error})") from None
+
+
+def _inner_codes(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _inner_codes(constant)
+
+
+@functools.lru_cache(maxsize=16)
+def _parsed(
+    text: str, filename: str, flags: int, under_pytest: bool
+) -> tuple[list[_Definition], dict[CodeType, CodeType]]:
+    """The file's functions, and the code objects that they compile to."""
+    definitions: list[_Definition] = []
+
+    def collect(node: ast.AST, class_name: str) -> None:
+        if isinstance(node, ast.FunctionDef | ast.Lambda):
+            definitions.append(_Definition(node, class_name))
+        for child in ast.iter_child_nodes(node):
+            collect(child, node.name if isinstance(node, ast.ClassDef) else class_name)
+
+    tree = ast.parse(text, filename)
+    collect(tree, "_")
+    if under_pytest:
+        # It compiles a test module with other assertions, which mean the same.
+        tree = ast.parse(text, filename)
+        sys.modules["_pytest.assertion.rewrite"].rewrite_asserts(tree, text.encode(), filename)
+    flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    module = compile(tree, filename, "exec", flags, dont_inherit=True)
+    return definitions, {_unnamed(code): code for code in _inner_codes(module)}
+
+
+def _unnamed(code: CodeType) -> CodeType:
+    """Some decorators rename their wrapper's code, for tracebacks."""
+    return code.replace(co_name="", co_qualname="")
+
+
+def _locate(code: CodeType, definitions: list[_Definition]) -> _Definition | None:
+    def is_it(node: Any) -> bool:
+        first_line = min(x.lineno for x in [node, *getattr(node, "decorator_list", ())])
+        if (getattr(node, "name", "<lambda>"), first_line) != (code.co_name, code.co_firstlineno):
+            return False
+        if isinstance(node, ast.FunctionDef):
+            return True
+        # A line may have several lambdas. Ours has every instruction that has a place.
+        body = node.body
+        spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if c or d]
+        start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+        return bool(spans) and all(start <= first and last <= end for first, last in spans)
+
+    # The last is the innermost.
+    return next((each for each in reversed(definitions) if is_it(each.node)), None)
+
+
+def _looks_at_its_frame(node: ast.AST) -> bool:
+    match node:
+        case (
+            ast.Name("locals" | "globals" | "eval" | "exec")
+            | ast.Attribute(attr="_getframe" | "currentframe")
+        ):
+            return True
+        case ast.Call(ast.Name("vars" | "dir"), []):
+            return True
+    return False
+
+
+def _compile(
+    found: _Definition, original: CodeType, flags: int
+) -> tuple[ast.FunctionDef, CodeType]:
+    node, owner = copy.deepcopy(found.node), found.class_name
+    body = (
+        node.body if isinstance(node.body, list) else [nodes.at(node.body, ast.Return(node.body))]
+    )
+    inside = list(analysis.walk_scope(body))
+    if any(map(_looks_at_its_frame, inside)):
+        raise Unconvertible("it uses `locals`, `eval` or the like")
+    unseen = (x for x in inside if isinstance(x, (ast.NamedExpr, ast.alias, *analysis.SCOPES)))
+    if names := analysis.declared(body).keys() & analysis.assigned(unseen):
+        raise Unconvertible(f"it binds the outer name {min(names)} other than by assignment")
+    node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
+    for argument in ast.walk(node.args):
+        if isinstance(argument, ast.arg):
+            argument.annotation = None
+    function = nodes.at(node, nodes.definition("function", node.args, body))
+    own = nodes.Names(function, owner, [*original.co_freevars, owner])
+    statements.rewrite(function, own)
+    # Inside a function that has its free variables, and a class that mangles its private names.
+    free = [*original.co_freevars, own.back_end]
+    shell: Any = ast.parse(
+        f"def shell({', '.join(free)}):\n"
+        f" {'pass' if owner in free else f'global {owner}'}\n"
+        f" class {owner}: pass"
+    )
+    shell.body[0].body[1].body = [function]
+    module = compile(
+        ast.fix_missing_locations(shell), original.co_filename, "exec", flags, dont_inherit=True
+    )
+    _, _, code, *inner = _inner_codes(module)
+    for each in inner:
+        _checked.add(id(each))
+        weakref.finalize(each, _checked.discard, id(each)).atexit = False
+    return function, code.replace(co_name=original.co_name, co_qualname=original.co_qualname)

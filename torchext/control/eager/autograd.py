@@ -1,0 +1,129 @@
+"""Autograd that converted code calls, through a graph with joins in it. See Note [Rejoining].
+
+A merged tensor is a node of its own, where a loop has one of its sources. That shows in two ways: a
+gradient with respect to it misses the other uses of the source, and a leaf that only some examples
+reach gets zeros in the rest, where a loop leaves None.
+"""
+
+import inspect
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+
+from torchext.control.eager import calls
+from torchext.control.eager.run import MERGE, Run, thread
+from torchext.core.graphs import children, leaf_of, nodes_of, reachable_nodes
+from torchext.core.native import C
+
+# What a join may put between a merged tensor and a source.
+_MOVES = ("WidenBackward", "NarrowBackward", "CloneBackward0")
+
+
+def _listed(given: Any) -> list[Any]:
+    if isinstance(given, Tensor | GradientEdge):
+        return [given]
+    return list(given.values() if isinstance(given, dict) else given or ())
+
+
+def _is_merge(node: Node) -> bool:
+    if node.name() != "WhereBackward0":
+        return False
+    is_marked = MERGE in node.metadata  # type: ignore[operator]
+    # The other kind is a branch's write to a tensor from before it.
+    return is_marked or any(x and x.name() == "WidenBackward" for x in children(node))
+
+
+def _sources(merge: Node) -> set[Node]:
+    return set(reachable_nodes(children(merge), lambda x: not (x.name() in _MOVES or _is_merge(x))))
+
+
+def _reached(roots: list[Node], targets: list[Node]) -> dict[Node, bool]:
+    """The targets that some examples reach, and for each whether all do. With none, the leaves."""
+    bits = {node: 1 << i for i, node in enumerate(dict.fromkeys(targets))}
+    by_all: dict[Node | None, int] = {None: 0}
+    for node in reachable_nodes(roots):
+        if not targets and leaf_of(node) is not None:
+            bits[node] = 1 << len(bits)
+        by_all[node] = own = bits.get(node, 0)
+        below = [by_all[child] for child in children(node)]
+        for mask in [below[0] & below[1]] if _is_merge(node) else below:
+            by_all[node] = own = own | mask
+    return {
+        node: any(by_all[root] & bit for root in roots)
+        for node, bit in bits.items()
+        if node in by_all
+    }
+
+
+def examples_reaching(
+    roots: list[Tensor], targets: list[Tensor], level: C.VmapLevel | None
+) -> list[list[set[int]]]:
+    """For each target and each root: the examples whose own graphs would connect the two.
+
+    Those are places in the batch of `level`. Without one, there is one example.
+    """
+    size = level.batch_size if level else 1
+    # A set of (root, example) is an int, with `size` bits for each root.
+    in_each_root = sum(1 << size * i for i in range(len(roots)))
+
+    def only(places: Tensor | None) -> int:
+        rows = places is not None and C.run_in_frame(None, places.tolist, ())
+        return sum(1 << row for row in rows) * in_each_root if rows else -1
+
+    starts = {i: get_gradient_edge(x).node for i, x in enumerate(roots) if x.requires_grad}
+    ends = nodes_of(targets)
+    is_end = set(ends).__contains__
+    reaching: dict[Node, int] = defaultdict(int)
+    for i, node in starts.items():
+        reaching[node] |= ((1 << size) - 1) << size * i
+    for node in reversed([x for x in reachable_nodes(starts.values(), is_end) if not is_end(x)]):
+        passing, fork = reaching[node], None
+        if level and level.narrowed:
+            passing &= only(C.places_widened_by(node, level))
+            fork = node.metadata.get(MERGE) if _is_merge(node) else None  # type: ignore[attr-defined]
+        for i, child in enumerate(children(node)):
+            reaching[child] |= passing & only(fork and fork.places(level, i == 0))
+    everyone, all_bits = set(range(size)), (1 << size) - 1
+
+    def places(bits: int) -> set[int]:
+        return everyone if bits == all_bits else {j for j in everyone if bits >> j & 1}
+
+    return [[places(reaching[x] >> size * i & all_bits) for i in range(len(roots))] for x in ends]
+
+
+def _check(run: Run, outputs: Any, inputs: Any, gives: str) -> None:
+    roots, inputs = nodes_of(_listed(outputs)), _listed(inputs)
+    for tensor in inputs:
+        if run.copy_of(tensor) and (merge := tensor.grad_fn):
+            run.check_shows(tensor, "requires_grad")
+            if gives == "grad" or not _sources(merge).isdisjoint(
+                reachable_nodes(roots, {merge}.__contains__)
+            ):
+                run.regroup(
+                    "a gradient is taken with respect to a tensor that was merged",
+                    "Compute the loss after the branch, from that tensor alone",
+                )
+    if gives == "zeros":
+        return
+    for node, by_all in _reached(roots, nodes_of(inputs)).items():
+        leaf = leaf_of(node)
+        if not by_all and (gives == "None" or leaf is None):
+            run.regroup(
+                "a gradient is None for only some examples",
+                "Pass materialize_grads=True, or use torchext.grad",
+            )
+        if leaf is not None and gives == "grad" and not by_all and leaf.grad is None:
+            run.partly_reached[id(leaf)] = leaf
+
+
+def differentiate(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """For `grad` and both forms of `backward`."""
+    if (run := thread.run) and run.has_joins():
+        given = inspect.signature(function).bind(*args, **kwargs).arguments
+        unused = "zeros" if given.get("materialize_grads") else "None"
+        gives = unused if function is torch.autograd.grad else "grad"
+        _check(run, next(iter(given.values())), given.get("inputs"), gives)
+    return calls.trusted(function, *args, **kwargs)

@@ -1,0 +1,150 @@
+"""Starting and ending a converted run. See Note [Rejoining]."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+
+from torchext.control.eager import autograd, layers, logs, overloads, per_example, runtime
+from torchext.control.eager.merging import holder_of
+from torchext.control.eager.per_example import PerExampleValue
+from torchext.control.eager.run import Run, thread
+from torchext.core import frames
+from torchext.core.call_site import CallSite
+from torchext.core.containers import contents
+from torchext.core.native import C
+
+
+def is_running() -> bool:
+    return thread.run is not None
+
+
+def converted(function: Any) -> Any:
+    """`function` as converted code would call it; outside a converted run, `function` itself."""
+    return runtime.callee(function)
+
+
+class Attempt:
+    """One converted run of a function, inside `level`."""
+
+    def __init__(self, level: C.VmapLevel, observed: bool = False) -> None:
+        self._run = run = Run(level, thread.run)
+        if observed:
+            run.rejoined = {}
+
+    @property
+    def has_diverged(self) -> bool:
+        """Whether it has done anything that the function as written would not have."""
+        return self._run.has_forked or self._run.has_per_example
+
+    @property
+    def hit_unconvertible(self) -> bool:
+        """Whether regrouping should do without conversion. Inside converted code it cannot."""
+        return self._run.hit_unconvertible and self._run.outer is None
+
+    def call_mapped(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For the whole of a mapped function, whose logs can be given each example's entries."""
+        if self._run.outer is None:
+            self._run.logs = {}
+        return self.call(lambda: runtime.callee(function)(*args, **kwargs))
+
+    def call(self, body: Callable[[], Any]) -> Any:
+        """Returns what `body` does, with real values in it."""
+        run = self._run
+        thread.run = run
+        try:
+            result = body()
+            if run.has_per_example:
+                logs.check_unread(run, (result,))
+                result = per_example.only(result)
+                self._check_nothing_outlives(result)
+            return result
+        except RecursionError:
+            run.hit_unconvertible = True
+            run.level.split(
+                "converted code, which has more frames, recurses too deeply", "Use a loop"
+            )
+        finally:
+            thread.run = run.outer
+
+    def _check_nothing_outlives(self, result: Any) -> None:
+        run = self._run
+        root = run.sides[0]
+        waiting, seen = [result, *(contents(x.holder) for x in root.changes.values())], {}
+        while waiting:
+            value = waiting.pop()
+            if isinstance(value, PerExampleValue):
+                # A loop would leave the last example's there, or what all of them added up to.
+                run.level.split(
+                    "a Python value that differs is left in an object from outside",
+                    "Return it, or append it to a list",
+                )
+            if id(value) in seen:
+                continue
+            seen[id(value)] = value
+            if isinstance(value, tuple | list | set | dict):
+                waiting += value.values() if isinstance(value, dict) else value
+            elif run.is_newer(value, root) and (holder := holder_of(value)) is not None:
+                waiting.append(contents(holder))
+
+    def keep(self) -> dict[CallSite, tuple[int, float]]:
+        """If it was observed, returns how often each line rejoined, and how long that took."""
+        run = self._run
+        logs.finish(run, keep=True)
+        if run.outer:
+            run.outer.adopt(run.sides[0])
+            run.outer.has_per_example |= run.has_per_example
+        return run.rejoined or {}
+
+    def discard(self) -> None:
+        """Puts Python's state back as the run found it."""
+        logs.finish(self._run, keep=False)
+        for side in reversed(self._run.sides):
+            side.undo()
+
+
+def call_converted(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """In the converted run that this thread is in, or else in one of its own."""
+    if is_running() or not (levels := frames.levels(C.VmapLevel)):
+        return converted(function)(*args, **kwargs)
+    return attempt(levels[0], lambda: converted(function)(*args, **kwargs))
+
+
+def attempt(level: C.VmapLevel, body: Callable[[], Any]) -> Any:
+    """Calls `body` in a converted run that is only a part of the mapped function's."""
+    started = Attempt(level)
+    try:
+        result = started.call(body)
+    except BaseException:
+        started.discard()
+        raise
+    started.keep()
+    return result
+
+
+def _checkpoint(checkpoint: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """It must recompute as it first ran: converted, and on the same examples."""
+    subsets, had_per_example = C.subsets_for([]), thread.run and thread.run.has_per_example
+
+    def body(*args: Any, **kwargs: Any) -> Any:
+        # It may meet numbers that differ from before it.
+        if had_per_example and thread.run:
+            thread.run.has_per_example = True
+        return converted(function)(*args, **kwargs)
+
+    def again(*args: Any, **kwargs: Any) -> Any:
+        call = partial(call_converted, lambda: body(*args, **kwargs))
+        return subsets.run(call, ()) if subsets else call()
+
+    # It stops early by raising, which would leave a branch unfinished.
+    with set_checkpoint_early_stop(False):
+        return checkpoint(again, *args, **kwargs)
+
+
+overloads.stand_in(_checkpoint, checkpoint)
+overloads.stand_in(autograd.differentiate, torch.autograd.grad, torch.autograd.backward)
+overloads.stand_in(autograd.differentiate, torch.Tensor.backward)
+for _function, _replacement in layers.OVERLOADS.items():
+    overloads.stand_in(_replacement, _function)

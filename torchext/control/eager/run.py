@@ -1,0 +1,206 @@
+"""What one converted run has made and changed. See Note [Rejoining]."""
+
+import itertools
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+from torch import Tensor
+
+from torchext.core.call_site import CallSite
+from torchext.core.containers import Marker, contents, refill
+from torchext.core.native import C
+
+T = TypeVar("T")
+
+
+# In a variable that these examples will never read.
+DEAD = Marker("anything")
+# In the metadata of a merged tensor's `grad_fn`: the key of its fork.
+MERGE = Marker("merge")
+
+
+class Change(NamedTuple):
+    holder: Any
+    # The object whose attributes `holder` has, or else `holder` itself.
+    owner: Any
+    old: Any
+
+
+@dataclass(slots=True)
+class Side:
+    """A stretch of the run whose changes can be undone: one side of a fork, or the whole."""
+
+    fork: C.Fork | None
+    started: int
+    # The user has promised that it is pure, as `cond` asks.
+    explicit: bool = False
+    # By the holder's id.
+    changes: dict[int, Change] = field(default_factory=dict)
+    is_open: bool = True
+
+    def undo(self) -> None:
+        for holder, _, old in self.changes.values():
+            refill(holder, old)
+
+
+@dataclass
+class Log:
+    """A list from outside that the run appends to. It is to get each example's entries."""
+
+    target: list[Any]
+    length: int
+    # For each entry: the side that made it, and its value for each example there.
+    entries: list[tuple[Side, list[Any]]] = field(default_factory=list)
+
+
+class Copy(NamedTuple):
+    """A tensor that stands for another in each example."""
+
+    tensor: weakref.ref[Tensor]
+    # The attributes that it cannot give as each example would.
+    hides: set[str]
+    # Sources that `contiguous` would copy. While they live, a write to this one regroups.
+    gapped: list[Tensor]
+
+
+class Run:
+    clock = itertools.count()
+
+    def __init__(self, level: C.VmapLevel, outer: "Run | None") -> None:
+        self.level, self.outer = level, outer
+        self.sides = [Side(None, next(self.clock))]
+        # When each object that the run made came to be, by id. An object that takes over the id of
+        # a dead one is newer still, so there is no need to keep any alive.
+        self.created_at: dict[int, int] = outer.created_at if outer else {}
+        self.copies: dict[int, Copy] = outer.copies if outer else {}
+        # The leaves, by id, whose `.grad` a loop would have left None in some examples.
+        self.partly_reached: dict[int, Tensor] = outer.partly_reached if outer else {}
+        # The ids of containers where a change would have to reach another: those that were merged,
+        # their sources, and a log's entries.
+        self.frozen: set[int] = outer.frozen if outer else set()
+        # None where appending is a change like any other.
+        self.logs: dict[int, Log] | None = None
+        # For each iterator that only some examples have advanced, by id: the side that did so.
+        self.advanced: dict[int, Side] = outer.advanced if outer else {}
+        self.has_per_example: bool = bool(outer and outer.has_per_example)
+        self.has_forked = False
+        # It was given up at code that cannot be converted, which every rerun would meet too.
+        self.hit_unconvertible = False
+        # The latest fork of the whole batch.
+        self.last_fork: C.Fork | None = None
+        # Where examples have parted and rejoined. None unless someone asks.
+        self.rejoined: dict[CallSite, tuple[int, float]] | None = None
+        # How to read and write each type's attributes, as far as it has been asked.
+        self.lookups: dict[tuple[type, str], Any] = {}
+
+    def mark_new(self, made: Any) -> None:
+        self.created_at[id(made)] = next(self.clock)
+        self.frozen.discard(id(made))
+        self.advanced.pop(id(made), None)
+
+    def copy_of(self, value: Any) -> Copy | None:
+        found = self.copies.get(id(value))
+        return found if found and found.tensor() is value else None
+
+    def has_joins(self) -> bool:
+        return bool(self.has_forked or self.copies or (self.outer and self.outer.has_joins()))
+
+    def check_shows(self, tensor: Tensor, name: str) -> None:
+        """Before an attribute of `tensor` is used."""
+        if (found := self.copy_of(tensor)) and name in found.hides:
+            self.regroup(f"`{name}` of a tensor that was merged is used", "Use it in the branch")
+        if name == "grad" and id(tensor) in self.partly_reached and tensor.grad is not None:
+            self.regroup("a `.grad` is None for only some examples", "Use torchext.grad")
+
+    def check_identity(self, *values: Any) -> None:
+        """Before they are told from others by what object they are."""
+        for value in values:
+            if self.copy_of(value) if isinstance(value, Tensor) else id(value) in self.frozen:
+                self.regroup(
+                    "the identity of a value that was merged is used",
+                    "Keep a flag that says which it is",
+                )
+
+    def check_keys(self, *values: Any) -> None:
+        """Before they are hashed or compared: by identity, for tensors and plain objects."""
+        if self.copies or self.frozen:
+            plain = object.__eq__, Tensor.__eq__
+            self.check_identity(*(x for x in values if type(x).__eq__ in plain))
+
+    def is_newer(self, value: Any, than: Side) -> bool:
+        return self.created_at.get(id(value), -1) > than.started
+
+    def will_change(self, holder: Any, owner: Any) -> None:
+        if id(owner) in self.frozen:
+            self.regroup(
+                f"a {type(owner).__name__} that is another in each example is changed",
+                "Make a new one, and leave that as it is",
+            )
+        side = self.sides[-1]
+        if id(holder) not in side.changes and not self.is_newer(owner, side):
+            side.changes[id(holder)] = Change(holder, owner, contents(holder))
+
+    def will_advance(self, iterator: Any) -> None:
+        """That cannot be undone, so an iterator that a side advances serves no other examples."""
+        if (last := self.advanced.get(id(iterator))) and not last.is_open:
+            reason = "an iterator is used that only some examples have advanced"
+            self.regroup(reason, "Index a list of its items")
+        if (side := self.innermost_branch()) and not self.is_newer(iterator, side):
+            if not self.is_newer(iterator, self.sides[0]):
+                self.abandon_if_in_branch("advances an iterator from outside the function")
+            self.advanced[id(iterator)] = side
+
+    def adopt(self, inner: Side) -> None:
+        """Makes what `inner` changed part of the side that is now the innermost."""
+        side = self.sides[-1]
+        for key, change in inner.changes.items():
+            if not self.is_newer(change.owner, side):
+                side.changes.setdefault(key, change)
+
+    def innermost_branch(self) -> Side | None:
+        """The innermost side of a fork, if any is open."""
+        side = self.sides[-1]
+        return side if side.fork else self.outer.innermost_branch() if self.outer else None
+
+    def abandon_if_in_branch(self, what: str) -> None:
+        """`what` may change something unseen, which matters only if some examples skip it."""
+        if (side := self.innermost_branch()) and side.fork and not side.explicit:
+            side.fork.split(f"a branch {what}", "Do that before the branch, or after it")
+
+    def regroup(self, reason: str, advice: str, alone: bool = False) -> NoReturn:
+        if not alone and (side := self.innermost_branch()) and side.fork:
+            side.fork.split(reason, advice)
+        # Examples that agreed there may have nothing to merge, and so stay together.
+        if self.last_fork and not alone:
+            self.last_fork.split(reason, advice)
+        self.level.split(reason, advice)
+
+
+# On a GPU, the hooks and `backward` methods of a run are called on the device's thread.
+_current = C.Carried("torchext.run")
+
+
+class _Thread:
+    @property
+    def run(self) -> Run | None:
+        """None outside converted runs, where a converted generator may yet be resumed."""
+        return _current.get()
+
+    @run.setter
+    def run(self, run: Run | None) -> None:
+        _current.set(run)
+
+
+thread = _Thread()
+
+
+def new(made: T) -> T:
+    if run := thread.run:
+        run.mark_new(made)
+    return made
+
+
+def abandon_if_in_branch(what: str) -> None:
+    if run := thread.run:
+        run.abandon_if_in_branch(what)

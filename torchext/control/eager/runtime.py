@@ -1,0 +1,35 @@
+"""The back end: the names that `control/convert/` writes into converted code."""
+
+# ruff: noqa: F401
+
+import sys
+from builtins import slice
+
+from torchext.control.eager import calls
+from torchext.control.eager.access import (
+    Attributes,
+    Items,
+    attribute,
+    cell_of,
+    globals_of,
+    item,
+    new_cells,
+)
+from torchext.control.eager.branches import all_of, any_of, if_exp, if_stmt, not_, short_circuit
+from torchext.control.eager.calls import callee, iterable
+from torchext.control.eager.loops import for_stmt, while_stmt
+from torchext.control.eager.operators import (
+    binary,
+    caught,
+    chain,
+    formatted,
+    in_place,
+    joined,
+    manager,
+    unary,
+)
+from torchext.control.eager.overloads import steps
+from torchext.control.eager.per_example import first, only
+from torchext.control.eager.run import DEAD, new
+
+calls.RUNTIME.cell_contents = sys.modules[__name__]

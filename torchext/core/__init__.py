@@ -1,0 +1,1 @@
+"""What every layer needs: errors, scopes, trees, frames, and the ways to run code again."""

@@ -1,0 +1,208 @@
+"""A weight's gradients for some examples, and their statistics. See Note [Factors]."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from torchext.gradients.factors.norms import plain_norms, rescaled_norms
+from torchext.gradients.factors.sketch import Sketch
+from torchext.gradients.factors.terms import product_eps, scratch
+
+# A band of all the examples may take this many times the scratch space: a thin one is slow.
+_BAND = 8
+
+
+class Block:
+    """A flattened gradient for each example. Results are in `wide`, and over the same elements.
+
+    The methods here build a few examples at a time, and serve where factors have no better way.
+    """
+
+    @property
+    def count(self) -> int:
+        """Of examples."""
+        raise NotImplementedError
+
+    @property
+    def size(self) -> int:
+        """Of one gradient."""
+        raise NotImplementedError
+
+    @property
+    def device(self) -> torch.device:
+        raise NotImplementedError
+
+    @property
+    def wide(self) -> torch.dtype:
+        """The gradient's dtype, or float32 if that is wider."""
+        raise NotImplementedError
+
+    @property
+    def kind(self) -> Hashable:
+        """Blocks of one kind can be joined."""
+        raise NotImplementedError
+
+    @classmethod
+    def joined(cls, blocks: Sequence[Self]) -> Self:
+        raise NotImplementedError
+
+    def of(self, examples: slice | Tensor) -> Self:
+        raise NotImplementedError
+
+    def rows(self) -> Tensor:
+        """B,size, in the gradient's own dtype."""
+        raise NotImplementedError
+
+    @property
+    def band_size(self) -> int:
+        """A span costs least if it begins and ends at multiples of this."""
+        return 1
+
+    def span(self, start: int, stop: int) -> Tensor:
+        """`rows()[:, start:stop]`, without building the rest."""
+        raise NotImplementedError
+
+    def spans(self, count: int) -> list[tuple[int, int]]:
+        """Cuts a gradient into spans that fit in memory for `count` examples."""
+        unit = self.band_size
+        step = unit * max(1, _BAND * scratch(self.device) // (unit * max(count, 1)))
+        return [(start, min(start + step, self.size)) for start in range(0, self.size, step)]
+
+    def in_turn(self) -> Iterator[tuple[slice, Tensor]]:
+        """A few examples at a time: which they are, and their rows."""
+        for some in self.slices(self.size):
+            yield some, self.of(some).rows().to(self.wide)
+
+    def slices(self, each: int) -> list[slice]:
+        """Of as many examples as the scratch space holds, if each takes so many elements."""
+        step = max(1, scratch(self.device) // max(each, 1))
+        return [slice(start, start + step) for start in range(0, self.count, step)]
+
+    def norms(self, rescaled: bool) -> Tensor:
+        """Unless `rescaled`, a norm is wrong if its square overflows or underflows."""
+        measure = rescaled_norms if rescaled else plain_norms
+        return concatenated([measure(rows) for _, rows in self.in_turn()])
+
+    def rescaled_norms_of(self, examples: list[int]) -> Tensor:
+        """Of the very rows that `in_turn` gives: other neighbours could change their rounding."""
+        parts = []
+        for some in self.slices(self.size):
+            if own := [i - some.start for i in examples if some.start <= i < some.stop]:
+                parts.append(rescaled_norms(self.of(some).rows()[own].to(self.wide)))
+        return concatenated(parts)
+
+    def weighted_sum(self, weights: Tensor, kept: Tensor | None) -> Tensor:
+        """The examples that are not `kept` have a weight of 0, and may hold an inf or a NaN."""
+        total = None
+        for some, rows in self.in_turn():
+            rows = rows if kept is None else torch.where(kept[some, None], rows, 0)
+            if product_eps(rows) > torch.finfo(rows.dtype).eps:
+                # A product would round the rows, which would no longer have the norms measured.
+                part = (weights[some, None] * rows).sum(0)
+                total = part if total is None else total.add_(part)
+            elif total is None:
+                total = weights[some] @ rows
+            else:
+                total.addmv_(rows.T, weights[some])
+        assert total is not None
+        return total
+
+    def square_sum(self) -> Tensor:
+        total = None
+        for _, rows in self.in_turn():
+            squares = rows[0].square() if rows.shape[0] == 1 else rows.square().sum(0)
+            total = squares if total is None else total.add_(squares)
+        assert total is not None
+        return total
+
+    def dot(self, vector: Tensor) -> Tensor:
+        return concatenated([rows @ vector for _, rows in self.in_turn()])
+
+    def gram(self, other: "Block") -> Tensor:
+        dtype = torch.promote_types(self.wide, other.wide)
+        total = None
+        coarser = max(self, other, key=lambda block: block.band_size)
+        for start, stop in coarser.spans(self.count + other.count):
+            ours = self.span(start, stop).to(dtype)
+            theirs = ours if other is self else other.span(start, stop).to(ours)
+            total = ours @ theirs.T if total is None else torch.addmm(total, ours, theirs.T)
+        assert total is not None
+        return total
+
+    def project(self, sketch: Sketch) -> Tensor:
+        total = torch.zeros(self.count, sketch.size, dtype=self.wide, device=self.device)
+        for start, stop in self.spans(self.count):
+            total = sketch.add_span(total, self.span(start, stop).to(self.wide), start)
+        return total
+
+
+@dataclass(frozen=True, eq=False)
+class Built(Block):
+    """Ordinary gradients, which may be traced or differentiated, and so are taken all at once."""
+
+    values: Tensor
+
+    @classmethod
+    def of_gradients(cls, grads: Tensor) -> Self:
+        return cls(as_real(grads.to_dense())[..., None].flatten(1))
+
+    @property
+    def count(self) -> int:
+        return self.values.shape[0]
+
+    @property
+    def size(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    @property
+    def wide(self) -> torch.dtype:
+        return torch.promote_types(self.values.dtype, torch.float32)
+
+    @property
+    def kind(self) -> Hashable:
+        return Built
+
+    @classmethod
+    def joined(cls, blocks: Sequence[Self]) -> Self:
+        return cls(torch.cat([block.values for block in blocks]))
+
+    def of(self, examples: slice | Tensor) -> Self:
+        return type(self)(self.values[examples])
+
+    def pinned(self) -> Self:
+        """For a graph, in which every statistic must read the same numbers.
+
+        Inductor may compute a tensor anew for each use, and leave out other roundings each time.
+        It has to store one that `as_strided` reads.
+        """
+        values = self.values.to(self.wide, copy=True, memory_format=torch.contiguous_format)
+        return type(self)(values.as_strided(values.shape, values.stride()))
+
+    def rows(self) -> Tensor:
+        return self.values
+
+    def span(self, start: int, stop: int) -> Tensor:
+        return self.values[:, start:stop]
+
+    def spans(self, count: int) -> list[tuple[int, int]]:
+        # A symbolic batch size must not decide how many steps there are.
+        return super().spans(count if isinstance(count, int) else 1)
+
+    def in_turn(self) -> Iterator[tuple[slice, Tensor]]:
+        yield slice(None), self.values.to(self.wide)
+
+
+def as_real(value: Tensor) -> Tensor:
+    """A complex number counts as two real ones."""
+    return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+
+
+def concatenated(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)

@@ -1,0 +1,50 @@
+"""Lets a backward pass under `vmap` keep its largest gradients as products. See `deferred.py`."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from torch import Tensor
+
+from torchext.core.native import C
+from torchext.gradients.factors.deferred import Deferred
+from torchext.transforms.autograd import recording
+
+Gradients = Sequence[Tensor | None]
+
+_for_statistics = C.Carried("torchext.dense")
+
+
+def wants_dense() -> bool:
+    """Whether the backward pass that is running may give a dense gradient for a sparse one."""
+    return _for_statistics.get() is not None
+
+
+@contextlib.contextmanager
+def without_sparsity() -> Iterator[None]:
+    outer = _for_statistics.get()
+    _for_statistics.set(True)
+    try:
+        yield
+    finally:
+        _for_statistics.set(outer)
+
+
+def _run_backward(backward: Callable[[], Gradients], keep_deferred: bool) -> Gradients:
+    """With `keep_deferred`, a gradient may hold a `Deferred`, for the caller to use."""
+    if keep_deferred:
+        return C.run_deferring(C.Deferral.all, backward)
+    # Even a caller who wants tensors gains: a reused weight's gradient is one product.
+    grads = C.run_deferring(C.Deferral.where_large, backward)
+    return [None if grad is None else _built(grad) for grad in grads] if Deferred.alive else grads
+
+
+def _built(grad: Tensor) -> Tensor:
+    if (level := C.level_of(grad)) is None:
+        return grad
+    value, batched = level.peel(grad)
+    if not isinstance(value, Deferred):
+        return grad
+    return level.wrap(C.run_in_frame(None, value.build, ()), batched)
+
+
+recording.run_first_order = _run_backward

@@ -1,0 +1,318 @@
+"""Gradients that are kept as a sum of terms. See Note [Factors].
+
+Each statistic comes from the factors or from building a few examples at a time, whichever costs
+less.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from torchext.gradients.factors.blocks import Block, concatenated
+from torchext.gradients.factors.norms import are_safe, plain_norms
+from torchext.gradients.factors.sketch import Sketch
+from torchext.gradients.factors.snapshots import snapshot
+from torchext.gradients.factors.terms import (
+    Convolution,
+    Lookup,
+    Product,
+    Routed,
+    Term,
+    have_overlaps,
+    joined,
+    merged,
+    overlaps,
+    scratch,
+)
+
+# A squared norm is trusted if it is this many rounding errors away from zero. In float32, the terms
+# that it sums may then cancel to a sixteenth. The bound on a clipped example depends on this.
+_MARGIN = 2.0**19
+# What an element costs, in the multiplications of a matrix product.
+_SCATTER_COST, _FOURIER_COST = 50, 300
+
+
+@dataclass(frozen=True, eq=False)
+class Factored(Block):
+    """Each term is rounded to its own dtype, and the terms are added in order, in `dtype`."""
+
+    terms: tuple[Term, ...]
+    dtype: torch.dtype
+    # Each example's norm, if the factors have been found sound. Until then they only build.
+    sound_norms: Tensor | None = None
+
+    @classmethod
+    def product(cls, term: Term) -> Self:
+        """Of the factors as they are now, whoever writes to them later."""
+        return cls((term.map(snapshot),), term.right.dtype)
+
+    @property
+    def count(self) -> int:
+        return self.terms[0].left.shape[0]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.terms[0].shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def device(self) -> torch.device:
+        return self.terms[0].left.device
+
+    @property
+    def wide(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether each element is rounded more coarsely than sums over the factors would be."""
+        return any(term.right.dtype != self.wide for term in self.terms)
+
+    @property
+    def held(self) -> int:
+        """How many elements the factors of one example have."""
+        return sum(math.prod(x.shape[1:]) for term in self.terms for x in term.tensors)
+
+    # ---- As a value in a backward pass
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """With other examples, which `change` picks from each factor."""
+        norms = None if self.sound_norms is None else change(self.sound_norms)
+        return type(self)(tuple(term.map(change) for term in self.terms), self.dtype, norms)
+
+    def transposed(self) -> "Factored | None":
+        terms = tuple(filter(None, (term.transposed() for term in self.terms)))
+        return Factored(terms, self.dtype) if len(terms) == len(self.terms) else None
+
+    def plus(self, other: "Factored") -> "Factored | None":
+        """None if the sum is not a list of terms."""
+        if (self.shape, self.dtype) != (other.shape, other.dtype):
+            return None
+        if len(other.terms) == 1 or self.dtype == self.wide:
+            return Factored(self.terms + other.terms, self.dtype)
+        # In low precision, (a + b) + (c + d) is not ((a + b) + c) + d.
+        return other.plus(self) if len(self.terms) == 1 else None
+
+    def to(self, dtype: torch.dtype) -> "Factored | None":
+        """None if a list of terms would leave out a rounding."""
+        if dtype == self.dtype:
+            return self
+        widens = dtype in (torch.float32, torch.float64) and dtype.itemsize > self.dtype.itemsize
+        return Factored(self.terms, dtype) if widens and len(self.terms) == 1 else None
+
+    def build(self) -> Tensor:
+        """B,rows,columns, contiguous and in new memory."""
+        if self.is_rounded:
+            products = (term.build().to(self.dtype) for term in self.terms)
+            return functools.reduce(Tensor.add_, products).contiguous()
+        return _sum(merged(self.terms))
+
+    # ---- As a block
+
+    @property
+    def kind(self) -> Hashable:
+        return self.dtype, *((term.kind, term.length) for term in self.terms)
+
+    @classmethod
+    def joined(cls, blocks: Sequence[Self]) -> Self:
+        columns = zip(*(block.terms for block in blocks))
+        return cls(tuple(joined(column, 0) for column in columns), blocks[0].dtype)
+
+    def of(self, examples: slice | Tensor) -> Self:
+        if isinstance(examples, slice) and examples.indices(self.count) == (0, self.count, 1):
+            return self
+        return self.map(lambda factor: factor[examples])
+
+    def rows(self) -> Tensor:
+        return self.build().flatten(1)
+
+    @property
+    def band_size(self) -> int:
+        return self.shape[1] * math.lcm(*(term.band_rows for term in self.terms))
+
+    def span(self, start: int, stop: int) -> Tensor:
+        unit, columns = self.band_size, self.shape[1]
+        first, last = start // unit * unit, -(-stop // unit) * unit
+        terms = tuple(term.band(first // columns, last // columns) for term in self.terms)
+        return Factored(terms, self.dtype).rows()[:, start - first : stop - first]
+
+    def norms(self, rescaled: bool) -> Tensor:
+        return super().norms(rescaled) if self.sound_norms is None else self.sound_norms
+
+    def weighted_sum(self, weights: Tensor, kept: Tensor | None) -> Tensor:
+        if self.sound_norms is None:
+            return super().weighted_sum(weights, kept)
+        # One factor of a blank example is not zero, and could overflow when it is weighted.
+        weights = weights * self.sound_norms.sign()
+        terms = [term.pooled(weights) for term in self._merged]
+        if any(term.eps > torch.finfo(self.dtype).eps for term in terms):
+            # Factors that a product has rounded would no longer have the norms measured.
+            terms = [
+                term.map(lambda x: x.double() if x.is_floating_point() else x) for term in terms
+            ]
+        return _sum(terms).flatten().to(self.dtype)
+
+    def square_sum(self) -> Tensor:
+        term, *others = merged(self.terms)
+        if self.sound_norms is None or others:
+            return super().square_sum()
+        # Where no two outer products meet in an element, its square is a product of squares.
+        if isinstance(term, Lookup):
+            term = term.coalesced()
+        elif term.length == 1:
+            term = term.thin()
+        else:
+            return super().square_sum()
+        squares = term.map(lambda x: (x.square() if x.is_floating_point() else x).transpose(0, 1))
+        return squares.map(lambda x: x.flatten(0, 1)[None]).build().flatten()
+
+    def dot(self, vector: Tensor) -> Tensor:
+        if self.sound_norms is None:
+            return super().dot(vector)
+        matrix = vector.view(self.shape)
+        return functools.reduce(torch.add, (term.dot(matrix) for term in merged(self.terms)))
+
+    def gram(self, other: Block) -> Tensor:
+        if not (isinstance(other, Factored) and self._has_cheaper_overlaps_with(other)):
+            return super().gram(other)
+        longest = max(self._length, other._length)
+        step = max(1, 2 * math.isqrt(scratch(self.device)) // longest)
+
+        def tile(block: Factored, start: int) -> tuple[int, list[Term]]:
+            some = block.of(slice(start, start + step))
+            terms = [term.thin().map(lambda x: x.flatten(0, 1)[None]) for term in some._merged]
+            return some.count, terms
+
+        def between(rows: int, ours: list[Term], columns: int, theirs: list[Term]) -> Tensor:
+            pairs = (overlaps(a, b) for a in ours for b in theirs)
+            products = (right.mul_(left).view(rows, -1, right.shape[2]) for left, right in pairs)
+            each = (x.unflatten(2, (columns, -1)) for x in products)
+            sums = (x.sum((1, 3)) if x.numel() > rows * columns else x[:, 0, :, 0] for x in each)
+            return functools.reduce(Tensor.add_, sums)
+
+        if max(self.count, other.count) <= step:
+            return between(*tile(self, 0), *tile(other, 0))
+        total = torch.empty(self.count, other.count, dtype=self.dtype, device=self.device)
+        for i in range(0, self.count, step):
+            ours = tile(self, i)
+            for j in range(i if other is self else 0, other.count, step):
+                total[i : i + step, j : j + step] = part = between(*ours, *tile(other, j))
+                if other is self and i != j:
+                    total[j : j + step, i : i + step] = part.T
+        return total
+
+    def project(self, sketch: Sketch) -> Tensor:
+        if self.sound_norms is None or self.shape != sketch.shape:
+            return super().project(sketch)
+        terms = self._merged
+        if len(terms) > 1:
+            each = (replace(self, terms=(term,)).project(sketch) for term in terms)
+            return functools.reduce(torch.add, each)
+        term = terms[0]
+        if isinstance(term, Lookup):
+            slices = self.slices(term.length * term.width)
+            return concatenated([sketch.of_lookup(term.map(lambda x: x[s])) for s in slices])  # noqa: B023
+        by_fourier = term.length * sketch.size * _FOURIER_COST
+        if isinstance(term, Routed) or by_fourier > self.size * (term.length + _SCATTER_COST):
+            return super().project(sketch)
+        slices = self.slices(term.length * max(sketch.size, term.width))
+        return concatenated([sketch.of_product(self.of(s)._merged[0].thin()) for s in slices])
+
+    # ---- Soundness
+
+    def survey(self) -> tuple[Tensor, Tensor]:
+        """Each example's norm, and whether its factors are sound: fit to stand for its matrix.
+
+        They are not if their rows overflow, underflow, or cancel so nearly that rounding decides.
+        """
+        first = self.terms[0]
+        if len(self.terms) == first.length == 1 and isinstance(first, Product):
+            both = torch.cat([plain_norms(first.left), plain_norms(first.right)], 1)
+            return both.prod(1), are_safe(both).all(1)
+        length, width = self._length, self._width
+        by_overlaps = length * max(width, length) <= self.size and have_overlaps(self.terms)
+        each = length * length if by_overlaps else self.size
+        if any(isinstance(term, Convolution) for term in self.terms):
+            each = max(each, length * width // 4)
+        measure = _by_overlaps if by_overlaps else _by_building
+        parts = [measure([x.thin() for x in self.of(s)._merged]) for s in self.slices(each)]
+        squares, gross, largest = map(concatenated, zip(*parts))
+        # What underflows in one factor is multiplied by the other.
+        info = torch.finfo(self.dtype)
+        eps = max(term.eps for term in self.terms)
+        doubt = torch.add(gross * (_MARGIN * eps), largest + 1, alpha=info.tiny / info.eps)
+        return squares.sqrt(), (squares >= doubt) & (squares < torch.inf)
+
+    def are_blank(self) -> Tensor:
+        """Whether each example has a factor of zeros in every term, beside one that is in range."""
+
+        def blank(term: Term) -> Tensor:
+            factors = [x.flatten(1) for x in (term.left, term.right) if x.is_floating_point()]
+            largest = torch.stack([torch.linalg.vector_norm(x, torch.inf, 1) for x in factors])
+            return (largest.amin(0) == 0) & (largest.amax(0) < torch.finfo(self.dtype).max ** 0.25)
+
+        return functools.reduce(torch.logical_and, map(blank, self.terms))
+
+    @property
+    def _merged(self) -> Sequence[Term]:
+        return merged(self.terms)
+
+    @property
+    def _length(self) -> int:
+        return sum(term.length for term in self.terms)
+
+    @property
+    def _width(self) -> int:
+        return max(term.width for term in self.terms)
+
+    def _has_cheaper_overlaps_with(self, other: "Factored") -> bool:
+        ours, theirs = self.count * self._length, other.count * other._length
+        by_building = self.size * (ours + theirs + self.count * other.count)
+        return (
+            self.sound_norms is not None
+            and other.sound_norms is not None
+            and (self.shape, self.dtype, self.device) == (other.shape, other.dtype, other.device)
+            and have_overlaps(self.terms + other.terms)
+            and ours * theirs * self._width <= by_building
+        )
+
+
+def _sum(terms: Sequence[Term]) -> Tensor:
+    total = terms[0].build().contiguous()
+    for term in terms[1:]:
+        total = term.add_to(total)
+    return total
+
+
+# Both ways take thin terms, and return for each example: its squared norm, the gross size of what
+# was summed to get that, and a bound on the squared norm of any row of a factor.
+
+
+def _by_overlaps(terms: list[Term]) -> tuple[Tensor, Tensor, Tensor]:
+    products, diagonals = [], []
+    for one in terms:
+        for other in terms:
+            left, right = overlaps(one, other)
+            if one is other:
+                diagonals.append(left.diagonal(0, 1, 2) + right.diagonal(0, 1, 2))
+            products.append(right.mul_(left).flatten(1))
+    flat = concatenated(products, 1)
+    return flat.sum(1), flat.abs_().sum(1), concatenated(diagonals, 1).sum(1)
+
+
+def _by_building(terms: list[Term]) -> tuple[Tensor, Tensor, Tensor]:
+    left = concatenated([term.left_squares() for term in terms], 1)
+    right = concatenated([plain_norms(term.right).square() for term in terms], 1)
+    return (
+        plain_norms(_sum(terms).flatten(1)).square(),
+        (left * right).sum(1),
+        (left + right).sum(1),
+    )

@@ -1,0 +1,81 @@
+"""Norms that are right at any length, and even where their squares overflow or underflow."""
+
+import torch
+from torch import Tensor
+
+from torchext import _torch
+from torchext._torch import is_traced
+from torchext.core.native import C
+
+# The kernels of norms and products add terms one after another, so their error grows with the
+# length: to 1% for millions of equal terms. Over this many it is about 1e-6.
+LONGEST_RUN = 1024
+
+
+def is_watched() -> bool:
+    """Whether a tracer or a transform would notice if we branched on a value."""
+    return C.current_frame() is not None or is_traced() or _torch.is_in_functorch()
+
+
+def may_read(value: Tensor) -> bool:
+    """Whether it has values, and no derivative that a branch on them would upset."""
+    return type(value) is Tensor and not (value.is_meta or any(C.derivatives_of([value])))
+
+
+def plain_norms(rows: Tensor) -> Tensor:
+    """Along the last dimension. Not for differentiating twice."""
+    # Not -1, which the fake kernel of torch 2.11 mistakes where the size is 1.
+    last = rows.dim() - 1
+    if rows.shape[last] > LONGEST_RUN:
+        whole = rows.shape[last] // LONGEST_RUN * LONGEST_RUN
+        runs = plain_norms(rows[..., :whole].unflatten(last, (-1, LONGEST_RUN)))
+        if whole < rows.shape[last]:
+            runs = torch.cat([runs, plain_norms(rows[..., whole:])[..., None]], last)
+        return plain_norms(runs)
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=last)
+    return norms
+
+
+def inner_products(one: Tensor, other: Tensor) -> Tensor:
+    """B,K,N x B,L,N -> B,K,L"""
+    if one.shape[2] <= LONGEST_RUN:
+        return one @ other.mT
+    first, second = zip(one.chunk(2, 2), other.chunk(2, 2))
+    return inner_products(*first).add_(inner_products(*second))
+
+
+def are_safe(norms: Tensor) -> Tensor:
+    """Whether the squares that gave each plain norm were in range."""
+    info = torch.finfo(norms.dtype)
+    return norms == norms.clamp((info.tiny / info.eps) ** 0.5, info.max**0.5)
+
+
+def rescaled_norms(rows: Tensor) -> Tensor:
+    if not rows.shape[1]:
+        return rows.sum(1)
+    largest = rows.detach().abs().amax(1)
+    usable = (largest > 0) & (largest < torch.inf)
+    # A subnormal number has no reciprocal.
+    scales = torch.where(usable, largest.clamp(min=torch.finfo(largest.dtype).tiny), 1)
+    scaled = rows / scales[:, None]
+    if isinstance(length := rows.shape[1], int) and length <= LONGEST_RUN:
+        return plain_norms(scaled) * scales
+    # `sum` adds pairwise. The root is kept from 0, where its derivative would be NaN.
+    squares = scaled.square().sum(1)
+    blank = squares == 0
+    return squares.masked_fill(blank, 1).sqrt().masked_fill(blank, 0) * scales
+
+
+def total_norms(each: list[Tensor]) -> Tensor:
+    """From the examples' norms for each parameter."""
+    return rescaled_norms(torch.stack([norms.to(each[0].device) for norms in each], 1))
+
+
+def falses(flags: list[Tensor]) -> list[list[int]]:
+    """Where each of these vectors is false. A device is waited for once, for all of them."""
+    if not flags:
+        return []
+    together = torch.cat([each.to(flags[0].device) for each in flags]).cpu()
+    if together.all():
+        return [[] for _ in flags]
+    return [(~each).nonzero()[:, 0].tolist() for each in together.split(list(map(len, flags)))]

@@ -1,0 +1,54 @@
+"""Keeping a tensor's present value, whoever writes to it later.
+
+A version counter could only refuse a write, and misses one through `.data`. So the value is copied.
+Copy-on-write saves that copy, but it changes the source's storage, in a way that is not safe beside
+other threads, and moves its memory at the next write. It is only for tensors that the run made.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchext import _torch
+
+_mapped_inputs: ContextVar[list[Tensor] | None] = ContextVar("mapped_inputs", default=None)
+
+
+@contextlib.contextmanager
+def copying_on_write(mapped_inputs: list[Any]) -> Iterator[None]:
+    """Around a vmap. Its run made every batched tensor that is no view of one of these."""
+    known = all(type(x) is Tensor and x.layout is torch.strided for x in mapped_inputs)
+    token = _mapped_inputs.set(mapped_inputs if known else None)
+    try:
+        yield
+    finally:
+        _mapped_inputs.reset(token)
+
+
+def snapshot(value: Tensor) -> Tensor:
+    """Of a physical value with the batch first. What was broadcast still is."""
+    if _was_made_by_the_run(value):
+        # Some allocators do not support it.
+        with contextlib.suppress(RuntimeError):
+            return _torch.lazy_clone(value)
+    if 0 not in value.stride():
+        return value.clone()
+    distinct = tuple(slice(None if stride else 1) for stride in value.stride())
+    return value[distinct].clone().expand_as(value)
+
+
+def _was_made_by_the_run(value: Tensor) -> bool:
+    inputs = _mapped_inputs.get()
+    return (
+        inputs is not None
+        # Otherwise it may be a shared tensor, expanded.
+        and len(value) > 1
+        and value.stride(0) != 0
+        and not any(_torch.is_alias_of(value, x) for x in inputs)
+        # A custom operator may return memory that NumPy shares.
+        and value.untyped_storage().resizable()
+    )

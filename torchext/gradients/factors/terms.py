@@ -1,0 +1,322 @@
+"""The kinds of product that one use of a weight adds to its gradient. See Note [Factors]."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchext.gradients.factors.norms import inner_products
+from torchext.rules import grouped_mm
+
+aten = torch.ops.aten
+
+_EPS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
+
+
+def scratch(device: torch.device) -> int:
+    """How many elements to work on at a time: what a CPU's cache holds, or keeps a GPU busy."""
+    return 1 << 19 if device.type == "cpu" else 1 << 25
+
+
+def product_eps(factor: Tensor, backend: Any = None) -> float:
+    """A backend may round float32 factors, as to TF32. By default, that of matrix products."""
+    eps = torch.finfo(factor.dtype).eps
+    if factor.dtype != torch.float32:
+        return eps
+    backend = backend or (torch.backends.cuda if factor.is_cuda else torch.backends.mkldnn).matmul
+    return _EPS.get(backend.fp32_precision, eps)
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """A matrix for each example. Its tensors have the examples first, and then what is summed."""
+
+    left: Tensor
+    right: Tensor
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of one example's matrix."""
+        raise NotImplementedError
+
+    @property
+    def length(self) -> int:
+        """How many outer products each matrix sums."""
+        return self.left.shape[1]
+
+    @property
+    def width(self) -> int:
+        """How many numbers the two rows of one outer product hold."""
+        return self.left.shape[2] + self.right.shape[2]
+
+    @property
+    def band_rows(self) -> int:
+        """A band of the matrix begins and ends at multiples of this."""
+        return 1
+
+    @property
+    def eps(self) -> float:
+        """Of the products that it is used in."""
+        return product_eps(self.right)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [x for x in vars(self).values() if isinstance(x, Tensor)]
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Terms of one kind can be joined, to sum over the rows of both."""
+        fields = [type(self), *vars(self).values()]
+        return tuple((x.shape[2:], x.dtype) if isinstance(x, Tensor) else x for x in fields)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return type(self)(*(change(x) if isinstance(x, Tensor) else x for x in vars(self).values()))
+
+    def build(self) -> Tensor:
+        """B,rows,columns in new memory, rounded as one example's gradient is."""
+        raise NotImplementedError
+
+    def add_to(self, total: Tensor) -> Tensor:
+        return total.add_(self.build())
+
+    def band(self, start: int, stop: int) -> "Term":
+        """Those rows of each matrix."""
+        return replace(self, left=self.left[:, :, start:stop])
+
+    def pooled(self, weights: Tensor) -> "Term":
+        """One example, whose matrix is the weighted sum: the batch is just more rows."""
+        on_left = self.left.is_floating_point() and self.left.numel() <= self.right.numel()
+        factor = self.left if on_left else self.right
+        factor = factor * weights.view(-1, *[1] * (factor.dim() - 1))
+        scaled = replace(self, left=factor) if on_left else replace(self, right=factor)
+        return scaled.map(lambda x: x.flatten(0, 1)[None])
+
+    def dot(self, matrix: Tensor) -> Tensor:
+        """Each example's inner product with `matrix`."""
+        raise NotImplementedError
+
+    def transposed(self) -> "Term | None":
+        return None
+
+    def thin(self) -> "Term":
+        """The same, with a row in `right` (B,K,M) for each outer product."""
+        return self
+
+    def left_squares(self) -> Tensor:
+        """Of a thin term: the squared norm of each row of the left factor."""
+        return torch.linalg.vector_norm(self.left, dim=2).square()
+
+
+class Product(Term):
+    """A linear map's: `left.T @ right`, of B,K,N and B,K,M."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.left.shape[2], self.right.shape[2]
+
+    def build(self) -> Tensor:
+        return self.left.mT * self.right if self.length == 1 else self.left.mT @ self.right
+
+    def add_to(self, total: Tensor) -> Tensor:
+        return total.baddbmm_(self.left.mT, self.right)
+
+    def dot(self, matrix: Tensor) -> Tensor:
+        return ((self.left @ matrix) * self.right).sum((1, 2))
+
+    def transposed(self) -> "Product":
+        return Product(self.right, self.left)
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Term):
+    """An embedding's: `left` (B,K) names the row of the table that each of `right` is added to."""
+
+    rows: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.right.shape[2]
+
+    @property
+    def width(self) -> int:
+        return self.right.shape[2]
+
+    def build(self) -> Tensor:
+        # One long table, by the kernel that a single example meets: `scatter_add` rounds otherwise.
+        count = len(self.left) * self.rows
+        ids = self.left + torch.arange(0, count, self.rows, device=self.left.device)[:, None]
+        table: Tensor = aten.embedding_dense_backward(self.right, ids, count, -1, False)
+        return table.view(len(self.left), *self.shape)
+
+    def add_to(self, total: Tensor) -> Tensor:
+        return total.scatter_add_(1, self.left[..., None].expand_as(self.right), self.right)
+
+    def band(self, start: int, stop: int) -> "Lookup":
+        outside = (self.left < start) | (self.left >= stop)
+        ids = (self.left - start).masked_fill(outside, 0)
+        return Lookup(ids, self.right.masked_fill(outside[..., None], 0), stop - start)
+
+    def dot(self, matrix: Tensor) -> Tensor:
+        return (F.embedding(self.left, matrix) * self.right).sum((1, 2))
+
+    def left_squares(self) -> Tensor:
+        return self.right.new_ones(self.left.shape)
+
+    def coalesced(self) -> "Lookup":
+        """With all that an example adds to one row of the table in a single row of `right`."""
+        ids, order = self.left.sort(1)
+        slots = F.pad((ids.diff() != 0).cumsum(1), (1, 0))
+        own_slots = torch.empty_like(slots).scatter_(1, order, slots)
+        sums = Lookup(own_slots, self.right, self.length).build()
+        return Lookup(torch.zeros_like(ids).scatter_(1, slots, ids), sums, self.rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Routed(Term):
+    """That of `count` experts, one above the other. `experts` (B,K) says whose each row is."""
+
+    experts: Tensor
+    count: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.count * self.left.shape[2], self.right.shape[2]
+
+    @property
+    def band_rows(self) -> int:
+        return self.left.shape[2]
+
+    def build(self) -> Tensor:
+        left, right, size = self.left.flatten(0, 1), self.right.flatten(0, 1), len(self.left)
+        groups = grouped_mm.apart(self.experts, self.count)
+        return grouped_mm.products(left, right, groups, size * self.count).reshape(
+            size, *self.shape
+        )
+
+    def band(self, start: int, stop: int) -> "Routed":
+        first, count = start // self.band_rows, (stop - start) // self.band_rows
+        experts = torch.where(self.experts < first, count, self.experts - first)
+        return replace(self, experts=experts, count=count)
+
+    def dot(self, matrix: Tensor) -> Tensor:
+        matrices = matrix.unflatten(0, (self.count, -1))
+        rows = grouped_mm.routed(self.left.flatten(0, 1), matrices, self.experts.flatten())
+        return (rows.view(self.right.shape) * self.right).sum((1, 2))
+
+
+class Geometry(NamedTuple):
+    """Of a convolution, with an entry in each for every spatial dimension."""
+
+    taps: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    @property
+    def arguments(self) -> tuple[object, ...]:
+        """What `convolution` takes after the bias."""
+        return self.stride, self.padding, self.dilation, False, [0] * len(self.taps), 1
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution(Term):
+    """A filter's, from the output's gradient (B,N,O,...) and the input (B,N,C,...).
+
+    The patches of the input are many times its size, so they are made only when needed.
+    """
+
+    geometry: Geometry
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.left.shape[2], self.right.shape[2] * math.prod(self.geometry.taps)
+
+    @property
+    def length(self) -> int:
+        return self.left.shape[1] * math.prod(self.left.shape[3:])
+
+    @property
+    def width(self) -> int:
+        return sum(self.shape)
+
+    @property
+    def eps(self) -> float:
+        backend: Any = torch.backends.cudnn if self.right.is_cuda else torch.backends.mkldnn
+        # Its thin form is used in matrix products.
+        return max(product_eps(self.right, backend.conv), product_eps(self.right))
+
+    def build(self) -> Tensor:
+        size = len(self.left)
+        if size == 1:
+            shape = self.left.shape[2], self.right.shape[2], *self.geometry.taps
+            arguments = self.left.new_empty(shape), None, *self.geometry.arguments
+            wanted = False, True, False
+            grads = aten.convolution_backward(self.left[0], self.right[0], *arguments, wanted)
+            return grads[1].reshape(1, *self.shape)
+        total = self.left.new_empty(size, *self.shape)
+        step = max(1, scratch(total.device) // (self.length * self.shape[1]))
+        for left, right, out in zip(*(x.split(step) for x in (self.left, self.right, total))):
+            some = Convolution(left, right, self.geometry).thin()
+            torch.bmm(some.left.mT, some.right, out=out)
+        return total
+
+    def dot(self, matrix: Tensor) -> Tensor:
+        filters = matrix.unflatten(1, (-1, *self.geometry.taps))
+        output = aten.convolution(self.right.flatten(0, 1), filters, None, *self.geometry.arguments)
+        return (output.view(self.left.shape) * self.left).flatten(1).sum(1)
+
+    def thin(self) -> Product:
+        taps, strides, padding, dilations = self.geometry
+        rank = len(taps)
+        patches = F.pad(self.right, [n for each in padding[::-1] for n in (each, each)])
+        for d, (count, stride, dilation) in enumerate(zip(taps, strides, dilations)):
+            patches = patches.unfold(3 + d, (count - 1) * dilation + 1, stride)[..., ::dilation]
+        # B,N,C,(positions),(taps) -> B,C,(taps),N,(positions), which copies along the positions.
+        patches = patches.permute(0, 2, *range(3 + rank, 3 + 2 * rank), 1, *range(3, 3 + rank))
+        patches = patches.flatten(2 + rank).flatten(1, 1 + rank)
+        return Product(self.left.transpose(1, 2).flatten(2).mT, patches.mT)
+
+
+def joined(terms: Sequence[Term], dim: int) -> Term:
+    """Terms of one kind as one: with more examples along 0, or with more rows along 1."""
+    if len(terms) == 1:
+        return terms[0]
+    columns = zip(*(term.tensors for term in terms))
+    return terms[0].map(lambda _: torch.cat(next(columns), dim))
+
+
+def merged(terms: Sequence[Term]) -> Sequence[Term]:
+    """The same sum, with one term of each kind. Lookups come last, as they add to it cheaply."""
+    if len(terms) == 1:
+        return terms
+    kinds: dict[Hashable, list[Term]] = {}
+    for term in sorted(terms, key=lambda term: isinstance(term, Lookup)):
+        kinds.setdefault(term.kind, []).append(term)
+    return [joined(same, 1) for same in kinds.values()]
+
+
+def have_overlaps(terms: Sequence[Term]) -> bool:
+    """Whether `overlaps` takes any two of them."""
+    return len({term.band_rows if isinstance(term, Routed) else None for term in terms}) == 1
+
+
+def overlaps(one: Term, other: Term) -> tuple[Tensor, Tensor]:
+    """The inner products (B,K,L) of two thin terms' rows: on the left, and on the right."""
+    return _left_overlaps(one, other), inner_products(one.right, other.right)
+
+
+def _left_overlaps(one: Term, other: Term) -> Tensor:
+    if isinstance(one, Lookup):
+        if isinstance(other, Lookup):
+            return one.left[:, :, None] == other.left[:, None, :]
+        return _left_overlaps(other, one).mT
+    if isinstance(other, Lookup):
+        return one.left.gather(2, other.left[:, None, :].expand(-1, one.length, -1))
+    products = inner_products(one.left, other.left)
+    if isinstance(one, Routed) and isinstance(other, Routed):
+        return products.mul_(one.experts[:, :, None] == other.experts[:, None, :])
+    return products

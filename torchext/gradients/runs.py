@@ -1,0 +1,236 @@
+"""Runs `vmap(grad(func))` for `example_grads` and `clipped_grad`, and keeps each part's factors."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchext import _torch
+from torchext.core import call_site, errors, trees
+from torchext.core.native import C
+from torchext.core.scopes import check_choice
+from torchext.core.transformed import Transformed, argument_name, check_chunk_size
+from torchext.gradients import uses
+from torchext.gradients.factors import deferral
+from torchext.gradients.factors.blocks import Block, Built
+from torchext.gradients.factors.deferred import Deferred
+from torchext.gradients.factors.param_grads import ParamGrads, Piece, gathered, validated
+from torchext.gradients.factors.snapshots import copying_on_write
+from torchext.gradients.recomputed import Replay, may_postpone
+from torchext.transforms.batching import loops, ragged, regroup
+from torchext.transforms.batching.batch import Outputs
+from torchext.transforms.batching.joining import Examples, Results
+from torchext.transforms.lazy_inputs import built
+from torchext.transforms.results import unaliased
+from torchext.transforms.reverse import Gradient
+from torchext.transforms.vmap import RANDOMNESS, Mapped, Randomness
+
+# With so few elements in all, building every gradient costs less than any care not to.
+_SMALL = 1 << 20
+
+# Gets the gradients of some examples, and which those are; None for the whole batch.
+Consumer = Callable[[list[ParamGrads], Examples | None], None]
+
+
+class OverExamples(Transformed):
+    """A transformed function of a shared first argument and a batch."""
+
+    def __init__(
+        self,
+        name: str,
+        func: Callable[..., Any],
+        in_dims: Any,
+        has_aux: bool,
+        randomness: Randomness,
+        chunk_size: int | None = None,
+    ) -> None:
+        super().__init__(name, func)
+        if not isinstance(in_dims, tuple | list) or not in_dims or in_dims[0] is not None:
+            raise errors.ValueError(
+                f"{name}: in_dims must be a tuple that starts with None, for the argument "
+                f"that all examples share, as in (None, 0, 0). It is {in_dims!r}."
+            )
+        check_choice(name, "randomness", randomness, RANDOMNESS)
+        check_chunk_size(name, chunk_size)
+        self._in_dims = in_dims
+        self._has_aux = has_aux
+        self._randomness = randomness
+        self._chunk_size = chunk_size
+
+
+@dataclass
+class Outcome:
+    losses: Tensor
+    aux: Any
+    # If the results were left without their history: what takes gradients, and a way to get it.
+    inputs: list[Tensor]
+    again: Callable[[Consumer], "Outcome"] | None = None
+
+
+class ExampleRun:
+    """One call of such a function."""
+
+    def __init__(self, owner: OverExamples, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._owner = owner
+        self._gradient = _OneExample(owner._name, owner._func, 0, owner._has_aux)
+        mapped = Mapped(self._gradient, owner._in_dims, 0, owner._randomness, None)
+        self._batch = batch = mapped.batch(args, kwargs)
+        # The first argument is not mapped, and so is one leaf.
+        self.params, self.structure = trees.flatten(built(batch.leaves[0]))
+        self.size = batch.size
+        elements = sum(x.numel() for x in self.params if isinstance(x, Tensor))
+        self._is_lean = may_postpone() and C.takes(
+            C.Shortcut.deferral, elements * batch.size > _SMALL
+        )
+
+    def paths(self) -> list[str]:
+        return trees.paths(self.structure, argument_name(self._owner._func, 0))
+
+    def run(self, consume: Consumer, in_instalments: bool) -> Outcome:
+        """With `in_instalments`, `consume` gets each chunk, and anything bulky, as it is done."""
+        owner, batch = self._owner, self._batch
+        if not (self._is_lean and torch.is_grad_enabled()):
+            return self._run(self.params, consume, in_instalments, None)
+        arguments = self.params, batch.leaves[1:], batch.kwargs
+        replay = Replay(owner._name, arguments, draws=owner._randomness != "error")
+        detached = [x.detach() if getattr(x, "requires_grad", False) else x for x in self.params]
+        outcome = self._run(detached, consume, in_instalments, replay)
+        if replay.inputs:
+            losses = outcome.losses.clone()
+            coarse = torch.is_autocast_enabled(losses.device.type) or any(
+                x.itemsize < 4 for x in self.params
+            )
+            waiting: list[Consumer] = []
+            repeat = replay.later(
+                lambda: self._run(self.params, waiting.pop(), in_instalments, None)
+            )
+            probe = replay.later(
+                lambda: self._run(detached, lambda *_: None, True, Replay(owner._name, (), False))
+            )
+
+            def again(consume: Consumer) -> Outcome:
+                waiting.append(consume)
+                second: Outcome = repeat()
+                # With a history other kernels may run, and low precision would hide a change.
+                repeated = probe() if coarse else second
+                C.run_in_frame(None, replay.check, (losses, repeated.losses.detach()))
+                return second
+
+            outcome.inputs, outcome.again = replay.inputs, again
+        return outcome
+
+    def _run(
+        self, params: list[Any], consume: Consumer, in_instalments: bool, replay: Replay | None
+    ) -> Outcome:
+        batch = self._batch
+        batch.leaves[0] = trees.unflatten(self.structure, params)
+        self._gradient.create_graph = False if replay else None
+        parts = _Parts(self, consume, in_instalments, replay)
+        mapped = [x for x, dim in zip(batch.leaves, batch.dims) if dim is not None]
+        if batch.is_ragged:
+            chunks = ragged.run_into(parts, batch)
+        else:
+            chunks = regroup.run_into(parts, batch, self._owner._chunk_size, self._is_lean)
+        with copying_on_write(mapped):
+            for _ in chunks:
+                if in_instalments:
+                    parts.hand_over()
+            parts.hand_over()
+        if self.params and not parts.any_used:
+            call_site.warn_at(
+                f"{self._owner._name}: the loss does not depend on any tensor in "
+                f"{argument_name(self._owner._func, 0)}, so every gradient is zero. To run a "
+                "module on those tensors, call it with torchext.functional_call.",
+                call_site.find(),
+            )
+        losses, aux = parts.joined().placed()
+        return Outcome(losses, aux, [])
+
+
+class _OneExample(Gradient):
+    """Returns the gradients, None for an unused tensor; why each would be built; and the rest."""
+
+    create_graph: bool | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        _, recording, seed = self.record(args, kwargs)
+        output, observed = recording.output, bool(loops.settings().observers)
+        reasons = uses.reasons_to_build(recording, self.create_graph) if observed else []
+        with deferral.without_sparsity():
+            grads = recording.pull_back([output], [seed], False, self.create_graph, deferred=True)
+        extras = unaliased((recording.taken_out(output), recording.aux), recording.inputs)
+        return [x if used else None for x, used in zip(grads, recording.reached)], reasons, extras
+
+
+class _Parts(Results):
+    """Takes the gradients out of each part's outputs. The rest are joined as `vmap`'s are."""
+
+    def __init__(
+        self, run: ExampleRun, consume: Consumer, in_instalments: bool, replay: Replay | None
+    ) -> None:
+        super().__init__()
+        self._run = run
+        self._consume = consume
+        self._in_instalments = in_instalments
+        self._replay = replay
+        self._waiting: list[tuple[Examples, list[Block | None]]] = []
+        self._built = 0
+        self.any_used = False
+
+    def add_alone(self, examples: Examples, each: Iterable[Outputs]) -> None:
+        for example, outputs in zip(examples, each):
+            outputs.leaves = [x[None] if isinstance(x, Tensor) else x for x in outputs.leaves]
+            self.add([example], outputs, "the example ran alone")
+
+    def add(self, examples: Examples, outputs: Outputs, reason: str | None = None) -> None:
+        grads, reasons, extras = trees.unflatten(outputs.structure, outputs.leaves)
+        outputs.leaves.clear()
+        leaves, structure = trees.flatten(self._replay.cut(extras) if self._replay else extras)
+        super().add(examples, Outputs(leaves, [0] * len(leaves), structure))
+        blocks = [None if grad is None else _block_of(grad) for grad in grads]
+        self.any_used |= any(blocks)
+        self._waiting.append((examples, blocks))
+        for path, block, why in zip(self._run.paths(), blocks, reasons) if reasons else ():
+            if isinstance(block, Built):
+                event = loops.Event("built", reason or why, call_site.find(), "")
+                event.parameter, event.bytes = path, block.values.nbytes
+                loops.report(event, 0)
+        if examples and self._in_instalments:
+            self._built += len(examples) * sum(x.size for x in blocks if isinstance(x, Built))
+            if self._built > 4 * _SMALL:
+                self.hand_over()
+
+    def hand_over(self) -> None:
+        if not self._waiting:
+            return
+        parts, self._waiting, self._built = self._waiting, [], 0
+        order = [example for examples, _ in parts for example in examples]
+        examples = sorted(order) if order else None
+        places: Sequence[Tensor | None] = [None]
+        if len(parts) > 1:
+            places = torch.tensor(order).argsort().argsort().split([len(x) for x, _ in parts])
+        count = len(order) if order else self._run.size
+        grads = []
+        with _torch.DisableAutocast():
+            for i, param in enumerate(self._run.params):
+                pieces = [
+                    Piece(None if where is None else where.to(block.device), block)
+                    for where, (_, blocks) in zip(places, parts)
+                    if (block := blocks[i]) and math.prod(param.shape)
+                ]
+                for _, blocks in parts:
+                    blocks[i] = None  # Joining copies it.
+                grads.append(
+                    ParamGrads(param.shape, param.dtype, param.device, count, gathered(pieces))
+                )
+            grads = validated(grads)
+            self._consume(grads, examples)
+
+
+def _block_of(grad: Tensor) -> Block:
+    if isinstance(grad, Deferred):
+        return grad.factored() or Built.of_gradients(grad.build())
+    return Built.of_gradients(grad)

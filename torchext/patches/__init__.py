@@ -1,0 +1,16 @@
+"""Every patch of torch or CPython, with its reason and a probe. See `_torch/patching.py`.
+
+Outside our transforms and regions, each only calls what it replaced. `tracing` is imported with
+`compiling/`, since it needs Dynamo.
+"""
+
+from torchext.patches import (  # noqa: F401
+    amp,
+    autograd,
+    compiler,
+    generators,
+    higher_order,
+    modules,
+    sharding,
+    tensors,
+)

@@ -1,0 +1,51 @@
+"""Collectives inside `vmap`. Every process must make the same ones, whatever its examples do."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+
+from torchext.core import frames
+from torchext.core.native import C
+
+_ADVICE = "Choose with torch.where, or call the module outside vmap."
+
+
+class _Thread(threading.local):
+    in_groups = False
+
+
+_thread = _Thread()
+_communicated: weakref.WeakSet[C.Level] = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def in_groups() -> Iterator[None]:
+    """While the function runs once for each group of examples."""
+    before, _thread.in_groups = _thread.in_groups, True
+    try:
+        yield
+    finally:
+        _thread.in_groups = before
+
+
+def is_in_transform() -> bool:
+    """An example that runs alone has no level, and yet the other processes may."""
+    return _thread.in_groups or C.current_frame() is not None
+
+
+def note_collective(in_branch: bool) -> None:
+    if _thread.in_groups or in_branch:
+        raise RuntimeError(
+            "vmap: a module under fully_shard is called where the examples have taken different "
+            f"paths, so the other processes may not gather its parameters. {_ADVICE}"
+        )
+    _communicated.update(frames.levels(C.VmapLevel))
+
+
+def check_rerun(level: C.VmapLevel, problem: str) -> None:
+    if level in _communicated:
+        raise RuntimeError(
+            f"vmap: {problem}. But the function has called a module under fully_shard, and the "
+            f"other processes may not gather its parameters again. {_ADVICE}"
+        ) from None

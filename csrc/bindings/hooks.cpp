@@ -8,6 +8,7 @@
 
 #include "bindings/bindings.h"
 #include "core/keys.h"
+#include "transforms/autograd/captures.h"
 #include "transforms/vmap/examples.h"
 #include "transforms/vmap/subscript.h"
 
@@ -100,8 +101,23 @@ class MethodHook {
 py::handle python_apply, python_backward, python_get, python_set, python_draw;
 
 py::object apply(PyObject* cls, PyObject* args, PyObject* kwargs) {
-  return python_apply(py::handle(cls), py::handle(args), kwargs ? py::handle(kwargs) : py::none());
+  if (current_frame()) {
+    return python_apply(py::handle(cls), py::handle(args),
+                        kwargs ? py::handle(kwargs) : py::none());
+  }
+  for (const py::handle argument : py::handle(args)) {
+    if (THPVariable_Check(argument.ptr())) {
+      Captures::note_use(THPVariable_Unpack(argument.ptr()));
+    }
+  }
+  return {};
 }
+
+bool is_in_transform_or_watched() {
+  return current_frame() || Captures::any();
+}
+
+using ApplyHook = MethodHook<apply, is_in_transform_or_watched>;
 
 // torch reads the elements through a pointer, which a batch cannot give.
 py::object tolist(PyObject* self, PyObject*, PyObject*) {
@@ -242,6 +258,9 @@ py::object run_backward(PyObject* engine, PyObject* args, PyObject* kwargs) {
               "would be lost. If an autograd.Function's backward computes its forward again, let "
               "it use `x = x.detach().requires_grad_()` of its saved inputs, or a module whose "
               "parameters functional_call has set, and not tensors from a closure.");
+  if (py::len(inputs) == 0) {
+    Captures::will_accumulate();
+  }
   if (!any_wrapper_in(roots, std::mem_fn(&Level::running))) {
     return {};
   }
@@ -393,10 +412,10 @@ void bind_hooks(py::module_& m) {
   // Inside a transform, `apply` then becomes `function(cls, args, kwargs or None)`.
   m.def("hook_function_apply", raising([](py::object function) {
           python_apply = keep(std::move(function));
-          MethodHook<apply>::install("_FunctionBase", "apply");
+          ApplyHook::install("_FunctionBase", "apply");
         }));
   m.def("unhooked_apply", [](py::type cls, py::tuple args) {
-    return steal_or_throw(MethodHook<apply>::call_torch(cls.ptr(), args.ptr(), nullptr));
+    return steal_or_throw(ApplyHook::call_torch(cls.ptr(), args.ptr(), nullptr));
   });
   // A pass that starts at a running level then becomes `function(engine, args, kwargs or None)`.
   m.def("hook_backward_passes", raising([](py::object function) {

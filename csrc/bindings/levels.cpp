@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/bindings.h"
+#include "transforms/autograd/captures.h"
 #include "transforms/autograd/derivative_level.h"
 #include "transforms/functionalize/level.h"
 #include "transforms/value/host.h"
@@ -24,6 +25,7 @@ Tensor in_open_subset(Level& level, Tensor wrapped) {
 }
 
 Tensor as_argument(Tensor tensor) {
+  Captures::note_use(tensor);
   Frame* frame = current_frame();
   drop_ended_levels(tensor, frame);
   DerivativeLevel::replace_if_adopted(tensor, frame);
@@ -194,13 +196,16 @@ void bind_levels(py::module_& m) {
              return std::pair(operand.value, operand.batched);
            }))
       .def("refuse", raising([](Level& self, std::string message) { self.refuse(message); }))
+      .def("note_refusal", &Level::note_refusal)
       .def("run", raising(run));
 
   m.def("has_crossed_no_grad", raising(has_crossed_no_grad));
   m.def("as_argument", raising(as_argument));
   py::class_<Adopted, std::shared_ptr<Adopted>>(m, "Adopted", py::module_local());
   LevelClass<DerivativeLevel, Level>(m, "DerivativeLevel", py::module_local())
-      .def("take_adopted", &DerivativeLevel::take_adopted);
+      .def("take_adopted", &DerivativeLevel::take_adopted)
+      .def("note_function", raising([](DerivativeLevel& self, const std::vector<Tensor>& outputs,
+                                       bool inherits) { self.note_function(outputs, inherits); }));
   LevelClass<GradLevel, DerivativeLevel>(m, "GradLevel", py::module_local()).def(py::init());
   LevelClass<JvpLevel, DerivativeLevel>(m, "JvpLevel", py::module_local()).def(py::init());
 

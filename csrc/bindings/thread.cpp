@@ -4,6 +4,7 @@
 #include "bindings/bindings.h"
 #include "core/carried.h"
 #include "transforms/autograd/adapted_hooks.h"
+#include "transforms/autograd/captures.h"
 #include "transforms/autograd/kernels.h"
 #include "transforms/value/run.h"
 #include "transforms/vmap/deferral.h"
@@ -70,6 +71,15 @@ void bind_scopes(py::module_& m) {
           AutogradCall::run_without_autograd([&] { result = function(); });
           return result;
         }));
+  // Returns the result, and what it has captured. See Note [Captured tensors].
+  m.def(
+      "run_watching", raising([](py::object function, const std::vector<Tensor>& inputs,
+                                 py::object before_accumulating) {
+        const auto callback = [&](const std::vector<Tensor>& found) { before_accumulating(found); };
+        Captures captures(inputs, before_accumulating.is_none() ? Captures::Callback() : callback);
+        const py::object result = function();
+        return py::make_tuple(result, captures.found);
+      }));
   m.def("saved_tensor_hook_count",
         [] { return at::SavedTensorDefaultHooks::get_tls_state().stack.size(); });
   py::class_<CarriedObject>(m, "Carried", py::module_local())

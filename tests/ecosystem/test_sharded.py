@@ -48,6 +48,23 @@ def test_examples_that_take_different_paths(mesh):
     assert_close(got, torch.stack([*map(through(pair.plain), pair.x)]))
 
 
+@pytest.mark.parametrize("layout", sharded.LAYOUTS)
+def test_validating_between_steps(mesh, layout):
+    def losses(model, parameters, x):
+        optimizer = torch.optim.SGD(parameters, 0.1, foreach=False)
+        for _ in range(3):
+            with torch.no_grad():
+                loss = model(x).square().mean()
+            yield loss
+            optimizer.zero_grad()
+            torchext.vmap(model)(x).square().mean().backward()
+            optimizer.step()
+
+    pair = sharded.Pair(mesh, layout)
+    want = list(losses(pair.plain, pair.plain.parameters(), pair.x))
+    assert_close(list(losses(pair.model, pair.own.values(), pair.x)), want)
+
+
 def test_a_sharded_ensemble(mesh):
     members = [torch.nn.Linear(3, 2) for _ in range(3)]
     ensemble = fully_shard(torchext.Ensemble(members), mesh=mesh)

@@ -203,6 +203,16 @@ def test_custom_op_that_writes(mode):
         doubled_by_a_custom_op(forward_ad.make_dual(x.detach(), torch.ones(3)))
 
 
+@pytest.mark.usefixtures("may_loop")
+def test_custom_op_that_writes_under_vmap(mode):
+    mapped, x = torchext.vmap(doubled_by_a_custom_op), torch.ones(2, 3, requires_grad=True)
+    check_gradient(mode, mapped(x).sum(), x, torch.ones(2, 3))
+    with reported(mode):
+        torchext.grad(lambda x: mapped(x).sum())(x)
+    with reported(mode):
+        torchext.vmap(lambda row: torch.autograd.grad(doubled_by_a_custom_op(row), row))(x)
+
+
 def test_transforms_refuse_a_custom_op_that_writes():
     x = torch.ones(2, 3)
     with pytest.raises(RuntimeError, match=r"backward went through .* ctx\.mark_dirty"):

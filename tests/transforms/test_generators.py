@@ -108,3 +108,14 @@ def test_each_member_drops_its_own_layers(may_loop):
 
     random.seed(0)
     assert len(Ensemble([Dropped()] * 16)(torch.ones(())).unique()) == 2
+
+
+def test_numpy_with_another_bit_generator():
+    vmap(torch.neg)(torch.ones(1))
+    before = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64(1))
+    try:
+        with pytest.raises(RuntimeError, match="NumPy's global generator"):
+            vmap(lambda x: x + np.random.rand())(torch.zeros(4))
+    finally:
+        np.random.set_bit_generator(before)

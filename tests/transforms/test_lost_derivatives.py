@@ -6,6 +6,7 @@ import torch
 from expecttest import assert_expected_inline
 from oracles import gradient, loop, message_of, parameters_of
 from torch import nn
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -432,6 +433,17 @@ class OwnCheckpoint(torch.autograd.Function):
         return None, x.grad
 
 
+class OpaqueProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x, w)
+        return torch.from_numpy(x.detach().numpy() * w.detach().numpy())
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return tuple(gradient * x for x in reversed(ctx.saved_tensors))
+
+
 class AfterFrozenEmbedding(nn.Module):
     def __init__(self, call):
         super().__init__()
@@ -504,6 +516,26 @@ class TestReentrantCheckpoint:
         with pytest.raises(RuntimeError, match="would be lost"):
             grad(loss)(params, self.rows[0])
 
+    @pytest.mark.parametrize(
+        "use",
+        [
+            lambda x, w: x * torch.zeros(3).index_put_((torch.arange(3),), w),
+            lambda x, w: OpaqueProduct.apply(x, w),
+            lambda x, w: torch.ops.aten.mul(x, w),
+            lambda x, w: vmap(torch.mul)(x, w),
+        ],
+    )
+    @pytest.mark.parametrize(
+        "given", [lambda w: torch.ones(3, requires_grad=True), lambda w: w, lambda w: w[:]]
+    )
+    def test_another_librarys_however_it_reaches_the_tensor(self, use, given):
+        with pytest.raises(RuntimeError, match="would be lost"):
+            grad(lambda w: OwnCheckpoint.apply(lambda x: use(x, w), given(w)).sum())(torch.ones(3))
+
+    def test_another_librarys_that_captures_nothing(self):
+        x = torch.randn(4, 3)
+        assert_close(vmap(grad(lambda x: OwnCheckpoint.apply(torch.sin, x).sum()))(x), x.cos())
+
     @pytest.mark.parametrize("call", [reentrant, OwnCheckpoint.apply])
     def test_backward_from_the_value_of_a_derivative(self, call):
         model, plain = AfterFrozenEmbedding(call), AfterFrozenEmbedding(direct)
@@ -521,6 +553,21 @@ class Implicit(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return None, -gradient / (2 * ctx.saved_tensors[0])
+
+
+@torch.library.custom_op("lost_derivatives::implicit", mutates_args=())
+def implicit(root: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
+    return root.clone()
+
+
+implicit.register_autograd(
+    Implicit.backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0])
+)
+
+
+class Dual(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = jvp = staticmethod(lambda ctx, x: x)
 
 
 class TestRootUnderNoGrad:
@@ -544,6 +591,30 @@ class TestRootUnderNoGrad:
                 torchext.jacfwd(self.root)(a, lambda x: x, in_place)
             slopes = torchext.jacfwd(self.root)(a, torch.Tensor.detach, in_place)
         assert_close(slopes.diag(), 0.5 / a.sqrt())
+
+    @pytest.mark.parametrize("between", [lambda x: x, Dual.apply, torch.no_grad()(Dual.apply)])
+    @pytest.mark.parametrize("attach", [Implicit.apply, implicit])
+    def test_by_any_route(self, between, attach):
+        def root(a):
+            x = between(torch.no_grad()(torch.sqrt)(a))
+            return attach(x, x * x - a)
+
+        a = torch.tensor([2.0, 3.0])
+        with pytest.raises(RuntimeError, match="Detach what no_grad is to hide"):
+            torchext.jvp(root, (a,), (a,))
+        with pytest.raises(RuntimeError, match="Detach what no_grad is to hide"):
+            torchext.jvp(lambda a: attach(a, torch.no_grad()(Dual.apply)(a)), (a,), (a,))
+
+    def test_an_input_that_gets_no_gradient_may_come_from_it(self):
+        def func(a):
+            return Implicit.apply(torch.no_grad()(torch.sqrt)(a), -a)
+
+        a = torch.tensor([2.0, 3.0])
+        assert_close(torchext.jacfwd(func)(a).diag(), 0.5 / a.sqrt())
+
+    def test_plain_forward_mode_needs_a_jvp_under_vmap_too(self):
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="has no jvp"):
+            vmap(self.root)(forward_ad.make_dual(torch.ones(2), torch.ones(2)))
 
     def test_no_grad_elsewhere_is_harmless(self):
         def func(a):

@@ -1,6 +1,7 @@
 """An error of ours that the function catches, and the checks that an empty batch must pass."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -35,7 +36,32 @@ def alone_first(func):
     return vmap(lambda x: (x.numpy(), func(x))[1])
 
 
+class WithNumPyBackward(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, gradient: torch.from_numpy(gradient.numpy() * 2))
+
+
+LIBRARY = torch.library.Library("refusals", "DEF")
+LIBRARY.define("opaque(Tensor x) -> Tensor")
+LIBRARY.impl("opaque", lambda x: torch.from_numpy(x.detach().numpy() * 2), "CPU")
+
+
+def on_a_thread(x):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(torch.neg, x).result()
+
+
+def ctc(x):
+    return torch.nn.functional.ctc_loss(x[:, None], torch.tensor([[1]]), [2], [1])
+
+
 REFUSED = {
+    "another thread": (vmap, on_a_thread),
+    "another thread, under grad": (grad, on_a_thread),
+    "a backward in NumPy": (pushed, WithNumPyBackward.apply),
+    "an operator with no derivative": (pushed, lambda x: torch.ops.refusals.opaque(x)),
+    "a missing tangent": (pushed, ctc),
+    "strides beyond a view": (grad, lambda x: x.clone()[0].as_strided_((6,), (1,))),
     "a write to the outside": (vmap, lambda x: OUTSIDE.copy_(x)),
     "a write from an inner transform": (vmap, grad(lambda x: OUTSIDE.copy_(x.detach()).sum())),
     "a draw": (vmap, torch.rand_like),
@@ -68,6 +94,11 @@ def test_the_message():
 )
 def test_an_error_that_plain_autograd_meets_too_may_be_caught(attempt):
     assert_close(grad(catching(attempt))(torch.ones(2, 3)), -torch.ones(2, 3))
+
+
+def test_an_export_by_dlpack_raises_nothing_to_catch(may_loop):
+    x = torch.rand(2, 3)
+    assert_close(vmap(catching(torch.from_dlpack))(x), x.sum(1))
 
 
 def asserting(y):
@@ -122,3 +153,14 @@ def test_a_value_that_an_empty_batch_reads_twice():
         return x
 
     assert vmap(func)(torch.ones(0, 3)).shape == (0, 3)
+
+
+def test_an_empty_batch_leaves_a_loop_that_waits_for_a_value():
+    def halved(x):
+        for _ in range(10_000):
+            if x.isfinite().all() and x.norm() < 1e-3:
+                return x
+            x = x / 2
+        raise KeyboardInterrupt
+
+    assert vmap(halved)(torch.ones(0, 3)).shape == (0, 3)

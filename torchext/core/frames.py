@@ -1,6 +1,8 @@
 """This thread's stack of levels, innermost first. See Note [The stack of levels]."""
 
-from typing import TypeVar
+import contextlib
+from collections.abc import Iterator
+from typing import NoReturn, TypeVar
 
 from torchext.core.native import C
 
@@ -17,3 +19,21 @@ def outward_from(frame: C.Frame | None) -> list[C.Frame]:
 
 def levels(kind: type[L]) -> list[L]:
     return [x.level for x in outward_from(C.current_frame()) if isinstance(x.level, kind)]
+
+
+def refuse(message: str) -> NoReturn:
+    """Raises for what would work outside a transform. See `Level::refuse`."""
+    if (frame := C.current_frame()) is not None:
+        frame.level.refuse(message)
+    raise RuntimeError(message)
+
+
+@contextlib.contextmanager
+def errors_are_refusals() -> Iterator[None]:
+    """Around work that only the transform needs."""
+    try:
+        yield
+    except Exception as error:
+        if (frame := C.current_frame()) is not None:
+            frame.level.note_refusal(str(error))
+        raise

@@ -70,11 +70,14 @@ class _Lock:
         self._real.release()
 
 
-@Patch(
+numpy_draws = Patch(
     "transform",
     reason="So must draws from NumPy's, which take this lock",
     probe=lambda: _is_refused(sys.modules["numpy"].random.rand),
-).installs("numpy:random.mtrand._rand.lock")
+)
+
+
+@numpy_draws.installs("numpy:random.mtrand._rand.lock")
 def _watch_numpy() -> None:
     import numpy
 
@@ -84,3 +87,9 @@ def _watch_numpy() -> None:
     shared.__init__(_Lock(bits))
     shared._bit_generator = bits
     shared.set_state(state)
+
+
+@numpy_draws.replaces("numpy.random:set_bit_generator")
+def _set_bit_generator(*args: Any, **kwargs: Any) -> None:
+    _set_bit_generator.original(*args, **kwargs)
+    _watch_numpy()

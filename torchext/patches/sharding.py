@@ -2,7 +2,7 @@
 
 FSDP puts its own parameters into a module, frees their memory, and reduces their gradients from
 hooks, none of which a level can follow. So inside a transform its hooks only cast, and each
-parameter is gathered from whatever the module holds, by a Function. FSDP's state is left as it was.
+parameter is gathered from whatever the module holds, by a Function.
 """
 
 import sys
@@ -16,7 +16,7 @@ from torchext._torch import versions
 from torchext._torch.modules import Slot
 from torchext._torch.patching import Patch
 from torchext.control.eager.run import abandon_if_in_branch, thread
-from torchext.core import swaps, trees
+from torchext.core import frames, swap_record, swaps, trees
 from torchext.core.compiler import inline_only
 from torchext.core.native import C
 from torchext.transforms.batching import collectives
@@ -48,7 +48,7 @@ def _intercept_calls() -> None:
 @sharding.replaces(f"{_PACKAGE}._fully_shard._fsdp_param_group:FSDPParamGroup.pre_forward")
 def _pre_forward(*args: Any, **kwargs: Any) -> Any:
     if (frame := C.current_frame()) is not None:
-        raise RuntimeError(
+        frames.refuse(
             f"{frame.level.name}: a method from register_fsdp_forward_method cannot run inside "
             "a transform. Call the module itself."
         )
@@ -118,10 +118,24 @@ def _whole(held: Any, managed: Any, group: Any) -> Tensor:
             )
         layout = mesh, held.placements, group.gradient_divide_factor or mesh.size()
         if C.level_of(held) is None:
+            is_own = held is managed.sharded_param
             held = C.run_in_frame(None, _Gather.apply, (held, layout))
+            if is_own and held.grad_fn and group.reshard_after_backward:
+                held.grad_fn.register_prehook(lambda _: _reshard_after_this_pass(group))
         else:
             held = _Gather.apply(held, layout)
     return _cast(held, group.mp_policy.param_dtype)
+
+
+def _reshard_after_this_pass(group: Any) -> None:
+    """An ordinary call may have left it whole. The next would then miss an optimizer's step."""
+
+    def reshard() -> None:
+        # A `functional_call` that is running would put the freed parameters back.
+        if not swap_record.in_force():
+            C.run_in_frame(None, group.reshard, ())
+
+    torch.autograd.Variable._execution_engine.queue_callback(reshard)
 
 
 def _check_supported(managed: Any, group: Any) -> None:
@@ -133,7 +147,7 @@ def _check_supported(managed: Any, group: Any) -> None:
         "fsdp_pre_all_gather": hasattr(local, "fsdp_pre_all_gather"),
     }.items():
         if is_used:
-            raise RuntimeError(
+            frames.refuse(
                 f"torchext: a module under fully_shard with {feature} cannot be called inside a "
                 "transform. Use an unsharded copy, or call the transform inside its forward."
             )
@@ -191,7 +205,7 @@ class _Reduce(_Linear):
     @staticmethod
     def vmap(_: Any, in_dims: Any, whole: Tensor, layout: Any) -> Any:
         if layout[0].size() > 1:
-            raise RuntimeError(
+            frames.refuse(
                 "vmap: a gradient for each example by parameters under fully_shard would be "
                 "averaged with other processes' examples. Give functional_call their full_tensor()."
             )

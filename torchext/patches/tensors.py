@@ -20,13 +20,22 @@ Patch(
     lambda: C.hook_subscripts(subscripts.get_item, subscripts.set_item)
 )
 
-Patch(
+memory = Patch(
     "transform",
     reason="They read through a pointer, so the examples must agree or run alone",
     probe=lambda: in_vmap(lambda row: (row * 0).tolist()) == [0, 0],
-).installs(*(f"torch._C:TensorBase.{x}" for x in ("tolist", "numpy", "data_ptr")))(
+)
+memory.installs(*(f"torch._C:TensorBase.{x}" for x in ("tolist", "numpy", "data_ptr")))(
     C.hook_memory_reads
 )
+
+
+@memory.replaces("torch:Tensor.__dlpack__")
+def _dlpack(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if C.mapping_level(tensor):
+        tensor.data_ptr()
+    return _dlpack.original(tensor, *args, **kwargs)
+
 
 Patch(
     "transform",

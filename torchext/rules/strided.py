@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchext import _torch
+from torchext.core import frames
 from torchext.core.native import C
 from torchext.rules.registry import differentiable_form
 from torchext.rules.support import aten
@@ -56,7 +57,7 @@ def _register(name: str) -> None:
                 return NotImplemented  # To this level's backward, what surrounds `x` is constant.
             if alike and name != "as_strided_" and C.derivatives_of([base]) == derivatives:
                 return op(base, *window)
-        raise RuntimeError(
+        frames.refuse(
             f"{name}: sizes {sizes} with strides {strides} reach elements outside the tensor, "
             "whose derivatives would be lost. Call as_strided on a tensor that holds them all."
         )

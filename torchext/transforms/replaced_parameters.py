@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchext._torch import modules
+from torchext.core import frames
 from torchext.core.native import C
 
 
@@ -68,7 +69,7 @@ def check(name: str, value: Tensor, held: Any) -> None:
     if held is value:
         return
     if isinstance(held, nn.Parameter) or not _passed_on(value) <= _passed_on(held):
-        raise RuntimeError(
+        frames.refuse(
             f"functional_call: the module replaces the parameter {name}, as a hook for offloading "
             "does, so the tensor given for it would be ignored. Remove the hook, or have it "
             "compute the new value from the one that the module holds."

@@ -40,12 +40,16 @@ struct Modes {
 };
 
 // A backward pass switches grad mode off too, and hides nothing by that.
+bool is_under_no_grad(const Frame& frame) {
+  return !c10::GradMode::is_enabled() &&
+         torch::autograd::get_current_graph_task_id() == frame.outer_pass;
+}
+
 bool crosses_no_grad(const Step& step, DispatchKeySet ks) {
   if (!Modes(step, ks).forward) {
     return false;
   }
-  const bool is_off = !c10::GradMode::is_enabled() && !step.schema.is_view() &&
-                      torch::autograd::get_current_graph_task_id() == step.frame.outer_pass;
+  const bool is_off = !step.schema.is_view() && is_under_no_grad(step.frame);
   return is_off || any_tensor(step.arguments(), [&](const Tensor& tensor) {
            return step.ours(tensor) && has_crossed_no_grad(tensor);
          });
@@ -246,15 +250,23 @@ void DerivativeLevel::front(const Step& step, DispatchKeySet ks) {
       !crosses_no_grad(step, ks)) {
     return differentiate(step, ks);
   }
-  has_crossed_no_grad_ = true;
-  const auto mark = [&](const Tensor& tensor) {
-    if (Wrapper* wrapper = step.ours(tensor)) {
-      wrapper->crossed_no_grad = true;
-    }
-  };
-  step.for_each_written([&](const Tensor& target, int) { mark(base_of(target)); });
+  step.for_each_written([&](const Tensor& target, int) { mark_crossed(base_of(target)); });
   differentiate(step, ks);
-  for_each_tensor(step.results(), mark);
+  for_each_tensor(step.results(), [&](const Tensor& result) { mark_crossed(result); });
+}
+
+void DerivativeLevel::mark_crossed(const Tensor& tensor) {
+  if (Wrapper* wrapper = Wrapper::of(tensor, *this)) {
+    wrapper->crossed_no_grad = has_crossed_no_grad_ = true;
+  }
+}
+
+void DerivativeLevel::note_function(const std::vector<Tensor>& outputs, bool inherits) {
+  if (inherits || is_under_no_grad(*current_frame())) {
+    for (const Tensor& output : outputs) {
+      mark_crossed(output);
+    }
+  }
 }
 
 void DerivativeLevel::differentiate(const Step& step, DispatchKeySet ks) {

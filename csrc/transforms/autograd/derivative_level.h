@@ -29,7 +29,12 @@ class DerivativeLevel : public Level {
   // Null if there are none. They hold the level, so its caller keeps them from here on.
   std::shared_ptr<Adopted> take_adopted() { return std::move(untaken_); }
 
+  // With its frame current, for the `outputs` of an `autograd.Function`. `inherits` is whether
+  // their tangents come from one that has crossed `no_grad`.
+  void note_function(const std::vector<Tensor>& outputs, bool inherits);
+
  private:
+  void mark_crossed(const Tensor& tensor);
   void differentiate(const Step& step, DispatchKeySet ks);
   // Returns false if none of the targets could hold a derivative.
   bool adopt_targets(const Step& step);

@@ -100,13 +100,28 @@ void AutogradCall::run(DispatchKeySet kernels) {
   // A tangent's formula computes in the dtypes of its operator. The back restores the keys.
   const c10::impl::ExcludeDispatchKeyGuard uncast(step_.schema.aten ? kTorchAutocast
                                                                     : DispatchKeySet());
-  const auto go = [&] { op.redispatchBoxed(kernels | DispatchKeySet(keys::kBack), &step_.stack); };
-  if (custom && graph_ == Graph::kOwn && fallback::may_hide_a_write(op) &&
-      fallback::current_mode() != fallback::Mode::kNothing) {
-    fallback::guard(op, step_.stack, fallback::current_mode(), fallback::Recording::kWritesOnly,
-                    go);
-  } else {
-    go();
+  const std::optional<fallback::Mode> mode = custom ? fallback::current_mode() : std::nullopt;
+  const bool guards = custom && fallback::may_hide_a_write(op) && mode != fallback::Mode::kNothing;
+  // Its autograd kernel switches recording off, so that the graphs below would not see the write.
+  const bool bypasses = guards && graph_ == Graph::kCallers && kernels.has(keys::kLevelAutograd);
+  const auto go = [&] {
+    op.redispatchBoxed((bypasses ? kernels & kAliasKernel : kernels) | DispatchKeySet(keys::kBack),
+                       &step_.stack);
+  };
+  try {
+    if (bypasses || (guards && graph_ == Graph::kOwn)) {
+      using enum fallback::Recording;
+      fallback::guard(op, step_.stack, mode, bypasses ? kOrdinary : kWritesOnly, go);
+    } else {
+      go();
+    }
+  } catch (const c10::Error& error) {
+    // The operator has run, so this is about its derivative. A missing formula can be derived.
+    if (graph_ == Graph::kOwn && !step_.schema.aten && has_computed_ &&
+        !dynamic_cast<const c10::NotImplementedError*>(&error)) {
+      step_.level.note_refusal(error.what_without_backtrace());
+    }
+    throw;
   }
 
   const Values results = step_.results();
@@ -124,6 +139,7 @@ void AutogradCall::run(DispatchKeySet kernels) {
 
 void AutogradCall::go_to_back(const OperatorHandle& op, Stack& stack) {
   reached_back_ = true;
+  has_computed_ = false;
   const auto restore = c10::make_scope_exit([inner = Modes::current()] { inner.set(); });
   modes_.set();
   // The caller's keys and not the defaults, or tracers would lose the operator.
@@ -134,11 +150,12 @@ void AutogradCall::go_to_back(const OperatorHandle& op, Stack& stack) {
     // A derivative below this level needs to see the operator itself, if only to report it.
     const bool ours_alone =
         graph_ == Graph::kOwn || !is_differentiated_below(step.arguments(), step.level);
-    if (ours_alone && run_kernel_on_wrappers(step)) {
-      return;
-    }
+    has_computed_ = ours_alone && run_kernel_on_wrappers(step);
   }
-  step.level.back(step);
+  if (!has_computed_) {
+    step.level.back(step);
+  }
+  has_computed_ = true;
 }
 
 void AutogradCall::back_kernel(const OperatorHandle& op, DispatchKeySet, Stack* stack) {

@@ -47,7 +47,7 @@ class AutogradCall : public VisitScope<AutogradCall> {
   // The caller's.
   const c10::impl::LocalDispatchKeySet keys_;
   Modes modes_;
-  bool reached_back_ = false;
+  bool reached_back_ = false, has_computed_ = false;
 };
 
 // A level runs only the autograd kernels that serve every backend.

@@ -3,8 +3,7 @@
 // around them. So such a level records every operator twice:
 //
 // - The *physical* graph, between values, serves a `backward()` after the transform. It never
-// builds
-//   the per-example gradients of a shared weight.
+//   builds the per-example gradients of a shared weight.
 // - The level's own graph, between wrappers, serves a `backward()` inside. Its gradients are per
 //   example, and it ends with the level.
 //

@@ -1,6 +1,7 @@
 #include "transforms/dispatch/front.h"
 
 #include "transforms/autograd/adapted_hooks.h"
+#include "transforms/autograd/captures.h"
 #include "transforms/autograd/derivative_level.h"
 #include "transforms/autograd/kernels.h"
 #include "transforms/autograd/lazy_zeros.h"
@@ -65,15 +66,7 @@ bool avoid_faulty_derivative(const OperatorHandle& op, const Rules& rules, Stack
   return met && rules.differentiable_form(op, stack);
 }
 
-}  // namespace
-
-Detours::Detours(DispatchKeySet ks)
-    : from_autograd(!ks.has(DispatchKey::AutogradFunctionality) && AutogradCall::current()),
-      autocast(ks.has_any(c10::autocast_dispatch_keyset)),
-      lazy_zeros(ks.has(DispatchKey::ZeroTensor) && takes(Shortcut::kLazyZeros)),
-      saved_tensor_hooks(AdaptedHooks::are_needed()) {}
-
-void front_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
+void route(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   if (C10_UNLIKELY(ks.has(DispatchKey::FuncTorchGradWrapper))) {
     // A pullback of torch.func's has left these, and they may hide ours. That key takes them off.
     return op.redispatchBoxed(DispatchKeySet(DispatchKey::FuncTorchGradWrapper), stack);
@@ -113,6 +106,21 @@ void front_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
     return;
   }
   frame->level->front(step, ks);
+}
+
+}  // namespace
+
+Detours::Detours(DispatchKeySet ks)
+    : from_autograd(!ks.has(DispatchKey::AutogradFunctionality) && AutogradCall::current()),
+      autocast(ks.has_any(c10::autocast_dispatch_keyset)),
+      lazy_zeros(ks.has(DispatchKey::ZeroTensor) && takes(Shortcut::kLazyZeros)),
+      saved_tensor_hooks(AdaptedHooks::are_needed()) {}
+
+void front_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
+  if (C10_UNLIKELY(Captures::any())) {
+    return Captures::watch(op, Operator::of(op).schema, *stack, [&] { route(op, ks, stack); });
+  }
+  route(op, ks, stack);
 }
 
 }  // namespace torchext

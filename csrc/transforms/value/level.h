@@ -66,6 +66,8 @@ class Level : public std::enable_shared_from_this<Level> {
   // Raises for what would work without this level. If the function catches that, it takes a path
   // that it otherwise would not, so the error is raised again when it returns.
   [[noreturn]] void refuse(std::string message);
+  // The same, for an error that is already on its way.
+  void note_refusal(std::string message);
   std::string take_refusal();
 
   // ---- Operators. Each replaces the arguments on the stack with the results.

@@ -36,11 +36,13 @@ class Running {
 }  // namespace
 
 void Level::refuse(std::string message) {
-  {
-    std::lock_guard lock(mutex);
-    refusal_ = message;
-  }
+  note_refusal(message);
   TORCH_CHECK(false, message);
+}
+
+void Level::note_refusal(std::string message) {
+  std::lock_guard lock(mutex);
+  refusal_ = std::move(message);
 }
 
 std::string Level::take_refusal() {

@@ -375,14 +375,15 @@ Tensor for_every_example(const Tensor& tensor, const Level& level) {
 
 void drop_ended_levels(Tensor& tensor, Frame* frame) {
   while (const Wrapper* wrapper = Wrapper::of(tensor)) {
-    const Level& level = *wrapper->level();
+    Level& level = *wrapper->level();
     if (frame && frame->find(level)) {
       return;
     }
     TORCH_CHECK(!wrapper->batched() || level.running(),
                 "vmap: a per-example tensor was used after its vmap had ended. It escaped through "
                 "an attribute, a global or a closure. Return it from the mapped function instead.");
-    TORCH_CHECK(
+    TORCHEXT_REFUSE_UNLESS(
+        level,
         !level.running() || !(wrapper->batched() || tensor.requires_grad() || has_tangent(tensor)),
         level.name,
         ": a tensor of this transform was used where the transform does not apply. If that is "

@@ -94,9 +94,13 @@ void VmapLevel::check_view_copies(const Tensor& target) {
 }
 
 void VmapLevel::answer_for_nobody(IValue& value, const Tensor& source) {
+  constexpr int64_t kSteadyAnswers = 1000;
   reads_of_nothing += !source.defined() || last_read_.lock() != source.getIntrusivePtr();
   last_read_ = source.getIntrusivePtr();
-  if (std::ranges::find(other_answers, reads_of_nothing - 1) != other_answers.end()) {
+  const int64_t read = reads_of_nothing - 1;
+  // A loop may be waiting for another answer. This sequence has no period for it to fall in with.
+  const bool varies = read >= kSteadyAnswers && std::popcount(static_cast<uint64_t>(read)) % 2;
+  if (varies != (std::ranges::find(other_answers, read) != other_answers.end())) {
     value = value.isBool() ? IValue(!value.toBool()) : value.isInt() ? IValue(1) : IValue(1.0);
   }
 }

@@ -24,7 +24,6 @@ from torchext.core import errors, frames, trees
 from torchext.core.native import C
 from torchext.core.transformed import is_differentiable
 from torchext.transforms import subclasses
-from torchext.transforms.autograd.closures import Captured
 from torchext.transforms.autograd.context import Context
 from torchext.transforms.autograd.function_nodes import (
     ForwardState,
@@ -112,7 +111,8 @@ class _Application:
         self.levels = [frame.level for frame in self.frames[:-1]]
         self.args = tuple(C.as_argument(x) if isinstance(x, Tensor) else x for x in args)
         self.inputs = _Peeled.of(self.args, self.levels)
-        self.subsets = C.subsets_for([x for x in self.args if isinstance(x, Tensor)])
+        self.tensors = [x for x in self.args if isinstance(x, Tensor)]
+        self.subsets = C.subsets_for(self.tensors)
         self.context = new(Context(cls, self.args))
         # By depth: one more input, so that the backward runs for what the forward has captured.
         self.anchors: dict[int, Tensor] = {}
@@ -131,11 +131,7 @@ class _Application:
             result = self._run_own_rule(mapped[0])
         else:
             depths = range(len(self.frames))
-            result = (
-                self._run_watched()
-                if self._may_lose_captured()
-                else C.run_without_autograd(self._run_forward)
-            )
+            result = self._run_forward()
             # Under `functionalize`, the nodes need the values from before the write.
             functional = any(isinstance(x, C.FunctionalizeLevel) for x in self.levels)
             if self.context.dirty_tensors and not functional:
@@ -143,7 +139,11 @@ class _Application:
                 self.inputs = _Peeled.of(self.args, self.levels)
         if not any(map(self._records_at, depths)):
             return result
-        self._check_tangents()
+        if self.cls.jvp is Function.jvp and self._has_tangents_at(len(self.levels)):
+            raise NotImplementedError(
+                f"{self.cls.__name__} has no jvp, which torch.autograd.forward_ad needs. Give it "
+                "one, or use torchext.jvp, which derives it from the backward."
+            )
         self.forward_state = ForwardState(self.context.to_save, self.args)
         produced = self._narrow(as_tuple(result))
         # Asked here, since no tangent shows while autograd is off.
@@ -183,48 +183,28 @@ class _Application:
         self.inputs = _Peeled.of(self.args, self.levels)
         return outputs
 
-    def _run_forward(self) -> Any:
+    def _call_forward(self) -> Any:
         if not _has_setup_context(self.cls):
             return entry.converted(self.cls.forward)(self.context, *self.args)
         result = entry.converted(self.cls.forward)(*self.args)
         entry.converted(self.cls.setup_context)(self.context, self.args, result)
         return result
 
-    def _may_lose_captured(self) -> bool:
-        """Whether a derivative is running, or plain autograd would not record this call."""
-        depths = range(len(self.frames))
-        recording = [depth for depth in depths if self._records_at(depth)]
-        if not recording or torch.compiler.is_compiling():
-            return False
-        return depths[-1] not in recording or not all(map(self._is_transparent, depths[:-1]))
-
-    def _run_watched(self) -> Any:
-        with Captured(self.args) as spy:
-            result = C.run_without_autograd(self._run_forward)
-        layers = _Peeled.of(spy.found, self.levels).values
-        derivatives = [(d, x) for d, x in enumerate(self.levels) if not self._is_transparent(d)]
-        for depth, level in derivatives:
-            for tensor in (x for x in layers[depth] if C.level_of(x) is level):
-                if tensor.requires_grad or C.tangent_of(tensor) is not None:
-                    self.anchors.setdefault(depth, tensor)
-        if any(x.requires_grad for x in layers[-1]):
-            # Not the tensor itself, whose hooks would run once more.
-            self.anchors[len(self.levels)] = torch.empty(0, requires_grad=True)
+    def _run_forward(self) -> Any:
+        """Also finds the anchors. See Note [Captured tensors]."""
+        forward = partial(C.run_without_autograd, self._call_forward)
+        if torch.compiler.is_compiling() or not any(map(self._records_at, range(len(self.frames)))):
+            return forward()
+        result, captured = C.run_watching(forward, self.tensors, None)
+        for tensor in captured:
+            level = C.level_of(tensor)
+            if level is None and tensor.requires_grad:
+                # Not the tensor itself, whose hooks would run once more.
+                self.anchors[len(self.levels)] = torch.empty(0, requires_grad=True)
+            is_tracked = tensor.requires_grad or C.tangent_of(tensor) is not None
+            if is_tracked and isinstance(level, C.DerivativeLevel) and level in self.levels:
+                self.anchors.setdefault(self.levels.index(level), tensor)
         return result
-
-    def _check_tangents(self) -> None:
-        """A backward may count on `no_grad`, as one for an implicit function's root does."""
-        if self.cls.jvp is not Function.jvp:
-            return
-        for depth, level in enumerate(self.levels):
-            inputs = self._variables_at(depth) if self._has_tangents_at(depth) else ()
-            if any(x is not None and C.has_crossed_no_grad(x) for x in inputs):
-                level.refuse(
-                    f"{level.name}: {self.cls.__name__} has no jvp, and an input was computed "
-                    "under no_grad, which stops only reverse mode. A tangent derived from its "
-                    "backward could be wrong. Detach what no_grad is to hide, or use grad, vjp "
-                    "or jacrev."
-                )
 
     def _run_own_rule(self, depth: int) -> Any:
         level = self.levels[depth]
@@ -342,19 +322,26 @@ class _Application:
             node.outputs, node.constant, node.dirty = results.values[depth], constant, dirty
             node.saved, node.saved_for_forward = saved.values[depth], for_forward.values[depth]
             node.forward_state, node.subsets = self.forward_state, self.subsets
-            node.has_captured = depth in self.anchors and depth < len(self.levels)
+            level = self.levels[depth] if depth < len(self.levels) else None
+            node.derivative = level if isinstance(level, C.DerivativeLevel) else None
+            node.has_captured = depth in self.anchors
             above = [m.level for m in mappings[:depth] if m not in between]
             node.summed = any(isinstance(x, C.VmapLevel) and x.batch_size > 1 for x in above)
-
-            def attach(depth: int = depth, node: Node = node) -> None:
-                inputs = node, *self._variables_at(depth)
-                with _torch.set_fwd_grad_enabled(self._has_tangents_at(depth)):
-                    C.unhooked_apply(named_like(self.cls.__name__), inputs)
-
-            self._at_depth(depth, attach)
+            self._at_depth(depth, partial(self._attach_node, depth, node))
             node.forget_tensors()
         for depth, view in views:
             self._at_depth(depth, partial(_write_to_base, view))
+
+    def _attach_node(self, depth: int, node: Node) -> None:
+        inputs, has_tangents = self._variables_at(depth), self._has_tangents_at(depth)
+        duals = enumerate(inputs if has_tangents else ())
+        node.crossed_no_grad = [i for i, x in duals if x is not None and C.has_crossed_no_grad(x)]
+        with _torch.set_fwd_grad_enabled(has_tangents):
+            C.unhooked_apply(named_like(self.cls.__name__), (node, *inputs))
+        if has_tangents and node.derivative:
+            # A tangent that is derived from the backward has used none of those.
+            inherits = bool(node.crossed_no_grad) and self.cls.jvp is not Function.jvp
+            node.derivative.note_function(trees.tensors_in(node.outputs), inherits)
 
     def _functional_views(self, results: _Peeled, dirty: list[bool]) -> list[tuple[int, Tensor]]:
         """The views that were written under `functionalize`, and the depth of that level."""

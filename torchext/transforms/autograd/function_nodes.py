@@ -1,6 +1,5 @@
 """The nodes that give an `autograd.Function`'s outputs their history, one for each level."""
 
-import contextlib
 import copy
 import functools
 import weakref
@@ -20,7 +19,6 @@ from torchext.core import errors, frames, swap_record, swaps
 from torchext.core.compiler import eagerly
 from torchext.core.native import C
 from torchext.core.transformed import is_differentiable
-from torchext.transforms.autograd.closures import WithoutAccumulation
 from torchext.transforms.autograd.context import Context
 from torchext.transforms.autograd.linearity import run_if_linear
 from torchext.transforms.autograd.tangents import transpose
@@ -92,8 +90,12 @@ class Node:
     subsets: C.Subsets | None
     # Whether a vmap above has already summed its examples' gradients.
     summed: bool
-    # Whether the forward has captured a tensor that this level differentiates.
+    # The derivative that it belongs to, if any, and whether the forward has captured one of its
+    # tensors. See Note [Captured tensors].
+    derivative: C.DerivativeLevel | None
     has_captured: bool
+    # The positions of the inputs whose tangents were computed under `no_grad`.
+    crossed_no_grad: list[int]
 
     def __init__(
         self, cls: Any, context: Context, between: list[Mapping], inputs: list[Any]
@@ -126,13 +128,25 @@ class Node:
             grads = [list(grads)]
         if self.converted or entry.is_running():
             method = functools.partial(entry.call_converted, method)
-        with WithoutAccumulation(cls.__name__) if self.has_captured else contextlib.nullcontext():
-            results = as_tuple(self.forward_state.call(lambda: method(context, *grads), context))
+        call = functools.partial(self.forward_state.call, lambda: method(context, *grads), context)
+        results = as_tuple(
+            C.run_watching(call, (), self._check_lost)[0] if self.derivative else call()
+        )
         if len(results) < len(needs) or any(x is not None for x in results[len(needs) :]):
             raise RuntimeError(
                 f"{cls.__name__}.backward returned {len(results)} gradients for {len(needs)} inputs"
             )
         return context._outgoing(list(results[: len(needs)]), incoming)
+
+    def _check_lost(self, used: list[Tensor]) -> None:
+        """Before the user's backward runs a pass of its own, having `used` these tensors."""
+        ours = (x for x in used if C.level_of(x) is self.derivative)
+        if self.has_captured or any(x.requires_grad for x in ours):
+            raise RuntimeError(
+                f"torchext: {self.cls.__name__} calls backward() for a tensor that is being "
+                "differentiated and is not one of its inputs, so that derivative would be "
+                "lost. Pass the tensor to apply, detach it, or use torch.utils.checkpoint."
+            )
 
     def backward(self, ctx: Any, grads: Any) -> list[Any]:
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad[1 : 1 + len(self.has_edge)]
@@ -197,7 +211,9 @@ class Node:
                 return self._user_backward(copy.copy(context), grads)
 
             roots = [y for y, alive in zip(outputs, live) if alive]
-            pushed = iter(transpose(self.cls.__name__, backward, roots, tangents))
+            pushed = iter(
+                transpose(self.cls.__name__, backward, roots, tangents, self.crossed_no_grad)
+            )
             return [next(pushed) if alive else None for alive in live]
 
         # torch switches tangents off here, but the levels below need theirs.

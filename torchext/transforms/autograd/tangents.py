@@ -1,13 +1,13 @@
 """Tangents for what has only a backward. A backward is linear, and its own backward is the jvp."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchext import _torch
-from torchext.core import operators, trees
+from torchext.core import frames, operators, trees
 from torchext.core.native import C
 from torchext.core.transformed import is_differentiable
 from torchext.transforms.autograd import sparse_tangents
@@ -20,16 +20,25 @@ def _record(func: Callable[..., Any], tensors: Sequence[Tensor]) -> Recording:
     return Recording("jvp", func, inputs, {}, has_aux=False)
 
 
+@frames.errors_are_refusals()
 def transpose(
     what: str,
     backward: Callable[[list[Tensor]], Sequence[Tensor | None]],
     outputs: Sequence[Tensor],
     tangents: Sequence[Tensor | None],
+    crossed_no_grad: Container[int],
 ) -> list[Tensor]:
     """The tangents of `outputs`, given those of the inputs that `backward` has gradients for."""
     recording = _record(backward, [torch.zeros_like(output) for output in outputs])
     grads = recording.output
     used = [i for i, pair in enumerate(zip(grads, tangents)) if all(x is not None for x in pair)]
+    # A backward may count on `no_grad`, as one for an implicit function's root does.
+    if any(i in crossed_no_grad for i in used):
+        raise RuntimeError(
+            f"jvp: {what} has no jvp, and an input was computed under no_grad, which stops only "
+            "reverse mode. A tangent derived from its backward could be wrong. Detach what "
+            "no_grad is to hide, or use grad, vjp or jacrev."
+        )
     seeds: list[Any] = [tangents[i] for i in used]
     pushed = recording.pull_back([grads[i] for i in used], seeds, retain_graph=False)
     # A gradient that ignores the incoming one must be zero, or it was computed out of sight.
@@ -66,9 +75,13 @@ def tangent_from_backward(name: str, arguments: tuple[Any, ...]) -> Any:
     """Calls an operator on dual tensors of the current level, with no forward-mode formula."""
     op = operators.by_name(name)
     leaves, structure = trees.flatten(arguments)
-    tangents = {}
+    tangents: dict[int, Tensor] = {}
+    crossed = []
     for i, leaf in enumerate(leaves):
         if _has_own_tangent(leaf):
+            # torch's own backward formulas are plain derivatives.
+            if op.namespace != "aten" and C.has_crossed_no_grad(leaf):
+                crossed.append(len(tangents))
             leaves[i], tangents[i] = _torch.unpack_dual(leaf, 0)
             sparse_tangents.check_unwritten(leaf, tangents[i])
 
@@ -88,16 +101,18 @@ def tangent_from_backward(name: str, arguments: tuple[Any, ...]) -> Any:
     results = [recording.peel(y) if isinstance(y, Tensor) else y for y in results]
     if live and op.namespace == "aten" and any(map(sparse_tangents.is_sparse, (*leaves, *results))):
         # A backward is masked to a pattern, and so need not be the transpose of the tangent.
-        raise NotImplementedError(
-            f"jvp: {name} has no forward-mode derivative for sparse tensors. Compute it from their "
-            "values(), or use reverse mode (grad, vjp or jacrev)."
-        )
+        with frames.errors_are_refusals():
+            raise NotImplementedError(
+                f"jvp: {name} has no forward-mode derivative for sparse tensors. Compute it from "
+                "their values(), or use reverse mode (grad, vjp or jacrev)."
+            )
     if live:
         pushed = transpose(
             name,
             lambda seeds: recording.pull_back(roots, seeds, retain_graph=True),
             [results[i] for i in live],
             list(tangents.values()),
+            crossed,
         )
         for i, tangent in zip(live, pushed):
             results[i] = _torch.make_dual(results[i], tangent, 0).clone()

@@ -36,7 +36,7 @@ def is_in_transform() -> bool:
 
 def note_collective(in_branch: bool) -> None:
     if _thread.in_groups or in_branch:
-        raise RuntimeError(
+        frames.refuse(
             "vmap: a module under fully_shard is called where the examples have taken different "
             f"paths, so the other processes may not gather its parameters. {_ADVICE}"
         )

@@ -21,8 +21,19 @@ for _more in (
     importlib.import_module(_more)
 
 
-# The chart has the peers that a user would otherwise run, and leaves out bounds such as "by hand".
-ALTERNATIVES = ("torch.func", "torch.autocast", "Opacus", "BackPACK", "loop")
+# The chart's bars, by the end of each workload's title: one for each main use, and the losses.
+HEADLINES = {
+    "vmap(torch.sin), 8x4": "One small call of vmap",
+    "Per-sample gradients, 2 Transformer layers, batch 64": "Per-sample gradients, Transformer",
+    "LSTM 32 to 64, length 32, batch 64": "Per-sample gradients, LSTM",
+    "padded to 32, against Opacus": "Clipped gradients, Llama",
+    "dopri5 on 256 oscillators": "An unmodified ODE solver",
+    "calls NumPy, 256 examples": "A function that calls NumPy",
+    "64 small CNNs, 32 images of 8x8": "An ensemble of 64 small CNNs",
+    "on 6 frozen layers of 1,024, 16 rows": "16 adapters on one base",
+    "8 Transformers of 128, 64 x 128 tokens": "An ensemble of 8 larger Transformers",
+    "training step, 4 layers of 512, 256 rows": "A training step under autocast",
+}
 
 
 def duration(seconds: float) -> str:
@@ -37,16 +48,16 @@ def draw(ratios: dict[str, float], path: str) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 0.22 * len(ratios) + 0.7), layout="constrained")
+    figure = Figure(figsize=(9, 0.3 * len(ratios) + 0.7), layout="constrained")
     axes = figure.subplots()
     colours = ["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios.values()]
     bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
-    axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=2, fontsize=8)
+    axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=2, fontsize=10)
     axes.set(xscale="log", xlabel="times as fast as the peer", ylim=(len(ratios) - 0.4, -0.6))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.margins(x=0.15)
     axes.use_sticky_edges = False
-    axes.tick_params(labelsize=8)
+    axes.tick_params(labelsize=10)
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(path)
 
@@ -80,8 +91,9 @@ def main() -> None:
         contest = build(options.scale)
         times = measure(contest, options.seconds)
         ours, peer = times.pop("torchext"), times.pop(contest.peer_name)
-        if contest.peer_name in ALTERNATIVES and (options.words or title not in OPTIONAL):
-            ratios[f"{title.partition(', against')[0]} ({contest.peer_name})"] = peer / ours
+        labels = [label for end, label in HEADLINES.items() if title.endswith(end)]
+        for label in [title] if options.words else labels:
+            ratios[f"{label}, against {contest.peer_name}"] = peer / ours
         target = "" if contest.target is None else f"{contest.target:.3g}"
         cells = [
             title,

@@ -28,7 +28,7 @@ def _build(children: Any, context: tuple[Any, Any, int]) -> Any:
 
 
 class _Copied:
-    """Another, whose one child is an argument that is not mapped.
+    """A kind of node whose one child is an argument that is not mapped.
 
     A `TensorDictModule` writes its outputs into its input, so each run gets a shallow copy, as
     under `torch.vmap`.

@@ -115,7 +115,7 @@ def _while_loop(cond_fn: Function, body_fn: Function, state: tuple[Any, ...]) ->
     while (fork := test()) is True:
         step()
     final = state if fork is False else _rejoining(fork, lambda: finish(fork))
-    # Otherwise the number of steps would decide what a later write reaches.
+    # Copies, or the results would alias the inputs only when the loop takes no step.
     return trees.map_tensors(lambda x: x.clone(), final)
 
 
@@ -159,5 +159,5 @@ def _rejoining(fork: C.Fork, body: Callable[[], Any]) -> Any:
     return body() if entry.is_running() else entry.attempt(fork.level, body)
 
 
-# Their operands go to converted code, so values that differ can stay as they are.
+# Converted code calls them directly: they pass per-example operands on to converted code.
 overloads.stand_in(lambda function, *args, **kwargs: function(*args, **kwargs), cond, while_loop)

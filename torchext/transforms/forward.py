@@ -48,7 +48,7 @@ def push_forward(
         adopted = level.take_adopted()
         output, aux = split_aux(name, with_adopted(result) if adopted else result, has_aux)
         outputs, structure = flatten_outputs(name, output)
-        # A tensor from outside may have a tangent, but not one of ours.
+        # A tensor from outside may have a tangent, but that belongs to an outer level.
         found = [None if peel(y) is y else C.tangent_of(y) for y in outputs]
         return outputs, found, structure, aux
 

@@ -64,7 +64,7 @@ def functional_call(
                     return _call_swapped(module, given, *rest)
             return _call_swapped(module, given, *rest)
     options = {"tie_weights": tie_weights, "strict": strict}
-    # Inside a transform, the hook on torch's checks it.
+    # Inside a transform, the patch of torch's `functional_call` makes this check.
     unchecked = not torch.compiler.is_compiling() and C.current_frame() is None
     if unchecked and (given := _merged(parameter_and_buffer_dicts)) is not None:
         with replaced_parameters.refusing(module, given):
@@ -88,7 +88,7 @@ def _merged(dicts: Any) -> dict[str, Tensor] | None:
 def _to_swap(
     given: dict[str, Tensor], slots: dict[str, Slot], tie_weights: bool
 ) -> list[Slot] | None:
-    # By the id of the tensor that it replaces, which is the same for tied names.
+    # The given values, by the id of the tensor that each replaces. Tied names share that id.
     values: dict[int, Tensor] = {}
     for name, value in given.items():
         known = name in slots and isinstance(value, Tensor)

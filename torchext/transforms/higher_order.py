@@ -31,7 +31,7 @@ def _while_loop(
 
 
 def _structure_of_inputs(body_fn: Function, carried: Sequence[Any]) -> Any:
-    """For a loop whose body never runs. `torch.while_loop` keeps it in a closure."""
+    """The result's structure if the body never runs. `torch.while_loop` keeps it in a closure."""
     if getattr(body_fn, "__module__", None) == type(while_loop_op).__module__:
         for cell in body_fn.__closure__ or ():
             if isinstance(cell.cell_contents, pytree.TreeSpec):

@@ -74,7 +74,7 @@ def _basis(tensors: Sequence[Tensor], rows: range) -> list[Tensor]:
     for tensor in tensors:
         shape, plain = (len(rows), tensor.numel()), C.innermost(tensor)
         if subclasses.dispatches(type(plain)):
-            block = plain.new_zeros(shape)  # It may mix only with its own kind.
+            block = plain.new_zeros(shape)  # The subclass may refuse a plain tensor.
         else:
             block = torch.zeros(shape, dtype=tensor.dtype, device=tensor.device)
         block.diagonal(rows.start - start).fill_(1)
@@ -84,7 +84,7 @@ def _basis(tensors: Sequence[Tensor], rows: range) -> list[Tensor]:
 
 
 def _cut(whole: Tensor, dim: int, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Parts the dimension that runs over the elements of `tensors`, and gives it their shapes."""
+    """Splits the dimension that runs over the elements of `tensors`, and gives it their shapes."""
     whole = whole.to_dense() if whole.is_sparse else whole
     parts = whole.split([t.numel() for t in tensors], dim) if len(tensors) > 1 else [whole]
     before, after = whole.shape[:dim], whole.shape[dim + 1 :]

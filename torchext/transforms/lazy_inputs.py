@@ -1,4 +1,4 @@
-"""Lazy inputs. A transform hands the function a new stand-in, which wraps at first use."""
+"""Lazy inputs. A transform hands the function a new `Lazy`, which wraps at first use."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,14 +9,14 @@ from torchext.core import trees
 from torchext.lazy import Lazy, realize_all
 
 
-def map_lazily(stand_in: Lazy[Any], change: Callable[[Any], Any]) -> Lazy[Any]:
-    """A stand-in for the value of `stand_in`, with `change` applied to each of its leaves."""
+def map_lazily(lazy: Lazy[Any], change: Callable[[Any], Any]) -> Lazy[Any]:
+    """A `Lazy` for the value of `lazy`, with `change` applied to each of its leaves."""
 
     def build() -> Any:
-        leaves, structure = trees.flatten(realize_all(stand_in))
+        leaves, structure = trees.flatten(realize_all(lazy))
         return trees.unflatten(structure, map(change, leaves))
 
-    return Lazy(build, source=stand_in.source)
+    return Lazy(build, source=lazy.source)
 
 
 def map_leaf(leaf: Any, change: Callable[[Tensor], Any]) -> Any:
@@ -24,6 +24,6 @@ def map_leaf(leaf: Any, change: Callable[[Tensor], Any]) -> Any:
 
 
 def built(tree: Any) -> Any:
-    """For results, and for inputs whose shapes the results need."""
+    """`realize_all`, but quick for a tree with no `Lazy` in it."""
     has_any = any(type(leaf) is Lazy for leaf in trees.flatten(tree)[0])
     return realize_all(tree) if has_any else tree

@@ -58,7 +58,7 @@ def _is_custom(node: Node) -> bool:
 
 
 def _check_linear(name: str, grads: Any, cotangents: Any) -> None:
-    """A gradient that was computed out of sight would be taken for a constant, with no tangent."""
+    """Raises for a gradient that autograd did not record, which would pass for a constant."""
     sources = {x.grad_fn for x in cotangents if x is not None and x.grad_fn}
     for grad in grads if sources else ():
         if grad is not None and sources.isdisjoint(reachable_nodes([grad.grad_fn])) and grad.any():
@@ -92,7 +92,7 @@ class Pushforward(OpaqueResult):
         given = flatten_matching(
             "linearize", "tangents", tangents, inputs.leaves, inputs.structure, "primals"
         )
-        # The pullback's results cannot tell: a saved output gives them the ended level's history.
+        # Not from the pullback's results, which a saved output gives the ended level's history.
         create_graph = is_differentiated([*self._values, *given])
         products = transposed.pull_back(transposed.output, given, True, create_graph)
         return trees.unflatten(self._structure, self._seeds.shaped_results(products, given))

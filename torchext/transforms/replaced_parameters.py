@@ -16,10 +16,10 @@ from torchext.core.native import C
 
 
 class refusing:
-    """Around code that swaps in `given`, calls the module, and updates `given` from it."""
+    """Raises if the module replaces one of `given`. Wrap the whole `functional_call` in it."""
 
     def __init__(self, module: nn.Module, given: Mapping[str, Any]) -> None:
-        # torch refuses any other.
+        # torch's `functional_call` has its own error for anything else.
         is_usual = isinstance(module, nn.Module) and not isinstance(module, torch.jit.ScriptModule)
         self._owners = dict(module.named_modules(remove_duplicate=False)) if is_usual else {}
         self._given = given
@@ -33,7 +33,7 @@ class refusing:
     def __enter__(self) -> None:
         self._handles = []
         for prefix, owner in self._owners.items():
-            # Just after its own pre-hooks too, since a later hook may undo what they did.
+            # Check just after a module's pre-hooks too, since a forward hook may undo them.
             if modules.pre_hooks(owner):
                 start = f"{prefix}." if prefix else ""
                 inside = {k: x for k, x in self._parameters.items() if k.startswith(start)}
@@ -53,7 +53,7 @@ def _check(parameters: dict[str, Any], *_: Any) -> None:
 
 
 def _passed_on(tensor: Any) -> set[str]:
-    """What anything that is computed from `tensor` has too."""
+    """The properties of `tensor` that anything computed from it inherits."""
     if not isinstance(tensor, Tensor):
         return set()
     has = {

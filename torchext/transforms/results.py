@@ -12,14 +12,14 @@ from torchext.transforms import subclasses
 
 
 def unaliased(results: Any, others: Iterable[Any] = ()) -> Any:
-    """The tree `results`, with copies of the tensors that share memory, also with `others`."""
+    """The tree `results`, with a copy of each tensor that aliases another, or one of `others`."""
     leaves, structure = trees.flatten(results)
     C.unshare(leaves, others)
     return trees.unflatten(structure, leaves)
 
 
 def used(leaves: list[Any]) -> list[Any]:
-    """`leaves`, with the contents of the stand-ins that have been built."""
+    """`leaves`, with the contents of each `Lazy` that has been built."""
     return trees.flatten([x.unwrap() if type(x) is Lazy else x for x in leaves])[0]
 
 
@@ -34,5 +34,5 @@ def taken_out(level: C.Level, tensor: Tensor) -> Tensor:
 
 
 def with_adopted(result: Any) -> Any:
-    """For a function's result, inside its level. See Note [Adopted tensors]."""
+    """Replaces each adopted tensor with its wrapper. See Note [Adopted tensors]."""
     return trees.map_tensors(C.as_argument, result)

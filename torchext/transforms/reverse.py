@@ -119,7 +119,7 @@ class Gradient(Derivative):
             )
         value = recording.peel(output)
         if type(value) is not Tensor:
-            # A subclass's backward may take only its own kind.
+            # A subclass's backward may refuse a plain tensor.
             return inputs, recording, torch.ones_like(value)
         return inputs, recording, torch.ones((), dtype=value.dtype, device=value.device)
 

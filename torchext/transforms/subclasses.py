@@ -42,7 +42,7 @@ def _set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> Tensor:
 
 
 def dispatches(kind: type[Tensor]) -> bool:
-    """Whether the class computes its own operators."""
+    """Whether the class has a `__torch_dispatch__` of its own."""
     return kind not in _PLAIN and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
@@ -52,7 +52,7 @@ def _real_class(tensor: Tensor) -> Any:
 
 @functools.cache
 def _without(kind: Any, names: frozenset[str]) -> Any:
-    """A class like `kind`, for wrappers that cannot show these attributes."""
+    """A subclass of `kind`, on which using one of these attributes splits the batch."""
 
     def split(name: str, tensor: Tensor, *_: Any) -> NoReturn:
         reason = f"`{name}` of a mapped {kind.__name__} is used"

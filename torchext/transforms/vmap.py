@@ -120,9 +120,9 @@ class Mapped(Transformed):
         waiting: list[int],
         size: int | None,
     ) -> int | None:
-        """Makes each stand-in check its batch size at first use. Returns the batch size."""
+        """Makes each `Lazy` check its batch size at first use. Returns the batch size."""
         if size is None:
-            # Nothing else can tell it. One that is built already costs nothing to ask.
+            # Only a `Lazy` can tell the size. Prefer one that is built already.
             i = max(waiting, key=lambda i: leaves[i].is_realized())
             for leaf in trees.flatten(built(leaves[i]))[0][:1]:
                 size = _size_along(leaf, dims[i], self._func, structure, i)

@@ -14,14 +14,14 @@ from torchext.core.native import C
 
 
 def run_backward(engine: Any, args: tuple[Any, ...], options: dict[str, Any] | None) -> Any:
-    """In place of torch's `run_backward`."""
+    """Replaces the engine's `run_backward`, for a pass that starts at a running level."""
     inputs, options = args[4], options or {}
     levels, frame = [], C.current_frame()
     while frame is not None and isinstance(frame.level, C.DerivativeLevel):
         levels.append(frame.level)
         frame = frame.parent
         if inputs:
-            # They may belong to any of the enclosing derivatives.
+            # The inputs may belong to any of the enclosing derivatives.
             _run_below(levels, frame, args, options)
     if levels and not inputs:
         _run_below(levels, frame, args, options)

@@ -66,7 +66,7 @@ class Context(PortableContext):
         return tuple(next(edges) if self._has_edge[i] else (None, 0) for i in self._shapes)
 
     def maybe_clear_saved_tensors(self) -> None:
-        """The nodes hold them, and release them when the backward returns."""
+        """Nothing to do: each level's node releases its saved tensors after its backward."""
 
     def register_prehook(self, hook: Callable[..., Any]) -> RemovableHandle:
         self._prehooks = self._prehooks or OrderedDict()
@@ -90,13 +90,13 @@ class Context(PortableContext):
         return grad.sum_to_size(shape) if fits else grad
 
     def _incoming(self, grads: Sequence[Any]) -> Sequence[Any]:
-        """What the backward gets."""
+        """Applies the pre-hooks to the gradients of the outputs."""
         for hook in list(self._prehooks.values()) if self._prehooks else ():
             grads = _replaced(grads, hook(tuple(grads)))
         return grads
 
     def _outgoing(self, results: list[Any], grads: Sequence[Any]) -> list[Any]:
-        """What the inputs get. As in torch, a hook has no place for one that is not a tensor."""
+        """Reduces the inputs' gradients, and applies the hooks, which see only tensor inputs."""
         for i, shape in self._shapes.items():
             if shape is not None and isinstance(grad := results[i], Tensor) and grad.shape != shape:
                 results[i] = self._reduced(i, grad, shape)

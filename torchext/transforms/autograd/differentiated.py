@@ -78,7 +78,7 @@ class Differentiated:
             )
 
     def shaped_results(self, leaves: list[Any], others: Iterable[Any]) -> Any:
-        """Like `shaped`, with copies of those that share memory, also with `others`."""
+        """Like `shaped`, with a copy of each leaf that aliases another, or one of `others`."""
         C.unshare(leaves, others)
         return self.shaped(leaves)
 

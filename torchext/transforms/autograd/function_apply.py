@@ -45,7 +45,7 @@ def apply(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any
     if cls is CheckpointFunction and (
         frames.levels(C.DerivativeLevel) or any(map(_requires_grad, args))
     ):
-        # It would hide its parameters from the graph, and send their gradients only to `.grad`.
+        # The reentrant form sends its parameters' gradients only to `.grad`, so use the other.
         function, preserve, *inputs = args
         options = {"use_reentrant": False, "preserve_rng_state": preserve}
         return entry.converted(checkpoint)(function, *inputs, **options)
@@ -125,7 +125,7 @@ class _Application:
     def run(self) -> Any:
         mapped = [depth for depth, batched in enumerate(self.inputs.batched) if any(batched)]
         if mapped and self.cls.vmap is not Function.vmap and _has_setup_context(self.cls):
-            # The levels below are the business of the Function's own rule.
+            # The Function's own rule applies it again, at the levels below.
             depths = range(mapped[0] + 1)
             self._narrow([])
             result = self._run_own_rule(mapped[0])
@@ -153,7 +153,7 @@ class _Application:
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
     def _narrow(self, outputs: Sequence[Any]) -> Sequence[Any]:
-        """Inside a subset, the nodes join tensors that are for its examples alone."""
+        """Inside a branch, narrows the inputs, saved tensors and outputs to its subset."""
         context = self.context
         if self.subsets is None:
             return outputs
@@ -161,25 +161,15 @@ class _Application:
             level = next(x for x in self.levels if isinstance(x, C.VmapLevel) and x.narrowed)
             reason = f"{self.cls.__name__} writes to a tensor from before its branch"
             level.split(reason, "Write to a clone()")
-        groups = (
-            self.args,
-            context.to_save,
-            context.saved_for_forward,
-            context.non_differentiable,
-            outputs,
-        )
+        fields = "to_save", "saved_for_forward", "non_differentiable"
+        groups = self.args, outputs, *(getattr(context, name) for name in fields)
         wide = {id(x): x for group in groups for x in group if isinstance(x, Tensor)}
         narrow = dict(zip(wide, C.narrowed(list(wide.values()))))
         for key in map(id, outputs):
             if key in narrow and C.is_wider(narrow[key]) and all(key != id(x) for x in self.args):
                 narrow[key] = narrow[key].clone()  # It is about to be given history.
-        (
-            self.args,
-            context.to_save,
-            context.saved_for_forward,
-            context.non_differentiable,
-            outputs,
-        ) = (tuple(narrow.get(id(x), x) for x in group) for group in groups)
+        self.args, outputs, *rest = (tuple(narrow.get(id(x), x) for x in each) for each in groups)
+        vars(context).update(zip(fields, rest))
         self.inputs = _Peeled.of(self.args, self.levels)
         return outputs
 
@@ -191,7 +181,7 @@ class _Application:
         return result
 
     def _run_forward(self) -> Any:
-        """Also finds the anchors. See Note [Captured tensors]."""
+        """Runs it unrecorded, and fills `anchors`. See Note [Captured tensors]."""
         forward = partial(C.run_without_autograd, self._call_forward)
         if torch.compiler.is_compiling() or not any(map(self._records_at, range(len(self.frames)))):
             return forward()
@@ -287,7 +277,7 @@ class _Application:
             in_use = any(self.inputs.batched[depth]) or any(saved.batched[depth])
             if in_use and not layers.batched[depth][0]:
                 if subclasses.dispatches(type(output)):
-                    # It may be built around per-example tensors, and mix with no plain one.
+                    # The subclass may hold per-example tensors, and refuse a plain one.
                     reason = f"{self.cls.__name__} returns a {type(output).__name__}"
                     level.split(reason, "Make it outside the function")
                 ones = partial(torch.ones, level.batch_size, dtype=torch.bool, device=output.device)
@@ -339,7 +329,7 @@ class _Application:
         with _torch.set_fwd_grad_enabled(has_tangents):
             C.unhooked_apply(named_like(self.cls.__name__), (node, *inputs))
         if has_tangents and node.derivative:
-            # A tangent that is derived from the backward has used none of those.
+            # A tangent derived from the backward has raised if it used such an input.
             inherits = bool(node.crossed_no_grad) and self.cls.jvp is not Function.jvp
             node.derivative.note_function(trees.tensors_in(node.outputs), inherits)
 

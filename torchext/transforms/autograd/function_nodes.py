@@ -40,7 +40,7 @@ class Mapping:
 
 
 class ForwardState:
-    """What a backward needs if it computes the forward again, and differentiates that.
+    """The swapped parameters and the inputs, for a backward that recomputes the forward.
 
     It then reaches its inputs through a module or a closure, and asks for their gradients by the
     saved tensors. So both ways must lead to one tensor.
@@ -72,7 +72,7 @@ class ForwardState:
 
 
 def _with_history(tensor: Tensor) -> Tensor:
-    """Once its level has ended, a tensor has only the history of its value."""
+    """The value of a wrapper whose level has ended, as a tensor that requires grad."""
     value = C.without_ended_levels(tensor)
     return value if value.requires_grad else value.detach().requires_grad_()
 
@@ -113,7 +113,7 @@ class Node:
     def _context_with(
         self, saved: Sequence[Any], needs: Sequence[bool], convert: Any = None
     ) -> Context:
-        """`convert` is for the list of attributes, which may hold tensors too."""
+        """A copy of the `ctx`. `convert` maps its attributes' values, which may be tensors."""
         context = new(copy.copy(self.context))
         if convert:
             vars(context).update(zip(vars(self.context), convert(vars(self.context).values())))
@@ -139,7 +139,7 @@ class Node:
         return context._outgoing(list(results[: len(needs)]), incoming)
 
     def _check_lost(self, used: list[Tensor]) -> None:
-        """Before the user's backward runs a pass of its own, having `used` these tensors."""
+        """Called when the user's backward starts a nested pass. It has `used` these tensors."""
         ours = (x for x in used if C.level_of(x) is self.derivative)
         if self.has_captured or any(x.requires_grad for x in ours):
             raise RuntimeError(
@@ -167,7 +167,7 @@ class Node:
         return run_if_linear(self.cls.__name__, run, grads) if self.summed else run(grads)
 
     def _rejoining(self, backward: Callable[[], list[Any]]) -> list[Any]:
-        """After its vmap, a backward whose examples disagree can be converted, but no more."""
+        """If the examples diverge after their vmap has ended, reruns `backward` converted."""
         ended = [x.level for x in self.between if not x.level.running]
         while True:
             for level in ended:
@@ -247,7 +247,7 @@ def _primal(tensor: Tensor) -> Tensor:
 
 
 def _not_kept(grads: list[Any], kept: list[Any]) -> list[Any]:
-    """A gradient may become a result, and a write to that must not reach the next pass."""
+    """Copies each gradient that aliases one of `kept`, which a later pass may read again."""
     memory = {C.memory_identity(x) for x in kept if isinstance(x, Tensor)}
     return [
         x.clone() if isinstance(x, Tensor) and C.memory_identity(x) in memory else x for x in grads
@@ -311,7 +311,7 @@ class _AtOneLevel(Function):
 
 @functools.cache
 def named_like(name: str) -> type[_AtOneLevel]:
-    """Profiles show a node's name, and torch's module hooks check it."""
+    """`_AtOneLevel` under the user's name, which profiles show and module hooks check."""
     function: Any = type(name, (_AtOneLevel,), {})
     _torch.backward_class_of(function).__getattr__ = _users_attribute
     return function

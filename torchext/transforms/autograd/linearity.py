@@ -23,7 +23,7 @@ class _Kind(enum.IntEnum):
     ZERO = enum.auto()
     CONSTANT = enum.auto()
     LINEAR = enum.auto()
-    # Plus a constant, which may be zero.
+    # Linear plus a constant, which may be zero.
     AFFINE = enum.auto()
     NONLINEAR = enum.auto()
 
@@ -38,7 +38,7 @@ _SUMS = _names("""add sub rsub cat stack where masked_fill masked_scatter index_
     index_put scatter scatter_add slice_scatter select_scatter complex lerp""")
 _PRODUCTS = _names("mul mm bmm mv dot vdot linalg_cross")
 _LINEAR_POINTWISE = _names("neg clone conj_physical _conj_physical positive deg2rad rad2deg ldexp")
-# The pointwise ones, and those that also return indices, need no entry.
+# Pointwise operators, and those that also return indices, are nonlinear without an entry.
 _NONLINEAR = _names("""amax amin aminmax max min median nanmedian norm linalg_vector_norm renorm
     std var std_mean var_mean prod cumprod logsumexp _softmax _log_softmax native_layer_norm
     native_group_norm native_batch_norm hardtanh bernoulli _foreach_norm""")
@@ -140,7 +140,7 @@ def run_if_linear(
     with _Watcher(trees.tensors_in(grads)) as watcher:
         results = backward(grads)
     kinds = {watcher.kind_of(result) for result in results}
-    # What happened in Python or NumPy was out of sight, so only a second call can tell.
+    # The mode saw nothing of what Python or NumPy computed, so test it by a second call.
     in_doubt = not watcher.accumulates and (watcher.read or kinds & {_Kind.CONSTANT, _Kind.AFFINE})
     if _Kind.NONLINEAR in kinds or (in_doubt and not _scales(backward, grads, results)):
         raise RuntimeError(

@@ -12,10 +12,7 @@ from torchext.core import trees
 from torchext.core.native import C
 from torchext.core.transformed import is_differentiable
 from torchext.lazy import Lazy
-from torchext.transforms.autograd.differentiated import (
-    Differentiated,
-    split_aux,
-)
+from torchext.transforms.autograd.differentiated import Differentiated, split_aux
 from torchext.transforms.lazy_inputs import built, map_lazily
 from torchext.transforms.results import taken_out, with_adopted
 
@@ -24,7 +21,7 @@ run_first_order: Callable[[Callable[[], Any], bool], Any] = NotImplemented
 
 
 def is_differentiated(tensors: Sequence[Tensor]) -> bool:
-    """In either mode, and at any level."""
+    """Whether any level takes a derivative through them, in either mode."""
     return any(C.derivatives_of(tensors))
 
 
@@ -38,7 +35,7 @@ def is_first_derivative(tensors: Sequence[Tensor]) -> bool:
 
 
 def requiring_grad(tensor: Tensor) -> Tensor:
-    """For code that asks only `requires_grad`, which misses tangents and outer levels."""
+    """Makes a tensor with a tangent or an outer derivative require grad, for code that asks."""
     tensor = C.as_argument(tensor)
     if tensor.requires_grad or not is_differentiable(tensor) or not any(C.derivatives_of([tensor])):
         return tensor
@@ -71,26 +68,27 @@ class Recording:
         if self._adopted:
             result = level.run(with_adopted, (result,), {})
         self._sources = inputs.leaves if inputs.has_lazy else None
-        self._inputs: tuple[Any, ...] = tuple(self._leaves)
+        # What is differentiated, without any `Lazy` that was never built.
+        self.inputs: tuple[Any, ...] = tuple(self._leaves)
         if self._sources:
             result = built(result)
             used = [x.unwrap() if type(x) is Lazy else x for x in self._leaves]
             self._used, self._used_structure = trees.flatten(used)
-            self._inputs = tuple(x for x in self._used if type(x) is not Lazy)
+            self.inputs = tuple(x for x in self._used if type(x) is not Lazy)
         self.output, aux = split_aux(name, result, has_aux)
         self.aux = trees.map_tensors(self.taken_out, aux) if has_aux else None
 
-    def _when_used(self, stand_in: Lazy[Any], inputs: Differentiated, position: int) -> Lazy[Any]:
+    def _when_used(self, lazy: Lazy[Any], inputs: Differentiated, position: int) -> Lazy[Any]:
         level = self._level
 
         def wrap(leaf: Any) -> Tensor:
             inputs.check(leaf, position)
             return level.wrap_input(leaf, None)
 
-        return map_lazily(stand_in, wrap)
+        return map_lazily(lazy, wrap)
 
     def _with_lazy(self, grads: list[Tensor], sources: list[Any]) -> list[Any]:
-        """The gradient of a stand-in that was never used is a stand-in for zeros."""
+        """Adds a gradient for each `Lazy` that was never built: a `Lazy` of zeros."""
         given = iter(grads)
         merged = [x if type(x) is Lazy else next(given) for x in self._used]
         return [
@@ -103,11 +101,6 @@ class Recording:
 
     def taken_out(self, tensor: Tensor) -> Tensor:
         return taken_out(self._level, tensor)
-
-    @property
-    def inputs(self) -> tuple[Tensor, ...]:
-        """The tensors that are differentiated, without any stand-in that was never used."""
-        return self._inputs
 
     def depends(self, output: Tensor) -> bool:
         """Whether `output` has any history at this level."""
@@ -123,19 +116,15 @@ class Recording:
     ) -> list[Tensor]:
         """With `deferred`, a gradient under vmap may hold a `Deferred`, for the caller to use."""
         pairs = [pair for pair in zip(outputs, cotangents) if self.depends(pair[0])]
-        grads: Sequence[Tensor | None] = [None] * len(self._inputs)
-        if pairs and self._inputs:
+        grads: Sequence[Tensor | None] = [None] * len(self.inputs)
+        if pairs and self.inputs:
             roots, seeds = zip(*pairs)
             if create_graph is None:
                 # Without grad mode, torch picks backward kernels that have no tangent either.
                 create_graph = is_differentiated([*map(self.peel, roots), *seeds])
             backward = functools.partial(
                 _torch.run_backward,
-                roots,
-                seeds,
-                retain_graph or create_graph,
-                create_graph,
-                self._inputs,
+                *(roots, seeds, retain_graph or create_graph, create_graph, self.inputs),
                 allow_unreachable=True,
                 accumulate_grad=False,
             )
@@ -144,6 +133,6 @@ class Recording:
         self.reached = [grad is not None for grad in grads]
         found = [
             torch.zeros_like(self.peel(leaf)) if grad is None else self.peel(grad)
-            for leaf, grad in zip(self._inputs, grads)
+            for leaf, grad in zip(self.inputs, grads)
         ]
         return self._with_lazy(found, self._sources) if self._sources else found

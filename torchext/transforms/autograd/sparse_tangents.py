@@ -90,7 +90,7 @@ def _values_at(x: Tensor, places: Tensor) -> Tensor:
 
 
 def _linear(op: OpOverload, primals: Sequence[Any], tangents: Sequence[Any]) -> Tensor:
-    """In all of its floating-point tensors together."""
+    """The rule for an operator that is linear in all its floating-point tensors together."""
     leaves, structure = trees.flatten(primals)
     given = [
         t if t is not None else _zeros_like(x) if is_differentiable(x) else x

@@ -41,7 +41,7 @@ def transpose(
         )
     seeds: list[Any] = [tangents[i] for i in used]
     pushed = recording.pull_back([grads[i] for i in used], seeds, retain_graph=False)
-    # A gradient that ignores the incoming one must be zero, or it was computed out of sight.
+    # A gradient that ignores the incoming one must be zero, or autograd did not record it.
     unseen = [i for i in used if not (any(recording.reached) and recording.depends(grads[i]))]
     if unseen:
         probed = backward([asymmetric_like(output) for output in outputs])
@@ -55,7 +55,7 @@ def transpose(
 
 
 def asymmetric_like(tensor: Tensor) -> Tensor:
-    """So that no symmetry of a function cancels it."""
+    """A fixed tensor with irregular values, which no symmetry of a function cancels."""
     counts = torch.arange(1, tensor.numel() + 1, device=tensor.device)
     return counts.view(tensor.shape).sin().to(tensor.dtype)
 

@@ -1,7 +1,7 @@
 """One run of a mapped function, on the whole batch or on a part of it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from torchext.transforms import results, subclasses
 from torchext.transforms.batching import collectives, draws, loops
 from torchext.transforms.lazy_inputs import built, map_lazily
 
-# Each takes a run, and a loop before a real error would take them without end.
+# The retries for an empty batch. Without a limit, a loop before a real error would never end.
 _MOST_OTHER_ANSWERS = 256
 
 
@@ -31,7 +31,7 @@ class Outputs:
     level: C.VmapLevel | None = None
 
     def placed(self) -> Any:
-        """As the caller asked for them."""
+        """The function's result, with each batch dimension where `out_dims` puts it."""
         leaves = self.leaves
         for i, dim in enumerate(self.dims):
             if dim and isinstance(leaf := leaves[i], Tensor):
@@ -55,7 +55,7 @@ class Divergence:
     places: Tensor | None
     event: loops.Event
     level: C.VmapLevel
-    # The run raised after its examples had parted, which may or may not be what a loop does.
+    # The run raised after its examples had diverged, which may or may not be what a loop does.
     raised: bool = False
 
 
@@ -76,6 +76,9 @@ class RunReport(NamedTuple):
     has_diverged: bool = False
     # Whether it was given up at code that cannot be converted.
     hit_unconvertible: bool = False
+
+
+_NO_REPORT = RunReport()
 
 
 @dataclass(slots=True)
@@ -99,7 +102,7 @@ class Batch:
     other_answers: tuple[int, ...] = ()
     earlier_error: Exception | None = None
     # Of the latest run that had options.
-    report: RunReport = field(default_factory=RunReport)
+    report: RunReport = _NO_REPORT
 
     def run(
         self, leaves: list[Any], size: int, seeds: C.Seeds | None, options: RunOptions | None = None
@@ -135,7 +138,7 @@ class Batch:
         return outcome or self.run(leaves, size, seeds, options)
 
     def _answer_otherwise(self, level: C.VmapLevel, error: BaseException) -> bool:
-        """With no example there is no value to fail a check, so the last read may be at fault."""
+        """For an empty batch that raised: prepares a retry, with another answer to its last read."""
         last, answers = level.reads_of_nothing - 1, self.other_answers
         if not isinstance(error, Exception) or len(answers) == _MOST_OTHER_ANSWERS:
             return False
@@ -227,7 +230,7 @@ def _wrap(level: C.VmapLevel, dim: int, tensor: Tensor) -> Tensor:
 
 
 def _stacked(level: C.VmapLevel, result: Tensor) -> Tensor:
-    """For a result that all examples share, or that is of a subclass."""
+    """Gives a batch dimension to a result that all examples share, or that is of a subclass."""
     value, batched = level.peel(result)
     if not batched:
         if examples := subclasses.examples_within(level, value):
@@ -265,27 +268,13 @@ def _divergence(
     if (split := level.take_split()) is not None:
         keys, places, reason, advice, site = split
     elif level.refused_memory and isinstance(error, RuntimeError):
-        reason, advice, site = (
-            "a tensor's memory is read directly",
-            "Use torch operators on it",
-            _site_of(error),
-        )
-    elif (
-        options
-        and report.has_diverged
-        and isinstance(error, Exception)
-        and not isinstance(error, StopRecomputation)
-        and not level.irreversible_write
-    ):
+        reason, advice = "a tensor's memory is read directly", "Use torch operators on it"
+    elif options and report.has_diverged and _is_failure(error) and not level.irreversible_write:
         reason = f"{type(error).__name__} is raised after the examples have parted"
-        advice, site, raised = (
-            "Give that line the same kinds of value in every example",
-            _site_of(error),
-            True,
-        )
+        advice, raised = "Give that line the same kinds of value in every example", True
     else:
         return None
-    event = loops.Event("split", reason, site, advice)
+    event = loops.Event("split", reason, site if split else _site_of(error), advice)
     if level.batch_size == 0:
         raise RuntimeError(f"vmap: {event.problem()}. But the batch is empty.") from None
     collectives.check_rerun(level, event.problem())
@@ -296,6 +285,11 @@ def _divergence(
             "or an enclosing derivative. Write to a clone(), or write after that line."
         ) from None
     return Divergence(keys, places, event, level, raised)
+
+
+def _is_failure(error: BaseException) -> bool:
+    """As opposed to a signal, such as the one by which a checkpoint stops recomputing."""
+    return isinstance(error, Exception) and not isinstance(error, StopRecomputation)
 
 
 def _site_of(error: BaseException) -> call_site.CallSite:

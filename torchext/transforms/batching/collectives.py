@@ -30,7 +30,7 @@ def in_groups() -> Iterator[None]:
 
 
 def is_in_transform() -> bool:
-    """An example that runs alone has no level, and yet the other processes may."""
+    """Also true for an example that runs alone, with no level, as other ranks may be in one."""
     return _thread.in_groups or C.current_frame() is not None
 
 

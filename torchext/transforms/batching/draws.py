@@ -40,7 +40,7 @@ class States:
         self._draws = _thread.draws
 
     def rewind(self) -> None:
-        # Else only other threads can have moved them.
+        # If this thread has not drawn, a rewind would only undo other threads' draws.
         if self._draws != _thread.draws:
             for set_state, state in self._states:
                 C.run_in_frame(None, set_state, (state,))

@@ -20,7 +20,7 @@ class Results:
         self._done.append((examples, outputs))
 
     def add_alone(self, examples: Examples, each: Iterable[Outputs]) -> None:
-        """For outputs that have no batch dimension."""
+        """Adds the outputs of examples that ran alone, and so have no batch dimension."""
         each = list(each)
         first = each[0]
         if None not in first.dims and all(x.structure == first.structure for x in each):
@@ -42,7 +42,7 @@ class Results:
             self.add([example], outputs)
 
     def joined(self) -> Outputs:
-        """Hands the results over, and keeps no reference to them."""
+        """All the parts as one, in the examples' order. A single part is handed over, not kept."""
         if len(self._done) == 1:
             return self._done.pop()[1]
         (first_examples, first), *rest = self._done

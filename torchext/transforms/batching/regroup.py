@@ -23,7 +23,7 @@ _LOPSIDED_SPLITS = 3
 # that regrouping never costs much more than a loop.
 _EXAMPLES_PER_ABANDONED_RUN = 64
 
-# The functions whose examples parted the last time, and which are so converted from the start.
+# The functions whose examples diverged at the last call. They start out converted.
 _diverging: dict[int, weakref.ref[CodeType]] = {}
 
 
@@ -123,7 +123,7 @@ class _Parts:
                 # The groups run as written, so they are those of the first disagreement.
                 outcome.keys, outcome.places = plain.keys, plain.places
         if isinstance(outcome, Outputs):
-            # A symbolic size must not be counted out.
+            # No `range(size)`, which would specialize a symbolic size.
             return self.results.add(examples or (), outcome)
         self._runs_to_spare = 1 + size // _EXAMPLES_PER_ABANDONED_RUN
         self._regroup(examples or range(size), leaves, outcome, _LOPSIDED_SPLITS)
@@ -173,7 +173,7 @@ class _Parts:
             else:
                 self._runs_to_spare -= 1
                 self._regroup(group, leaves, outcome, left)
-        # A value is sure to agree in a level of one example. What else splits would do so again.
+        # A read always agrees in a level of one example. Any other cause would split again.
         self._run_alone(sorted(alone), self._in_levels and split.keys is not None)
         return len(alone)
 
@@ -223,7 +223,7 @@ class _Parts:
 
 
 def _inside_same() -> bool:
-    """Then the outer examples must draw alike, however differently each one's groups fall."""
+    """If so, the outer examples must draw alike, however differently each one regroups."""
     return any(level.randomness == C.Randomness.same for level in frames.levels(C.VmapLevel))
 
 

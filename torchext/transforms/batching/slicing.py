@@ -18,7 +18,7 @@ _FAN_OUT = 8
 
 
 def _views(tensor: Tensor, dim: int, spans: Sequence[Span], offset: int = 0) -> list[Tensor]:
-    """The backward of a view fills a whole tensor with zeros, so many are taken by way of a few.
+    """Takes many views as a tree, since the backward of each fills its parent with zeros.
 
     `split` and `unbind` would have one backward for all, but autograd forbids writing to those.
     """
@@ -39,7 +39,7 @@ def _views(tensor: Tensor, dim: int, spans: Sequence[Span], offset: int = 0) -> 
 def _parts(
     batch: Batch, count: int, cut: Callable[[Tensor, int], list[Tensor]]
 ) -> Iterator[list[Any]]:
-    # A stand-in is cut when it is first used.
+    # A `Lazy` is cut when it is first used.
     done: dict[tuple[int, int], tuple[Tensor, list[Tensor]]] = {}
 
     def part(i: int, dim: int, tensor: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ def groups(batch: Batch, members: Sequence[Sequence[int]]) -> Iterator[list[Any]
         index = torch.tensor([i for group in members for i in group], device=tensor.device)
         ends = list(itertools.accumulate(map(len, members)))
         spans = [(end - len(group), len(group)) for end, group in zip(ends, members)]
-        # Each with its own count of writes, which one group's must not raise for another.
+        # Copies, so that one group's write does not bump the version of another's.
         return [view.clone() for view in _views(tensor.index_select(dim, index), dim, spans)]
 
     return _parts(batch, len(members), cut) if members else iter(())

@@ -138,7 +138,7 @@ class Batch:
         return outcome or self.run(leaves, size, seeds, options)
 
     def _answer_otherwise(self, level: C.VmapLevel, error: BaseException) -> bool:
-        """For an empty batch that raised: prepares a retry, with another answer to its last read."""
+        """For an empty batch that raised: prepares a retry that answers its last read anew."""
         last, answers = level.reads_of_nothing - 1, self.other_answers
         if not isinstance(error, Exception) or len(answers) == _MOST_OTHER_ANSWERS:
             return False

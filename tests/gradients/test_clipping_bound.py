@@ -100,6 +100,46 @@ def test_neighbouring_batches(data):
         assert moved <= bound * (1 + ROUNDING)
 
 
+def routed(w, inputs, slopes):
+    """Two experts, and a last row that neither gets."""
+    ends = torch.tensor([len(inputs) // 3, len(inputs) - 1], dtype=torch.int32)
+    return (torch._grouped_mm(inputs, w.view(2, 4, 4), ends)[:-1] * slopes[:-1, :4]).sum()
+
+
+def filtered(w, inputs, slopes):
+    return (F.conv2d(inputs.T[None, None], w.view(8, 1, 4, 1))[0, :, 0] * slopes.T).sum()
+
+
+LONG_USES = USES | {"experts": routed, "filters": filtered}
+
+
+@pytest.mark.parametrize("use", LONG_USES.values(), ids=LONG_USES)
+@pytest.mark.parametrize(("count", "rows"), [(1, 100_004), (2, 3000), (256, 64)])
+def test_many_equal_rows(use, count, rows):
+    """Added one after another, they are all rounded the same way."""
+    inputs, slopes = torch.full((count, rows, 4), 0.7), torch.full((count, rows, 8), 1.3)
+    clipped, w = clipped_grad(use, 0.26, (None, 0, 0)), torch.zeros(8, 4)
+    with _shortcuts.taken("always", "deferral"):
+        total, others = clipped(w, inputs, slopes), clipped(w, inputs[1:], slopes[1:])
+    assert length(total) == pytest.approx(count * 0.26, rel=ROUNDING)
+    last_place = length(total) * torch.finfo().eps
+    assert length(total.double() - others) <= 0.26 * (1 + ROUNDING) + 2 * last_place
+
+
+@pytest.mark.parametrize("rows", [40, 700, 5000])
+def test_a_table_with_common_and_rare_ids(rows):
+    def loss(w, ids, slopes):
+        return (F.embedding(ids, w) * slopes).sum()
+
+    ids, slopes = (6000 ** torch.rand(5, rows) ** 3).long() - 1, torch.rand(5, rows, 8)
+    each = torch.zeros(5, 6000, 8).double()
+    each.scatter_add_(1, ids[..., None].expand_as(slopes), slopes.double())
+    want = F.normalize(each.flatten(1)).sum(0).view(6000, 8)
+    with _shortcuts.taken("always", "deferral"):
+        total = clipped_grad(loss, 1.0, (None, 0, 0))(torch.zeros(6000, 8), ids, slopes)
+    assert_close(total.double(), want, rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_long_sum_is_not_rounded_to_the_parameters_dtype(dtype):
     xs = (3 + 0.1 * torch.randn(2048, 16)).to(dtype)

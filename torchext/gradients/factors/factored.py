@@ -158,7 +158,9 @@ class Factored(Block):
             terms = [
                 term.map(lambda x: x.double() if x.is_floating_point() else x) for term in terms
             ]
-        return _sum(terms).flatten().to(self.dtype)
+        # An example with a single row is rounded once, however long the sum that it joins.
+        total = _sum(terms) if self._length == 1 else _accurate_sum(terms)
+        return total.flatten().to(self.dtype)
 
     def square_sum(self) -> Tensor:
         term, *others = merged(self.terms)
@@ -292,6 +294,10 @@ def _sum(terms: Sequence[Term]) -> Tensor:
     return total
 
 
+def _accurate_sum(terms: Sequence[Term]) -> Tensor:
+    return functools.reduce(Tensor.add_, (term.build_accurately() for term in terms))
+
+
 # Both ways take thin terms, and return for each example: its squared norm, the gross size of what
 # was summed to get that, and a bound on the squared norm of any row of a factor.
 
@@ -312,7 +318,7 @@ def _by_building(terms: list[Term]) -> tuple[Tensor, Tensor, Tensor]:
     left = concatenated([term.left_squares() for term in terms], 1)
     right = concatenated([plain_norms(term.right).square() for term in terms], 1)
     return (
-        plain_norms(_sum(terms).flatten(1)).square(),
+        plain_norms(_accurate_sum(terms).flatten(1)).square(),
         (left * right).sum(1),
         (left + right).sum(1),
     )

@@ -15,6 +15,9 @@ from torchext.rules import grouped_mm
 aten = torch.ops.aten
 
 _EPS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
+# How many rows a kernel may add one after another. With 512 equal rows, float32 is off by about
+# 4e-6. Each run writes a whole matrix, so only a lookup's, which writes one row, can be shorter.
+_RUN, _LOOKUP_RUN = 512, 16
 
 
 def scratch(device: torch.device) -> int:
@@ -80,6 +83,22 @@ class Term:
         """B,rows,columns in new memory, rounded as one example's gradient is."""
         raise NotImplementedError
 
+    def build_accurately(self) -> Tensor:
+        """Like `build`, with an error that does not grow with `length`.
+
+        A kernel may add the rows one after another, and round each time in the same direction.
+        So it gets short runs of them, and the runs are added pairwise.
+        """
+        if self.length <= _RUN or self.right.dtype == torch.float64:
+            return self.build()
+        if self.left.shape[1] == 1:  # One image, with many positions.
+            return self.thin().build_accurately()
+        return self._sum_of_two(self.left.shape[1] // 2)
+
+    def _sum_of_two(self, cut: int) -> Tensor:
+        first, second = self.map(lambda x: x[:, :cut]), self.map(lambda x: x[:, cut:])
+        return first.build_accurately().add_(second.build_accurately())
+
     def add_to(self, total: Tensor) -> Tensor:
         return total.add_(self.build())
 
@@ -121,6 +140,16 @@ class Product(Term):
     def build(self) -> Tensor:
         return self.left.mT * self.right if self.length == 1 else self.left.mT @ self.right
 
+    def build_accurately(self) -> Tensor:
+        count, (runs, rest) = len(self.left), divmod(self.length, _RUN)
+        if runs < 2 or count * runs * math.prod(self.shape) > scratch(self.right.device):
+            return super().build_accurately()
+        if rest:
+            return self._sum_of_two(runs * _RUN)
+        # One call for all the runs, where a call for each would cost more than its arithmetic.
+        as_examples = self.map(lambda x: x.reshape(count * runs, _RUN, -1))
+        return as_examples.build().unflatten(0, (count, runs)).sum(1)
+
     def add_to(self, total: Tensor) -> Tensor:
         return total.baddbmm_(self.left.mT, self.right)
 
@@ -149,8 +178,18 @@ class Lookup(Term):
         # One long table, by the kernel that a single example meets: `scatter_add` rounds otherwise.
         count = len(self.left) * self.rows
         ids = self.left + torch.arange(0, count, self.rows, device=self.left.device)[:, None]
-        table: Tensor = aten.embedding_dense_backward(self.right, ids, count, -1, False)
+        return self._table(ids, count).view(len(self.left), *self.shape)
+
+    def build_accurately(self) -> Tensor:
+        if self.length <= 2 * _LOOKUP_RUN or self.right.dtype == torch.float64:
+            return self.build()
+        table = _sum_by_group(self._table, self.left, self.rows, _LOOKUP_RUN)
         return table.view(len(self.left), *self.shape)
+
+    def _table(self, ids: Tensor, count: int) -> Tensor:
+        rows = self.right.flatten(0, 1)
+        table: Tensor = aten.embedding_dense_backward(rows, ids.flatten(), count, -1, False)
+        return table
 
     def add_to(self, total: Tensor) -> Tensor:
         return total.scatter_add_(1, self.left[..., None].expand_as(self.right), self.right)
@@ -171,7 +210,7 @@ class Lookup(Term):
         ids, order = self.left.sort(1)
         slots = F.pad((ids.diff() != 0).cumsum(1), (1, 0))
         own_slots = torch.empty_like(slots).scatter_(1, order, slots)
-        sums = Lookup(own_slots, self.right, self.length).build()
+        sums = Lookup(own_slots, self.right, self.length).build_accurately()
         return Lookup(torch.zeros_like(ids).scatter_(1, slots, ids), sums, self.rows)
 
 
@@ -191,11 +230,19 @@ class Routed(Term):
         return self.left.shape[2]
 
     def build(self) -> Tensor:
-        left, right, size = self.left.flatten(0, 1), self.right.flatten(0, 1), len(self.left)
         groups = grouped_mm.apart(self.experts, self.count)
-        return grouped_mm.products(left, right, groups, size * self.count).reshape(
-            size, *self.shape
-        )
+        return self._products(groups, len(self.left) * self.count).reshape(-1, *self.shape)
+
+    def build_accurately(self) -> Tensor:
+        if self.length <= _RUN:
+            return self.build()
+        # A row that no expert has is zeros, and so may go to any.
+        experts = self.experts.clamp(max=self.count - 1)
+        return _sum_by_group(self._products, experts, self.count, _RUN // 2).view(-1, *self.shape)
+
+    def _products(self, groups: Tensor, count: int) -> Tensor:
+        left, right = self.left.flatten(0, 1), self.right.flatten(0, 1)
+        return grouped_mm.products(left, right, groups, count).flatten(1)
 
     def band(self, start: int, stop: int) -> "Routed":
         first, count = start // self.band_rows, (stop - start) // self.band_rows
@@ -279,6 +326,26 @@ class Convolution(Term):
         patches = patches.permute(0, 2, *range(3 + rank, 3 + 2 * rank), 1, *range(3, 3 + rank))
         patches = patches.flatten(2 + rank).flatten(1, 1 + rank)
         return Product(self.left.transpose(1, 2).flatten(2).mT, patches.mT)
+
+
+def _sum_by_group(
+    kernel: Callable[[Tensor, int], Tensor], groups: Tensor, count: int, run: int
+) -> Tensor:
+    """The sum for each example's `count` groups, by a kernel that adds under `2 * run` rows to any.
+
+    `groups` (B,K) has each row's group, and `kernel(groups, total)` returns a row for each. In
+    sorted order, a run of rows that lies within one group is summed in a spare group first. The
+    shapes depend on no value, so the host reads nothing.
+    """
+    groups, total = grouped_mm.apart(groups, count), len(groups) * count
+    in_order, order = (
+        x[: len(groups) // run * run].view(-1, run) for x in groups.sort(stable=True)
+    )
+    spare = torch.arange(total, total + len(order), device=groups.device)
+    moved = torch.where(in_order[:, :1] == in_order[:, -1:], spare[:, None], in_order)
+    sums = kernel(groups.scatter(0, order.flatten(), moved.flatten()), total + len(spare))
+    runs = Lookup(in_order[None, :, 0], sums[None, total:], total).coalesced()
+    return sums[:total].index_add_(0, runs.left[0], runs.right[0])
 
 
 def joined(terms: Sequence[Term], dim: int) -> Term:

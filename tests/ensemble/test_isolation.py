@@ -14,7 +14,7 @@ from torch import nn, optim
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from torchext import Ensemble, _shortcuts, autocast, vmap
+from torchext import Ensemble, _shortcuts, autocast, cond, vmap
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
@@ -82,7 +82,35 @@ class Recomputed(models.Experts):
         return checkpoint(super().forward, x * self.gate.bias, use_reentrant=True)
 
 
-ROUTED = [models.Experts, Recomputed, Added, Picked, Indexed, Silent]
+class Reentrant(torch.autograd.Function):
+    """Another library's checkpoint, whose parameters are in no graph until its backward runs."""
+
+    @staticmethod
+    def forward(ctx, func, x):
+        ctx.func = func
+        ctx.save_for_backward(x)
+        return func(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            y = ctx.func(x)
+        torch.autograd.backward(y, grad)
+        return None, x.grad
+
+
+class Hidden(models.Experts):
+    def forward(self, x):
+        return Reentrant.apply(super().forward, x * self.gate.bias)
+
+
+class HiddenInBranches(models.Experts):
+    def forward(self, x):
+        return Reentrant.apply(self.left if self.route(x) else self.right, x * self.gate.bias)
+
+
+ROUTED = [models.Experts, Recomputed, Hidden, Added, Picked, Indexed, Silent]
 
 
 @pytest.mark.parametrize("chunk_size", [None, 1, 3])
@@ -91,7 +119,7 @@ def test_an_unused_parameter_stands_still(make, chunk_size, each_way, no_loop):
     Race(optim.AdamW, dict(lr=0.1, weight_decay=0.5), make, 7, chunk_size=chunk_size).run(4)
 
 
-@pytest.mark.parametrize("make", ROUTED)
+@pytest.mark.parametrize("make", [*ROUTED, HiddenInBranches])
 def test_an_unused_parameter_when_members_regroup(make, may_loop):
     with _shortcuts.without_rejoining():
         Race(optim.AdamW, dict(lr=0.1, weight_decay=0.5), make, 12).run(4)
@@ -129,6 +157,53 @@ def test_only_outputs_that_reach_the_loss_count_and_so_does_a_penalty():
             optimizer.zero_grad()
             (total(model(x)[0]) + model.left.bias.square().sum()).backward()
             optimizer.step()
+    assert_same_state(race.ensemble, race.members)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1, 2])
+def test_a_gradient_of_zero_in_another_librarys_checkpoint_is_still_one(chunk_size):
+    class Dead(models.Experts):
+        def forward(self, x):
+            block = lambda x: self.left(x) * self.route(x)  # noqa: E731
+            return Reentrant.apply(block, x * self.gate.bias)
+
+    Race(optim.AdamW, dict(lr=0.1, weight_decay=0.5), Dead, 7, chunk_size=chunk_size).run(3)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 3])
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_use_in_another_librarys_checkpoint_accumulates(set_to_none, chunk_size):
+    race = Race(optim.AdamW, dict(lr=0.1, weight_decay=0.5), Hidden, 6, chunk_size=chunk_size)
+    for xs in torch.randn(4, 2, 1, 4).double() * 9:
+        for model, optimizer in race.pairs():
+            optimizer.zero_grad(set_to_none)
+            for x in xs:
+                total(model(x)).backward()
+            optimizer.step()
+    assert_same_state(race.ensemble, race.members)
+
+
+def test_a_member_that_is_an_ensemble_trains_as_one_model():
+    def pair():
+        return Ensemble(members_of(models.Experts, 2))
+
+    Race(optim.AdamW, dict(lr=0.1, weight_decay=0.5), pair, 6).run(4)
+
+
+@pytest.mark.parametrize("branch", ["if", "cond"])
+def test_an_unused_parameter_when_compiled(branch):
+    """Alone, a compiled `cond` gives zeros for what the other branch uses, and `if` gives None."""
+
+    class Gated(models.Experts):
+        def forward(self, x):
+            return cond(self.route(x), lambda x: self.left(x), lambda x: self.right(x), (x,))
+
+    make = Gated if branch == "cond" else models.Experts
+    race, x = Race(optim.AdamW, dict(lr=0.1, weight_decay=0.5), make, 5), torch.randn(1, 4).double()
+    for model, optimizer in race.pairs():
+        total(torch.compile(model, backend="aot_eager")(x)).backward()
+        optimizer.step()
+    torch.compiler.reset()
     assert_same_state(race.ensemble, race.members)
 
 

@@ -16,7 +16,7 @@ from torchext.core.native import C
 from torchext.ensemble import holders, inputs, state
 from torchext.ensemble.loans import ScalarLoans
 from torchext.ensemble.parts import Part, Start
-from torchext.ensemble.usage import Reaches, Usage
+from torchext.ensemble.usage import CallUsage, Usage
 
 
 class Call:
@@ -73,7 +73,7 @@ class Call:
             else:
                 for i, tensor in enumerate(trees.tensors_in(value)):
                     self._map(f"{name}[{i}]", tensor)
-        self._reaches = Reaches(usage, self.tensors, self._parameters.keys())
+        self._usage = CallUsage(usage, self.tensors, self._parameters.keys())
         self._has_run = False
         self._start: Start | None = None
         self._assigned: set[str] = set()
@@ -160,7 +160,7 @@ class Call:
         # Other runs may assign others, and all must return the same names.
         kept = assigned if part.is_whole else dict(sorted((now | assigned).items()))
         result = output, {k: self.scalars.taken_out(part, k, value) for k, value in kept.items()}
-        self._reaches.note(part, result, self._own, self._inputs)
+        self._usage.add_run(part, result, self._own, self._inputs)
         return result if part.is_whole else self._with_first_objects(result)
 
     def _note_aliases(self, values: dict[str, Any]) -> None:
@@ -220,7 +220,7 @@ class Call:
     # ---- After the last run
 
     def keep(self, result: tuple[Any, dict[str, Any]]) -> None:
-        self._reaches.watch(result)
+        self._usage.watch(result)
         if self._start:
             self._start.finish()
         returned = {k: value for k, value in result[1].items() if k in self._assigned}

@@ -359,6 +359,6 @@ def test_factors_are_not_trusted_where_products_round_them(precision, trusted):
     right = torch.randn(4, 1, 64) + torch.randn(4, 2, 64)
     torch.set_float32_matmul_precision(precision)
     try:
-        assert Factored.product(Product(left, right)).survey()[1].tolist() == [trusted] * 4
+        assert Factored.product(Product(left, right)).check()[1].tolist() == [trusted] * 4
     finally:
         torch.set_float32_matmul_precision("highest")

@@ -15,7 +15,7 @@ from torchext.core.checks import require
 from torchext.core.compiler import transform
 from torchext.core.scopes import check_choice
 from torchext.core.transformed import describe
-from torchext.gradients.factors.norms import is_traced, is_watched, total_norms
+from torchext.gradients.factors.norms import is_traced, is_transformed, total_norms
 from torchext.gradients.factors.param_grads import ParamGrads, norms_of
 from torchext.gradients.recomputed import check_norms, with_history
 from torchext.gradients.runs import ExampleRun, Outcome, OverExamples
@@ -25,7 +25,7 @@ from torchext.transforms.vmap import Randomness
 Nonfinite = Literal["propagate", "drop", "error"]
 Bound = float | Tensor
 
-# Over the largest float32, a bound of this size still leaves a scale of 18 bits.
+# Divided by the largest float32, a bound of this size still gives a scale with 18 significant bits.
 _SMALL_BOUND = 2.0**-3
 
 
@@ -87,7 +87,7 @@ class ClippedGradient(OverExamples):
         run = ExampleRun(self, args, kwargs)
         bounds = self._bounds_for(run.structure)
         total = _Total(bounds, self._nonfinite)
-        outcome = run.run(total.add, in_instalments=True)
+        outcome = run.run(total.add, streaming=True)
         results = self._results(total, outcome, run.structure)
         if (repeat := outcome.again) is None:
             return results
@@ -159,7 +159,7 @@ class _Total:
         if not grads:
             return
         if is_traced():
-            grads[:] = map(ParamGrads.pinned, grads)
+            grads[:] = map(ParamGrads.materialized, grads)
         norms, bounds = norms_of(grads), self._bounds
         if not isinstance(bounds, list):
             norms, bounds = [total_norms(norms)], [bounds]
@@ -177,11 +177,11 @@ class _Total:
         self._sums = sums[::-1]
 
     def sums(self) -> list[Tensor]:
-        """In at least float32."""
+        """Each parameter's clipped sum, in at least float32."""
         return list(map(_times, self._sums, itertools.cycle(self._units)))
 
     def norms(self) -> list[Tensor]:
-        """For each bound, in the examples' order."""
+        """The norms that each bound applies to, in the examples' order."""
         columns = [torch.cat(column) for column in zip(*self._norms)]
         if self._order == sorted(self._order):
             return columns
@@ -189,14 +189,14 @@ class _Total:
         return [column[places] for column in columns]
 
     def _kept(self, norms: list[Tensor], examples: Examples | None) -> Tensor | None:
-        """None for all of the examples."""
+        """A mask of the examples to sum, or None for all. Raises under `nonfinite="error"`."""
         if self._nonfinite == "propagate":
             return None
         finite = torch.stack([each.to(norms[0].device) for each in norms]).isfinite().all(0)
         if self._nonfinite == "drop":
             return finite
         advice = "Pass nonfinite='drop' to leave such examples out."
-        if is_watched() or finite.is_meta:
+        if is_transformed() or finite.is_meta:
             require(finite.all(), f"clipped_grad: a gradient is not finite. {advice}")
         elif bad := (~finite).nonzero()[:, 0].tolist():
             example = examples[bad[0]] if examples else bad[0]
@@ -207,10 +207,10 @@ class _Total:
 
 
 def _unit(norms: Tensor, bound: Bound, tiny: float) -> Bound:
-    """What the sum is counted in, until it is returned.
+    """What the sum is divided by, until it is returned.
 
     A small bound over a large norm is subnormal, and can be rounded up by any amount. So can a
-    factor times that scale. Counted in bounds, neither is.
+    factor times that scale. In units of the bound, neither is subnormal.
     """
     if isinstance(bound, Tensor):
         return bound.detach().to(norms).clamp(tiny, 1)

@@ -45,7 +45,7 @@ class ExampleGradients(OverExamples):
     def __call__(self, *args: Any, **kwargs: Any) -> "ExampleGrads":
         run = ExampleRun(self, args, kwargs)
         grads: list[ParamGrads] = []
-        outcome = run.run(lambda each, _: grads.extend(each), in_instalments=False)
+        outcome = run.run(lambda each, _: grads.extend(each), streaming=False)
         return ExampleGrads(grads, run.structure, outcome)
 
 
@@ -65,7 +65,7 @@ class ExampleGrads(OpaqueResult):
     @property
     @transform
     def losses(self) -> Tensor:
-        """Each example's."""
+        """Each example's loss (B,)."""
         return self._extras[0]
 
     @property
@@ -185,7 +185,7 @@ class ExampleGrads(OpaqueResult):
         return trees.unflatten(self._structure, leaves)
 
     def _total(self, parts: Any, *shape: int) -> Tensor:
-        """Over the parameters, of a result with a row for each example."""
+        """Sums `parts`, which has a result of shape (B, *shape) for each parameter."""
         losses = self._outcome.losses
         total = losses.new_zeros(losses.shape[0], *shape, dtype=self._wide)
         return functools.reduce(lambda x, part: x + part.to(x.device), parts, total)
@@ -205,17 +205,16 @@ class ExampleGrads(OpaqueResult):
         """`compute(self, *others)`, differentiable by what they depend on, and by `tensors`."""
 
         def again() -> Any:
-            return uncast(compute, *(each._with_history() for each in (self, *others)))
+            return _no_autocast(compute, *(each._with_history() for each in (self, *others)))
 
         inputs = [x for each in (self, *others) for x in each._outcome.inputs]
         if not inputs or not C.derivatives_of(inputs)[0]:
-            return uncast(compute, self, *others)
-        if not may_postpone() or any(
-            each._outcome.losses.requires_grad for each in (self, *others)
-        ):
+            return _no_autocast(compute, self, *others)
+        has_history = any(each._outcome.losses.requires_grad for each in (self, *others))
+        if has_history or not may_postpone():
             return again()
         with torch.no_grad():
-            results = uncast(compute, self, *others)
+            results = _no_autocast(compute, self, *others)
         return with_history("example_grads", results, again, [*inputs, *tensors])
 
     def _with_history(self) -> "ExampleGrads":
@@ -224,11 +223,12 @@ class ExampleGrads(OpaqueResult):
         grads: list[ParamGrads] = []
         outcome = self._outcome.again(lambda each, _: grads.extend(each))
         with torch.no_grad():
-            norms = [C.run_in_frame(None, uncast, (norms_of, x)) for x in (self._grads, grads)]
-        check_norms("example_grads", *norms)
+            first = C.run_in_frame(None, _no_autocast, (norms_of, self._grads))
+            second = C.run_in_frame(None, _no_autocast, (norms_of, grads))
+        check_norms("example_grads", first, second)
         return ExampleGrads(grads, self._structure, outcome)
 
 
-def uncast(function: Callable[..., Any], *args: Any) -> Any:
+def _no_autocast(function: Callable[..., Any], *args: Any) -> Any:
     with _torch.DisableAutocast():
         return function(*args)

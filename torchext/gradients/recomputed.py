@@ -5,6 +5,7 @@ graph of its forward pass, which is then dropped.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,21 +15,17 @@ from torchext import _torch
 from torchext.amp.region import bind
 from torchext.core import rerun, trees
 from torchext.core.native import C
-from torchext.gradients.factors.norms import is_watched, total_norms
+from torchext.gradients.factors.norms import is_transformed, total_norms
 from torchext.transforms.batching.loops import loop_fallback
 
 
 def may_postpone() -> bool:
-    """Whether only plain reverse mode could differentiate what is computed here, and later."""
-    return not (is_watched() or _torch.is_in_dual_level() or C.saved_tensor_hook_count())
-
-
-def _quietly() -> loop_fallback:
-    return loop_fallback("allow")
+    """Whether only a later, ordinary backward pass could differentiate what is computed here."""
+    return not (is_transformed() or _torch.is_in_dual_level() or C.saved_tensor_hook_count())
 
 
 class Replay:
-    """What a run depends on, beyond its function: taken before it, to repeat it afterwards."""
+    """Captures the state that a run starts in, so that it can be repeated for a backward pass."""
 
     def __init__(self, name: str, arguments: Any, draws: bool) -> None:
         self._name = name
@@ -36,42 +33,41 @@ class Replay:
         self._arguments = trees.tensors_in(arguments)
         self._versions = _versions(self._arguments)
         generators = rerun.generators(self._arguments) if draws else None
-        self._states = torch.enable_grad, generators, rerun.parameters(), _quietly
+        # The first run has already reported any loop.
+        no_warnings = partial(loop_fallback, "allow")
+        self._states = torch.enable_grad, generators, rerun.parameters(), no_warnings
         # The tensors that take gradients.
         self.inputs = C.graph_inputs(self._arguments, self._since)
 
-    def cut(self, results: Any) -> Any:
-        """`results` without their history, whose inputs are noted."""
+    def detached(self, results: Any) -> Any:
+        """Detaches `results`, after adding the inputs of their graph to `self.inputs`."""
         roots = [x for x in trees.tensors_in(results) if x.requires_grad]
         if not roots:
             return results
         self.inputs = C.graph_inputs(self.inputs + roots, self._since)
         return trees.map_tensors(Tensor.detach, results)
 
-    def later(self, run: Callable[[], Any]) -> Callable[[], Any]:
-        """`run`, in the state that this one began in. Call it in the same autocast region."""
+    def bind(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """Binds `run` to the captured state, and to the current autocast region."""
         watched = self._arguments + self.inputs
         versions = self._versions + _versions(self.inputs)
         bound = rerun.bind(bind(run), *self._states)
 
-        def again() -> Any:
+        def again(*args: Any) -> Any:
             if _versions(watched) != versions:
-                raise self.error("an argument, or a tensor that it uses, has been written to")
-            return bound()
+                reason = "an argument, or a tensor that it uses, has been written to"
+                raise _cannot_repeat(self._name, reason)
+            return bound(*args)
 
-        return lambda: C.run_in_frame(None, again, ())
+        return lambda *args: C.run_in_frame(None, again, args)
 
-    def check(self, first: Tensor, second: Tensor) -> None:
-        """Raises unless both runs gave the same losses."""
+    def check_losses(self, first: Tensor, second: Tensor) -> None:
         if not _agree(first, second, torch.promote_types(first.dtype, torch.float32)):
-            raise self.error("it now returns other losses")
-
-    def error(self, reason: str) -> RuntimeError:
-        return _cannot_repeat(self._name, reason)
+            raise _cannot_repeat(self._name, "it now returns other losses")
 
 
 def check_norms(name: str, first: list[Tensor], second: list[Tensor]) -> None:
-    """A change that only a backward pass reads, such as a hook's scale, leaves the losses alone."""
+    """Raises if two runs' gradient norms differ. A changed hook does not show in the losses."""
 
     def check() -> None:
         # The two runs reach them by different routes, in whatever precision `func` chose.
@@ -101,8 +97,6 @@ def _cannot_repeat(name: str, reason: str) -> RuntimeError:
 
 def with_history(name: str, results: Any, again: Callable[[], Any], inputs: list[Tensor]) -> Any:
     """`results`, differentiable by `inputs`. `again` returns the same, with their real history."""
-    leaves, structure = trees.flatten(results)
-    places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor)]
     versions = _versions(inputs)
 
     def checked() -> Any:
@@ -111,12 +105,10 @@ def with_history(name: str, results: Any, again: Callable[[], Any], inputs: list
             raise _cannot_repeat(name, "one of its inputs has been written to")
         return again()
 
-    # Each edge once, as a cut needs.
+    # `cut_at_inputs` needs each edge only once.
     ends = C.graph_inputs(inputs, _torch.next_sequence_nr())
-    tied = _Recomputed.apply(name, [leaves[i] for i in places], checked, *ends)
-    for i, tensor in zip(places, tied):
-        leaves[i] = tensor
-    return trees.unflatten(structure, leaves)
+    outputs = iter(_Recomputed.apply(name, trees.tensors_in(results), checked, *ends))
+    return trees.map_tensors(lambda _: next(outputs), results)
 
 
 class _Recomputed(torch.autograd.Function):

@@ -19,7 +19,7 @@ from torchext.rules.support import Call, aten, composite_kernel, fold, unfold
 
 
 def _deferred(term: Term, shape: Sequence[int]) -> Any:
-    """NotImplemented if the factors are unusual, or would take more room than their product."""
+    """A `Deferred`, or NotImplemented if the factors are unusual or larger than their product."""
     left, right = term.left, term.right
     usual = (
         type(left) is type(right) is Tensor
@@ -35,20 +35,16 @@ def _deferred(term: Term, shape: Sequence[int]) -> Any:
     return NotImplemented
 
 
-def _product(left: Tensor, right: Tensor, shape: Sequence[int]) -> Any:
-    return _deferred(Product(left, right), shape)
-
-
 @deferring_rule("mm")
 def mm(call: Call, a: Tensor, b: Tensor) -> Any:
-    # The gradient of a loss that is linear in the layer's output is the same for all examples.
     if call.rank(0) != 2 or call.rank(1) != 2:
         return NotImplemented
+    # A factor may be shared: a loss that is linear in the output gives all the same gradient.
     shared = [call.args[i] for i in (0, 1) if not call.is_batched(i)]
     if shared and a.shape[-1] > min(a.shape[-2], b.shape[-1]):
         return NotImplemented  # The shared factor is a weight, and this an activation's gradient.
     a, b = call.batched(0), call.batched(1)
-    return _product(a.mT, b, (call.size, a.shape[1], b.shape[2]))
+    return _deferred(Product(a.mT, b), (call.size, a.shape[1], b.shape[2]))
 
 
 @deferring_rule("bmm")
@@ -56,7 +52,7 @@ def single_bmm(call: Call, a: Tensor, b: Tensor) -> Any:
     """`einsum` makes every product a batch of them, if only of one."""
     if not (a.dim() == b.dim() == 4 and call.dims == (0, 0) and a.shape[1] == b.shape[1] == 1):
         return NotImplemented
-    return _product(a[:, 0].mT, b[:, 0], (call.size, 1, a.shape[2], b.shape[3]))
+    return _deferred(Product(a[:, 0].mT, b[:, 0]), (call.size, 1, a.shape[2], b.shape[3]))
 
 
 @deferring_rule("mul.Tensor")
@@ -66,7 +62,7 @@ def outer_product(call: Call, a: Any, b: Any) -> Any:
     a, b = torch.broadcast_tensors(*(x.unsqueeze(1) if x.dim() == 2 else x for x in (a, b)))
     for column, row in ((a, b), (b, a)):
         if column.stride(2) == 0 and row.stride(1) == 0 and a.numel():
-            return _product(column[:, None, :, 0], row[:, :1], a.shape)
+            return _deferred(Product(column[:, None, :, 0], row[:, :1]), a.shape)
     return NotImplemented
 
 
@@ -91,7 +87,7 @@ _sparse_gradient = composite_kernel(
 
 @decomposition("embedding_sparse_backward")
 def sparse_embedding(*arguments: Any) -> Tensor:
-    """Factors are as lean as a sparse tensor, and unlike it they can be batched."""
+    """Factors are as small as a sparse tensor, and unlike it they can be batched."""
     by_frequency = arguments[4]  # torch refuses it.
     if deferral.wants_dense() and not by_frequency:
         return aten.embedding_dense_backward(*arguments)

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from torchext.gradients import uses
 from torchext.gradients.factors import deferral
 from torchext.gradients.factors.blocks import Block, Built
 from torchext.gradients.factors.deferred import Deferred
-from torchext.gradients.factors.param_grads import ParamGrads, Piece, gathered, validated
+from torchext.gradients.factors.param_grads import ParamGrads, Piece, consolidated, validated
 from torchext.gradients.factors.snapshots import copying_on_write
 from torchext.gradients.recomputed import Replay, may_postpone
 from torchext.transforms.batching import loops, ragged, regroup
@@ -28,7 +27,7 @@ from torchext.transforms.results import unaliased
 from torchext.transforms.reverse import Gradient
 from torchext.transforms.vmap import RANDOMNESS, Mapped, Randomness
 
-# With so few elements in all, building every gradient costs less than any care not to.
+# With so few elements in all, building every gradient costs less than keeping factors.
 _SMALL = 1 << 20
 
 # Gets the gradients of some examples, and which those are; None for the whole batch.
@@ -61,17 +60,16 @@ class OverExamples(Transformed):
         self._chunk_size = chunk_size
 
 
-@dataclass
-class Outcome:
+class Outcome(NamedTuple):
     losses: Tensor
     aux: Any
-    # If the results were left without their history: what takes gradients, and a way to get it.
+    # If the results were detached: their graph's inputs, and a rerun that records that graph.
     inputs: list[Tensor]
     again: Callable[[Consumer], "Outcome"] | None = None
 
 
 class ExampleRun:
-    """One call of such a function."""
+    """One call of an `OverExamples`."""
 
     def __init__(self, owner: OverExamples, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._owner = owner
@@ -82,63 +80,56 @@ class ExampleRun:
         self.params, self.structure = trees.flatten(built(batch.leaves[0]))
         self.size = batch.size
         elements = sum(x.numel() for x in self.params if isinstance(x, Tensor))
-        self._is_lean = may_postpone() and C.takes(
-            C.Shortcut.deferral, elements * batch.size > _SMALL
-        )
+        is_large = elements * batch.size > _SMALL
+        self._defers = may_postpone() and C.takes(C.Shortcut.deferral, is_large)
 
     def paths(self) -> list[str]:
         return trees.paths(self.structure, argument_name(self._owner._func, 0))
 
-    def run(self, consume: Consumer, in_instalments: bool) -> Outcome:
-        """With `in_instalments`, `consume` gets each chunk, and anything bulky, as it is done."""
-        owner, batch = self._owner, self._batch
-        if not (self._is_lean and torch.is_grad_enabled()):
-            return self._run(self.params, consume, in_instalments, None)
+    def run(self, consume: Consumer, streaming: bool) -> Outcome:
+        """With `streaming`, `consume` gets the gradients a chunk at a time, and not all at once."""
+        name, batch = self._owner._name, self._batch
+        if not (self._defers and torch.is_grad_enabled()):
+            return self._run(self.params, consume, streaming, None)
         arguments = self.params, batch.leaves[1:], batch.kwargs
-        replay = Replay(owner._name, arguments, draws=owner._randomness != "error")
+        replay = Replay(name, arguments, draws=self._owner._randomness != "error")
         detached = [x.detach() if getattr(x, "requires_grad", False) else x for x in self.params]
-        outcome = self._run(detached, consume, in_instalments, replay)
-        if replay.inputs:
-            losses = outcome.losses.clone()
-            coarse = torch.is_autocast_enabled(losses.device.type) or any(
-                x.itemsize < 4 for x in self.params
-            )
-            waiting: list[Consumer] = []
-            repeat = replay.later(
-                lambda: self._run(self.params, waiting.pop(), in_instalments, None)
-            )
-            probe = replay.later(
-                lambda: self._run(detached, lambda *_: None, True, Replay(owner._name, (), False))
-            )
+        outcome = self._run(detached, consume, streaming, replay)
+        if not replay.inputs:
+            return outcome
+        losses, rerun = outcome.losses.clone(), replay.bind(self._run)
+        is_cast = torch.is_autocast_enabled(losses.device.type)
+        is_low_precision = is_cast or any(x.itemsize < 4 for x in self.params)
+        probe = replay.bind(
+            lambda: self._run(detached, lambda *_: None, True, Replay(name, (), False))
+        )
 
-            def again(consume: Consumer) -> Outcome:
-                waiting.append(consume)
-                second: Outcome = repeat()
-                # With a history other kernels may run, and low precision would hide a change.
-                repeated = probe() if coarse else second
-                C.run_in_frame(None, replay.check, (losses, repeated.losses.detach()))
-                return second
+        def again(consume: Consumer) -> Outcome:
+            second: Outcome = rerun(self.params, consume, streaming, None)
+            # With a history other kernels may run, and low precision would hide a change.
+            repeated = probe() if is_low_precision else second
+            C.run_in_frame(None, replay.check_losses, (losses, repeated.losses.detach()))
+            return second
 
-            outcome.inputs, outcome.again = replay.inputs, again
-        return outcome
+        return Outcome(outcome.losses, outcome.aux, replay.inputs, again)
 
     def _run(
-        self, params: list[Any], consume: Consumer, in_instalments: bool, replay: Replay | None
+        self, params: list[Any], consume: Consumer, streaming: bool, replay: Replay | None
     ) -> Outcome:
         batch = self._batch
         batch.leaves[0] = trees.unflatten(self.structure, params)
         self._gradient.create_graph = False if replay else None
-        parts = _Parts(self, consume, in_instalments, replay)
+        parts = _Parts(self, consume, streaming, replay)
         mapped = [x for x, dim in zip(batch.leaves, batch.dims) if dim is not None]
         if batch.is_ragged:
             chunks = ragged.run_into(parts, batch)
         else:
-            chunks = regroup.run_into(parts, batch, self._owner._chunk_size, self._is_lean)
+            chunks = regroup.run_into(parts, batch, self._owner._chunk_size, self._defers)
         with copying_on_write(mapped):
             for _ in chunks:
-                if in_instalments:
-                    parts.hand_over()
-            parts.hand_over()
+                if streaming:
+                    parts.flush()
+            parts.flush()
         if self.params and not parts.any_used:
             call_site.warn_at(
                 f"{self._owner._name}: the loss does not depend on any tensor in "
@@ -151,7 +142,7 @@ class ExampleRun:
 
 
 class _OneExample(Gradient):
-    """Returns the gradients, None for an unused tensor; why each would be built; and the rest."""
+    """Returns the gradients (None if unused), `explain`'s reason for each, and `(loss, aux)`."""
 
     create_graph: bool | None = None
 
@@ -169,12 +160,12 @@ class _Parts(Results):
     """Takes the gradients out of each part's outputs. The rest are joined as `vmap`'s are."""
 
     def __init__(
-        self, run: ExampleRun, consume: Consumer, in_instalments: bool, replay: Replay | None
+        self, run: ExampleRun, consume: Consumer, streaming: bool, replay: Replay | None
     ) -> None:
         super().__init__()
         self._run = run
         self._consume = consume
-        self._in_instalments = in_instalments
+        self._streaming = streaming
         self._replay = replay
         self._waiting: list[tuple[Examples, list[Block | None]]] = []
         self._built = 0
@@ -188,7 +179,7 @@ class _Parts(Results):
     def add(self, examples: Examples, outputs: Outputs, reason: str | None = None) -> None:
         grads, reasons, extras = trees.unflatten(outputs.structure, outputs.leaves)
         outputs.leaves.clear()
-        leaves, structure = trees.flatten(self._replay.cut(extras) if self._replay else extras)
+        leaves, structure = trees.flatten(self._replay.detached(extras) if self._replay else extras)
         super().add(examples, Outputs(leaves, [0] * len(leaves), structure))
         blocks = [None if grad is None else _block_of(grad) for grad in grads]
         self.any_used |= any(blocks)
@@ -198,12 +189,12 @@ class _Parts(Results):
                 event = loops.Event("built", reason or why, call_site.find(), "")
                 event.parameter, event.bytes = path, block.values.nbytes
                 loops.report(event, 0)
-        if examples and self._in_instalments:
+        if examples and self._streaming:
             self._built += len(examples) * sum(x.size for x in blocks if isinstance(x, Built))
             if self._built > 4 * _SMALL:
-                self.hand_over()
+                self.flush()
 
-    def hand_over(self) -> None:
+    def flush(self) -> None:
         if not self._waiting:
             return
         parts, self._waiting, self._built = self._waiting, [], 0
@@ -223,9 +214,9 @@ class _Parts(Results):
                 ]
                 for _, blocks in parts:
                     blocks[i] = None  # Joining copies it.
-                grads.append(
-                    ParamGrads(param.shape, param.dtype, param.device, count, gathered(pieces))
-                )
+                pieces = consolidated(pieces)
+                grads.append(ParamGrads(param.shape, param.dtype, param.device, count, pieces))
+            # Rebound, so that `consume` holds the only reference and can free each in turn.
             grads = validated(grads)
             self._consume(grads, examples)
 

@@ -20,7 +20,7 @@ _PRODUCTS = frozenset(["addmm", "convolution", "embedding", "grouped_mm", "linea
 
 
 def reasons_to_build(recording: Recording, create_graph: bool | None) -> list[str]:
-    """For each input, the reason that would hold if its gradient were built."""
+    """For each input, the reason to report if its gradient turns out to be built."""
     output, frame = recording.output, C.current_frame()
     if is_traced() or (frame and frame.parent):
         return ["a tracer or an enclosing transform is watching"] * len(recording.inputs)

@@ -5,8 +5,8 @@ A shared weight's gradient for one example is a sum over the few rows that the e
 outer product of the layer's input and its output gradient. During a backward pass under `vmap`, the
 operator that would compute it gives a `Deferred` tensor instead, which holds those factors.
 
-From the bottom: a `Term` is one use of a weight. A `Block` is a weight's gradients for some of the
-examples: `Factored`, a sum of terms, or else `Built`. `ParamGrads` is its blocks for a whole batch.
+A `Term` is one use of a weight. A `Block` is a weight's gradients for some of the examples:
+`Factored`, a sum of terms, or `Built`, a dense tensor. `ParamGrads` has a whole batch's blocks.
 
 Deferring changes no value. A factor is copied before anything writes to it, and a product that a
 loop would round to a lower precision is built, a few examples at a time, and rounded too. So is one

@@ -1,7 +1,7 @@
 """A weight's gradients for some examples, and their statistics. See Note [Factors]."""
 
+import functools
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -16,29 +16,15 @@ _BAND = 8
 
 
 class Block:
-    """A flattened gradient for each example. Results are in `wide`, and over the same elements.
+    """A flattened gradient of `size` elements for each of `count` examples.
 
     The methods here build a few examples at a time, and serve where factors have no better way.
     """
 
-    @property
-    def count(self) -> int:
-        """Of examples."""
-        raise NotImplementedError
-
-    @property
-    def size(self) -> int:
-        """Of one gradient."""
-        raise NotImplementedError
-
-    @property
-    def device(self) -> torch.device:
-        raise NotImplementedError
-
-    @property
-    def wide(self) -> torch.dtype:
-        """The gradient's dtype, or float32 if that is wider."""
-        raise NotImplementedError
+    def __init__(self, count: int, size: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.count, self.size, self.dtype, self.device = count, size, dtype, device
+        # The dtype of the statistics.
+        self.wide = torch.promote_types(dtype, torch.float32)
 
     @property
     def kind(self) -> Hashable:
@@ -53,7 +39,7 @@ class Block:
         raise NotImplementedError
 
     def rows(self) -> Tensor:
-        """B,size, in the gradient's own dtype."""
+        """The built gradients (B,size), in their own dtype."""
         raise NotImplementedError
 
     @property
@@ -71,23 +57,23 @@ class Block:
         step = unit * max(1, _BAND * scratch(self.device) // (unit * max(count, 1)))
         return [(start, min(start + step, self.size)) for start in range(0, self.size, step)]
 
-    def in_turn(self) -> Iterator[tuple[slice, Tensor]]:
-        """A few examples at a time: which they are, and their rows."""
+    def in_chunks(self) -> Iterator[tuple[slice, Tensor]]:
+        """Yields a slice of the examples at a time, with their rows."""
         for some in self.slices(self.size):
             yield some, self.of(some).rows().to(self.wide)
 
     def slices(self, each: int) -> list[slice]:
-        """Of as many examples as the scratch space holds, if each takes so many elements."""
+        """Cuts the examples into slices that fit the scratch space, at `each` elements apiece."""
         step = max(1, scratch(self.device) // max(each, 1))
         return [slice(start, start + step) for start in range(0, self.count, step)]
 
     def norms(self, rescaled: bool) -> Tensor:
         """Unless `rescaled`, a norm is wrong if its square overflows or underflows."""
         measure = rescaled_norms if rescaled else plain_norms
-        return concatenated([measure(rows) for _, rows in self.in_turn()])
+        return concatenated([measure(rows) for _, rows in self.in_chunks()])
 
     def rescaled_norms_of(self, examples: list[int]) -> Tensor:
-        """Of the very rows that `in_turn` gives: other neighbours could change their rounding."""
+        """Builds the same slices as `in_chunks`, since another batch could round differently."""
         parts = []
         for some in self.slices(self.size):
             if own := [i - some.start for i in examples if some.start <= i < some.stop]:
@@ -97,7 +83,7 @@ class Block:
     def weighted_sum(self, weights: Tensor, kept: Tensor | None) -> Tensor:
         """The examples that are not `kept` have a weight of 0, and may hold an inf or a NaN."""
         total = None
-        for some, rows in self.in_turn():
+        for some, rows in self.in_chunks():
             rows = rows if kept is None else torch.where(kept[some, None], rows, 0)
             if product_eps(rows) > torch.finfo(rows.dtype).eps:
                 # A product would round the rows, which would no longer have the norms measured.
@@ -111,15 +97,14 @@ class Block:
         return total
 
     def square_sum(self) -> Tensor:
-        total = None
-        for _, rows in self.in_turn():
-            squares = rows[0].square() if rows.shape[0] == 1 else rows.square().sum(0)
-            total = squares if total is None else total.add_(squares)
-        assert total is not None
-        return total
+        parts = (
+            rows[0].square() if rows.shape[0] == 1 else rows.square().sum(0)
+            for _, rows in self.in_chunks()
+        )
+        return functools.reduce(Tensor.add_, parts)
 
     def dot(self, vector: Tensor) -> Tensor:
-        return concatenated([rows @ vector for _, rows in self.in_turn()])
+        return concatenated([rows @ vector for _, rows in self.in_chunks()])
 
     def gram(self, other: "Block") -> Tensor:
         dtype = torch.promote_types(self.wide, other.wide)
@@ -139,31 +124,16 @@ class Block:
         return total
 
 
-@dataclass(frozen=True, eq=False)
 class Built(Block):
     """Ordinary gradients, which may be traced or differentiated, and so are taken all at once."""
 
-    values: Tensor
+    def __init__(self, values: Tensor) -> None:
+        super().__init__(values.shape[0], values.shape[1], values.dtype, values.device)
+        self.values = values
 
     @classmethod
     def of_gradients(cls, grads: Tensor) -> Self:
         return cls(as_real(grads.to_dense())[..., None].flatten(1))
-
-    @property
-    def count(self) -> int:
-        return self.values.shape[0]
-
-    @property
-    def size(self) -> int:
-        return self.values.shape[1]
-
-    @property
-    def device(self) -> torch.device:
-        return self.values.device
-
-    @property
-    def wide(self) -> torch.dtype:
-        return torch.promote_types(self.values.dtype, torch.float32)
 
     @property
     def kind(self) -> Hashable:
@@ -176,8 +146,8 @@ class Built(Block):
     def of(self, examples: slice | Tensor) -> Self:
         return type(self)(self.values[examples])
 
-    def pinned(self) -> Self:
-        """For a graph, in which every statistic must read the same numbers.
+    def materialized(self) -> Self:
+        """A copy that a compiled graph stores, so that the norm and the sum read the same numbers.
 
         Inductor may compute a tensor anew for each use, and leave out other roundings each time.
         It has to store one that `as_strided` reads.
@@ -195,12 +165,12 @@ class Built(Block):
         # A symbolic batch size must not decide how many steps there are.
         return super().spans(count if isinstance(count, int) else 1)
 
-    def in_turn(self) -> Iterator[tuple[slice, Tensor]]:
+    def in_chunks(self) -> Iterator[tuple[slice, Tensor]]:
         yield slice(None), self.values.to(self.wide)
 
 
 def as_real(value: Tensor) -> Tensor:
-    """A complex number counts as two real ones."""
+    """Views each complex number as two real ones."""
     return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
 
 

@@ -11,22 +11,22 @@ from torchext.transforms.autograd import recording
 
 Gradients = Sequence[Tensor | None]
 
-_for_statistics = C.Carried("torchext.dense")
+_dense = C.Carried("torchext.dense")
 
 
 def wants_dense() -> bool:
     """Whether the backward pass that is running may give a dense gradient for a sparse one."""
-    return _for_statistics.get() is not None
+    return _dense.get() is not None
 
 
 @contextlib.contextmanager
 def without_sparsity() -> Iterator[None]:
-    outer = _for_statistics.get()
-    _for_statistics.set(True)
+    outer = _dense.get()
+    _dense.set(True)
     try:
         yield
     finally:
-        _for_statistics.set(outer)
+        _dense.set(outer)
 
 
 def _run_backward(backward: Callable[[], Gradients], keep_deferred: bool) -> Gradients:
@@ -35,11 +35,11 @@ def _run_backward(backward: Callable[[], Gradients], keep_deferred: bool) -> Gra
         return C.run_deferring(C.Deferral.all, backward)
     # Even a caller who wants tensors gains: a reused weight's gradient is one product.
     grads = C.run_deferring(C.Deferral.where_large, backward)
-    return [None if grad is None else _built(grad) for grad in grads] if Deferred.alive else grads
+    return list(map(_built, grads)) if Deferred.alive else grads
 
 
-def _built(grad: Tensor) -> Tensor:
-    if (level := C.level_of(grad)) is None:
+def _built(grad: Tensor | None) -> Tensor | None:
+    if grad is None or (level := C.level_of(grad)) is None:
         return grad
     value, batched = level.peel(grad)
     if not isinstance(value, Deferred):

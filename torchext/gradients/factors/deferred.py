@@ -39,8 +39,8 @@ class _Memory:
     content: Factored | Tensor
     # The memory is to hold the transpose of each `Factored` matrix.
     transposed: bool = False
-    # It is still as `new_zeros` made it.
-    blank: bool = False
+    # Nothing has written to it since `new_zeros`.
+    is_zeros: bool = False
 
 
 class Deferred(Tensor):
@@ -105,18 +105,16 @@ class Deferred(Tensor):
         return runs == [(columns, 1), (rows, columns)]
 
     def _like(self, value: Factored | None, memory_format: Any = None) -> "Deferred | None":
-        """In new memory, laid out as the result of a pointwise operator on this tensor is."""
-        if value is None or memory_format not in (
-            None,
-            torch.preserve_format,
-            torch.contiguous_format,
-        ):
+        """A tensor for `value`, with the strides that a pointwise operator on this would give."""
+        formats = None, torch.preserve_format, torch.contiguous_format
+        if value is None or memory_format not in formats:
             return None
         if self.is_contiguous() or memory_format == torch.contiguous_format:
             return Deferred.of(value, self.shape)
         return Deferred(_Memory(value, transposed=True), self.shape, self.stride())
 
     def _follow(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Deferred | None":
+        """The result of `op` as factors, or None if this tensor must be built."""
         if op in _VIEWS:
             geometry = torch.empty_strided(self.shape, self.stride(), device="meta")
             view = op(geometry, *args[1:], **kwargs)
@@ -150,23 +148,21 @@ class Deferred(Tensor):
         if any(option and option != usual.get(name) for name, option in options.items()):
             return None
         # A loop widens what all its later steps have added up, which may outgrow the product.
-        if tuple(shape[1:]) != self.shape[1:] or not shape[0] or like.held > like.size:
+        if tuple(shape[1:]) != self.shape[1:] or not shape[0] or like.factor_size > like.size:
             return None
         zeros = like.map(lambda factor: factor.new_zeros(()).expand(shape[0], *factor.shape[1:]))
-        return Deferred(_Memory(zeros, blank=True), shape)
+        return Deferred(_Memory(zeros, is_zeros=True), shape)
 
     def _fill(self, index: Tensor, source: Tensor) -> "Deferred | None":
         memory = self._memory
         value = source.factored() if isinstance(source, Deferred) else None
         fits = source.shape[1:] == self.shape[1:] and source.dtype == self.dtype
-        if value is None or not (fits and memory.blank and self.is_contiguous()):
+        if value is None or not (fits and memory.is_zeros and self.is_contiguous()):
             return None
+        size, memory.is_zeros = len(self), False
         memory.content = value.map(
-            lambda factor: factor.new_zeros(len(self), *factor.shape[1:]).index_copy_(
-                0, index, factor
-            )
+            lambda x: x.new_zeros(size, *x.shape[1:]).index_copy_(0, index, x)
         )
-        memory.blank = False
         return self
 
     @classmethod

@@ -7,28 +7,16 @@ less.
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from torchext.gradients.factors.blocks import Block, concatenated
-from torchext.gradients.factors.norms import are_safe, plain_norms
+from torchext.gradients.factors.norms import are_in_range, inner_products, plain_norms
 from torchext.gradients.factors.sketch import Sketch
 from torchext.gradients.factors.snapshots import snapshot
-from torchext.gradients.factors.terms import (
-    Convolution,
-    Lookup,
-    Product,
-    Routed,
-    Term,
-    have_overlaps,
-    joined,
-    merged,
-    overlaps,
-    scratch,
-)
+from torchext.gradients.factors.terms import Convolution, Lookup, Product, Routed, Term, scratch
 
 # A squared norm is trusted if it is this many rounding errors away from zero. In float32, the terms
 # that it sums may then cancel to a sixteenth. The bound on a clipped example depends on this.
@@ -37,39 +25,21 @@ _MARGIN = 2.0**19
 _SCATTER_COST, _FOURIER_COST = 50, 300
 
 
-@dataclass(frozen=True, eq=False)
 class Factored(Block):
-    """Each term is rounded to its own dtype, and the terms are added in order, in `dtype`."""
+    """A sum of terms. Each is rounded to its own dtype, and they are added in order, in `dtype`."""
 
-    terms: tuple[Term, ...]
-    dtype: torch.dtype
-    # Each example's norm, if the factors have been found sound. Until then they only build.
-    sound_norms: Tensor | None = None
+    def __init__(
+        self, terms: tuple[Term, ...], dtype: torch.dtype, checked_norms: Tensor | None = None
+    ) -> None:
+        self.terms, self.shape = terms, terms[0].shape
+        # Each example's norm, once `check` has passed. Until then, every statistic builds.
+        self.checked_norms = checked_norms
+        super().__init__(len(terms[0].left), math.prod(self.shape), dtype, terms[0].left.device)
 
     @classmethod
     def product(cls, term: Term) -> Self:
-        """Of the factors as they are now, whoever writes to them later."""
+        """Takes a snapshot of the factors, which may be written to later."""
         return cls((term.map(snapshot),), term.right.dtype)
-
-    @property
-    def count(self) -> int:
-        return self.terms[0].left.shape[0]
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.terms[0].shape
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def device(self) -> torch.device:
-        return self.terms[0].left.device
-
-    @property
-    def wide(self) -> torch.dtype:
-        return torch.promote_types(self.dtype, torch.float32)
 
     @property
     def is_rounded(self) -> bool:
@@ -77,15 +47,15 @@ class Factored(Block):
         return any(term.right.dtype != self.wide for term in self.terms)
 
     @property
-    def held(self) -> int:
+    def factor_size(self) -> int:
         """How many elements the factors of one example have."""
         return sum(math.prod(x.shape[1:]) for term in self.terms for x in term.tensors)
 
     # ---- As a value in a backward pass
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        """With other examples, which `change` picks from each factor."""
-        norms = None if self.sound_norms is None else change(self.sound_norms)
+        """Applies `change`, which selects or moves examples, to each factor."""
+        norms = None if self.checked_norms is None else change(self.checked_norms)
         return type(self)(tuple(term.map(change) for term in self.terms), self.dtype, norms)
 
     def transposed(self) -> "Factored | None":
@@ -93,7 +63,7 @@ class Factored(Block):
         return Factored(terms, self.dtype) if len(terms) == len(self.terms) else None
 
     def plus(self, other: "Factored") -> "Factored | None":
-        """None if the sum is not a list of terms."""
+        """The sum, or None if no list of terms would round as it does."""
         if (self.shape, self.dtype) != (other.shape, other.dtype):
             return None
         if len(other.terms) == 1 or self.dtype == self.wide:
@@ -102,18 +72,18 @@ class Factored(Block):
         return other.plus(self) if len(self.terms) == 1 else None
 
     def to(self, dtype: torch.dtype) -> "Factored | None":
-        """None if a list of terms would leave out a rounding."""
+        """The cast, or None if a list of terms would leave out a rounding."""
         if dtype == self.dtype:
             return self
         widens = dtype in (torch.float32, torch.float64) and dtype.itemsize > self.dtype.itemsize
         return Factored(self.terms, dtype) if widens and len(self.terms) == 1 else None
 
     def build(self) -> Tensor:
-        """B,rows,columns, contiguous and in new memory."""
+        """The gradients (B,rows,columns), contiguous and in new memory."""
         if self.is_rounded:
             products = (term.build().to(self.dtype) for term in self.terms)
             return functools.reduce(Tensor.add_, products).contiguous()
-        return _sum(merged(self.terms))
+        return _sum(self._merged)
 
     # ---- As a block
 
@@ -124,7 +94,7 @@ class Factored(Block):
     @classmethod
     def joined(cls, blocks: Sequence[Self]) -> Self:
         columns = zip(*(block.terms for block in blocks))
-        return cls(tuple(joined(column, 0) for column in columns), blocks[0].dtype)
+        return cls(tuple(_cat(column, 0) for column in columns), blocks[0].dtype)
 
     def of(self, examples: slice | Tensor) -> Self:
         if isinstance(examples, slice) and examples.indices(self.count) == (0, self.count, 1):
@@ -145,42 +115,40 @@ class Factored(Block):
         return Factored(terms, self.dtype).rows()[:, start - first : stop - first]
 
     def norms(self, rescaled: bool) -> Tensor:
-        return super().norms(rescaled) if self.sound_norms is None else self.sound_norms
+        return super().norms(rescaled) if self.checked_norms is None else self.checked_norms
 
     def weighted_sum(self, weights: Tensor, kept: Tensor | None) -> Tensor:
-        if self.sound_norms is None:
+        if self.checked_norms is None:
             return super().weighted_sum(weights, kept)
-        # One factor of a blank example is not zero, and could overflow when it is weighted.
-        weights = weights * self.sound_norms.sign()
+        # A gradient of zero may have one large factor, which could overflow when it is weighted.
+        weights = weights * self.checked_norms.sign()
         terms = [term.pooled(weights) for term in self._merged]
         if any(term.eps > torch.finfo(self.dtype).eps for term in terms):
             # Factors that a product has rounded would no longer have the norms measured.
-            terms = [
-                term.map(lambda x: x.double() if x.is_floating_point() else x) for term in terms
-            ]
+            terms = [term.map_floats(Tensor.double) for term in terms]
         # An example with a single row is rounded once, however long the sum that it joins.
         total = _sum(terms) if self._length == 1 else _accurate_sum(terms)
         return total.flatten().to(self.dtype)
 
     def square_sum(self) -> Tensor:
-        term, *others = merged(self.terms)
-        if self.sound_norms is None or others:
+        term, *others = self._merged
+        if self.checked_norms is None or others:
             return super().square_sum()
         # Where no two outer products meet in an element, its square is a product of squares.
         if isinstance(term, Lookup):
             term = term.coalesced()
         elif term.length == 1:
-            term = term.thin()
+            term = term.unfolded()
         else:
             return super().square_sum()
-        squares = term.map(lambda x: (x.square() if x.is_floating_point() else x).transpose(0, 1))
-        return squares.map(lambda x: x.flatten(0, 1)[None]).build().flatten()
+        squares = term.map_floats(Tensor.square).map(lambda x: x.transpose(0, 1))
+        return squares.as_one_example().build().flatten()
 
     def dot(self, vector: Tensor) -> Tensor:
-        if self.sound_norms is None:
+        if self.checked_norms is None:
             return super().dot(vector)
         matrix = vector.view(self.shape)
-        return functools.reduce(torch.add, (term.dot(matrix) for term in merged(self.terms)))
+        return functools.reduce(torch.add, (term.dot(matrix) for term in self._merged))
 
     def gram(self, other: Block) -> Tensor:
         if not (isinstance(other, Factored) and self._has_cheaper_overlaps_with(other)):
@@ -190,11 +158,10 @@ class Factored(Block):
 
         def tile(block: Factored, start: int) -> tuple[int, list[Term]]:
             some = block.of(slice(start, start + step))
-            terms = [term.thin().map(lambda x: x.flatten(0, 1)[None]) for term in some._merged]
-            return some.count, terms
+            return some.count, [term.unfolded().as_one_example() for term in some._merged]
 
         def between(rows: int, ours: list[Term], columns: int, theirs: list[Term]) -> Tensor:
-            pairs = (overlaps(a, b) for a in ours for b in theirs)
+            pairs = (_overlaps(a, b) for a in ours for b in theirs)
             products = (right.mul_(left).view(rows, -1, right.shape[2]) for left, right in pairs)
             each = (x.unflatten(2, (columns, -1)) for x in products)
             sums = (x.sum((1, 3)) if x.numel() > rows * columns else x[:, 0, :, 0] for x in each)
@@ -212,13 +179,12 @@ class Factored(Block):
         return total
 
     def project(self, sketch: Sketch) -> Tensor:
-        if self.sound_norms is None or self.shape != sketch.shape:
+        if self.checked_norms is None or self.shape != sketch.shape:
             return super().project(sketch)
-        terms = self._merged
-        if len(terms) > 1:
-            each = (replace(self, terms=(term,)).project(sketch) for term in terms)
-            return functools.reduce(torch.add, each)
-        term = terms[0]
+        term, *others = self._merged
+        if others:
+            blocks = (Factored((x,), self.dtype, self.checked_norms) for x in (term, *others))
+            return functools.reduce(torch.add, (block.project(sketch) for block in blocks))
         if isinstance(term, Lookup):
             slices = self.slices(term.length * term.width)
             return concatenated([sketch.of_lookup(term.map(lambda x: x[s])) for s in slices])  # noqa: B023
@@ -226,46 +192,52 @@ class Factored(Block):
         if isinstance(term, Routed) or by_fourier > self.size * (term.length + _SCATTER_COST):
             return super().project(sketch)
         slices = self.slices(term.length * max(sketch.size, term.width))
-        return concatenated([sketch.of_product(self.of(s)._merged[0].thin()) for s in slices])
+        return concatenated([sketch.of_product(self.of(s)._merged[0].unfolded()) for s in slices])
 
-    # ---- Soundness
+    # ---- Conditioning
 
-    def survey(self) -> tuple[Tensor, Tensor]:
-        """Each example's norm, and whether its factors are sound: fit to stand for its matrix.
+    def check(self) -> tuple[Tensor, Tensor]:
+        """Each example's norm, and whether its factors are well-conditioned enough to use.
 
         They are not if their rows overflow, underflow, or cancel so nearly that rounding decides.
         """
         first = self.terms[0]
         if len(self.terms) == first.length == 1 and isinstance(first, Product):
             both = torch.cat([plain_norms(first.left), plain_norms(first.right)], 1)
-            return both.prod(1), are_safe(both).all(1)
+            return both.prod(1), are_in_range(both).all(1)
         length, width = self._length, self._width
-        by_overlaps = length * max(width, length) <= self.size and have_overlaps(self.terms)
+        by_overlaps = length * max(width, length) <= self.size and _have_overlaps(self.terms)
         each = length * length if by_overlaps else self.size
         if any(isinstance(term, Convolution) for term in self.terms):
             each = max(each, length * width // 4)
         measure = _by_overlaps if by_overlaps else _by_building
-        parts = [measure([x.thin() for x in self.of(s)._merged]) for s in self.slices(each)]
+        parts = [measure([x.unfolded() for x in self.of(s)._merged]) for s in self.slices(each)]
         squares, gross, largest = map(concatenated, zip(*parts))
         # What underflows in one factor is multiplied by the other.
         info = torch.finfo(self.dtype)
         eps = max(term.eps for term in self.terms)
-        doubt = torch.add(gross * (_MARGIN * eps), largest + 1, alpha=info.tiny / info.eps)
-        return squares.sqrt(), (squares >= doubt) & (squares < torch.inf)
+        least = torch.add(gross * (_MARGIN * eps), largest + 1, alpha=info.tiny / info.eps)
+        return squares.sqrt(), (squares >= least) & (squares < torch.inf)
 
-    def are_blank(self) -> Tensor:
+    def are_zero(self) -> Tensor:
         """Whether each example has a factor of zeros in every term, beside one that is in range."""
 
-        def blank(term: Term) -> Tensor:
+        def is_zero(term: Term) -> Tensor:
             factors = [x.flatten(1) for x in (term.left, term.right) if x.is_floating_point()]
             largest = torch.stack([torch.linalg.vector_norm(x, torch.inf, 1) for x in factors])
             return (largest.amin(0) == 0) & (largest.amax(0) < torch.finfo(self.dtype).max ** 0.25)
 
-        return functools.reduce(torch.logical_and, map(blank, self.terms))
+        return functools.reduce(torch.logical_and, map(is_zero, self.terms))
 
     @property
     def _merged(self) -> Sequence[Term]:
-        return merged(self.terms)
+        """The same sum, with one term of each kind. Lookups come last, as they add cheaply."""
+        if len(self.terms) == 1:
+            return self.terms
+        kinds: dict[Hashable, list[Term]] = {}
+        for term in sorted(self.terms, key=lambda term: isinstance(term, Lookup)):
+            kinds.setdefault(term.kind, []).append(term)
+        return [_cat(same, 1) for same in kinds.values()]
 
     @property
     def _length(self) -> int:
@@ -279,12 +251,18 @@ class Factored(Block):
         ours, theirs = self.count * self._length, other.count * other._length
         by_building = self.size * (ours + theirs + self.count * other.count)
         return (
-            self.sound_norms is not None
-            and other.sound_norms is not None
+            self.checked_norms is not None
+            and other.checked_norms is not None
             and (self.shape, self.dtype, self.device) == (other.shape, other.dtype, other.device)
-            and have_overlaps(self.terms + other.terms)
+            and _have_overlaps(self.terms + other.terms)
             and ours * theirs * self._width <= by_building
         )
+
+
+def _cat(terms: Sequence[Term], dim: int) -> Term:
+    """Terms of one kind as one: with more examples along 0, or with more rows along 1."""
+    columns = zip(*(term.tensors for term in terms))
+    return terms[0] if len(terms) == 1 else terms[0].map(lambda _: torch.cat(next(columns), dim))
 
 
 def _sum(terms: Sequence[Term]) -> Tensor:
@@ -298,15 +276,38 @@ def _accurate_sum(terms: Sequence[Term]) -> Tensor:
     return functools.reduce(Tensor.add_, (term.build_accurately() for term in terms))
 
 
-# Both ways take thin terms, and return for each example: its squared norm, the gross size of what
-# was summed to get that, and a bound on the squared norm of any row of a factor.
+def _have_overlaps(terms: Sequence[Term]) -> bool:
+    """Whether `_overlaps` takes any two of them."""
+    return len({term.band_rows if isinstance(term, Routed) else None for term in terms}) == 1
+
+
+def _overlaps(one: Term, other: Term) -> tuple[Tensor, Tensor]:
+    """The Gram matrices (B,K,L) of two unfolded terms' rows: of the left factors, and the right."""
+    return _left_overlaps(one, other), inner_products(one.right, other.right)
+
+
+def _left_overlaps(one: Term, other: Term) -> Tensor:
+    if isinstance(one, Lookup):
+        if isinstance(other, Lookup):
+            return one.left[:, :, None] == other.left[:, None, :]
+        return _left_overlaps(other, one).mT
+    if isinstance(other, Lookup):
+        return one.left.gather(2, other.left[:, None, :].expand(-1, one.length, -1))
+    products = inner_products(one.left, other.left)
+    if isinstance(one, Routed) and isinstance(other, Routed):
+        return products.mul_(one.experts[:, :, None] == other.experts[:, None, :])
+    return products
+
+
+# These two take unfolded terms, and return for each example: its squared norm, the sum of the
+# magnitudes that were added to get that, and a bound on the squared norm of any row of a factor.
 
 
 def _by_overlaps(terms: list[Term]) -> tuple[Tensor, Tensor, Tensor]:
     products, diagonals = [], []
     for one in terms:
         for other in terms:
-            left, right = overlaps(one, other)
+            left, right = _overlaps(one, other)
             if one is other:
                 diagonals.append(left.diagonal(0, 1, 2) + right.diagonal(0, 1, 2))
             products.append(right.mul_(left).flatten(1))
@@ -317,8 +318,5 @@ def _by_overlaps(terms: list[Term]) -> tuple[Tensor, Tensor, Tensor]:
 def _by_building(terms: list[Term]) -> tuple[Tensor, Tensor, Tensor]:
     left = concatenated([term.left_squares() for term in terms], 1)
     right = concatenated([plain_norms(term.right).square() for term in terms], 1)
-    return (
-        plain_norms(_accurate_sum(terms).flatten(1)).square(),
-        (left * right).sum(1),
-        (left + right).sum(1),
-    )
+    squares = plain_norms(_accurate_sum(terms).flatten(1)).square()
+    return squares, (left * right).sum(1), (left + right).sum(1)

@@ -12,18 +12,18 @@ from torchext.core.native import C
 LONGEST_RUN = 1024
 
 
-def is_watched() -> bool:
-    """Whether a tracer or a transform would notice if we branched on a value."""
+def is_transformed() -> bool:
+    """Whether a tracer or a transform is active, so that code must not branch on a value."""
     return C.current_frame() is not None or is_traced() or _torch.is_in_functorch()
 
 
 def may_read(value: Tensor) -> bool:
-    """Whether it has values, and no derivative that a branch on them would upset."""
+    """Whether code may branch on `value`: it has data, and is not being differentiated."""
     return type(value) is Tensor and not (value.is_meta or any(C.derivatives_of([value])))
 
 
 def plain_norms(rows: Tensor) -> Tensor:
-    """Along the last dimension. Not for differentiating twice."""
+    """L2 norms along the last dimension, whose squares may overflow. No second derivative."""
     # Not -1, which the fake kernel of torch 2.11 mistakes where the size is 1.
     last = rows.dim() - 1
     if rows.shape[last] > LONGEST_RUN:
@@ -44,13 +44,14 @@ def inner_products(one: Tensor, other: Tensor) -> Tensor:
     return inner_products(*first).add_(inner_products(*second))
 
 
-def are_safe(norms: Tensor) -> Tensor:
+def are_in_range(norms: Tensor) -> Tensor:
     """Whether the squares that gave each plain norm were in range."""
     info = torch.finfo(norms.dtype)
     return norms == norms.clamp((info.tiny / info.eps) ** 0.5, info.max**0.5)
 
 
 def rescaled_norms(rows: Tensor) -> Tensor:
+    """Each row's L2 norm, after dividing by its largest element so that no square overflows."""
     if not rows.shape[1]:
         return rows.sum(1)
     largest = rows.detach().abs().amax(1)
@@ -62,17 +63,17 @@ def rescaled_norms(rows: Tensor) -> Tensor:
         return plain_norms(scaled) * scales
     # `sum` adds pairwise. The root is kept from 0, where its derivative would be NaN.
     squares = scaled.square().sum(1)
-    blank = squares == 0
-    return squares.masked_fill(blank, 1).sqrt().masked_fill(blank, 0) * scales
+    is_zero = squares == 0
+    return squares.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0) * scales
 
 
 def total_norms(each: list[Tensor]) -> Tensor:
-    """From the examples' norms for each parameter."""
+    """Each example's norm over all parameters, from its norm for each."""
     return rescaled_norms(torch.stack([norms.to(each[0].device) for norms in each], 1))
 
 
-def falses(flags: list[Tensor]) -> list[list[int]]:
-    """Where each of these vectors is false. A device is waited for once, for all of them."""
+def false_indices(flags: list[Tensor]) -> list[list[int]]:
+    """The indices at which each vector is false, with one device synchronization for all."""
     if not flags:
         return []
     together = torch.cat([each.to(flags[0].device) for each in flags]).cpu()

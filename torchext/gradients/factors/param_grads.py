@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchext.gradients.factors.blocks import Block, Built, as_real
 from torchext.gradients.factors.factored import Factored
-from torchext.gradients.factors.norms import are_safe, falses, is_watched, may_read
+from torchext.gradients.factors.norms import are_in_range, false_indices, is_transformed, may_read
 from torchext.gradients.factors.sketch import Sketch
 
 # Joining blocks copies them, which pays only against the overhead of many.
@@ -19,11 +19,16 @@ _MOST_BLOCKS_APART = 3
 
 
 class Piece(NamedTuple):
-    # Their places in the batch, on the block's device. None for the whole batch, in order.
+    # The block's indices in the batch, on its device. None for the whole batch, in order.
     examples: Tensor | None
     block: Block
 
-    def share_of(self, vector: Tensor) -> Tensor:
+    def indices(self) -> Tensor:
+        if self.examples is None:
+            return torch.arange(self.block.count, device=self.block.device)
+        return self.examples
+
+    def select(self, vector: Tensor) -> Tensor:
         vector = vector.to(self.block.device)
         return vector if self.examples is None else vector[self.examples]
 
@@ -34,7 +39,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ParamGrads:
-    """An example that is in no piece has a gradient of zeros."""
+    """One parameter's gradient for each example. It is zero for one that is in no piece."""
 
     # The parameter's.
     shape: torch.Size
@@ -45,22 +50,22 @@ class ParamGrads:
 
     @property
     def wide(self) -> torch.dtype:
-        """Of the statistics."""
+        """The dtype of the statistics."""
         return torch.promote_types(self.dtype.to_real(), torch.float32)
 
-    def pinned(self) -> "ParamGrads":
-        """See `Built.pinned`."""
+    def materialized(self) -> "ParamGrads":
+        """See `Built.materialized`."""
         pieces = [
-            x._replace(block=x.block.pinned()) if isinstance(x.block, Built) else x
+            x._replace(block=x.block.materialized()) if isinstance(x.block, Built) else x
             for x in self.pieces
         ]
         return replace(self, pieces=pieces)
 
     def weighted_sum(self, weights: Tensor, kept: Tensor | None = None) -> Tensor:
-        """In at least float32."""
+        """The result is at least float32."""
         weights = weights.to(self.wide)
         sums = [
-            x.block.weighted_sum(x.share_of(weights), None if kept is None else x.share_of(kept))
+            x.block.weighted_sum(x.select(weights), None if kept is None else x.select(kept))
             for x in self.pieces
         ]
         return self._shaped(self._total(sums))
@@ -73,40 +78,39 @@ class ParamGrads:
     def dot(self, other: Tensor) -> Tensor:
         dtype = torch.promote_types(self.dtype, torch.float32)
         vector = as_real(other.to(self.device, dtype)).flatten()
-        return self.spread([piece.block.dot(vector) for piece in self.pieces])
+        return self.scattered([piece.block.dot(vector) for piece in self.pieces])
 
     def gram(self, other: "ParamGrads") -> Tensor:
         def against(block: Block) -> Tensor:
             columns = [block.gram(piece.block).T.to(other.device) for piece in other.pieces]
-            return other.spread(columns, block.count).T.to(self.device)
+            return other.scattered(columns, block.count).T.to(self.device)
 
-        return self.spread([against(piece.block) for piece in self.pieces], other.count)
+        return self.scattered([against(piece.block) for piece in self.pieces], other.count)
 
     def project(self, size: int, key: str) -> Tensor:
         rows = math.prod(self.shape[:1])
         sketch = Sketch.of((rows, self._size // max(rows, 1)), size, key, self.device)
-        return self.spread([piece.block.project(sketch) for piece in self.pieces], size)
+        return self.scattered([piece.block.project(sketch) for piece in self.pieces], size)
 
     def dense(self) -> Tensor:
-        """In new memory."""
+        """The built gradients, in new memory."""
         parts = [piece.block.rows() for piece in self.pieces]
-        rows = self.spread(parts, self._size, dtype=self.dtype.to_real())
-        whole = parts and rows is parts[0]
-        is_ours = whole and not isinstance(self.pieces[0].block, Factored)
-        return self._shaped(rows.clone() if is_ours else rows, self.count)
+        rows = self.scattered(parts, self._size, dtype=self.dtype.to_real())
+        is_stored = parts and rows is parts[0] and isinstance(self.pieces[0].block, Built)
+        return self._shaped(rows.clone() if is_stored else rows, self.count)
 
-    def spread(
+    def scattered(
         self, parts: Sequence[Tensor], *shape: int, dtype: torch.dtype | None = None
     ) -> Tensor:
-        """From a row for each example of each piece, a row for each example of the batch."""
+        """Scatters each piece's rows to their indices in the batch. The other rows are zeros."""
         if len(parts) == 1 and self.pieces[0].examples is None:
             return parts[0]
         dtype = parts[0].dtype if parts else dtype or self.wide
         total = torch.zeros(self.count, *shape, dtype=dtype, device=self.device)
         if not parts:
             return total
-        places = torch.cat([_places(piece) for piece in self.pieces])
-        return total.index_copy(0, places, torch.cat(list(parts)))
+        indices = torch.cat([piece.indices() for piece in self.pieces])
+        return total.index_copy(0, indices, torch.cat(list(parts)))
 
     @property
     def _size(self) -> int:
@@ -123,13 +127,7 @@ class ParamGrads:
         return flat.reshape((*batch, *self.shape))
 
 
-def _places(piece: Piece) -> Tensor:
-    if piece.examples is None:
-        return torch.arange(piece.block.count, device=piece.block.device)
-    return piece.examples
-
-
-def gathered(pieces: Sequence[Piece]) -> list[Piece]:
+def consolidated(pieces: Sequence[Piece]) -> list[Piece]:
     """The same gradients, with many pieces of one kind joined into one."""
     if len(pieces) <= _MOST_BLOCKS_APART:
         return list(pieces)
@@ -137,7 +135,7 @@ def gathered(pieces: Sequence[Piece]) -> list[Piece]:
     for piece in pieces:
         kinds.setdefault(piece.block.kind, []).append(piece)
     return [
-        Piece(torch.cat(list(map(_places, same))), same[0].block.joined([x.block for x in same]))
+        Piece(torch.cat([x.indices() for x in same]), same[0].block.joined([x.block for x in same]))
         if len(same) > 1
         else same[0]
         for same in kinds.values()
@@ -145,29 +143,23 @@ def gathered(pieces: Sequence[Piece]) -> list[Piece]:
 
 
 def validated(grads: Sequence[ParamGrads]) -> list[ParamGrads]:
-    """With the sound factors marked so, and the other examples in pieces of their own.
+    """Runs `Factored.check`, and moves the examples that fail it to pieces that will be built.
 
-    The host reads once for all the parameters, and once more if any example is in doubt.
+    The host reads once for all the parameters, and once more if any example fails.
     """
-    blocks = [
-        piece.block
-        for grad in grads
-        for piece in grad.pieces
-        if isinstance(piece.block, Factored) and not piece.block.is_rounded
-    ]
-    surveys = [block.survey() for block in blocks]
-    norms = {block: each for block, (each, _) in zip(blocks, surveys)}
-    flags = {block: sound for block, (_, sound) in zip(blocks, surveys)}
-    doubted = [block for block, found in zip(blocks, falses(list(flags.values()))) if found]
+    blocks = (piece.block for grad in grads for piece in grad.pieces)
+    checks = {x: x.check() for x in blocks if isinstance(x, Factored) and not x.is_rounded}
+    failures = false_indices([passed for _, passed in checks.values()])
+    suspects = [block for block, found in zip(checks, failures) if found]
     # Examples with no gradient can be most of a batch, and need no building.
-    unsound = dict(zip(doubted, falses([flags[block] | block.are_blank() for block in doubted])))
+    to_build = dict(zip(suspects, false_indices([checks[x][1] | x.are_zero() for x in suspects])))
 
     def divided(piece: Piece) -> list[Piece]:
         block = piece.block
-        if not isinstance(block, Factored) or block not in norms:
+        if not isinstance(block, Factored) or block not in checks:
             return [piece]
-        marked = piece._replace(block=Factored(block.terms, block.dtype, norms[block]))
-        if not (apart := unsound.get(block)):
+        marked = piece._replace(block=Factored(block.terms, block.dtype, checks[block][0]))
+        if not (apart := to_build.get(block)):
             return [marked]
         rest = sorted(set(range(block.count)).difference(apart))
         return [marked.of(rest), piece.of(apart)] if rest else [piece]
@@ -176,14 +168,14 @@ def validated(grads: Sequence[ParamGrads]) -> list[ParamGrads]:
 
 
 def norms_of(grads: Sequence[ParamGrads]) -> list[Tensor]:
-    """Each parameter's. Plain norms are checked with one read on the host, for all of them."""
+    """The examples' norms for each parameter. One read on the host finds those out of range."""
     blocks = [piece.block for grad in grads for piece in grad.pieces]
     readable = all(may_read(block.values) for block in blocks if isinstance(block, Built))
-    readable = readable and not is_watched()
+    readable = readable and not is_transformed()
     norms = [block.norms(rescaled=not readable) for block in blocks]
-    for i, unsafe in enumerate(falses(list(map(are_safe, norms))) if readable else ()):
-        if unsafe and getattr(blocks[i], "sound_norms", None) is None:
+    for i, unsafe in enumerate(false_indices(list(map(are_in_range, norms))) if readable else ()):
+        if unsafe and getattr(blocks[i], "checked_norms", None) is None:
             some = torch.tensor(unsafe, device=norms[i].device)
             norms[i] = norms[i].index_copy(0, some, blocks[i].rescaled_norms_of(unsafe))
     found = iter(norms)
-    return [grad.spread([next(found) for _ in grad.pieces]) for grad in grads]
+    return [grad.scattered([next(found) for _ in grad.pieces]) for grad in grads]

@@ -30,7 +30,7 @@ class Sketch:
 
     @classmethod
     def of(cls, shape: tuple[int, int], size: int, key: str, device: torch.device) -> Self:
-        """By hashing, and not by drawing: no device, generator or version of torch changes it."""
+        """Hashes `key`, so that no device, generator or version of torch changes the map."""
         digest = hashlib.blake2s(key.encode(), digest_size=8).digest()
         state = torch.arange(sum(shape), device=device)
         for word in (digest[:4], digest[4:]):

@@ -20,7 +20,7 @@ _mapped_inputs: ContextVar[list[Tensor] | None] = ContextVar("mapped_inputs", de
 
 @contextlib.contextmanager
 def copying_on_write(mapped_inputs: list[Any]) -> Iterator[None]:
-    """Around a vmap. Its run made every batched tensor that is no view of one of these."""
+    """Lets `snapshot` use copy-on-write in a vmap, for batched tensors that alias no input."""
     known = all(type(x) is Tensor and x.layout is torch.strided for x in mapped_inputs)
     token = _mapped_inputs.set(mapped_inputs if known else None)
     try:
@@ -30,7 +30,7 @@ def copying_on_write(mapped_inputs: list[Any]) -> Iterator[None]:
 
 
 def snapshot(value: Tensor) -> Tensor:
-    """Of a physical value with the batch first. What was broadcast still is."""
+    """Copies a physical value whose batch is first. Broadcast dimensions keep a stride of 0."""
     if _was_made_by_the_run(value):
         # Some allocators do not support it.
         with contextlib.suppress(RuntimeError):

@@ -1,7 +1,7 @@
 """The kinds of product that one use of a weight adds to its gradient. See Note [Factors]."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchext.gradients.factors.norms import inner_products
 from torchext.rules import grouped_mm
 
 aten = torch.ops.aten
@@ -26,7 +25,7 @@ def scratch(device: torch.device) -> int:
 
 
 def product_eps(factor: Tensor, backend: Any = None) -> float:
-    """A backend may round float32 factors, as to TF32. By default, that of matrix products."""
+    """The precision to which `backend`, by default matmul's, rounds its operands, as with TF32."""
     eps = torch.finfo(factor.dtype).eps
     if factor.dtype != torch.float32:
         return eps
@@ -36,14 +35,14 @@ def product_eps(factor: Tensor, backend: Any = None) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """A matrix for each example. Its tensors have the examples first, and then what is summed."""
+    """A sum of outer products for each example. Dimension 0 is the examples, and 1 is summed."""
 
     left: Tensor
     right: Tensor
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Of one example's matrix."""
+        """The shape of one example's matrix."""
         raise NotImplementedError
 
     @property
@@ -63,7 +62,7 @@ class Term:
 
     @property
     def eps(self) -> float:
-        """Of the products that it is used in."""
+        """The precision of the operands in the kernels that multiply the factors."""
         return product_eps(self.right)
 
     @property
@@ -79,8 +78,15 @@ class Term:
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         return type(self)(*(change(x) if isinstance(x, Tensor) else x for x in vars(self).values()))
 
+    def map_floats(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return self.map(lambda x: change(x) if x.is_floating_point() else x)
+
+    def as_one_example(self) -> Self:
+        """The sum over the examples, whose rows become those of one."""
+        return self.map(lambda x: x.flatten(0, 1)[None])
+
     def build(self) -> Tensor:
-        """B,rows,columns in new memory, rounded as one example's gradient is."""
+        """The matrices (B,rows,columns) in new memory, rounded as one example's gradient is."""
         raise NotImplementedError
 
     def build_accurately(self) -> Tensor:
@@ -92,7 +98,7 @@ class Term:
         if self.length <= _RUN or self.right.dtype == torch.float64:
             return self.build()
         if self.left.shape[1] == 1:  # One image, with many positions.
-            return self.thin().build_accurately()
+            return self.unfolded().build_accurately()
         return self._sum_of_two(self.left.shape[1] // 2)
 
     def _sum_of_two(self, cut: int) -> Tensor:
@@ -103,16 +109,16 @@ class Term:
         return total.add_(self.build())
 
     def band(self, start: int, stop: int) -> "Term":
-        """Those rows of each matrix."""
+        """The term for rows `start:stop` of each matrix."""
         return replace(self, left=self.left[:, :, start:stop])
 
     def pooled(self, weights: Tensor) -> "Term":
-        """One example, whose matrix is the weighted sum: the batch is just more rows."""
+        """A term with one example, whose matrix is the weighted sum of these."""
         on_left = self.left.is_floating_point() and self.left.numel() <= self.right.numel()
         factor = self.left if on_left else self.right
         factor = factor * weights.view(-1, *[1] * (factor.dim() - 1))
         scaled = replace(self, left=factor) if on_left else replace(self, right=factor)
-        return scaled.map(lambda x: x.flatten(0, 1)[None])
+        return scaled.as_one_example()
 
     def dot(self, matrix: Tensor) -> Tensor:
         """Each example's inner product with `matrix`."""
@@ -121,17 +127,17 @@ class Term:
     def transposed(self) -> "Term | None":
         return None
 
-    def thin(self) -> "Term":
-        """The same, with a row in `right` (B,K,M) for each outer product."""
+    def unfolded(self) -> "Term":
+        """An equal term with a row in `right` (B,K,M) for each outer product, as by im2col."""
         return self
 
     def left_squares(self) -> Tensor:
-        """Of a thin term: the squared norm of each row of the left factor."""
+        """The squared norm of each row of an unfolded term's left factor."""
         return torch.linalg.vector_norm(self.left, dim=2).square()
 
 
 class Product(Term):
-    """A linear map's: `left.T @ right`, of B,K,N and B,K,M."""
+    """A linear map's weight gradient: `left.mT @ right`, of B,K,N and B,K,M."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -162,7 +168,7 @@ class Product(Term):
 
 @dataclass(frozen=True, eq=False)
 class Lookup(Term):
-    """An embedding's: `left` (B,K) names the row of the table that each of `right` is added to."""
+    """An embedding's gradient: each row of `right` is added to the row that `left` (B,K) names."""
 
     rows: int
 
@@ -206,7 +212,7 @@ class Lookup(Term):
         return self.right.new_ones(self.left.shape)
 
     def coalesced(self) -> "Lookup":
-        """With all that an example adds to one row of the table in a single row of `right`."""
+        """An equal term with one row of `right` for each distinct id, padded with zeros."""
         ids, order = self.left.sort(1)
         slots = F.pad((ids.diff() != 0).cumsum(1), (1, 0))
         own_slots = torch.empty_like(slots).scatter_(1, order, slots)
@@ -216,7 +222,7 @@ class Lookup(Term):
 
 @dataclass(frozen=True, eq=False)
 class Routed(Term):
-    """That of `count` experts, one above the other. `experts` (B,K) says whose each row is."""
+    """The gradients of `count` experts, concatenated. `experts` (B,K) has each row's expert."""
 
     experts: Tensor
     count: int
@@ -256,7 +262,7 @@ class Routed(Term):
 
 
 class Geometry(NamedTuple):
-    """Of a convolution, with an entry in each for every spatial dimension."""
+    """A convolution's settings, each with an entry for every spatial dimension."""
 
     taps: tuple[int, ...]
     stride: tuple[int, ...]
@@ -271,7 +277,7 @@ class Geometry(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Convolution(Term):
-    """A filter's, from the output's gradient (B,N,O,...) and the input (B,N,C,...).
+    """A filter's gradient, from the output's gradient (B,N,O,...) and the input (B,N,C,...).
 
     The patches of the input are many times its size, so they are made only when needed.
     """
@@ -293,7 +299,7 @@ class Convolution(Term):
     @property
     def eps(self) -> float:
         backend: Any = torch.backends.cudnn if self.right.is_cuda else torch.backends.mkldnn
-        # Its thin form is used in matrix products.
+        # Its unfolded form is used in matrix products.
         return max(product_eps(self.right, backend.conv), product_eps(self.right))
 
     def build(self) -> Tensor:
@@ -307,7 +313,7 @@ class Convolution(Term):
         total = self.left.new_empty(size, *self.shape)
         step = max(1, scratch(total.device) // (self.length * self.shape[1]))
         for left, right, out in zip(*(x.split(step) for x in (self.left, self.right, total))):
-            some = Convolution(left, right, self.geometry).thin()
+            some = Convolution(left, right, self.geometry).unfolded()
             torch.bmm(some.left.mT, some.right, out=out)
         return total
 
@@ -316,7 +322,7 @@ class Convolution(Term):
         output = aten.convolution(self.right.flatten(0, 1), filters, None, *self.geometry.arguments)
         return (output.view(self.left.shape) * self.left).flatten(1).sum(1)
 
-    def thin(self) -> Product:
+    def unfolded(self) -> Product:
         taps, strides, padding, dilations = self.geometry
         rank = len(taps)
         patches = F.pad(self.right, [n for each in padding[::-1] for n in (each, each)])
@@ -346,44 +352,3 @@ def _sum_by_group(
     sums = kernel(groups.scatter(0, order.flatten(), moved.flatten()), total + len(spare))
     runs = Lookup(in_order[None, :, 0], sums[None, total:], total).coalesced()
     return sums[:total].index_add_(0, runs.left[0], runs.right[0])
-
-
-def joined(terms: Sequence[Term], dim: int) -> Term:
-    """Terms of one kind as one: with more examples along 0, or with more rows along 1."""
-    if len(terms) == 1:
-        return terms[0]
-    columns = zip(*(term.tensors for term in terms))
-    return terms[0].map(lambda _: torch.cat(next(columns), dim))
-
-
-def merged(terms: Sequence[Term]) -> Sequence[Term]:
-    """The same sum, with one term of each kind. Lookups come last, as they add to it cheaply."""
-    if len(terms) == 1:
-        return terms
-    kinds: dict[Hashable, list[Term]] = {}
-    for term in sorted(terms, key=lambda term: isinstance(term, Lookup)):
-        kinds.setdefault(term.kind, []).append(term)
-    return [joined(same, 1) for same in kinds.values()]
-
-
-def have_overlaps(terms: Sequence[Term]) -> bool:
-    """Whether `overlaps` takes any two of them."""
-    return len({term.band_rows if isinstance(term, Routed) else None for term in terms}) == 1
-
-
-def overlaps(one: Term, other: Term) -> tuple[Tensor, Tensor]:
-    """The inner products (B,K,L) of two thin terms' rows: on the left, and on the right."""
-    return _left_overlaps(one, other), inner_products(one.right, other.right)
-
-
-def _left_overlaps(one: Term, other: Term) -> Tensor:
-    if isinstance(one, Lookup):
-        if isinstance(other, Lookup):
-            return one.left[:, :, None] == other.left[:, None, :]
-        return _left_overlaps(other, one).mT
-    if isinstance(other, Lookup):
-        return one.left.gather(2, other.left[:, None, :].expand(-1, one.length, -1))
-    products = inner_products(one.left, other.left)
-    if isinstance(one, Routed) and isinstance(other, Routed):
-        return products.mul_(one.experts[:, :, None] == other.experts[:, None, :])
-    return products

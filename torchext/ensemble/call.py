@@ -1,46 +1,36 @@
-"""One call of an ensemble: lends each member its tensors, and keeps what it assigns."""
+"""One call of an ensemble: swaps in each run's tensors, and keeps what the members assign.
 
-from collections.abc import Callable, Iterator
+A *run* is one execution of the mapped function, for all the members or for a part of them.
+"""
+
+from collections.abc import Callable
 from itertools import chain
 from operator import is_
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.distributions import Distribution
 
 from torchext._torch.modules import Slot, buffers, children, parameters
 from torchext.control.eager.run import new
 from torchext.core import errors, swap_record, swaps, trees
 from torchext.core.containers import UNBOUND
 from torchext.core.native import C
-from torchext.ensemble import holders, inputs, state
-from torchext.ensemble.loans import ScalarLoans
-from torchext.ensemble.parts import Part, Start
-from torchext.ensemble.usage import CallUsage, Usage
+from torchext.ensemble import holders, state
+from torchext.ensemble.parts import Part, SharedSnapshot
+from torchext.ensemble.scalar_swap import ScalarSwap
+from torchext.ensemble.usage import CallUsage
 
 
 class Call:
-    def __init__(
-        self,
-        stacked: nn.Module,
-        size: int,
-        attributes: set[str],
-        has_scalars: bool,
-        usage: Usage,
-        given: tuple[Any, Any],
-    ) -> None:
-        """`attributes` are the names of the plain attributes that `state.is_variable` accepted.
-
-        `given` is the arguments and the keywords, and their `in_dims`.
-        """
-        self.module = stacked
-        self.size = size
-        self.attributes = attributes
-        self.modules = dict(stacked.named_modules())
-        self.scalars = ScalarLoans(
-            holders.scalar_slots(self.modules.values()) if has_scalars else [], size
-        )
-        self.given = given
+    def __init__(self, members: state.Members, has_scalars: bool, inputs: Any, dims: Any) -> None:
+        """`inputs` is `(args, kwargs)`, and `dims` their `in_dims`."""
+        self.module, self.size, self.attributes, usage = members
+        self.given = inputs, dims
+        self.modules = dict(self.module.named_modules())
+        slots = holders.scalar_slots(self.modules.values()) if has_scalars else []
+        self.scalars = ScalarSwap(slots, self.size)
         self._frame = C.current_frame()
         self._tables: list[dict[str, Any]] = [
             table
@@ -51,20 +41,18 @@ class Call:
         self._parameters: dict[str, Slot] = {}
         self._variables: dict[str, Slot] = {}
         for prefix, module in self.modules.items():
-            for table, found in (
-                (parameters(module), self._parameters),
-                (buffers(module), self._variables),
-            ):
+            tables = parameters(module), buffers(module)
+            for table, found in zip(tables, (self._parameters, self._variables)):
                 for key, tensor in table.items():
                     if tensor is not None:
                         found[state.joined(prefix, key)] = table, key, tensor
-        for name in sorted(attributes):
+        for name in sorted(self.attributes):
             prefix, _, key = name.rpartition(".")
             if prefix in self.modules and key in (table := vars(self.modules[prefix])):
                 self._variables[name] = table, key, table[key]
-        # What is mapped. The first entry has the members' numbers.
-        self.tensors: dict[str, Tensor] = {"": torch.arange(size, device="cpu")}
-        # What is not: the one row of each shared parameter.
+        # The mapped tensors. The first has the members' indices.
+        self.tensors: dict[str, Tensor] = {"": torch.arange(self.size, device="cpu")}
+        # The one row of each shared parameter, which is not mapped.
         self._weights: dict[str, Tensor] = {}
         self._labels: dict[int, str] = {}
         for name, (*_, value) in (self._parameters | self._variables).items():
@@ -75,7 +63,7 @@ class Call:
                     self._map(f"{name}[{i}]", tensor)
         self._usage = CallUsage(usage, self.tensors, self._parameters.keys())
         self._has_run = False
-        self._start: Start | None = None
+        self._snapshot: SharedSnapshot | None = None
         self._assigned: set[str] = set()
         self._aliases: dict[str, list[str | None]] = {}
         self._new_buffers: set[str] = set()
@@ -92,18 +80,13 @@ class Call:
         else:
             self.tensors[label] = tensor
 
-    def _lent(self, value: Any) -> Any:
+    def _for_run(self, value: Any) -> Any:
+        """`value`, with this run's tensor in place of each stack."""
         if isinstance(value, Tensor):
             return self._own[self._labels[id(value)]]
-        return trees.map_tensors(self._lent, value)
+        return trees.map_tensors(self._for_run, value)
 
-    def _place(self, name: str) -> tuple[dict[str, Any], str]:
-        prefix, _, key = name.rpartition(".")
-        module = self.modules[prefix]
-        is_buffer = key in buffers(module) or name in self._new_buffers
-        return buffers(module) if is_buffer else vars(module), key
-
-    # ---- One run, of all the members or of a part
+    # ---- One run
 
     def begin(self, own: dict[str, Tensor], args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         """Returns the arguments for this run, and the record of its swap."""
@@ -114,46 +97,48 @@ class Call:
         if not self.part.is_whole:
             args, kwargs = C.run_in_frame(self._frame, self._rewind, (args, kwargs))
         self._inputs = args, kwargs
-        numbers = self.scalars.lend(self.part)
+        numbers = self.scalars.swap_in(self.part)
         slots = (self._parameters | self._variables).values()
-        lent = [(table, key, self._lent(value)) for table, key, value in slots]
-        swaps.assign(lent)
+        swapped = [(table, key, self._for_run(value)) for table, key, value in slots]
+        swaps.assign(swapped)
         # Converted code takes an older list for a log, which gets every member's entries.
-        for value in (value for *_, value in lent if not isinstance(value, Tensor)):
+        for value in (value for *_, value in swapped if not isinstance(value, Tensor)):
             for container in state.containers_in(value):
                 new(container)
-        return args, kwargs, swap_record.recorded(lent + numbers)
+        return args, kwargs, swap_record.recorded(swapped + numbers)
 
     def _rewind(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        if self._start:
-            return self._start.rewind(args, kwargs)
+        if self._snapshot:
+            return self._snapshot.rewind(args, kwargs)
         objects = [
             value
             for prefix, module in self.modules.items()
             for key, value in state.attributes(module).items()
             if state.joined(prefix, key) not in self.attributes
         ]
-        self._start = Start(inputs.shared(*self.given), objects, self._weights.values())
+        leaves, dims, _ = trees.flatten_beside(*self.given)
+        unmapped = [leaf for leaf, dim in zip(leaves, dims) if dim is None]
+        self._snapshot = SharedSnapshot(unmapped, objects, self._weights.values())
         return args, kwargs
 
     def end(self, get_output: Callable[[], Any]) -> Any:
-        """What the run returns: the output, and the values that `keep` needs stacked."""
+        """Undoes the swap. Returns the output and the assigned values, for vmap to stack."""
         output, part = get_output(), self.part
         _check_can_be_stacked(output)
         now, assigned = {}, {}
         for name, (table, key, tensor) in self._parameters.items():
-            if table.get(key) is not self._lent(tensor):
+            if table.get(key) is not self._for_run(tensor):
                 raise _changed_structure(name)
             table[key] = tensor
         for name, (table, key, value) in self._variables.items():
             now[name], table[key] = table.get(key, UNBOUND), value
-            if not _identical(now[name], self._lent(value)):
+            if not _identical(now[name], self._for_run(value)):
                 assigned[name] = now[name]
-        self.scalars.take_back(part)
+        self.scalars.swap_out(part)
         if not self._is_unchanged():
             assigned |= self._changes(part)
             self.restore()
-        for holder, key, old in self._start.changed_attributes() if self._start else ():
+        for holder, key, old in self._snapshot.changed_attributes() if self._snapshot else ():
             self.scalars.note_assignment(part, holder, key, old)
         self._assigned.update(assigned)
         self._note_aliases(now | assigned if assigned or not part.is_whole else {})
@@ -164,7 +149,7 @@ class Call:
         return result if part.is_whole else self._with_first_objects(result)
 
     def _note_aliases(self, values: dict[str, Any]) -> None:
-        """vmap returns a copy of an input, and the copy of a parameter would not be trained."""
+        """Notes which assigned tensors are stacks: vmap returns copies, which would not train."""
         labels = {id(tensor): label for label, tensor in self._own.items()} if values else {}
         for name, value in values.items():
             found = [labels.get(id(x)) for x in trees.tensors_in(value)]
@@ -172,25 +157,26 @@ class Call:
             self._aliases[name] = [a if a == b else None for a, b in zip(found, earlier)]
 
     def _with_first_objects(self, result: Any) -> Any:
-        """vmap passes on an object that it cannot stack, provided all runs return the same one.
+        """Replaces each object that hides batched tensors with the first run's.
 
-        One with a member's tensors inside raises when those are used, so the first run's will do.
+        vmap returns an object that it cannot stack only if all runs return the same one. Its
+        tensors raise when they are used, so any run's will do.
         """
         leaves, structure = trees.flatten(result)
-        places = [i for i, x in enumerate(leaves) if not isinstance(x, Tensor) and _hides_rows(x)]
-        for i in places:
-            leaves[i] = self._objects.setdefault(i, leaves[i])
-        return trees.unflatten(structure, leaves) if places else result
+        for i, leaf in enumerate(leaves):
+            if not isinstance(leaf, Tensor) and _hides_batched(leaf):
+                leaves[i] = self._objects.setdefault(i, leaf)
+        return trees.unflatten(structure, leaves) if self._objects else result
 
     def _is_unchanged(self) -> bool:
-        now, before = (
-            chain.from_iterable(map(dict.values, x)) for x in (self._tables, self._before)
-        )
+        # Not a `Snapshot`, whose Python call for each table would slow every small call.
+        now = chain.from_iterable(map(dict.values, self._tables))
+        before = chain.from_iterable(map(dict.values, self._before))
         same_sizes = list(map(len, self._tables)) == list(map(len, self._before))
         return same_sizes and all(map(is_, now, before))
 
     def _changes(self, part: Part) -> dict[str, Any]:
-        """Apart from those to what was lent, and has been put back."""
+        """What the run has set in the modules, by name. Call it after undoing the swap."""
         found: dict[str, Any] = {}
         owners = (owner for owner in self.modules.items() for _ in range(4))
         for (prefix, module), table, before in zip(owners, self._tables, self._before):
@@ -208,7 +194,7 @@ class Call:
         return found
 
     def restore(self) -> None:
-        """Takes back all that a run has put in the modules."""
+        """Returns the modules to their state before the call."""
         self.scalars.restore()
         if not self._is_unchanged():
             for table, before in zip(self._tables, self._before):
@@ -219,46 +205,48 @@ class Call:
 
     # ---- After the last run
 
-    def keep(self, result: tuple[Any, dict[str, Any]]) -> None:
+    def commit(self, result: tuple[Any, dict[str, Any]]) -> None:
+        """Stores the stacked values of what the members have assigned."""
         self._usage.watch(result)
-        if self._start:
-            self._start.finish()
+        if self._snapshot:
+            self._snapshot.finish()
         returned = {k: value for k, value in result[1].items() if k in self._assigned}
         for name, value in self.scalars.put_back(returned).items():
-            table, key = self._place(name)
+            prefix, _, key = name.rpartition(".")
+            module = self.modules[prefix]
+            is_buffer = key in buffers(module) or name in self._new_buffers
+            table = buffers(module) if is_buffer else vars(module)
             if value is UNBOUND:
                 table.pop(key, None)
                 continue
-            table[key] = self._with_aliases(value, iter(self._aliases[name]))
-            # Of a module's tables, only that of its attributes has this key.
-            if "training" in table and state.is_variable(value):
+            table[key] = self._with_aliases(name, value)
+            if not is_buffer and state.is_variable(value):
                 self.attributes.add(name)
 
-    def _with_aliases(self, value: Any, labels: Iterator[str | None]) -> Any:
+    def _with_aliases(self, name: str, value: Any) -> Any:
+        labels = iter(self._aliases[name])
         slots = (self._parameters | self._variables).values()
         held = {self._labels[id(x)]: x for *_, each in slots for x in trees.tensors_in(each)}
         return trees.map_tensors(lambda x: held[at] if (at := next(labels)) else x, value)
 
 
-def _hides_rows(value: Any, depth: int = 3) -> bool:
+def _hides_batched(value: Any, depth: int = 3) -> bool:
     if isinstance(value, Tensor):
         level = C.level_of(value)
         return isinstance(level, C.VmapLevel) and level.peel(value)[1]
     fields = getattr(value, "__dict__", None)
     if not depth or type(fields) is not dict:
         return False
-    return any(_hides_rows(leaf, depth - 1) for leaf in trees.flatten(fields)[0])
+    return any(_hides_batched(leaf, depth - 1) for leaf in trees.flatten(fields)[0])
 
 
 def _check_can_be_stacked(output: Any) -> None:
-    """An object beside tensors may be one that the caller ignores, such as a key-value cache."""
+    """Allows an object beside tensors, which the caller may ignore, such as a key-value cache."""
     leaves = trees.flatten(output)[0]
     objects = [x for x in leaves if not isinstance(x, Tensor)]
     for each in objects:
-        is_wanted = len(objects) == len(leaves) or isinstance(
-            each, torch.distributions.Distribution
-        )
-        if is_wanted and _hides_rows(each):
+        is_wanted = len(objects) == len(leaves) or isinstance(each, Distribution)
+        if is_wanted and _hides_batched(each):
             raise errors.TypeError(
                 f"Ensemble: each member returns a {type(each).__name__}, and those cannot be "
                 "stacked. Return its tensors, or use it inside the call, as in "

@@ -6,7 +6,10 @@ shapes alone, so the same call draws the same random numbers every time.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from enum import Enum
+from numbers import Number
+from types import BuiltinFunctionType, FunctionType, NoneType
 from typing import Any
 
 import torch
@@ -18,15 +21,21 @@ from torchext.core.native import C
 from torchext.ensemble import state
 from torchext.ensemble.call import Call
 from torchext.ensemble.parts import aliases_among
+from torchext.ensemble.scalars import Scalars
 
 _LAYERS = (nn.Linear, Convolution, nn.Embedding, nn.RNNBase)
-# For the largest activation of a chunk.
+# Any other object could carry a change from one chunk to the next, unnoticed.
+_STATELESS = (
+    *(torch.Tensor, NoneType, Number, str, bytes, frozenset, Enum, torch.dtype, torch.device),
+    *(type, FunctionType, BuiltinFunctionType, Scalars),
+)
+# The limit on a chunk's largest activation.
 _BYTES = 8 << 20
 # Each chunk's backward fills a gradient for up to this many chunks. See `slicing.py`.
 _PASSES_OVER_WEIGHTS = 8
 
 
-def choose(call: Call) -> int | None:
+def choose_chunk_size(call: Call) -> int | None:
     modules, size, (inputs, dims) = call.modules.values(), call.size, call.given
     if size == 1 or torch.compiler.is_compiling():
         return None
@@ -38,11 +47,22 @@ def choose(call: Call) -> int | None:
         count = count if weights * min(count, _PASSES_OVER_WEIGHTS) <= 2 * largest else 1
     if not C.takes(C.Shortcut.member_chunks, count > 1):
         return None
-    stateless = all(map(state.is_stateless, trees.flatten(inputs)[0]))
-    stateless = stateless and not aliases_among(trees.tensors_in(inputs))
-    if not stateless or state.may_hide_state(call.modules, call.attributes):
+    leaves = *trees.flatten(inputs)[0], *_attribute_leaves(call)
+    is_stateless = all(isinstance(x, _STATELESS) for x in leaves)
+    if not is_stateless or aliases_among(trees.tensors_in(inputs)):
         return None
     return -(-size // max(count, 2))
+
+
+def _attribute_leaves(call: Call) -> Iterator[Any]:
+    for prefix, module in call.modules.items():
+        for key, value in state.attributes(module).items():
+            if key == "forward":
+                continue
+            if state.joined(prefix, key) in call.attributes:
+                yield from trees.flatten(value)[0]
+            else:
+                yield from value if isinstance(value, tuple) else [value]
 
 
 def _largest_activation(modules: Collection[nn.Module], size: int, inputs: Any, dims: Any) -> int:

@@ -5,7 +5,7 @@ After that it is a list of each member's, and those whose counts agree step as a
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from torchext import _torch
 from torchext._torch.modules import step_without_global_hooks
+from torchext.core.native import C
 from torchext.ensemble import state
 from torchext.ensemble.per_member import PerMember, vector
 
@@ -32,16 +33,16 @@ MAY_DIFFER: dict[type, tuple[str, ...]] = {
     optim.ASGD: (),
     optim.Rprop: (),
 }
-# Those states.
+# The states that are one number for the whole tensor.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
-# In a parameter's state: the list of each member's.
+# The key, in a parameter's state, of the list of each member's state.
 MEMBERS = "members"
 
 Group = dict[str, Any]
 
 
 def _same(a: Any, b: Any) -> bool:
-    """Tensors are not read, and so differ unless they are one."""
+    """Compares tensors by identity, since reading them would synchronize a device."""
     if isinstance(a, tuple | list) and isinstance(b, tuple | list):
         return len(a) == len(b) and all(map(_same, a, b))
     return a is b or (not (isinstance(a, Tensor) or isinstance(b, Tensor)) and a == b)
@@ -52,16 +53,13 @@ def _differ(values: Sequence[Any]) -> bool:
     return not all(x is first or _same(x, first) for x in values)
 
 
-def differing(groups: Sequence[Group], keys: Sequence[str]) -> list[str]:
-    return [key for key in keys if _differ([group.get(key) for group in groups])]
-
-
-def can_merge(cls: type, groups: Sequence[Group], keys: Sequence[str]) -> bool:
-    """Whether one group can stand for these, which differ in `keys`."""
-    if cls not in MAY_DIFFER or not keys:
-        return cls in MAY_DIFFER
+def differing(cls: type, groups: Sequence[Group], settings: Iterable[str]) -> list[str] | None:
+    """The settings in which the members differ, or None if they cannot step together."""
+    if cls not in MAY_DIFFER or not C.takes(C.Shortcut.stacked_step):
+        return None
+    keys = [key for key in settings if _differ([group.get(key) for group in groups])]
     first = groups[0]
-    return (
+    can_merge = not keys or (
         set(keys) <= set(MAY_DIFFER[cls])
         # `betas` may be tensors too, but only a rate can be without being read.
         and not any(isinstance(x[key], Tensor) for key in keys if key != "lr" for x in groups)
@@ -73,6 +71,7 @@ def can_merge(cls: type, groups: Sequence[Group], keys: Sequence[str]) -> bool:
         # Adamax's writes the rate into that count.
         and (cls is not optim.Adamax if first.get("capturable") else not first.get("fused"))
     )
+    return keys if can_merge else None
 
 
 def _merged(groups: Sequence[Group], keys: Sequence[str], params: list[Tensor]) -> Group:
@@ -87,7 +86,7 @@ def _merged(groups: Sequence[Group], keys: Sequence[str], params: list[Tensor]) 
 
 
 def split(states: dict[Tensor, Any], param: Tensor) -> list[dict[str, Any]]:
-    """Each member's state, from now on."""
+    """Converts the parameter's state to a list of each member's, if need be, and returns it."""
     if MEMBERS not in (whole := states[param]):
         each: list[dict[str, Any]] = [{} for _ in range(len(param))]
         _write_rows(whole, each)
@@ -135,7 +134,7 @@ def step(
     keys: Sequence[str],
     idle: dict[Tensor, set[int]],
 ) -> None:
-    """`idle` has the parameters with a gradient, and for each the members that leave it alone."""
+    """Steps all cohorts. `idle` maps each parameter with a gradient to the members that skip it."""
     everyone = tuple(range(len(groups)))
     stepped: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
     rule.state = defaultdict(dict)

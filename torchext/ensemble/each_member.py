@@ -15,11 +15,14 @@ from torchext._torch.modules import FIELDS, Slot
 from torchext.control.eager.per_example import SCALARS
 from torchext.core import errors, swaps
 from torchext.core.containers import Snapshot
-from torchext.ensemble import editing, holders, hooks, likeness, scalars, state
+from torchext.ensemble import editing, holders, hooks, scalars, state
+from torchext.ensemble.comparison import HOOKS, are_equal
 from torchext.ensemble.usage import Usage
 
 
 class _Outcome(NamedTuple):
+    """The modules' state after one member's turn."""
+
     tensors: dict[str, Tensor]
     # Every entry of the modules' attributes, and of the containers and objects among them.
     entries: list[Slot]
@@ -27,29 +30,23 @@ class _Outcome(NamedTuple):
     hooks: dict[str, list[Any]]
 
 
-def call(
-    root: nn.Module,
-    prefix: str,
-    size: int,
-    variables: set[str],
-    usage: Usage,
-    func: Callable[[nn.Module], Any],
-) -> None:
-    """On the part of the stacked module `root` with that `prefix`. It updates `variables`."""
+def call(members: state.Members, prefix: str, func: Callable[[nn.Module], Any]) -> None:
+    """Calls `func` on each member's submodule at `prefix`, and stacks the changes."""
+    root, size, variables, usage = members
     module = root.get_submodule(prefix.removesuffix("."))
     inside = {name.removeprefix(prefix) for name in variables if name.startswith(prefix)}
     stacks = state.stacked_tensors(module, inside)
     ids = set(map(id, stacks))
     old = {name: x for name, x in state.named_tensors(module).items() if id(x) in ids}
-    numbers, undo = holders.scalar_slots(module.modules()), _undoing(module)
+    numbers, undo = holders.scalar_slots(module.modules()), _restorer(module)
     outcomes: list[_Outcome] = []
-    lent: list[Tensor] = []
+    row_params: list[Tensor] = []
     first_rows: dict[int, Tensor] = {}
     try:
         for member in range(size):
             undo()
             rows = {id(x): _row(x, member) for x in stacks}
-            lent += (row for row in rows.values() if type(row) is nn.Parameter)
+            row_params += (row for row in rows.values() if type(row) is nn.Parameter)
             state.replace_tensors(module, rows)
             swaps.assign((holder, key, each.values[member]) for holder, key, each in numbers)
             func(module)
@@ -67,12 +64,10 @@ def call(
     elsewhere = {id(x) for k, x in state.named_tensors(root).items() if not k.startswith(prefix)}
     now = outcomes[-1].tensors
     old = {k: x for k, x in old.items() if id(x) not in elsewhere or now.get(k) is rows[id(x)]}
-    _keep(module, prefix, old, outcomes, usage)
-    for row in lent:
+    _stack_outcomes(module, prefix, old, outcomes, usage)
+    for row in row_params:
         editing.retire(row)
-    shared = {
-        k for k, x in outcomes[0].tensors.items() if k not in old and x is outcomes[-1].tensors[k]
-    }
+    shared = {k for k, x in outcomes[0].tensors.items() if k not in old and x is now[k]}
     for name, _, _ in state.tensor_attributes(module):
         if name not in shared or size == 1:
             variables.add(prefix + name)
@@ -86,7 +81,8 @@ def _row(stack: Tensor, member: int) -> Tensor:
     return row
 
 
-def _undoing(module: nn.Module) -> Callable[[], None]:
+def _restorer(module: nn.Module) -> Callable[[], None]:
+    """Returns a function that restores the module's present classes and attributes."""
     modules = list(module.modules())
     tables = [vars(m).get(field) for m in modules for field in FIELDS]
     own = (x for x in tables if isinstance(x, dict | set))
@@ -113,9 +109,7 @@ def _outcome(module: nn.Module) -> _Outcome:
         (name, x.shape, x.dtype, x.device, x.requires_grad) for name, x in tensors.items()
     ]
     structure += [(k, type_before_parametrizations(x), x.training) for k, x in modules.items()]
-    found = {
-        k: [list(vars(x)[kind].values()) for kind in likeness.HOOKS] for k, x in modules.items()
-    }
+    found = {k: [list(vars(x)[kind].values()) for kind in HOOKS] for k, x in modules.items()}
     return _Outcome(tensors, entries, structure, found)
 
 
@@ -124,17 +118,15 @@ def _check_alike(first: _Outcome, other: _Outcome, member: int) -> None:
         (holder, key, a), (_, their_key, b) = ours, theirs
         if isinstance(a, SCALARS) and not isinstance(holder, tuple):
             return key == their_key and isinstance(b, SCALARS)
-        is_compared_by_parts = isinstance(a, Tensor | nn.Module) or holders.opened(a) is not None
-        return key == their_key and (
-            type(a) is type(b) if is_compared_by_parts else likeness.are_equal(a, b)
-        )
+        has_parts = isinstance(a, Tensor | nn.Module) or holders.opened(a) is not None
+        return key == their_key and (type(a) is type(b) if has_parts else are_equal(a, b))
 
     names = [a[0] for a, b in zip(first.structure, other.structure) if a != b]
     names += [a[1] for a, b in zip(first.entries, other.entries) if not are_alike(a, b)]
     names += [
         f"the hooks of {name or 'the module'}"
         for name, ours in first.hooks.items()
-        if not likeness.are_equal(ours, other.hooks.get(name), name, first.tensors.values())
+        if not are_equal(ours, other.hooks.get(name), name, first.tensors.values())
     ]
     if names or list(map(len, first)) != list(map(len, other)):
         where = f", in {names[0]}" if names and names[0] else ""
@@ -145,10 +137,10 @@ def _check_alike(first: _Outcome, other: _Outcome, member: int) -> None:
 
 
 @torch.no_grad()
-def _keep(
+def _stack_outcomes(
     module: nn.Module, prefix: str, old: dict[str, Tensor], outcomes: list[_Outcome], usage: Usage
 ) -> None:
-    """The modules are as the last member's turn left them."""
+    """Stacks the outcomes into the modules, which are as the last member's turn left them."""
     for column in zip(*(outcome.entries for outcome in outcomes)):
         holder, key, value = column[-1]
         if isinstance(value, SCALARS) and not isinstance(holder, tuple):
@@ -158,33 +150,28 @@ def _keep(
     free = set(map(id, old.values()))
     for name, last in outcomes[-1].tensors.items():
         rows = [outcome.tensors[name] for outcome in outcomes]
-        is_everyones = (
-            name not in old and id(last) not in registered and len(rows) > 1 and rows[0] is last
-        )
-        if id(last) in stacks or is_everyones:
+        is_new_attribute = name not in old and id(last) not in registered
+        if id(last) in stacks or (is_new_attribute and len(rows) > 1 and rows[0] is last):
             continue
         stack = old.get(name)
-        # Optimizers hold the old one.
+        # Reused if possible, since optimizers hold it.
         if stack is not None and id(stack) in free and _can_hold(stack, last):
             free.remove(id(stack))
             _write(stack, rows)
         else:
             stack = state.stack(rows)
         stacks[id(last)] = stack
-        if any(added := list(map(hooks.following, rows))):
-            each = [
-                hooks.Hooks(a[0] + b[0], a[1] + b[1])
-                for a, b in zip(hooks.of_members(stack), added)
-            ]
+        if any(added := list(map(hooks.removable, rows))):
+            pairs = zip(hooks.of_members(stack), added)
+            each = [hooks.Hooks(a[0] + b[0], a[1] + b[1]) for a, b in pairs]
             hooks.give_members(stack, each, prefix + name, usage)
     state.replace_tensors(module, stacks)
 
 
 def _can_hold(stack: Tensor, row: Tensor) -> bool:
     same_kind = isinstance(stack, nn.Parameter) == isinstance(row, nn.Parameter)
-    return (
-        same_kind and stack.is_leaf and (stack.shape[1:], stack.is_meta) == (row.shape, row.is_meta)
-    )
+    fits = stack.shape[1:] == row.shape and stack.is_meta == row.is_meta
+    return same_kind and stack.is_leaf and fits
 
 
 def _write(stack: Tensor, rows: list[Tensor]) -> None:

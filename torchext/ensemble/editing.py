@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torchext._torch.modules import running_ddp_parameters
 from torchext.core import errors
 from torchext.core.transformed import describe
-from torchext.ensemble import holders, hooks, likeness, scalars, state
-from torchext.ensemble.usage import Usage
+from torchext.ensemble import comparison, holders, hooks, scalars, state
 
 
 def member_number(caller: str, index: Any, size: int) -> int:
@@ -56,7 +55,7 @@ def _stale(*_: Any) -> NoReturn:
 
 
 class _Replaced(nn.Parameter):
-    """Whatever still holds one would train it, and not the ensemble, without a word."""
+    """A parameter that has left the ensemble. It raises, or its holder would train it unnoticed."""
 
     grad = property(_stale, _stale)
 
@@ -71,10 +70,10 @@ def check_wrapper_is_current() -> None:
         _stale()
 
 
-def selected(stacked: nn.Module, variables: set[str], indices: Sequence[int]) -> dict[int, Tensor]:
-    """The tensors of those members, by the ids of the old ones."""
+def selected(members: state.Members, indices: Sequence[int]) -> dict[int, Tensor]:
+    """New stacks of the members at `indices`, by the ids of the old ones."""
     found = {}
-    for old in state.stacked_tensors(stacked, variables):
+    for old in state.stacked_tensors(members.stacked, members.variables):
         if state.is_sharded(old):
             raise RuntimeError(
                 "Ensemble.select_: the members are sharded. Shard a new "
@@ -104,38 +103,36 @@ def complete_selection(stacked: nn.Module, indices: Sequence[int], new: dict[int
 # ---- Replacing
 
 
-def _comparable(stacked: nn.Module, variables: set[str], index: int, other: nn.Module) -> nn.Module:
-    """That member, without its values, and like `other` in what an assignment leaves as it is."""
-    names = {id(tensor): name for name, tensor in state.named_tensors(stacked).items()}
+def _comparable(members: state.Members, index: int, other: nn.Module) -> nn.Module:
+    """A copy of a member without its values, which matches `other` wherever the two may differ."""
+    names = {id(tensor): name for name, tensor in state.named_tensors(members.stacked).items()}
     given, modules = state.named_tensors(other), dict(other.named_modules())
 
     def placeholder(stack: Tensor) -> Tensor:
         like = given.get(names[id(stack)], stack)
         row = torch.zeros((), dtype=stack.dtype, device=like.device).expand(stack.shape[1:])
         row = row if like.layout is torch.strided else state.row_of(stack, index)
-        return state.of_kind(stack, row).requires_grad_(
-            like.requires_grad and row.dtype == like.dtype
-        )
+        requires_grad = like.requires_grad and row.dtype == like.dtype
+        return state.of_kind(stack, row).requires_grad_(requires_grad)
 
-    member = state.member_of(stacked, index, variables, placeholder)
+    member = state.member_of(members, index, placeholder)
     for name, module in (pair for pair in member.named_modules() if pair[0] in modules):
         ours, theirs = vars(module), vars(modules[name])
         ours["training"] = theirs["training"]
         # Wrappers and monitors add hooks and marks to the ensemble, which a new module lacks.
-        ours.update({key: theirs[key] for key in likeness.HOOKS if not theirs[key]})
-        theirs_lacks = [key for key in ours.keys() - theirs.keys() if ours[key] is True]
-        for key in theirs_lacks:
-            del ours[key]
+        ours.update({key: theirs[key] for key in comparison.HOOKS if not theirs[key]})
+        for key in ours.keys() - theirs.keys():
+            if ours[key] is True:
+                del ours[key]
     return member
 
 
-def replace(
-    stacked: nn.Module, size: int, variables: set[str], index: int, module: Any, usage: Usage
-) -> None:
-    likeness.check_usable(module, "module")
-    member = _comparable(stacked, variables, index, module)
+def replace(members: state.Members, index: int, module: Any) -> None:
+    stacked, size, variables, usage = members
+    comparison.check_usable(module, "module")
+    member = _comparable(members, index, module)
     try:
-        likeness.check_alike(member, module, (f"ensemble[{index}]", "module"))
+        comparison.check_alike(member, module, (f"ensemble[{index}]", "module"))
     except ValueError as error:
         error.add_note("If forward sets that, call the new module once first.")
         raise
@@ -144,7 +141,7 @@ def replace(
     own = state.stacked_tensors(stacked, variables)
     ids = set(map(id, own))
     for name in ours:
-        if id(ours[name]) not in ids and not likeness.are_equal(ours[name], given[name]):
+        if id(ours[name]) not in ids and not comparison.are_equal(ours[name], given[name]):
             raise errors.ValueError(
                 f"Ensemble: module.{name} differs from the tensor that was set for all members"
             )

@@ -18,14 +18,14 @@ _CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType)
 
 
 def opened(value: Any) -> Any:
-    """The container that holds its state, or None."""
+    """The container or `__dict__` that holds the state of `value`, or None if it is not walked."""
     if isinstance(value, (*SCALARS, *_CODE, Tensor, nn.Module)):
         return None
     is_container = isinstance(value, dict | list | tuple | deque)
     holder = value if is_container else getattr(value, "__dict__", None)
     if holder is None or len(holder) <= MOST_ENTRIES:
         return holder
-    # Such as a log of each member's losses.
+    # A long one still counts if it has numbers that differ, as a log of losses does.
     values = holder.values() if isinstance(holder, dict) else holder
     return holder if Scalars in map(type, values) else None
 
@@ -38,7 +38,7 @@ def entries(holder: Any) -> list[tuple[Any, Any]]:
 
 
 def walk(roots: Iterable[Any]) -> Iterator[Any]:
-    """`roots`, which are holders, and those that they lead to, each once."""
+    """Yields the containers `roots`, and those that they lead to, each once."""
     seen: set[int] = set()
     level = list(roots)
     for _ in range(DEEPEST):
@@ -52,7 +52,7 @@ def walk(roots: Iterable[Any]) -> Iterator[Any]:
 
 
 def scalar_slots(modules: Iterable[nn.Module]) -> list[Slot]:
-    """Where they hold `Scalars`."""
+    """Every place in the modules that holds a `Scalars`."""
     return [
         (holder, key, value)
         for holder in walk(map(vars, modules))
@@ -62,15 +62,12 @@ def scalar_slots(modules: Iterable[nn.Module]) -> list[Slot]:
 
 
 def _is_number(value: Any) -> bool:
-    """None may be one that some members have yet to assign."""
+    """None counts, since it may stand for a number that some members have yet to assign."""
     return value is None or (isinstance(value, int | float) and not isinstance(value, bool))
 
 
 def other_numbers(module: nn.Module, other: nn.Module) -> list[Slot]:
-    """Where `other` has another number than `module`, or `module` has `Scalars`, with that number.
-
-    Any other difference is passed over.
-    """
+    """The assignments that would give `module` the numbers of `other`, and change nothing else."""
     found: list[Slot] = []
     seen: set[int] = set()
     others = dict(other.named_modules(remove_duplicate=False))

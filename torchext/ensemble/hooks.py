@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from torch.utils.hooks import unserializable_hook
 
 from torchext import _torch
 from torchext.ensemble.usage import Usage
+
+_tables = attrgetter(*_torch.GRADIENT_HOOKS)
 
 
 class Hooks(NamedTuple):
@@ -21,20 +24,18 @@ class Hooks(NamedTuple):
 
 
 def of(tensor: Tensor) -> Hooks:
-    tables = [getattr(tensor, name) for name in _torch.GRADIENT_HOOKS]
-    return Hooks(*(list((table or {}).values()) for table in tables))
+    return Hooks(*(list((table or {}).values()) for table in _tables(tensor)))
 
 
-def following(tensor: Tensor) -> Hooks:
-    """Its hooks, in a form that their handles can still remove."""
+def removable(tensor: Tensor) -> Hooks:
+    """The tensor's hooks, in a form that their handles can still remove."""
 
     def run_all(table: dict[int, Any], value: Tensor) -> Tensor:
         for hook in list(table.values()):
             value = value if (result := hook(value)) is None else result
         return value
 
-    tables = [getattr(tensor, name) for name in _torch.GRADIENT_HOOKS]
-    lists: Any = ([partial(run_all, table)] if table else [] for table in tables)
+    lists: Any = ([partial(run_all, table)] if table else [] for table in _tables(tensor))
     return Hooks(*lists)
 
 
@@ -56,7 +57,7 @@ def give(tensor: Tensor, hooks: Hooks) -> None:
 
 
 def give_members(stacked: Tensor, each: Sequence[Hooks], name: str, usage: Usage) -> None:
-    """In place of those that the members had."""
+    """Replaces each member's hooks on the stacked parameter."""
     if rows := _find(stacked):
         rows.each = each
     elif any(each):
@@ -65,7 +66,7 @@ def give_members(stacked: Tensor, each: Sequence[Hooks], name: str, usage: Usage
 
 
 def move(old: Tensor, new: Tensor, indices: Sequence[int]) -> None:
-    """The tables themselves, which their handles refer to."""
+    """Moves the hook tables themselves, which handles refer to, to the selected members' stack."""
     if rows := _find(old):
         rows.each = [rows.each[i] for i in indices]
     for name in _torch.GRADIENT_HOOKS:
@@ -75,6 +76,8 @@ def move(old: Tensor, new: Tensor, indices: Sequence[int]) -> None:
 
 
 class _OnRows:
+    """The hook on a stacked parameter that runs each member's hooks on its row."""
+
     def __init__(self, each: Sequence[Hooks], name: str, usage: Usage) -> None:
         self.each, self._name, self._usage = each, name, usage
         unserializable_hook(self)

@@ -16,10 +16,8 @@ def check_in_dims(caller: str, in_dims: Any) -> None:
         )
 
 
-def dims_of(
-    given: Any, size: int, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Any, Any]:
-    """vmap's `in_dims` for the two. Only tensors are mapped, so that flags can be passed."""
+def dims_of(given: Any, size: int, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """vmap's `in_dims` for `args` and `kwargs`. Only tensors are mapped, so flags can be passed."""
     if given is None:
         return None, None
     found = []
@@ -42,8 +40,3 @@ def dims_of(
                 )
         found.append(trees.unflatten(structure, dims))
     return found[0], found[1]
-
-
-def shared(inputs: Any, dims: Any) -> list[Any]:
-    leaves, found, _ = trees.flatten_beside(inputs, dims)
-    return [leaf for leaf, dim in zip(leaves, found) if dim is None]

@@ -1,4 +1,4 @@
-"""The module."""
+"""The public class `Ensemble`."""
 
 import contextlib
 import copy
@@ -20,19 +20,10 @@ from torchext.core.checks import require
 from torchext.core.compiler import disable_dynamo, inline_only, is_compiled
 from torchext.core.scopes import check_callable, check_choice
 from torchext.core.transformed import check_chunk_size
-from torchext.ensemble import (
-    chunks,
-    each_member,
-    editing,
-    holders,
-    hooks,
-    inputs,
-    likeness,
-    scheduling,
-    sharing,
-    state,
-)
+from torchext.ensemble import comparison, each_member, editing, holders, hooks, scheduling, state
 from torchext.ensemble.call import Call
+from torchext.ensemble.chunks import choose_chunk_size
+from torchext.ensemble.inputs import check_in_dims, dims_of
 from torchext.ensemble.optimizer import EnsembleOptimizer
 from torchext.ensemble.per_member import spread, vector
 from torchext.ensemble.roster import ForEachMember, Roster
@@ -60,10 +51,10 @@ class _WithMembersSignature:
 
 
 def _with_signature(method: Any, shown: inspect.Signature) -> Callable[..., Any]:
-    twin: Any = types.FunctionType(method.__code__, method.__globals__)
+    copied: Any = types.FunctionType(method.__code__, method.__globals__)
     first = inspect.Parameter("__ensemble", inspect.Parameter.POSITIONAL_ONLY)
-    twin.__signature__ = shown.replace(parameters=[first, *shown.parameters.values()])
-    return twin
+    copied.__signature__ = shown.replace(parameters=[first, *shown.parameters.values()])
+    return copied
 
 
 class Ensemble(nn.Module):
@@ -96,10 +87,10 @@ class Ensemble(nn.Module):
         super().__init__()
         check_choice("Ensemble", "randomness", randomness, RANDOMNESS)
         check_chunk_size("Ensemble", chunk_size)
-        inputs.check_in_dims("Ensemble", in_dims)
+        check_in_dims("Ensemble", in_dims)
         if type(share_frozen) is not bool:
             raise errors.TypeError(f"Ensemble: share_frozen must be a bool, not {share_frozen!r}")
-        members = likeness.checked(members)
+        members = comparison.checked(members)
         columns = state.columns(members)
         stacks = {name: state.stack(each, share_frozen) for name, each in columns.items()}
         stacked = copy.deepcopy(members[0], {id(columns[k][0]): x for k, x in stacks.items()})
@@ -109,7 +100,7 @@ class Ensemble(nn.Module):
         self._in_dims = in_dims
         self._randomness = randomness
         self._chunk_size = chunk_size
-        self._attributes = likeness.variables(members[0])
+        self._attributes = comparison.variables(members[0])
         self._version = stacked._version
         self.training = stacked.training
         # As a submodule it would prefix every name. So the two share their tables instead.
@@ -118,11 +109,15 @@ class Ensemble(nn.Module):
             vars(self)[name].update(vars(stacked)[name])
         self._stacked: nn.Module
         vars(self)["_stacked"] = stacked
-        self._note_changes()
+        self._refresh()
         for name, each in columns.items():
             hooks.give_members(stacks[name], list(map(hooks.of, each)), name, self._roster.usage)
 
-    def _note_changes(self) -> None:
+    def _members(self) -> state.Members:
+        return state.Members(self._stacked, self._size, self._attributes, self._roster.usage)
+
+    def _refresh(self) -> None:
+        """Updates what is derived from the stacked module, after a change to it."""
         self._roster.ensemble = weakref.ref(self)
         shown = inspect.signature(self._stacked.forward)
         self._roster.forward = _with_signature(Ensemble.forward, shown)
@@ -131,14 +126,17 @@ class Ensemble(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"_roster": Roster()} | state)
-        self._note_changes()
+        self._refresh()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         with self._roster.lock:
-            sharing.prepare_copies(self._stacked, memo)
-            twin = memo[id(self)] = object.__new__(type(self))
-            twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin
+            for param in filter(state.is_shared, self._stacked.parameters()):
+                if id(param) not in memo:
+                    clone = state.apply_keeping_shared(torch.clone, param)
+                    memo[id(param)] = state.of_kind(param, clone)
+            copied = memo[id(self)] = object.__new__(type(self))
+            copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return copied
 
     # ---- Calling
 
@@ -159,7 +157,7 @@ class Ensemble(nn.Module):
                 "Ensemble.map: func is bound to one module. Pass the method of the class, as in "
                 f"ensemble.map({type(func.__self__).__name__}.{func.__name__})."  # type: ignore[attr-defined]
             )
-        inputs.check_in_dims("Ensemble.map", in_dims)
+        check_in_dims("Ensemble.map", in_dims)
         return lambda *args, **kwargs: self._run_eagerly(func, in_dims, args, kwargs)
 
     @inline_only
@@ -168,37 +166,24 @@ class Ensemble(nn.Module):
             return self._run_eagerly(call_member, self._in_dims, args, kwargs)
         # A member that assigns anything breaks the graph, and this call then runs eagerly.
         tensors = dict(self._stacked.named_parameters()) | dict(self._stacked.named_buffers())
-        own = {
-            k: 0 if x.requires_grad or not state.is_shared(x) else None for k, x in tensors.items()
-        }
-        if 0 in own.values():
-            tensors = {k: x[0] if own[k] is None else x for k, x in tensors.items()}
-        in_dims = (
-            None,
-            own if 0 in own.values() else 0,
-            *inputs.dims_of(self._in_dims, self._size, args, kwargs),
-        )
+        shared = [k for k, x in tensors.items() if not x.requires_grad and state.is_shared(x)]
+        # vmap needs at least one mapped tensor.
+        shared = shared if len(shared) < len(tensors) else []
+        own = {k: None if k in shared else 0 for k in tensors}
+        tensors = {k: x[0] if k in shared else x for k, x in tensors.items()}
+        in_dims = None, own, *dims_of(self._in_dims, self._size, args, kwargs)
         mapped = vmap(functional_call, in_dims, 0, self._randomness, chunk_size=self._chunk_size)
         return mapped(self._stacked, tensors, args, kwargs)
 
     @disable_dynamo
-    def _run_eagerly(
-        self, func: Callable[..., Any], in_dims: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def _run_eagerly(self, func: Callable[..., Any], in_dims: Any, args: Any, kwargs: Any) -> Any:
         if self._has_selected:
             editing.check_wrapper_is_current()
-        with self._roster.lending():
-            dims = inputs.dims_of(in_dims, self._size, args, kwargs)
-            call = Call(
-                self._stacked,
-                self._size,
-                self._attributes,
-                self._has_scalars,
-                self._roster.usage,
-                ((args, kwargs), dims),
-            )
-            chunk_size = self._chunk_size or chunks.choose(call)
-            # Only converted code takes a number that differs for a number.
+        with self._roster.swapping():
+            dims = dims_of(in_dims, self._size, args, kwargs)
+            call = Call(self._members(), self._has_scalars, (args, kwargs), dims)
+            chunk_size = self._chunk_size or choose_chunk_size(call)
+            # Only in converted code does a `PerExampleScalar` act as a Python number.
             run = partial(run_member, call, func, self._randomness)
             run = partial(call_converted, run) if call.scalars.differ else run
             mapped = vmap(run, (0, *dims), 0, self._randomness, chunk_size=chunk_size)
@@ -206,7 +191,7 @@ class Ensemble(nn.Module):
                 result = mapped(call.tensors, args, kwargs)
             finally:
                 call.restore()
-            call.keep(result)
+            call.commit(result)
             vars(self).update(training=self._stacked.training)
             if call.scalars.differ and not self._has_scalars:
                 self._has_scalars = True
@@ -227,15 +212,14 @@ class Ensemble(nn.Module):
 
         with self._roster.lock:
             number = editing.member_number("Ensemble", index, self._size)
-            return state.member_of(self._stacked, number, self._attributes, copy_row)
+            return state.member_of(self._members(), number, copy_row)
 
     def __setitem__(self, index: int, module: nn.Module) -> None:
         """That member takes the values of `module`, and starts afresh in the optimizers."""
         with self._roster.lock, torch.inference_mode(False), torch.no_grad():
             number = editing.member_number("Ensemble", index, self._size)
-            usage = self._roster.usage
-            editing.replace(self._stacked, self._size, self._attributes, number, module, usage)
-            self._note_changes()
+            editing.replace(self._members(), number, module)
+            self._refresh()
             for optimizer in self._optimizers():
                 optimizer.restart(number)
 
@@ -253,7 +237,7 @@ class Ensemble(nn.Module):
             chosen = editing.member_numbers(indices, self._size)
             optimizers, usage = self._optimizers(), self._roster.usage
             slots = scheduling.selected(schedulers, optimizers, chosen)
-            new = editing.selected(self._stacked, self._attributes, chosen)
+            new = editing.selected(self._members(), chosen)
             completions = [optimizer.select(chosen, new) for optimizer in optimizers]
             # Nothing has changed yet, and nothing fails from here on.
             editing.complete_selection(self._stacked, chosen, new)
@@ -273,11 +257,10 @@ class Ensemble(nn.Module):
         names = [name for name, each in self._stacked.named_modules() if each is module]
         if not names:
             raise RuntimeError("Ensemble: this stacked module is no longer part of its ensemble")
-        prefix, usage = names[0] and f"{names[0]}.", self._roster.usage
-        with self._roster.lending():
-            each_member.call(self._stacked, prefix, self._size, self._attributes, usage, func)
+        with self._roster.swapping():
+            each_member.call(self._members(), names[0] and f"{names[0]}.", func)
         vars(self)["training"] = self._stacked.training
-        self._note_changes()
+        self._refresh()
 
     # ---- Training
 
@@ -309,9 +292,8 @@ class Ensemble(nn.Module):
         `max_norm` may be a list, with a value for each member.
         """
         limits = spread("Ensemble.clip_grad_norm_", "max_norm", max_norm, self._size, True)
-        if not all(
-            isinstance(x, Tensor) or (isinstance(x, int | float) and x >= 0) for x in limits
-        ):
+        numbers = (x for x in limits if not isinstance(x, Tensor))
+        if not all(isinstance(x, int | float) and x >= 0 for x in numbers):
             raise errors.ValueError(
                 "Ensemble.clip_grad_norm_: max_norm must be a number that is not negative, or a "
                 f"list of those, not {max_norm!r}"
@@ -325,13 +307,13 @@ class Ensemble(nn.Module):
             require(max_norm.ge(0).all(), "Ensemble: max_norm must not be negative")
         factors = (max_norm / (norms + 1e-6)).clamp(max=1.0)
         for grad in grads:
-            grad.mul_(state.beside(factors.to(grad.device), grad))
+            grad.mul_(state.broadcastable(factors.to(grad.device), grad))
         return norms
 
     def extra_repr(self) -> str:
         return f"{self._size} x {type(self._stacked).__name__}"
 
-    # A member's class may have its own form of each of the following.
+    # These delegate to the stacked module, whose class may override them.
 
     def train(self, mode: bool = True) -> Self:
         with self._roster.lock:
@@ -345,7 +327,7 @@ class Ensemble(nn.Module):
         # After a move, an RNN would pack its weights for cuDNN as if they were one member's.
         packs = any(isinstance(module, nn.RNNBase) for module in self._stacked.modules())
         with torch.backends.cudnn.flags(enabled=False) if packs else contextlib.nullcontext():
-            self._stacked._apply(sharing.keeping_shared(fn))
+            self._stacked._apply(partial(state.apply_keeping_shared, fn))
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -359,32 +341,28 @@ class Ensemble(nn.Module):
         for hook in self._load_state_dict_pre_hooks.values():
             hook(stored, prefix, metadata, *rest)
         if not metadata.get("assign_to_params_buffers"):
-            sharing.load(self._stacked, stored, prefix)
+            state.load_shared(self._stacked, stored, prefix)
         self._stacked._load_from_state_dict(stored, prefix, metadata, *rest)
 
     # A member's plain attributes are the ensemble's, as those of its submodules are.
 
-    def _is_members(self, name: str) -> bool:
+    def _is_delegated(self, name: str) -> bool:
         own = vars(self)
-        return (
-            "_stacked" in own
-            and name in vars(own["_stacked"])
-            and name not in own
-            and not hasattr(type(self), name)
-        )
+        is_stacked = "_stacked" in own and name in vars(own["_stacked"])
+        return is_stacked and name not in own and not hasattr(type(self), name)
 
     def __getattr__(self, name: str) -> Any:
-        return vars(self._stacked)[name] if self._is_members(name) else super().__getattr__(name)
+        return vars(self._stacked)[name] if self._is_delegated(name) else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module):
             self._check_exists(name, self._modules)
-        if self._is_members(name) or (name == "training" and "_stacked" in vars(self)):
+        if self._is_delegated(name) or (name == "training" and "_stacked" in vars(self)):
             setattr(self._stacked, name, value)
-        if not self._is_members(name):
+        if not self._is_delegated(name):
             super().__setattr__(name, value)
 
-    # Whatever were added would become part of every member.
+    # Adding is refused: the tables are shared, so it would become part of every member.
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
         self._check_exists(name, self._modules)

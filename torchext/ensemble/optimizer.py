@@ -18,17 +18,16 @@ from torch.optim import Optimizer
 from torchext._torch import modules, patching
 from torchext.core import errors
 from torchext.core.compiler import disable_dynamo
-from torchext.core.native import C
 from torchext.ensemble import cohorts, scaling, state
 from torchext.ensemble.cohorts import MEMBERS
 from torchext.ensemble.per_member import TensorRates, spread
 from torchext.ensemble.roster import Roster
 
-_MADE_FROM = ("_cls", "_settings", "_names", "_roster", "_rates", "_running", "overflows")
+_PICKLED = ("_cls", "_settings", "_names", "_roster", "_rates", "_running", "overflows")
 
 
 class EnsembleOptimizer(Optimizer):
-    # What steps the stacks, and each member's own. Both are made when they are first needed.
+    # The optimizer that steps the stacks, and each member's own. Both are made lazily.
     _together: Optimizer | None
     _apart: list[Optimizer]
 
@@ -46,9 +45,8 @@ class EnsembleOptimizer(Optimizer):
                 "Ensemble.optimizer: differentiable=True is not supported. Pass the ensemble's "
                 "parameters to torch's optimizer directly."
             )
-        lists = {
-            k: spread("Ensemble.optimizer", k, v, size, k == "lr") for k, v in settings.items()
-        }
+        caller = "Ensemble.optimizer"
+        lists = {k: spread(caller, k, v, size, k == "lr") for k, v in settings.items()}
         rates = lists.get("lr", [])
         devices = [rate.device for rate in rates if isinstance(rate, Tensor)]
         if devices:
@@ -58,7 +56,7 @@ class EnsembleOptimizer(Optimizer):
         # The keys of a group in which `cls` has been seen to keep state.
         self._running: set[str] = set()
         self.overflows = scaling.Overflows()
-        self._join_roster()
+        self._register()
         params = list(named_params.values())
         # These check each member's settings, and supply the defaults.
         apart = [self._own_optimizer(params, i) for i in range(size)]
@@ -70,7 +68,7 @@ class EnsembleOptimizer(Optimizer):
             given = [torch.as_tensor(rate, device=devices[0]) for rate in rates]
             self._rates = TensorRates(given, groups)
         # Some classes fill their state when they are made.
-        if self._differences() is not None:
+        if cohorts.differing(cls, self.param_groups, self.defaults) is not None:
             self.state.update(self._cls(params, **self._settings[0]).state)
         else:
             self._apart = apart
@@ -78,7 +76,7 @@ class EnsembleOptimizer(Optimizer):
                 each = [own.state[own.param_groups[0]["params"][i]] for own in apart]
                 self.state[param] = {MEMBERS: each}
 
-    def _join_roster(self) -> None:
+    def _register(self) -> None:
         self._together, self._apart = None, []
         # The members whose gradients have overflowed, during a `GradScaler`'s step.
         self.skipping: set[int] = set()
@@ -86,13 +84,13 @@ class EnsembleOptimizer(Optimizer):
         patching.install("ensemble optimizer")
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {name: vars(self)[name] for name in _MADE_FROM}
+        return super().__getstate__() | {name: vars(self)[name] for name in _PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # `load_state_dict` calls this too, with only the state and the groups.
         if "_roster" in state:
-            self._join_roster()
+            self._register()
         if self._rates:
             self._rates.attach(self.param_groups)
 
@@ -109,7 +107,7 @@ class EnsembleOptimizer(Optimizer):
         return self.param_groups[0]["params"]
 
     def is_stale(self) -> bool:
-        """Whether the ensemble has other parameters by now."""
+        """Whether the ensemble's parameters have been replaced since this was made."""
         ensemble = self._roster.ensemble()
         own = set(map(id, self._params if ensemble is None else ensemble.parameters()))
         return not own.issuperset(map(id, self._params))
@@ -123,7 +121,7 @@ class EnsembleOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         if self._rates:
-            self._rates.follow()
+            self._rates.update()
         idle = {
             param: self.skipping | self._roster.usage.without_gradient(name, param.grad)
             for name, param in zip(self._names, self._params)
@@ -136,23 +134,15 @@ class EnsembleOptimizer(Optimizer):
             )
         is_split = any(idle.values()) or any(MEMBERS in self.state[param] for param in idle)
         # Finding cohorts would read the counts of steps from the device, or communicate.
-        first = self.param_groups[0]
-        is_remote = (
-            first.get("fused") or first.get("capturable") or any(map(state.is_sharded, idle))
-        )
-        if (differences := self._differences()) is None or (is_split and is_remote):
+        on_device = self.param_groups[0].get("fused") or self.param_groups[0].get("capturable")
+        is_remote = on_device or any(map(state.is_sharded, idle))
+        differences = cohorts.differing(self._cls, self.param_groups, self.defaults)
+        if differences is None or (is_split and is_remote):
             self._step_apart(idle)
         elif idle:
             self._together = self._together or self._own_optimizer(self._params, 0)
             cohorts.step(self._together, self.state, self.param_groups, differences, idle)
         return loss
-
-    def _differences(self) -> list[str] | None:
-        """The settings in which the members differ, if they can step together all the same."""
-        if self._cls not in cohorts.MAY_DIFFER or not C.takes(C.Shortcut.stacked_step):
-            return None
-        keys = cohorts.differing(self.param_groups, list(self.defaults))
-        return keys if cohorts.can_merge(self._cls, self.param_groups, keys) else None
 
     def _own_optimizer(self, params: list[Tensor], member: int) -> Optimizer:
         try:
@@ -182,7 +172,7 @@ class EnsembleOptimizer(Optimizer):
                 row.grad = None if member in idle.get(param, ()) else grad.get(member)
                 own.state[row] = each[member]
             given = group | {"params": rows}
-            # torch's rules refuse that pair.
+            # torch refuses a tensor `lr` with `foreach`, unless it is capturable.
             if self._rates and group.get("foreach") and not group.get("capturable"):
                 given["foreach"] = False
             own_group.update(given)
@@ -200,10 +190,10 @@ class EnsembleOptimizer(Optimizer):
     # ---- When the members change
 
     def select(self, indices: Sequence[int], new: dict[int, Tensor]) -> Callable[[], None]:
-        """Returns a function that completes it. `new` has the parameters, by the old ids."""
+        """Prepares `select_`, and returns a function that commits it. `new` is keyed by old ids."""
         params = [new[id(param)] for param in self._params]
         if self._rates:
-            self._rates.follow()
+            self._rates.update()
         copies = [self._copy_of(i, _rows_of(params, place)) for place, i in enumerate(indices)]
         groups, each, apart = map(list, zip(*copies))
         groups[0]["params"] = params
@@ -230,19 +220,19 @@ class EnsembleOptimizer(Optimizer):
         return complete
 
     def _copy_of(self, member: int, rows: list[Tensor]) -> tuple[Any, Any, Any]:
-        """Its group, its state for each parameter, and its own optimizer, now for `rows`."""
+        """Copies a member's group, its state for each parameter, and its optimizer, onto `rows`."""
         group: Any = self.param_groups[member] | {"params": []}
         each = [self.state.get(p, {}).get(MEMBERS, {member: None})[member] for p in self._params]
         if not self._apart:
             return *copy.deepcopy((group, each)), None
-        # An optimizer's own copy would drop its attributes.
-        own, twin = self._apart[member], object.__new__(self._cls)
-        memo: Any = dict(zip(map(id, own.param_groups[0]["params"]), rows)) | {id(own): twin}
-        vars(twin).update(copy.deepcopy(vars(own), memo))
-        return *copy.deepcopy((group, each), memo), twin
+        # `deepcopy` of an optimizer would drop its subclass's attributes.
+        own, copied = self._apart[member], object.__new__(self._cls)
+        memo: Any = dict(zip(map(id, own.param_groups[0]["params"]), rows)) | {id(own): copied}
+        vars(copied).update(copy.deepcopy(vars(own), memo))
+        return *copy.deepcopy((group, each), memo), copied
 
     def restart(self, member: int) -> None:
-        """It keeps its settings, and forgets all else."""
+        """Resets a member's state, and keeps its settings."""
         fresh = self._own_optimizer(self._params, member)
         group, fresh_group = self.param_groups[member], fresh.param_groups[0]
         for param, row in zip(self._params, fresh_group["params"]):
@@ -271,7 +261,5 @@ def _check_class(cls: Any) -> None:
 
 
 def _rows_of(params: list[Tensor], member: int) -> list[Tensor]:
-    rows = (
-        state.all_rows(p)[member] if state.is_sharded(p) else p.detach()[member] for p in params
-    )
+    rows = ((state.all_rows(p) if state.is_sharded(p) else p.detach())[member] for p in params)
     return [row.detach().requires_grad_(p.requires_grad) for row, p in zip(rows, params)]

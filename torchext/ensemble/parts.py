@@ -9,12 +9,12 @@ from torch import Tensor
 from torchext import _torch
 from torchext._torch.modules import Slot
 from torchext.control.eager import per_example
-from torchext.core import containers
-from torchext.core.containers import Snapshot, refill
+from torchext.core.containers import Snapshot, is_same, refill, value_at
 from torchext.core.native import C
 from torchext.core.transformed import overlapping
 from torchext.ensemble import holders
 
+# An input with at most this many elements is cheaper to copy than to compare.
 _ALWAYS_COPIED = 1 << 16
 
 
@@ -22,7 +22,7 @@ class Part:
     """The members of one run."""
 
     def __init__(self, numbers: Tensor, size: int) -> None:
-        """`numbers` is what the run got of `arange(size)`."""
+        """`numbers` is the run's view of the mapped `arange(size)`."""
         level = C.level_of(numbers)
         is_ours = isinstance(level, C.VmapLevel) and level.peel(numbers)[1]
         # None for a member that runs by itself, on plain tensors.
@@ -37,8 +37,8 @@ class Part:
         return C.run_in_frame(None, lambda: self._plain.reshape(-1).tolist(), ())
 
 
-class Start:
-    """The shared state before the first part runs. Make and use it outside the members' level.
+class SharedSnapshot:
+    """A snapshot of what the members share, before the first part. Use it outside their level.
 
     Every part must find what the first one found. A member's change to an input or an object that
     all share so happens once, as it does when they run together.
@@ -50,22 +50,20 @@ class Start:
         self._holders = Snapshot(of_inputs + of_objects)
         self._of_attributes = set(map(id, of_objects))
         tensors = {id(x): x for x in _tensors_in(of_inputs)}
-        # Copies of those that share memory would not.
+        # Inputs that alias each other cannot be copied, as their copies would not.
         apart = tensors.keys() - aliases_among(tensors.values())
         self._inputs = {k: (tensors[k], _version(tensors[k]), tensors[k].clone()) for k in apart}
-        others = (
-            x for x in (*tensors.values(), *_tensors_in(of_objects), *weights) if id(x) not in apart
-        )
-        self._guarded = [(x, _version(x)) for x in others]
+        shared = *tensors.values(), *_tensors_in(of_objects), *weights
+        self._guarded = [(x, _version(x)) for x in shared if id(x) not in apart]
         # The inputs that the latest part has a copy of, by the copy's id. It is kept alive.
         self._copied: dict[int, tuple[Tensor, Tensor]] = {}
         # By a list's id: what the earlier parts appended.
         self._appended: dict[int, list[Any]] = {}
 
     def rewind(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """An input that has been written to is replaced by a copy of what it was.
+        """Restores the snapshot, and returns the next part's arguments.
 
-        Writing the old values back would spoil the earlier parts' graphs.
+        An input that was written to is replaced by a copy: restoring it would spoil earlier graphs.
         """
         if any(_version(x) != version for x, version in self._guarded):
             raise RuntimeError(
@@ -73,7 +71,7 @@ class Start:
                 "that they share. Keep it in a buffer, or write to a clone()."
             )
         for holder, before in self._holders.changed():
-            if type(holder) is list and containers.is_same(holder[: len(before)], before):
+            if type(holder) is list and is_same(holder[: len(before)], before):
                 self._appended.setdefault(id(holder), []).extend(holder[len(before) :])
             refill(holder, before)
         copies = {
@@ -88,25 +86,20 @@ class Start:
     def changed_attributes(self) -> Iterator[Slot]:
         """The entries of `objects` that are no longer what they were, with what they were."""
         for holder, before in self._holders:
-            if id(holder) in self._of_attributes and not containers.is_same(holder, before):
+            if id(holder) in self._of_attributes and not is_same(holder, before):
                 # What is appended to a list is a log.
                 for key, _ in list(holders.entries(holder if isinstance(holder, dict) else before)):
-                    if containers.value_at(holder, key) is not (
-                        old := containers.value_at(before, key)
-                    ):
+                    if value_at(holder, key) is not (old := value_at(before, key)):
                         yield holder, key, old
 
     def finish(self) -> None:
-        """The caller gets its own tensors back, and a log the entries of every part."""
+        """Puts the caller's own tensors back, and gives each list what every part appended."""
         _substitute((x for x, _ in self._holders), {k: x for k, (x, _) in self._copied.items()})
         for original, copy in self._copied.values():
             # The run that wrote to the original may have been abandoned, and undone.
             _, version, before = self._inputs[id(original)]
-            if (
-                _version(original) != version
-                and original.equal(before)
-                and not original.equal(copy)
-            ):
+            was_undone = _version(original) != version and original.equal(before)
+            if was_undone and not original.equal(copy):
                 original.data.copy_(copy.detach())
         for holder, before in self._holders:
             if id(holder) in self._appended:
@@ -115,15 +108,12 @@ class Start:
 
 def aliases_among(tensors: Iterable[Tensor]) -> set[int]:
     dense = {id(x): x for x in tensors if x.layout is torch.strided and not x.is_nested}
-    return (
-        overlapping(dense.values())
-        if len(dense) > 1 and not torch.compiler.is_compiling()
-        else set()
-    )
+    can_overlap = len(dense) > 1 and not torch.compiler.is_compiling()
+    return overlapping(dense.values()) if can_overlap else set()
 
 
 def _may_be_written_unseen(tensor: Tensor, before: Tensor) -> bool:
-    """As through `.data`. A look spares each part a large copy, but would wait for a device."""
+    """A write through `.data` changes no version. Comparing spares a copy, but syncs a device."""
     if torch.compiler.is_compiling() or not tensor.is_cpu or tensor.numel() <= _ALWAYS_COPIED:
         return True
     return tensor.layout is torch.strided and not torch.equal(tensor, before)
@@ -138,7 +128,7 @@ def _substitute(found: Iterable[Any], replacements: dict[int, Tensor]) -> None:
         if not isinstance(value, tuple):
             return replacements.get(id(value), value)
         items = list(map(replaced, value))
-        return value if containers.is_same(items, value) else per_example.like(value, items)
+        return value if is_same(items, value) else per_example.like(value, items)
 
     for holder in list(found) if replacements else ():
         for key, value in holders.entries(holder):

@@ -33,7 +33,7 @@ def spread(caller: str, name: str, value: Any, size: int, keep_tensors: bool = F
 
 
 def vector(values: Sequence[float | Tensor], device: torch.device) -> Tensor:
-    """As precise as Python's floats, where the device allows.
+    """The values as a tensor on `device`, in float64 where it has that.
 
     The numbers travel as a kernel's arguments. A copy from the host would wait for the device, and
     a CUDA graph could not hold it.
@@ -51,10 +51,9 @@ def vector(values: Sequence[float | Tensor], device: torch.device) -> Tensor:
 
 
 def _is_scalar(value: Any) -> bool:
-    """A stacked tensor has at least one dimension."""
-    return (
-        not value.dim() if isinstance(value, Tensor) else isinstance(value, PerMember | int | float)
-    )
+    # A stacked tensor has at least one dimension.
+    is_number = isinstance(value, PerMember | int | float)
+    return is_number or (isinstance(value, Tensor) and not value.dim())
 
 
 def _each(apply: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
@@ -96,7 +95,7 @@ class PerMember:
         return True
 
     def _for(self, stacked: Tensor) -> Tensor:
-        return state.beside(self.values.to(stacked.device, stacked.dtype), stacked)
+        return state.broadcastable(self.values.to(stacked.device, stacked.dtype), stacked)
 
     @classmethod
     def __torch_function__(
@@ -133,12 +132,12 @@ class TensorRates:
         self.attach(groups)
 
     def attach(self, groups: list[dict[str, Any]]) -> None:
-        """They keep the rates that they have."""
+        """Makes each group's `lr` a view of one vector, with the value that it has now."""
         self._own.copy_(vector([group["lr"] for group in groups], self._own.device))
         for group, rate in zip(groups, self._own):
             group["lr"] = rate
 
-    def follow(self) -> None:
+    def update(self) -> None:
         now = torch.stack(self.given).detach()
         self._own.copy_(torch.where(now != self._seen, now, self._own))
         self._seen.copy_(now)

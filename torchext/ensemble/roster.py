@@ -1,4 +1,7 @@
-"""What an ensemble shares with its optimizers and its submodules."""
+"""The state that an ensemble shares with its optimizers and its submodules.
+
+Pickled ensembles name this module and its classes, so those names must stay.
+"""
 
 import contextlib
 import threading
@@ -15,31 +18,31 @@ _FOR_EACH_MEMBER = ("apply", "reset_parameters", "_reset_parameters")
 
 
 class Roster:
-    """A copy or a pickle of it is empty, and the ensemble and its optimizers fill that again."""
+    """The shared state. A copy or a pickle is empty, and its owners register with it again."""
 
-    __slots__ = ("ensemble", "forward", "is_lent", "lock", "optimizers", "usage")
+    __slots__ = ("ensemble", "forward", "is_swapped", "lock", "optimizers", "usage")
 
     def __init__(self) -> None:
         self.ensemble: Any = lambda: None
         self.forward: Any = None
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.usage = Usage()
-        # Held by whoever needs the modules' tensors to stay what they are.
+        # Held while the modules' tensors are read or swapped.
         self.lock = threading.RLock()
         # Whether the modules hold one member's tensors, and not the stacks.
-        self.is_lent = False
+        self.is_swapped = False
 
     def __reduce__(self) -> Any:
         return Roster, ()
 
     @contextlib.contextmanager
-    def lending(self) -> Iterator[None]:
+    def swapping(self) -> Iterator[None]:
         with self.lock:
-            before, self.is_lent = self.is_lent, True
+            before, self.is_swapped = self.is_swapped, True
             try:
                 yield
             finally:
-                self.is_lent = before
+                self.is_swapped = before
 
 
 class ForEachMember:
@@ -53,7 +56,7 @@ class ForEachMember:
     def __init__(
         self, module: nn.Module, name: str, roster: Roster | None = None, inner: Any = None
     ) -> None:
-        """`inner` is that of an ensemble which is itself a member."""
+        """`inner` is the `ForEachMember` that this shadows, in an ensemble of ensembles."""
         self._module, self._name = weakref.ref(module), name
         self._roster, self._inner = roster, inner
 
@@ -64,7 +67,7 @@ class ForEachMember:
         module, name = self._module(), self._name
         if self._roster and (ensemble := self._roster.ensemble()) is not None:
             with self._roster.lock:
-                if not self._roster.is_lent:
+                if not self._roster.is_swapped:
                     ensemble._for_each_member(module, lambda x: getattr(x, name)(*args, **kwargs))
                     return module if name == "apply" else None
         return (self._inner or getattr(type(module), name).__get__(module))(*args, **kwargs)

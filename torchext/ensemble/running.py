@@ -1,10 +1,10 @@
-"""The function that an ensemble maps. It is converted, like the user's code, when members part."""
+"""The function that an ensemble maps. Like the user's code, it is converted when members branch."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from torchext.ensemble.call import Call
 from torchext.transforms.vmap import Randomness, vmap
@@ -15,19 +15,14 @@ def call_member(member: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _in_a_level(func: Callable[..., Any], randomness: Randomness) -> Any:
-    """For a member that runs alone. Only in a level does a checkpoint remember what was swapped."""
+    """Runs a lone member in a vmap of one: only in a level does a checkpoint remember swaps."""
     return vmap(func, 0, None, "error" if randomness == "error" else "same")(torch.empty(1))
 
 
 def run_member(
-    call: Call,
-    func: Callable[..., Any],
-    randomness: Randomness,
-    state: dict[str, Tensor],
-    args: Any,
-    kwargs: Any,
+    call: Call, func: Callable[..., Any], randomness: Randomness, own: Any, args: Any, kwargs: Any
 ) -> Any:
-    args, kwargs, swap = call.begin(state, args, kwargs)
+    args, kwargs, swap = call.begin(own, args, kwargs)
     with swap:
         if call.part.level:
             output = func(call.module, *args, **kwargs)

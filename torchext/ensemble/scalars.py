@@ -32,16 +32,14 @@ class Scalars:
     def __repr__(self) -> str:
         return f"one for each member: {list(self.values)}"
 
-    __bool__ = __float__ = __index__ = __neg__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = (
-        _refuse
-    )
+    __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = _refuse
-    __truediv__ = __rtruediv__ = _refuse
+    __truediv__ = __rtruediv__ = __neg__ = __bool__ = __float__ = __index__ = _refuse
     __torch_function__ = classmethod(_refuse)
 
 
 def collapsed(values: Sequence[Any]) -> Any:
-    """The value itself, if all members have the same."""
+    """The members' common value, or else a `Scalars`."""
     alike = all(x is values[0] for x in values) or len(set(map(identity, values))) == 1
     return values[0] if alike else Scalars(values)
 

@@ -18,7 +18,7 @@ from torchext.ensemble import state
 # With a member's largest scaled gradient at this or above, what underflows float16 is less than
 # float32's rounding of that gradient.
 _SAFE_GRADIENT = 1.0
-# Whatever the others' gradients, so that one which has none to speak of cannot hold the scale up.
+# Backoffs that any member may ask for, so that another's tiny gradient cannot hold the scale up.
 _FREE_BACKOFFS = 2
 _LOWEST_SCALE = 2.0**-24
 
@@ -30,7 +30,7 @@ class Overflows:
         self._lost: set[int] = set()
 
     def decide(self, peaks: list[float], lower: float) -> Literal["back off", "grow", "stay"]:
-        """From each member's largest unscaled gradient, and the scale after a backoff."""
+        """`peaks` has each member's largest unscaled gradient. `lower` is the backed-off scale."""
         overflowed = {i for i, peak in enumerate(peaks) if not math.isfinite(peak)}
         self._backoffs = [asked for asked in self._backoffs if asked <= overflowed]
         self._lost &= overflowed
@@ -52,7 +52,7 @@ class Overflows:
         return "grow"
 
     def select(self, indices: Sequence[int | None]) -> None:
-        """None is for a member that starts afresh."""
+        """Renumbers the members. An index of None is a member that starts afresh."""
 
         def moved(members: set[int]) -> set[int]:
             return {new for new, i in enumerate(indices) if i in members}

@@ -15,14 +15,14 @@ _PER_GROUP = (
     *("base_lrs", "_last_lr", "lr_lambdas", "max_lrs", "min_lrs"),
     *("base_momentums", "max_momentums"),
 )
-# Those that may be as long by chance.
+# Lists that may have that length by chance.
 _OTHERS = ("_schedulers", "_milestones", "_schedule_phases")
 
 
 def selected(
     schedulers: Sequence[Any], optimizers: Sequence[Optimizer], indices: Sequence[int]
 ) -> list[Slot]:
-    """The assignments that make them fit the new groups."""
+    """The assignments that reorder the schedulers' lists to fit the selected members."""
     for i, scheduler in enumerate(schedulers):
         if not isinstance(scheduler, lr_scheduler.LRScheduler):
             raise errors.TypeError(
@@ -46,7 +46,7 @@ def selected(
 
 
 def _others(optimizers: Sequence[Optimizer], given: Container[int]) -> list[str]:
-    """An optimizer has no reference to its schedulers, so only the garbage collector knows them."""
+    """The classes of the schedulers not `given`. Only the garbage collector can find them."""
     objects = gc.get_objects() if optimizers else []
     kinds = {x for x in set(map(type, objects)) if issubclass(x, lr_scheduler.LRScheduler)}
     found = (x for x in objects if type(x) in kinds and id(x) not in given) if kinds else ()

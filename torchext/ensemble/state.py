@@ -3,10 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from enum import Enum
-from numbers import Number
-from types import BuiltinFunctionType, FunctionType, NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +12,20 @@ from torchext._torch.modules import FIELDS, RNN_CACHES, RNN_WEIGHTS, buffers, pa
 from torchext.core import trees
 from torchext.ensemble import holders
 from torchext.ensemble.roster import ForEachMember
-from torchext.ensemble.scalars import Scalars
+from torchext.ensemble.usage import Usage
 
 MUTABLE = (list, dict, deque)
-_STATELESS = (
-    *(Tensor, NoneType, Number, str, bytes, frozenset, Enum, torch.dtype, torch.device),
-    *(type, FunctionType, BuiltinFunctionType, Scalars),
-)
+
+
+class Members(NamedTuple):
+    """All of an ensemble's members."""
+
+    # A copy of one, in which each tensor is the stack of all the members'.
+    stacked: nn.Module
+    size: int
+    # The names of the plain attributes that each member has its own value of. See `is_variable`.
+    variables: set[str]
+    usage: Usage
 
 
 def joined(prefix: str, key: str) -> str:
@@ -33,7 +37,7 @@ def is_cache(module: nn.Module, key: str) -> bool:
 
 
 def attributes(module: nn.Module) -> dict[str, Any]:
-    """What its own code has set on it, apart from parameters, buffers and submodules."""
+    """The module's plain attributes: not its parameters, buffers, submodules or torch's fields."""
     return {
         key: value
         for key, value in vars(module).items()
@@ -50,9 +54,9 @@ def tensor_attributes(member: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]
 
 
 def is_variable(value: Any) -> bool:
-    """Whether a plain attribute is lent to each run as a value of its own, as buffers are.
+    """Whether each member gets its own value of a plain attribute, as it does of a buffer.
 
-    So are lists and dicts with no tensors yet, which `forward` may fill or count in.
+    That holds for tensors, and for small lists and dicts, which `forward` may fill or count in.
     """
     leaves, structure = trees.flatten(value)
     small = isinstance(value, MUTABLE) and structure and len(leaves) <= holders.MOST_ENTRIES
@@ -67,27 +71,6 @@ def containers_in(value: Any, kinds: tuple[type, ...] = MUTABLE) -> Iterator[Any
             yield from containers_in(child, kinds)
 
 
-def is_stateless(value: Any) -> bool:
-    return isinstance(value, _STATELESS)
-
-
-def may_hide_state(modules: dict[str, nn.Module], variables: set[str]) -> bool:
-    """Whether one holds an object that a run could change for the next, unnoticed."""
-
-    def parts(name: str, value: Any) -> Any:
-        if name in variables:
-            return trees.flatten(value)[0]
-        return value if isinstance(value, tuple) else [value]
-
-    return not all(
-        is_stateless(part)
-        for prefix, module in modules.items()
-        for key, value in attributes(module).items()
-        if key != "forward"
-        for part in parts(joined(prefix, key), value)
-    )
-
-
 def named_tensors(member: nn.Module) -> dict[str, Tensor]:
     """Every tensor of which each member has its own. A tied one comes under all its names."""
     found: dict[str, Tensor] = dict(member.named_parameters(remove_duplicate=False))
@@ -100,7 +83,7 @@ def named_tensors(member: nn.Module) -> dict[str, Tensor]:
 
 
 def gathered(tensor: Tensor) -> Tensor:
-    """All of a tensor that may be sharded."""
+    """The full tensor, if `tensor` is sharded. Every rank must call this."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
@@ -109,8 +92,8 @@ def is_sharded(tensor: Tensor) -> bool:
     return type(tensor) not in (Tensor, nn.Parameter) and hasattr(tensor, "device_mesh")
 
 
-def beside(values: Tensor, stacked: Tensor) -> Tensor:
-    """A vector with an entry for each member, in a form that broadcasts with `stacked`."""
+def broadcastable(values: Tensor, stacked: Tensor) -> Tensor:
+    """Reshapes a vector with an entry for each member, so that it broadcasts with `stacked`."""
     column = values.view(-1, *[1] * (stacked.dim() - 1))
     if not is_sharded(stacked):
         return column
@@ -128,13 +111,13 @@ def rows(stacked: Tensor) -> dict[int, Tensor]:
             "Ensemble: this needs each member whole on one process. Shard along dimension 0, as "
             "fully_shard does by default."
         )
-    numbers: Any = beside(torch.arange(len(stacked), device=stacked.device), stacked)
+    numbers: Any = broadcastable(torch.arange(len(stacked), device=stacked.device), stacked)
     held = numbers.redistribute(placements=sharded.placements).to_local().flatten().tolist()
     return dict(zip(held, sharded.to_local().unbind()))
 
 
 def all_rows(stacked: Tensor) -> list[Tensor]:
-    """For a member that another process holds, a stand-in that takes no memory."""
+    """Every member's row. One that another process holds is a zero, expanded to its shape."""
     held = rows(stacked)
     absent = torch.zeros((), dtype=stacked.dtype, device=stacked.device).expand(stacked.shape[1:])
     return [held.get(member, absent) for member in range(len(stacked))]
@@ -175,6 +158,27 @@ def unshare(param: Tensor) -> None:
         param.data = torch.stack(param.detach().unbind())
 
 
+def apply_keeping_shared(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """`convert(tensor)`, where torch would give each member a copy of a shared row."""
+    if not is_shared(tensor):
+        return convert(tensor)
+    return repeated(convert(tensor.detach()[0]), len(tensor))
+
+
+@torch.no_grad()
+def load_shared(stacked: nn.Module, stored: dict[str, Any], prefix: str) -> None:
+    """Loads the shared parameters whose stored rows are equal, and unshares the others."""
+    for name, param in stacked.named_parameters(remove_duplicate=False):
+        value = stored.get(prefix + name)
+        if is_shared(param) and isinstance(value, Tensor) and value.shape == param.shape:
+            if are_equal(value.unbind()):
+                param[0].copy_(value[0])
+                # torch's own load comes next, and a copy onto itself does nothing.
+                stored[prefix + name] = param
+            else:
+                unshare(param)
+
+
 # ---- Copies
 
 
@@ -194,17 +198,16 @@ def columns(members: Sequence[nn.Module]) -> dict[str, list[Tensor]]:
 
 
 def stacked_tensors(stacked: nn.Module, variables: set[str]) -> list[Tensor]:
-    """Each once. A tensor in a plain attribute that is not among `variables` is everyone's."""
+    """The distinct stacks. A tensor in an attribute outside `variables` is shared, and no stack."""
     tensors = [*stacked.parameters(), *stacked.buffers()]
     for name, _, value in tensor_attributes(stacked):
         tensors += trees.tensors_in(value) if name in variables else ()
     return list({id(x): x for x in tensors}.values())
 
 
-def member_of(
-    stacked: nn.Module, index: int, variables: set[str], take: Callable[[Tensor], Tensor]
-) -> nn.Module:
-    """A copy of `stacked` with the numbers of one member, and `take` of each stacked tensor."""
+def member_of(members: Members, index: int, take: Callable[[Tensor], Tensor]) -> nn.Module:
+    """A copy of the stacked module, with one member's numbers and `take` of each stack."""
+    stacked, variables = members.stacked, members.variables
     memo: dict[int, Any] = {id(x): take(x) for x in stacked_tensors(stacked, variables)}
     memo |= {id(each): each.values[index] for *_, each in holders.scalar_slots(stacked.modules())}
     member = copy.deepcopy(stacked, memo)
@@ -217,6 +220,7 @@ def row_of(stacked: Tensor, index: int) -> Tensor:
 
 
 def of_kind(original: Tensor, value: Tensor) -> Tensor:
+    """`value` as a parameter if `original` is one, and with its `requires_grad`."""
     if not isinstance(original, nn.Parameter):
         return value.requires_grad_(original.requires_grad and original.is_leaf)
     parameter = nn.Parameter(value, original.requires_grad)
@@ -227,7 +231,7 @@ def of_kind(original: Tensor, value: Tensor) -> Tensor:
 
 
 def replace_tensors(module: nn.Module, replacements: dict[int, Tensor]) -> None:
-    """In place, by the ids of those that it holds."""
+    """Replaces the module's tensors in place. `replacements` is keyed by the old ones' ids."""
 
     def replaced(tensor: Tensor) -> Tensor:
         return replacements.get(id(tensor), tensor)

@@ -1,4 +1,4 @@
-"""Lends each run its members' `Scalars`, and collects the numbers that they assign."""
+"""Swaps each `Scalars` for a run's own numbers, and collects those that the members assign."""
 
 from typing import Any
 
@@ -11,37 +11,37 @@ from torchext.ensemble import scalars, state
 from torchext.ensemble.parts import Part
 from torchext.ensemble.scalars import Scalars
 
-# In a container that vmap stacks, which would refuse numbers that differ.
+# Marks a number's place in a container that vmap stacks, as it would refuse numbers that differ.
 _TAKEN_OUT = object()
 
 
-class ScalarLoans:
+class ScalarSwap:
     def __init__(self, slots: list[Slot], size: int) -> None:
         self._slots, self._size = slots, size
-        self._lent: list[Slot] = []
-        # Whether the members differ in any, or have come to.
+        self._swapped: list[Slot] = []
+        # Whether the members differ in any number, before the call or after it.
         self.differ = bool(slots)
         # By the holder's id and the key: the slot, with a list of every member's value.
         self._assigned: dict[tuple[int, Any], Slot] = {}
         # By a variable's name: each member's scalars in it.
         self._inside: dict[str, dict[int, Any]] = {}
 
-    def lend(self, part: Part) -> list[Slot]:
-        self._lent = [(holder, key, _of_part(each, part)) for holder, key, each in self._slots]
-        swaps.assign(self._lent)
-        return self._lent
+    def swap_in(self, part: Part) -> list[Slot]:
+        self._swapped = [(holder, key, _of_part(each, part)) for holder, key, each in self._slots]
+        swaps.assign(self._swapped)
+        return self._swapped
 
-    def take_back(self, part: Part) -> None:
-        for (holder, key, each), (*_, lent) in zip(self._slots, self._lent):
-            if containers.value_at(holder, key) is lent:
+    def swap_out(self, part: Part) -> None:
+        for (holder, key, each), (*_, swapped) in zip(self._slots, self._swapped):
+            if containers.value_at(holder, key) is swapped:
                 holder[key] = each
             else:
                 self.note_assignment(part, holder, key, each)
-        self._lent = []
+        self._swapped = []
 
     def restore(self) -> None:
-        swaps.assign(self._slots if self._lent else ())
-        self._lent = []
+        swaps.assign(self._slots if self._swapped else ())
+        self._swapped = []
 
     def note_assignment(self, part: Part, holder: Any, key: Any, old: Any) -> bool:
         """If the run has left a scalar there, records that, puts `old` back, and returns True."""
@@ -55,6 +55,7 @@ class ScalarLoans:
         return True
 
     def taken_out(self, part: Part, name: str, value: Any) -> Any:
+        """Records the scalars in a variable, and returns it with placeholders for `put_back`."""
         leaves, structure = trees.flatten(value)
         places = [i for i, x in enumerate(leaves) if isinstance(x, (*SCALARS, PerExampleScalar))]
         if not places:
@@ -71,11 +72,9 @@ class ScalarLoans:
         for name in self._inside.keys() & variables.keys():
             columns = zip(*(self._inside[name][member] for member in range(self._size)))
             leaves, structure = trees.flatten(variables[name])
-            leaves = [
-                self._collapsed(next(columns), name) if x is _TAKEN_OUT else x for x in leaves
-            ]
-            filled[name] = trees.unflatten(structure, leaves)
-            _check_can_be_lent(filled[name], name)
+            each = (self._collapsed(next(columns), name) if x is _TAKEN_OUT else x for x in leaves)
+            filled[name] = trees.unflatten(structure, each)
+            _check_can_be_swapped(filled[name], name)
         assigned = self._assigned.values()
         swaps.assign([(holder, key, self._collapsed(each, key)) for holder, key, each in assigned])
         return filled
@@ -110,7 +109,7 @@ def _of_each(value: Any, part: Part) -> list[Any]:
     return value.column(examples, 0)
 
 
-def _check_can_be_lent(value: Any, name: str) -> None:
+def _check_can_be_swapped(value: Any, name: str) -> None:
     for holder in state.containers_in(value, (tuple,)):
         if Scalars in map(type, holder):
             raise RuntimeError(

@@ -22,6 +22,9 @@ HOOKS = sorted(field for field in FIELDS if "hooks" in field)
 _TENSOR_FACTS = ("shape", "dtype", "device", "layout", "requires_grad")
 _ATOMS = (int, float, complex, str, bytes, set, frozenset, torch.dtype, torch.device)
 
+# Each is a name, and what to say of it in the other member and in the first.
+Differences = Iterator[tuple[str, str, str]]
+
 
 def checked(members: Any) -> list[nn.Module]:
     """The members as a list, or an error that says why they cannot form an ensemble."""
@@ -46,7 +49,7 @@ def check_usable(member: Any, name: str) -> None:
         raise errors.TypeError(
             f"Ensemble: {name} must be a torch.nn.Module, but is {describe(member)}"
         )
-    for problem in _obstacles(member, name):
+    for problem in _problems(member, name):
         raise errors.ValueError(f"Ensemble: {problem}")
 
 
@@ -63,8 +66,8 @@ def check_alike(first: nn.Module, other: nn.Module, names: tuple[str, str]) -> N
 
 
 def are_equal(a: Any, b: Any, name: str = "", own: Iterable[Tensor] = ()) -> bool:
-    """Raises if `a` refers to one of `own`."""
-    return _Values(name, own).are_equal(a, b)
+    """Compares two values by their contents. Raises if `a` refers to one of `own`."""
+    return _Values(name, own).same(a, b)
 
 
 def variables(member: nn.Module) -> set[str]:
@@ -92,7 +95,7 @@ def _path(root: str, name: str) -> str:
     return root + "".join(f"[{part}]" if part.isdigit() else f".{part}" for part in parts)
 
 
-def _obstacles(member: nn.Module, root: str) -> Iterator[str]:
+def _problems(member: nn.Module, root: str) -> Iterator[str]:
     for name, module in member.named_modules():
         wrapped = (torch.jit.ScriptModule, nn.DataParallel, nn.parallel.DistributedDataParallel)
         if isinstance(module, wrapped) or is_compiled(module):
@@ -150,10 +153,10 @@ class _Comparison:
         self.visits: Counter[int] = Counter()
         self.captured: set[int] = set()
 
-    def differences(self) -> Iterator[tuple[str, str, str]]:
-        """A name, and what holds for it in the other and in the first. Take only one."""
+    def differences(self) -> Differences:
+        """Take only the first: the later steps assume that the earlier ones found none."""
         firsts, others = self._modules
-        yield from _differences_of_names(firsts, others)
+        yield from _name_differences(firsts, others)
         for name, module in firsts.items():
             kinds = [type_before_parametrizations(x) for x in (others[name], module)]
             if kinds[0] is not kinds[1]:
@@ -161,21 +164,19 @@ class _Comparison:
             self._parts[id(module)] = others[name]
             for table in TABLES:
                 self._parts[id(vars(module)[table])] = vars(others[name])[table]
-        yield from _differences_of_tensors(*self._tensors)
+        yield from _tensor_differences(*self._tensors)
         for name in dict.fromkeys(_ties(firsts, firsts).values()):
-            yield from self._differences_of_settings(name, firsts[name], others[name])
+            yield from self._setting_differences(name, firsts[name], others[name])
 
     def refers_to_a_part(self, value: Any) -> bool:
         self._parts = {id(module): module for module in self._modules[0].values()}
         try:
-            self._same(value, value, copied=False)
+            self.same(value, value, copied=False)
         except errors.ValueError:
             return True
         return False
 
-    def _differences_of_settings(
-        self, name: str, first: nn.Module, other: nn.Module
-    ) -> Iterator[tuple[str, str, str]]:
+    def _setting_differences(self, name: str, first: nn.Module, other: nn.Module) -> Differences:
         if list(children(first)) != list(children(other)):
             yield name, f"has {list(children(other))}", f"has {list(children(first))}"
         if first.training != other.training:
@@ -184,7 +185,7 @@ class _Comparison:
         self._name = name
         for field in HOOKS:
             hooks = [list(vars(x)[field].values()) for x in (first, other)]
-            if not self._same(hooks[0], hooks[1]):
+            if not self.same(hooks[0], hooks[1]):
                 kind = field.strip("_").replace("_", " ")
                 yield name, f"has the {kind} {_show(hooks[1])}", f"has {_show(hooks[0])}"
         firsts, others = state.attributes(first), state.attributes(other)
@@ -192,21 +193,20 @@ class _Comparison:
             self._name = state.joined(name, key)
             both = key in firsts and key in others
             if not both or not self._same_attribute(firsts[key], others[key]):
-                found, wanted = (
-                    f"is {_show(x[key])}" if key in x else "is missing" for x in (others, firsts)
-                )
+                sides = others, firsts
+                found, wanted = (f"is {_show(x[key])}" if key in x else "is missing" for x in sides)
                 yield self._name, found, "differs from it" if found == wanted else wanted
 
     def _same_attribute(self, a: Any, b: Any) -> bool:
         if not trees.tensors_in(a):
-            return self._same(a, b)
+            return self.same(a, b)
         self.visits.update(map(id, state.containers_in(a)))
         (ours, structure), (theirs, their_structure) = trees.flatten(a), trees.flatten(b)
         return structure == their_structure and all(
-            isinstance(x, Tensor) or self._same(x, y) for x, y in zip(ours, theirs)
+            isinstance(x, Tensor) or self.same(x, y) for x, y in zip(ours, theirs)
         )
 
-    def _same(self, a: Any, b: Any, copied: bool = True) -> bool:
+    def same(self, a: Any, b: Any, copied: bool = True) -> bool:
         """`copied` is False inside a function, which a copy of the member would share."""
         if id(a) in self._own_tensors or (id(a) in self._parts and not copied):
             raise errors.ValueError(
@@ -230,37 +230,34 @@ class _Comparison:
         if isinstance(a, Tensor):
             return a is b or (a.dtype == b.dtype and a.device == b.device and torch.equal(a, b))
         if isinstance(a, FunctionType):
-            return a.__code__ is b.__code__ and self._same(_captured(a), _captured(b), False)
+            return a.__code__ is b.__code__ and self.same(_captured(a), _captured(b), False)
         if isinstance(a, weakref.ref):
-            return self._same(a(), b(), copied)
+            return self.same(a(), b(), copied)
         if type(a) is dict:
-            return self._same(list(a.items()), list(b.items()), copied)
+            return self.same(list(a.items()), list(b.items()), copied)
         if type(a) in (list, tuple):
-            return len(a) == len(b) and all(self._same(x, y, copied) for x, y in zip(a, b))
+            return len(a) == len(b) and all(self.same(x, y, copied) for x, y in zip(a, b))
         try:
-            recipes = _recipe(a), _recipe(b)
+            recipes = _reduced(a), _reduced(b)
         except Exception:
             # Each object refuses pickling in its own way.
             return a is b
-        return self._same(*recipes, copied)
+        return self.same(*recipes, copied)
 
 
 class _Values(_Comparison):
-    """For two values in one module, where an object stands for itself."""
+    """Compares two values in one module, so that identical objects are equal."""
 
     def __init__(self, name: str, own: Iterable[Tensor]) -> None:
         super().__init__(nn.Module(), nn.Module())
         self._name, self._own_tensors = name, set(map(id, own))
 
-    def are_equal(self, a: Any, b: Any) -> bool:
-        return self._same(a, b)
-
-    def _same(self, a: Any, b: Any, copied: bool = True) -> bool:
-        return a is b or super()._same(a, b, copied)
+    def same(self, a: Any, b: Any, copied: bool = True) -> bool:
+        return a is b or super().same(a, b, copied)
 
 
-def _recipe(value: Any) -> Any:
-    """All that a copy of it is made from."""
+def _reduced(value: Any) -> Any:
+    """What pickle or `copy` would rebuild `value` from."""
     parts = value.__reduce_ex__(4)
     if isinstance(parts, str):
         return id(value)
@@ -285,9 +282,7 @@ def _show(value: Any) -> str:
     return reprlib.repr(value)
 
 
-def _differences_of_names(
-    firsts: dict[str, Any], others: dict[str, Any]
-) -> Iterator[tuple[str, str, str]]:
+def _name_differences(firsts: dict[str, Any], others: dict[str, Any]) -> Differences:
     for name in firsts | others:
         if name not in others:
             yield name, "is missing", "exists"
@@ -296,10 +291,8 @@ def _differences_of_names(
     ties = [_ties(others, firsts), _ties(firsts, firsts)]
     for name in firsts:
         if ties[0][name] != ties[1][name]:
-            found, wanted = (
-                "is not tied" if x[name] == name else f"is tied to {x[name]}" for x in ties
-            )
-            yield name, found, wanted
+            texts = ["is not tied" if x[name] == name else f"is tied to {x[name]}" for x in ties]
+            yield name, texts[0], texts[1]
 
 
 def _ties(parts: dict[str, Any], order: Iterable[str]) -> dict[str, str]:
@@ -308,10 +301,8 @@ def _ties(parts: dict[str, Any], order: Iterable[str]) -> dict[str, str]:
     return {name: first.setdefault(id(parts[name]), name) for name in order}
 
 
-def _differences_of_tensors(
-    firsts: dict[str, Tensor], others: dict[str, Tensor]
-) -> Iterator[tuple[str, str, str]]:
-    yield from _differences_of_names(firsts, others)
+def _tensor_differences(firsts: dict[str, Tensor], others: dict[str, Tensor]) -> Differences:
+    yield from _name_differences(firsts, others)
     for name, first in firsts.items():
         for fact in _TENSOR_FACTS:
             found, wanted = getattr(others[name], fact), getattr(first, fact)

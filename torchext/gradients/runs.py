@@ -27,7 +27,7 @@ from torchext.transforms.results import unaliased
 from torchext.transforms.reverse import Gradient
 from torchext.transforms.vmap import RANDOMNESS, Mapped, Randomness
 
-# With so few elements in all, building every gradient costs less than keeping factors.
+# With so few elements in all, building the gradients with their graph costs less than a rerun.
 _SMALL = 1 << 20
 
 # Gets the gradients of some examples, and which those are; None for the whole batch.
@@ -81,7 +81,7 @@ class ExampleRun:
         self.size = batch.size
         elements = sum(x.numel() for x in self.params if isinstance(x, Tensor))
         is_large = elements * batch.size > _SMALL
-        self._defers = may_postpone() and C.takes(C.Shortcut.deferral, is_large)
+        self._may_rerun = may_postpone() and C.takes(C.Shortcut.deferral, is_large)
 
     def paths(self) -> list[str]:
         return trees.paths(self.structure, argument_name(self._owner._func, 0))
@@ -89,7 +89,7 @@ class ExampleRun:
     def run(self, consume: Consumer, streaming: bool) -> Outcome:
         """With `streaming`, `consume` gets the gradients a chunk at a time, and not all at once."""
         name, batch = self._owner._name, self._batch
-        if not (self._defers and torch.is_grad_enabled()):
+        if not (self._may_rerun and torch.is_grad_enabled()):
             return self._run(self.params, consume, streaming, None)
         arguments = self.params, batch.leaves[1:], batch.kwargs
         replay = Replay(name, arguments, draws=self._owner._randomness != "error")
@@ -124,7 +124,7 @@ class ExampleRun:
         if batch.is_ragged:
             chunks = ragged.run_into(parts, batch)
         else:
-            chunks = regroup.run_into(parts, batch, self._owner._chunk_size, self._defers)
+            chunks = regroup.run_into(parts, batch, self._owner._chunk_size, self._may_rerun)
         with copying_on_write(mapped):
             for _ in chunks:
                 if streaming:

@@ -152,6 +152,24 @@ def test_dropout(chunk_size):
     assert ensemble(x).count_nonzero() == 0 and ensemble[0].p == 1.0
 
 
+def test_numbers_that_differ_in_more_than_eight_values(no_loop):
+    class Attending(nn.Module):
+        def __init__(self, rate):
+            super().__init__()
+            self.rate = rate
+
+        def forward(self, x):
+            attended = nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=self.rate)
+            dropped = nn.functional.dropout(x.abs(), self.rate)
+            return nn.functional.leaky_relu(x, self.rate) * (1 - self.rate), dropped, attended
+
+    members, x = [Attending(i / 12) for i in range(12)], torch.randn(1, 100, 50)
+    scaled, dropped, attended = Ensemble(members)(x)
+    assert_close(scaled, stacked([member(x)[0] for member in members]))
+    assert_close(dropped.eq(0).float().mean((1, 2, 3)), torch.arange(12) / 12, rtol=0, atol=0.05)
+    assert_close(attended[0], members[0](x)[2])
+
+
 def test_a_members_own_train_is_used():
     class FrozenStatistics(nn.Sequential):
         def train(self, mode=True):

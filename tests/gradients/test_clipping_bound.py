@@ -169,6 +169,14 @@ def test_factors_that_nearly_cancel(gap, each_way):
     assert length(total) == pytest.approx(0.5, rel=ROUNDING)
 
 
+def test_an_example_whose_norm_is_out_of_range_adds_nothing():
+    w, xs = torch.zeros(4), torch.tensor([[3e38] * 4, [0.25] * 4])
+    total, norms, _ = clipped_grad(weighted, 1.0, (None, 0), return_details=True)(w, xs)
+    assert total.equal(xs[1]) and norms.tolist() == [torch.inf, 0.5]
+    with pytest.raises(RuntimeError, match="example 0 is not finite"):
+        clipped_grad(weighted, 1.0, (None, 0), nonfinite="error")(w, xs)
+
+
 def test_the_norm_of_a_subnormal_gradient():
     xs = torch.full((1, 4), 2.0**-130)
     assert example_grads(weighted, (None, 0))(torch.zeros(4), xs).norms() == 2.0**-129

@@ -279,6 +279,25 @@ Built 1.3 MB of per-example gradients:
     )
 
 
+@pytest.mark.parametrize("case", ["plain", "small", "transform", "saved-tensor hooks"])
+def test_when_everything_is_built(case, monkeypatch):
+    kept, check_factors = [], factored.Factored.check
+    monkeypatch.setattr(factored.Factored, "check", lambda x: kept.append(1) or check_factors(x))
+    w = torch.randn(256, 256, requires_grad=case != "transform")
+    xs = torch.randn(8 if case == "small" else 32, 256)
+
+    def norms(xs):
+        return example_grads(lambda w, x: (w @ x).sin().sum(), (None, 0))(w, xs).norms()
+
+    if case == "saved-tensor hooks":
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+            got = norms(xs)
+    else:
+        got = vmap(norms)(xs[None])[0] if case == "transform" else norms(xs)
+    assert_close(got, (xs @ w.T).cos().norm(dim=1) * xs.norm(dim=1))
+    assert bool(kept) == (case == "plain")
+
+
 def test_forgetting_functional_call_warns():
     net = nn.Linear(3, 1)
     with warnings.catch_warnings(record=True) as caught:

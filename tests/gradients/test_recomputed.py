@@ -66,6 +66,13 @@ def test_nothing_runs_again_until_backward_and_each_hook_runs_once():
     assert (len(runs), len(seen)) == (2, 1)
 
 
+def test_grad_around_it_runs_the_function_once():
+    runs = []
+    clipped = clipped_grad(lambda w, x: runs.append(1) or (w @ x).sin().sum(), 1, (None, 0))
+    torchext.grad(lambda w: clipped(w, leaf(5, 4).detach()).sum())(leaf(3, 4).detach())
+    assert len(runs) == 1
+
+
 @pytest.mark.parametrize("region", [torch.autocast, torchext.autocast])
 def test_the_second_run_has_the_same_draws_and_casts(region):
     body, w, xs = nn.Linear(4, 4), torch.randn(3, 4, requires_grad=True), torch.randn(5, 4)

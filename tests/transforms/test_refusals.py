@@ -133,6 +133,22 @@ def test_an_empty_batch_passes_every_check(name, each_way):
     assert_close(clipped_grad(loss, 1.0, (None, 0))(w, x), torch.zeros(3))
 
 
+def counting(y):
+    assert int((y > 0).sum()) == 3
+    return y.sum()
+
+
+@pytest.mark.parametrize(
+    "check", [counting, lambda y: y[y > 0].max(), lambda y: y.sum() / y.tolist()[0]]
+)
+def test_the_clipped_sum_of_no_examples_is_zero_whatever_they_check(check, each_way):
+    w = {"a": torch.ones(3, dtype=torch.bfloat16)}
+    clip = clipped_grad(lambda w, x: check(w["a"] * x), 1.0, (None, 0), return_details=True)
+    total, norms, losses = clip(w, torch.ones(0, 3))
+    assert_close(total, {"a": torch.zeros(3)})
+    assert norms.shape == losses.shape == (0,)
+
+
 def test_an_empty_batch_still_raises_what_every_batch_would():
     with pytest.raises(RuntimeError, match="invalid for input of size 3"):
         vmap(lambda x: (asserting(x), x.view(2)))(torch.ones(0, 3))

@@ -1,5 +1,6 @@
 """`clipped_grad`: the sum of per-example gradients, each clipped, with few of them ever built."""
 
+import copy
 import itertools
 import math
 import sys
@@ -87,7 +88,14 @@ class ClippedGradient(OverExamples):
         run = ExampleRun(self, args, kwargs)
         bounds = self._bounds_for(run.structure)
         total = _Total(bounds, self._nonfinite)
-        outcome = run.run(total.add, streaming=True)
+        try:
+            outcome = run.run(total.add, streaming=True)
+        except Exception:
+            # The values that an empty batch reads are made up, and may fail the function's checks.
+            if type(run.size) is not int or run.size or self._has_aux or self._func is _any_loss:
+                raise
+            (unchecked := copy.copy(self))._func = _any_loss
+            return unchecked(*args, **kwargs)
         results = self._results(total, outcome, run.structure)
         if (repeat := outcome.again) is None:
             return results
@@ -129,6 +137,10 @@ class ClippedGradient(OverExamples):
         if self._has_aux:
             results.append(outcome.aux)
         return tuple(results) if len(results) > 1 else results[0]
+
+
+def _any_loss(params: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return sum(x.sum().real for x in trees.tensors_in(params))
 
 
 def _checked_bound(bound: Any, path: str) -> Bound:

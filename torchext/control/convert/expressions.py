@@ -16,6 +16,10 @@ _OPERATORS: dict[type, str] = {
 }
 
 
+def _is_load(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
+
+
 class Expressions(ast.NodeTransformer):
     def __init__(self, function: ast.FunctionDef, names: Names) -> None:
         positional = [*function.args.posonlyargs, *function.args.args]
@@ -26,29 +30,30 @@ class Expressions(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         # An inner function is converted when it is called.
         if isinstance(node, ast.Lambda):
-            return ast.copy_location(self._call("new", node), node)
+            return at(node, self._call("new", node))
         if isinstance(node, ast.FunctionDef) and not node.decorator_list:
-            return [node, ast.copy_location(ast.Expr(self._call("new", load(node.name))), node)]
+            return [node, at(node, ast.Expr(self._call("new", load(node.name))))]
         if isinstance(node, analysis.SCOPES):
             return node
         result = super().visit(node)
-        return ast.copy_location(result, node) if isinstance(result, ast.AST) else result
+        return at(node, result) if isinstance(result, ast.AST) else result
+
+    def block(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        return self.generic_visit(ast.Module(body, [])).body  # type: ignore[attr-defined]
 
     def test(self, node: ast.expr) -> ast.expr:
         """For an expression of which only the truth matters."""
         if isinstance(node, ast.BoolOp) and self._can_defer(node):
             name = "all_of" if isinstance(node.op, ast.And) else "any_of"
             first, *rest = map(self.test, node.values)
-            return ast.copy_location(self._call(name, first, *map(thunk, rest)), node)
+            return at(node, self._call(name, first, *map(thunk, rest)))
         return self.visit(node)
 
     def items_of(self, node: ast.expr) -> ast.expr:
         """For the iterable of a `for`."""
         match node:
             case ast.Call(ast.Name("range") as function, arguments, []):
-                return ast.copy_location(
-                    self._call("steps", function, *map(self.visit, arguments)), node
-                )
+                return at(node, self._call("steps", function, *map(self.visit, arguments)))
         return self.visit(node)
 
     def _can_defer(self, node: ast.expr) -> bool:
@@ -75,9 +80,8 @@ class Expressions(ast.NodeTransformer):
         return ast.Subscript(self._call("Items", owner), key, node.ctx)
 
     def visit_Slice(self, node: ast.Slice) -> ast.expr:
-        return self._call(
-            "slice", *(x and self.visit(x) for x in (node.lower, node.upper, node.step))
-        )
+        bounds = node.lower, node.upper, node.step
+        return self._call("slice", *(x and self.visit(x) for x in bounds))
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         if isinstance(node.func, ast.Name) and node.func.id == "super":
@@ -86,7 +90,7 @@ class Expressions(ast.NodeTransformer):
                 return node
             return ast.Call(node.func, [load("__class__"), load(self._self)], [])
         self.generic_visit(node)
-        node.func = ast.copy_location(self._call("callee", node.func), node.func)
+        node.func = at(node.func, self._call("callee", node.func))
         return node
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
@@ -108,9 +112,8 @@ class Expressions(ast.NodeTransformer):
             return self._call("binary", names[0], left, rest[0])
         if can_wait:
             return self._call("chain", names, left, *map(thunk, rest))
-        return ast.Compare(
-            self._call("only", left), node.ops, [self._call("only", x) for x in rest]
-        )
+        left, *rest = (self._call("only", x) for x in (left, *rest))
+        return ast.Compare(left, node.ops, [*rest])
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         if not self._can_defer(node):
@@ -132,24 +135,22 @@ class Expressions(ast.NodeTransformer):
         return self._call("formatted", self.visit(node.value), node.conversion, spec)
 
     def _made(self, node: ast.expr) -> ast.AST:
-        made = self.generic_visit(node)
-        return (
-            self._call("new", made)
-            if isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
-            else made
-        )
+        self.generic_visit(node)
+        return self._call("new", node) if _is_load(node) else node
 
     visit_List = visit_Dict = visit_Set = _made
     visit_ListComp = visit_DictComp = visit_SetComp = visit_GeneratorExp = _made
 
-    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+    def _iterates(self, node: ast.comprehension | ast.For) -> ast.AST:
         self.generic_visit(node)
         node.iter = self._call("iterable", node.iter)
         return node
 
+    visit_comprehension = visit_For = _iterates
+
     def _unpacks(self, node: Any) -> ast.AST:
         self.generic_visit(node)
-        if isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
+        if _is_load(node):
             node.value = self._call("iterable", node.value)
         return node
 
@@ -162,7 +163,7 @@ class Expressions(ast.NodeTransformer):
             for target in node.targets[0].elts:
                 if isinstance(target, ast.Starred) and isinstance(target.value, ast.Name):
                     made = ast.Expr(self._call("new", load(target.value.id)))
-                    return [node, ast.copy_location(made, node)]
+                    return [node, at(node, made)]
         return node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
@@ -185,7 +186,7 @@ class Expressions(ast.NodeTransformer):
             target.value, target.slice = load(owner), load(key)
             old = ast.Subscript(load(owner), load(key), ast.Load())
         new = self._call("in_place", _OPERATORS[type(node.op)], old, self.visit(node.value))
-        return [ast.copy_location(x, node) for x in [*steps, ast.Assign([target], new)]]
+        return [at(node, x) for x in [*steps, ast.Assign([target], new)]]
 
     def visit_withitem(self, node: ast.withitem) -> ast.AST:
         self.generic_visit(node)
@@ -197,16 +198,9 @@ class Expressions(ast.NodeTransformer):
         node.body.insert(0, ast.Expr(self._call("caught")))
         return node
 
-    # The rest are met only in a function whose statements are not converted.
-
-    def visit_For(self, node: ast.For) -> ast.AST:
-        self.generic_visit(node)
-        node.iter = self._call("iterable", node.iter)
-        return node
-
     def visit_Match(self, node: ast.Match) -> ast.AST:
         node.subject = self._call("only", self.visit(node.subject))
         for case in node.cases:
             case.guard = case.guard and self.visit(case.guard)
-            case.body = self.generic_visit(ast.Module(case.body, [])).body  # type: ignore[attr-defined]
+            case.body = self.block(case.body)
         return node

@@ -20,19 +20,15 @@ def expression(value: Any) -> ast.expr:
     return value if isinstance(value, ast.expr) else ast.Constant(value)
 
 
-def parameters(*names: str) -> ast.arguments:
-    return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
-
-
-def definition(name: str, arguments: ast.arguments, body: list[Any]) -> ast.FunctionDef:
+def definition(name: str, body: list[Any], *parameters: str) -> ast.FunctionDef:
     # Parsed, since its fields differ between versions of Python.
-    function: Any = ast.parse(f"def {name}(): pass").body[0]
-    function.args, function.body = arguments, body
+    function: Any = ast.parse(f"def {name}({', '.join(parameters)}): pass").body[0]
+    function.body = body
     return function
 
 
 def thunk(body: ast.expr) -> ast.Lambda:
-    return ast.Lambda(parameters(), body)
+    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), body)
 
 
 def cells(names: Iterable[str]) -> ast.Lambda:

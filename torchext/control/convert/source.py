@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from torchext.control.convert import analysis, nodes, statements
+from torchext.control.convert import analysis, statements
+from torchext.control.convert.nodes import Names, at, definition
 
 # By the id of a code object, which is quicker to hash than the object. None if it has no source.
 _converted: dict[int, CodeType | None] = {}
@@ -26,7 +27,7 @@ class Unconvertible(Exception):
     """Its message says why."""
 
 
-class _Definition(NamedTuple):
+class _Located(NamedTuple):
     node: ast.FunctionDef | ast.Lambda
     class_name: str
 
@@ -90,13 +91,13 @@ def _inner_codes(code: CodeType) -> Iterator[CodeType]:
 @functools.lru_cache(maxsize=16)
 def _parsed(
     text: str, filename: str, flags: int, under_pytest: bool
-) -> tuple[list[_Definition], dict[CodeType, CodeType]]:
+) -> tuple[list[_Located], dict[CodeType, CodeType]]:
     """The file's functions, and the code objects that they compile to."""
-    definitions: list[_Definition] = []
+    definitions: list[_Located] = []
 
     def collect(node: ast.AST, class_name: str) -> None:
         if isinstance(node, ast.FunctionDef | ast.Lambda):
-            definitions.append(_Definition(node, class_name))
+            definitions.append(_Located(node, class_name))
         for child in ast.iter_child_nodes(node):
             collect(child, node.name if isinstance(node, ast.ClassDef) else class_name)
 
@@ -116,7 +117,7 @@ def _unnamed(code: CodeType) -> CodeType:
     return code.replace(co_name="", co_qualname="")
 
 
-def _locate(code: CodeType, definitions: list[_Definition]) -> _Definition | None:
+def _locate(code: CodeType, definitions: list[_Located]) -> _Located | None:
     def is_it(node: Any) -> bool:
         first_line = min(x.lineno for x in [node, *getattr(node, "decorator_list", ())])
         if (getattr(node, "name", "<lambda>"), first_line) != (code.co_name, code.co_firstlineno):
@@ -135,23 +136,18 @@ def _locate(code: CodeType, definitions: list[_Definition]) -> _Definition | Non
 
 def _looks_at_its_frame(node: ast.AST) -> bool:
     match node:
-        case (
-            ast.Name("locals" | "globals" | "eval" | "exec")
-            | ast.Attribute(attr="_getframe" | "currentframe")
-        ):
-            return True
-        case ast.Call(ast.Name("vars" | "dir"), []):
-            return True
+        case ast.Name(name):
+            return name in ("locals", "globals", "eval", "exec")
+        case ast.Attribute(attr=name):
+            return name in ("_getframe", "currentframe")
+        case ast.Call(ast.Name(name), []):
+            return name in ("vars", "dir")
     return False
 
 
-def _compile(
-    found: _Definition, original: CodeType, flags: int
-) -> tuple[ast.FunctionDef, CodeType]:
+def _compile(found: _Located, original: CodeType, flags: int) -> tuple[ast.FunctionDef, CodeType]:
     node, owner = copy.deepcopy(found.node), found.class_name
-    body = (
-        node.body if isinstance(node.body, list) else [nodes.at(node.body, ast.Return(node.body))]
-    )
+    body = node.body if isinstance(node.body, list) else [at(node.body, ast.Return(node.body))]
     inside = list(analysis.walk_scope(body))
     if any(map(_looks_at_its_frame, inside)):
         raise Unconvertible("it uses `locals`, `eval` or the like")
@@ -162,8 +158,9 @@ def _compile(
     for argument in ast.walk(node.args):
         if isinstance(argument, ast.arg):
             argument.annotation = None
-    function = nodes.at(node, nodes.definition("function", node.args, body))
-    own = nodes.Names(function, owner, [*original.co_freevars, owner])
+    function = at(node, definition("function", body))
+    function.args = node.args
+    own = Names(function, owner, [*original.co_freevars, owner])
     statements.rewrite(function, own)
     # Inside a function that has its free variables, and a class that mangles its private names.
     free = [*original.co_freevars, own.back_end]
@@ -173,9 +170,8 @@ def _compile(
         f" class {owner}: pass"
     )
     shell.body[0].body[1].body = [function]
-    module = compile(
-        ast.fix_missing_locations(shell), original.co_filename, "exec", flags, dont_inherit=True
-    )
+    ast.fix_missing_locations(shell)
+    module = compile(shell, original.co_filename, "exec", flags, dont_inherit=True)
     _, _, code, *inner = _inner_codes(module)
     for each in inner:
         _checked.add(id(each))

@@ -7,16 +7,7 @@ from typing import Any, NamedTuple
 from torchext.control.convert import analysis
 from torchext.control.convert.analysis import EXITS, Live, exits, walk_scope
 from torchext.control.convert.expressions import Expressions
-from torchext.control.convert.nodes import (
-    Names,
-    assign,
-    at,
-    cells,
-    definition,
-    load,
-    parameters,
-    thunk,
-)
+from torchext.control.convert.nodes import Names, assign, at, cells, definition, load, thunk
 
 
 class _Flags(NamedTuple):
@@ -42,15 +33,11 @@ class _Statements:
         start: list[Any] = [ast.Expr(self._call("new_cells", cells(shared)))] if shared else []
         if function.args.kwarg:
             start.append(ast.Expr(self._call("new", load(function.args.kwarg.arg))))
-        if obstacle(function):
-            body = self._expressions.generic_visit(ast.Module(body, [])).body  # type: ignore[attr-defined]
-        else:
-            body = self._body(body)
+        body = self._expressions.block(body) if obstacle(function) else self._body(body)
         # A bare annotation makes a variable local, though only inner functions assign it.
         unassigned = sorted(self._locals - analysis.assigned(body) - self._parameters)
-        local = [
-            ast.AnnAssign(ast.Name(x, ast.Store()), load("object"), None, 1) for x in unassigned
-        ]
+        targets = (ast.Name(x, ast.Store()) for x in unassigned)
+        local = [ast.AnnAssign(target, load("object"), None, 1) for target in targets]
         return [*self._declarations(self._declared), *local, *start, *body]
 
     def _body(self, body: list[ast.stmt]) -> list[ast.stmt]:
@@ -114,7 +101,7 @@ class _Statements:
         flags = {self._running, self._result}.union(*self._loops)
         shared = analysis.assigned(body) & {*self._locals, *self._declared, *flags}
         name = self._names.fresh(stem)
-        into.append(definition(name, parameters(*arguments), self._declarations(shared) + body))
+        into.append(definition(name, self._declarations(shared) + body, *arguments))
         return load(name)
 
     def _statement(self, node: ast.stmt, live: Live) -> list[ast.stmt]:
@@ -147,10 +134,8 @@ class _Statements:
         ways_out = exits([node])
         # Under a loop's flag, whatever skips the branch has left by `break` or `continue`.
         is_flag = isinstance(node.test, ast.Name) and any(node.test.id in x for x in self._loops)
-        if is_flag or ways_out - {ast.Return}:
-            joined = live
-        else:
-            joined = Live(live.after, always=live.always)
+        may_jump = is_flag or ways_out - {ast.Return}
+        joined = live if may_jump else Live(live.after, always=live.always)
         state = self._state([*node.body, *node.orelse], joined, self._cleared_by(ways_out))
         steps: list[ast.stmt] = []
         body = self._define(steps, "if_body", self._block(node.body, live))

@@ -18,19 +18,13 @@ from torchext.control.eager import calls, logs, numbers, per_example
 from torchext.control.eager.branches import specialize
 from torchext.control.eager.calls import callee, special_method
 from torchext.control.eager.merging import IN_GRAPH
-from torchext.control.eager.per_example import (
-    SCALARS,
-    TENSORS,
-    PerExampleChoice,
-    PerExampleScalar,
-    PerExampleValue,
-)
+from torchext.control.eager.per_example import PerExampleChoice, PerExampleScalar, PerExampleValue
 from torchext.control.eager.run import abandon_if_in_branch, new, thread
 from torchext.control.eager.trust import is_users_python
 from torchext.core.containers import UNBOUND
 
 # Python's own handling of these calls none of the user's code.
-_PLAIN = frozenset((*TENSORS, *SCALARS, tuple, torch.Size, ModuleType, FunctionType))
+_PLAIN = {*per_example.TENSORS, *per_example.SCALARS, tuple, torch.Size, ModuleType, FunctionType}
 
 # A merged tensor gives these as its sources would.
 _OF_ANY_TENSOR = frozenset(dir(Tensor)) - IN_GRAPH - {"requires_grad", "__class__"}
@@ -43,28 +37,22 @@ def _on_class(kind: type, name: str) -> Any:
 
 
 def _runs_python(kind: type, name: str) -> bool:
-    found = _on_class(kind, name)
-    missing = _on_class(kind, "__getattr__")
-    return (
-        is_users_python(
-            found.fget if type(found) is property else getattr(type(found), "__get__", None)
-        )
-        or is_users_python(kind.__getattribute__)
-        or (is_users_python(missing) and missing is not nn.Module.__getattr__)
-    )
+    found, missing = _on_class(kind, name), _on_class(kind, "__getattr__")
+    getter = found.fget if type(found) is property else getattr(type(found), "__get__", None)
+    missing = None if missing is nn.Module.__getattr__ else missing
+    return any(map(is_users_python, (getter, kind.__getattribute__, missing)))
 
 
 def attribute(owner: Any, name: str) -> Any:
     kind = type(owner)
-    if kind in TENSORS and name not in _OF_ANY_TENSOR and (run := thread.run):
+    if kind in per_example.TENSORS and name not in _OF_ANY_TENSOR and (run := thread.run):
         run.check_shows(owner, name)
     if kind in _PLAIN or (run := thread.run) is None:
         return getattr(owner, name)
     if kind is PerExampleChoice or kind is PerExampleScalar:
         return specialize(attribute, owner, name)
-    if kind is super and any(
-        type(vars(x).get(name)) is property for x in owner.__self_class__.__mro__
-    ):
+    bases = owner.__self_class__.__mro__ if kind is super else ()
+    if bases and any(type(vars(x).get(name)) is property for x in bases):
         run.abandon_if_in_branch(f"reads the property {name} of a base class")
     if (runs_python := run.lookups.get((kind, name))) is None:
         runs_python = run.lookups[kind, name] = _runs_python(kind, name)
@@ -118,16 +106,13 @@ class Attributes:
             if name == "grad":
                 run.partly_reached.pop(id(owner), None)
             run.check_shows(owner, name)
-        if isinstance(owner, Tensor) or (
-            isinstance(owner, nn.Module) and name in vars(owner).get(BUFFERS, ())
-        ):
+        is_buffer = isinstance(owner, nn.Module) and name in vars(owner).get(BUFFERS, ())
+        if is_buffer or isinstance(owner, Tensor):
             value = per_example.only(value)
         return setattr(owner, name, value)
 
     def __delitem__(self, name: str) -> None:
-        owner = (
-            per_example.only(self._owner) if type(self._owner) is PerExampleChoice else self._owner
-        )
+        owner = per_example.resolve_choice(self._owner)
         calls.will_set_attribute(owner)
         delattr(owner, name)
 
@@ -152,10 +137,6 @@ def has_attribute(owner: Any, name: str) -> Any:
 
 def _as_index(key: Any, in_tuple: bool = False) -> Any:
     """For a tensor, whose subscripts take an integer that differs as a tensor."""
-
-    def is_integer(value: Any) -> bool:
-        return type(value) is int or (type(value) is PerExampleScalar and value.kind is int)
-
     if type(key) is PerExampleScalar:
         return key.tensor if key.kind is int else key
     if type(key) is slice:
@@ -163,11 +144,8 @@ def _as_index(key: Any, in_tuple: bool = False) -> Any:
     if type(key) is tuple and not in_tuple:
         return tuple(_as_index(item, True) for item in key)
     # As a list of tensors, it would be taken for a tuple.
-    if (
-        type(key) in (list, tuple)
-        and PerExampleScalar in map(type, key)
-        and all(map(is_integer, key))
-    ):
+    differs = type(key) in (list, tuple) and PerExampleScalar in map(type, key)
+    if differs and all(map(per_example.is_integer, key)):
         return numbers.call(torch.tensor, (key,), {"device": "cpu"})
     return key
 
@@ -182,19 +160,17 @@ def item(owner: Any, key: Any) -> Any:
         return method(key)
     if isinstance(owner, Tensor):
         logs.check_unread(run, key)
-        return (
-            specialize(operator.getitem, owner, _as_index(key), deep=True)
-            if run.has_per_example
-            else owner[key]
-        )
+        if not run.has_per_example:
+            return owner[key]
+        return specialize(operator.getitem, owner, _as_index(key), deep=True)
     logs.check_item_is_own(run, owner, key)
     if isinstance(owner, dict):
         run.check_keys(key)
     if isinstance(owner, list | tuple):
         key = calls.index_in(key)
-        if type(key) is PerExampleScalar and all(isinstance(x, SCALARS) for x in owner):
+        if type(key) is PerExampleScalar and all(isinstance(x, per_example.SCALARS) for x in owner):
             return per_example.each(owner.__getitem__, key)
-    if next(per_example.per_example_in(key), None) is not None:
+    if per_example.occurs_in(key):
         return specialize(partial(item, owner), key, deep=True)
     return new(owner[key]) if kind is list and type(key) is slice else owner[key]
 
@@ -235,7 +211,7 @@ class Items:
         if (method := special_method(owner, name)) is not None:
             return method(key, *value)
         key = calls.index_in(key) if isinstance(owner, list) else key
-        if next(per_example.per_example_in(key), None) is not None:
+        if per_example.occurs_in(key):
             return specialize(lambda k: self._change(name, k, *value), key, deep=True)
         if not hasattr(type(owner), name):
             return operator.setitem(owner, key, None)  # Python's own error.

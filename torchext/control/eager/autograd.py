@@ -51,11 +51,8 @@ def _reached(roots: list[Node], targets: list[Node]) -> dict[Node, bool]:
         below = [by_all[child] for child in children(node)]
         for mask in [below[0] & below[1]] if _is_merge(node) else below:
             by_all[node] = own = own | mask
-    return {
-        node: any(by_all[root] & bit for root in roots)
-        for node, bit in bits.items()
-        if node in by_all
-    }
+    reached = {node: bit for node, bit in bits.items() if node in by_all}
+    return {node: any(by_all[root] & bit for root in roots) for node, bit in reached.items()}
 
 
 def examples_reaching(
@@ -99,22 +96,17 @@ def _check(run: Run, outputs: Any, inputs: Any, gives: str) -> None:
     for tensor in inputs:
         if run.copy_of(tensor) and (merge := tensor.grad_fn):
             run.check_shows(tensor, "requires_grad")
-            if gives == "grad" or not _sources(merge).isdisjoint(
-                reachable_nodes(roots, {merge}.__contains__)
-            ):
-                run.regroup(
-                    "a gradient is taken with respect to a tensor that was merged",
-                    "Compute the loss after the branch, from that tensor alone",
-                )
+            bypassing = reachable_nodes(roots, {merge}.__contains__)
+            if gives == "grad" or not _sources(merge).isdisjoint(bypassing):
+                reason = "a gradient is taken with respect to a tensor that was merged"
+                run.regroup(reason, "Compute the loss after the branch, from that tensor alone")
     if gives == "zeros":
         return
     for node, by_all in _reached(roots, nodes_of(inputs)).items():
         leaf = leaf_of(node)
         if not by_all and (gives == "None" or leaf is None):
-            run.regroup(
-                "a gradient is None for only some examples",
-                "Pass materialize_grads=True, or use torchext.grad",
-            )
+            reason = "a gradient is None for only some examples"
+            run.regroup(reason, "Pass materialize_grads=True, or use torchext.grad")
         if leaf is not None and gives == "grad" and not by_all and leaf.grad is None:
             run.partly_reached[id(leaf)] = leaf
 

@@ -10,12 +10,7 @@ import torch
 from torchext import _torch
 from torchext.control.eager import logs, per_example
 from torchext.control.eager.merging import Join
-from torchext.control.eager.per_example import (
-    TENSORS,
-    PerExampleChoice,
-    PerExampleScalar,
-    PerExampleValue,
-)
+from torchext.control.eager.per_example import PerExampleChoice, PerExampleScalar, PerExampleValue
 from torchext.control.eager.run import DEAD, Run, Side, thread
 from torchext.core import call_site
 from torchext.core.containers import UNBOUND, contents, refill
@@ -34,12 +29,10 @@ def _modes() -> tuple[Any, ...]:
 class BranchScope:
     """A fork, from the opening of its first side to its join."""
 
-    def __init__(
-        self, fork: C.Fork, cells: Sequence[CellType] = (), explicit: bool = False
-    ) -> None:
+    def __init__(self, fork: C.Fork, cells: Sequence[CellType], explicit: bool = False) -> None:
         assert thread.run
         self._run: Run = thread.run
-        self._fork, self._cells = fork, cells
+        self.fork, self._cells = fork, cells
         subset = self._run.innermost_branch()
         self._explicit = explicit and (subset is None or subset.explicit)
         self._before = list(map(contents, cells))
@@ -55,14 +48,14 @@ class BranchScope:
 
     def open(self, taken: bool) -> None:
         self._taken = taken
-        self._open = Side(self._fork, next(Run.clock), self._explicit)
+        self._open = Side(self.fork, next(Run.clock), self._explicit)
         self._run.sides.append(self._open)
-        self._fork.open(taken)
+        self.fork.open(taken)
 
     def _leave(self) -> Side:
         side, self._open = self._run.sides.pop(), None
         side.is_open = False
-        self._fork.close()
+        self.fork.close()
         return side
 
     def close(self) -> None:
@@ -74,19 +67,14 @@ class BranchScope:
         for cell, old in zip(self._cells, self._before):
             refill(cell, old)
         if _modes() != self._modes:
-            self._fork.split(
-                "a branch switches autograd or autocast, and does not switch back",
-                "Use a `with` block",
-            )
+            reason = "a branch switches autograd or autocast, and does not switch back"
+            self.fork.split(reason, "Use a `with` block")
 
     def abort(self) -> None:
         """An exception is leaving the side. If it is caught, it is caught for too many examples."""
         if self._open and self._open is self._run.sides[-1]:
             self._run.adopt(self._leave())
-            self._fork.note_error()
-
-    def forget_narrowed(self) -> None:
-        self._fork.forget_narrowed()
+            self.fork.note_error()
 
     def join(self, live: Sequence[bool] = (), carried: Sequence[bool] = ()) -> Join:
         """Merges the state, and the cells that are `live`. A side that has not run did nothing.
@@ -96,12 +84,11 @@ class BranchScope:
         started = time.perf_counter()
         first, held, values = self._ran[True]
         second, their_held, their_values = self._ran.get(False) or (first, {}, self._before)
-        join = Join(self._run, self._fork, first)
+        join = Join(self._run, self.fork, first)
         for key, (holder, owner, old) in (second.changes | first.changes).items():
             pair = held.get(key, old), their_held.get(key, old)
-            merged = (
-                join.merge(*pair) if type(holder) is CellType else join.merge_contents(*pair, owner)
-            )
+            is_cell = type(holder) is CellType
+            merged = join.merge(*pair) if is_cell else join.merge_contents(*pair, owner)
             self._run.will_change(holder, owner)
             refill(holder, merged)
         for i, cell in enumerate(self._cells):
@@ -129,7 +116,7 @@ def flag(value: Any) -> Any:
     kind = type(value)
     if kind is bool or (kind is PerExampleScalar and value.kind is bool):
         return value
-    if kind in TENSORS:
+    if kind in per_example.TENSORS:
         if value.numel() != 1 or not thread.run or not C.varies(value):
             return bool(value)
         return PerExampleScalar((value.reshape(()) if value.dim() else value).ne(0).cpu())
@@ -144,7 +131,7 @@ def not_(value: Any) -> Any:
 
 
 def truth(value: Any) -> bool | C.Fork:
-    if type(value) not in TENSORS:
+    if type(value) not in per_example.TENSORS:
         value = flag(value)
         if type(value) is bool:
             return value
@@ -210,27 +197,30 @@ def specialize(function: Callable[..., Any], *args: Any, deep: bool = False) -> 
 
     With `deep`, also for each that is inside an argument.
     """
-    found = (
-        per_example.per_example_in(args)
-        if deep
-        else (x for x in args if isinstance(x, PerExampleValue))
-    )
+    if deep:
+        found = per_example.per_example_in(args)
+    else:
+        found = (x for x in args if isinstance(x, PerExampleValue))
     if (chosen := next(found, None)) is None:
         return function(*args)
 
     def given(value: Any) -> Any:
         if value is UNBOUND:
             assert thread.run
-            thread.run.regroup(
-                "a variable is read that only some examples have assigned",
-                "Assign it before the branch",
-            )
+            reason = "a variable is read that only some examples have assigned"
+            thread.run.regroup(reason, "Assign it before the branch")
         if not deep:
             return specialize(function, *(value if x is chosen else x for x in args))
         replaced = per_example.substituted(args, lambda x: value if x is chosen else x)
         return specialize(function, *replaced, deep=True)
 
     return by_cases(chosen, given)
+
+
+def specialize_choice(function: Callable[..., Any], *args: Any) -> Any:
+    """Like `specialize`, but on the first `PerExampleChoice` only, so that scalars stay batched."""
+    choice = next(x for x in args if type(x) is PerExampleChoice)
+    return specialize(lambda value: function(*(value if x is choice else x for x in args)), choice)
 
 
 def by_cases(value: Any, use: Callable[[Any], Any]) -> Any:
@@ -252,9 +242,8 @@ def by_cases(value: Any, use: Callable[[Any], Any]) -> Any:
         if is_exact:
             is_it = value.tensor.eq(cases[i])
         else:
-            is_it = per_example.each(
-                lambda x: per_example.identity(x) == per_example.identity(cases[i]), value
-            )
+            key = per_example.identity(cases[i])
+            is_it = per_example.each(lambda x: per_example.identity(x) == key, value)
         return if_exp(is_it, lambda: use(cases[i]), lambda: from_case(i + 1))
 
     return from_case(0)

@@ -20,13 +20,7 @@ from torchext._torch import modules
 from torchext.control.convert import source
 from torchext.control.eager import logs, numbers, per_example, trust
 from torchext.control.eager.branches import specialize
-from torchext.control.eager.per_example import (
-    SCALARS,
-    TENSORS,
-    PerExampleChoice,
-    PerExampleScalar,
-    PerExampleValue,
-)
+from torchext.control.eager.per_example import SCALARS, TENSORS, PerExampleChoice, PerExampleValue
 from torchext.control.eager.run import Run, abandon_if_in_branch, new, thread
 from torchext.core.native import C
 from torchext.core.transformed import Transformed
@@ -186,9 +180,7 @@ def trusted(function: Any, *args: Any, **kwargs: Any) -> Any:
 def _builtin(run: Run, function: Any) -> Any:
     owner, name = function.__self__, function.__name__
     # The first value that differs may yet be among the arguments. It tells most functions itself.
-    is_quiet = (
-        not run.has_per_example and name not in numbers.FROM_DATA and not numbers.scale_of(name)
-    )
+    is_quiet = not (run.has_per_example or name in numbers.FROM_DATA or numbers.scale_of(name))
     if isinstance(owner, Tensor):
         if name in TENSOR_OVERLOADS:
             return partial(TENSOR_OVERLOADS[name], owner)
@@ -239,11 +231,8 @@ def unknown(function: Any, *args: Any, **kwargs: Any) -> Any:
             run.will_advance(value)
         elif isinstance(value, CONTAINERS):
             run.will_change(value, value)
-        if (
-            run.has_per_example
-            and not isinstance(value, PerExampleValue)
-            and _may_hold_per_example(value)
-        ):
+        is_object = not isinstance(value, PerExampleValue)
+        if run.has_per_example and is_object and _may_hold_per_example(value):
             advice = "Give it tensors, or compute it with torch operators"
             run.hit_unconvertible = True
             run.regroup(f"{name} is given an object in which values may differ", advice)
@@ -256,7 +245,7 @@ def unknown(function: Any, *args: Any, **kwargs: Any) -> Any:
 def _may_hold_per_example(value: Any) -> bool:
     inside = getattr(value, "__dict__", None) if not isinstance(value, type | Tensor) else None
     is_callback = type(value) in (FunctionType, MethodType)
-    return is_callback or any(True for _ in per_example.per_example_in((value, inside)))
+    return is_callback or per_example.occurs_in((value, inside))
 
 
 def _has_users_methods(value: Any) -> bool:
@@ -282,19 +271,14 @@ def pure(function: Any, *args: Any, **kwargs: Any) -> Any:
     found = list(per_example.per_example_in((args, kwargs))) if run.has_per_example else []
     if not found:
         result = function(*args, **kwargs)
-    elif (
-        PerExampleChoice in map(type, found)
-        or "key" in kwargs
-        or not per_example.is_data((args, kwargs), type)
-    ):
+    elif "key" in kwargs or not per_example.is_data((args, kwargs), type):
         return specialize(lambda a, k: pure(function, *a, **k), args, kwargs, deep=True)
-    elif not kwargs and all(isinstance(x, (PerExampleScalar, *SCALARS)) for x in args):
+    elif not kwargs and all(map(per_example.is_scalar, args)):
         result = per_example.each(function, *args)
     else:
         examples, each = per_example.for_each((args, kwargs))
-        result = per_example.each(
-            lambda i: function(*each[i][0], **each[i][1]), per_example.places(examples)
-        )
+        indices = per_example.places(examples)
+        result = per_example.each(lambda i: function(*each[i][0], **each[i][1]), indices)
     return new(result) if type(result) is list and all(result is not x for x in args) else result
 
 
@@ -305,9 +289,8 @@ def number_in(value: Any) -> Any:
 
 
 def index_in(value: Any) -> Any:
-    return (
-        number_in(value) if isinstance(value, Tensor) and not value.is_floating_point() else value
-    )
+    is_integral = isinstance(value, Tensor) and not value.is_floating_point()
+    return number_in(value) if is_integral else value
 
 
 def output(function: Any, *args: Any, **kwargs: Any) -> None:
@@ -326,17 +309,16 @@ def output(function: Any, *args: Any, **kwargs: Any) -> None:
 
 def _of_container(run: Run, method: Any, *args: Any, **kwargs: Any) -> Any:
     owner, name = method.__self__, method.__name__
-    if name == "append" and type(owner) is list and len(args) == 1:  # noqa: SIM102
-        if logs.try_to_log(run, owner, *args):
-            return None
+    is_append = name == "append" and type(owner) is list and len(args) == 1
+    if is_append and logs.try_to_log(run, owner, *args):
+        return None
     logs.check_unread(run, owner, deep=False)
     if args and (isinstance(owner, dict | set) or name in ("index", "count", "remove")):
         run.check_keys(args[0])
         if name == "get" and isinstance(args[0], PerExampleValue):
             return specialize(lambda key: method(key, *args[1:]), args[0])
-    if name not in trust.READ_A_CONTAINER or (
-        name == "__getitem__" and hasattr(owner, "__missing__")
-    ):
+    may_insert = name == "__getitem__" and hasattr(owner, "__missing__")
+    if may_insert or name not in trust.READ_A_CONTAINER:
         run.will_change(owner, owner)
     if name in ("__init__", "extend", "extendleft", "update"):
         args = tuple(map(items_or_mapping, args))
@@ -364,9 +346,8 @@ def will_set_attribute(owner: Any) -> None:
     elif not run.is_newer(owner, run.sides[-1]):
         run.abandon_if_in_branch(f"sets an attribute of a {kind.__name__}")
         if run.has_per_example and not run.is_newer(owner, run.sides[0]):
-            run.regroup(
-                f"an attribute of a {kind.__name__} from outside is set", "Return the value"
-            )
+            reason = f"an attribute of a {kind.__name__} from outside is set"
+            run.regroup(reason, "Return the value")
 
 
 def set_attribute(owner: Any, name: str, value: Any) -> None:

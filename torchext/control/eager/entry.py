@@ -30,9 +30,8 @@ class Attempt:
     """One converted run of a function, inside `level`."""
 
     def __init__(self, level: C.VmapLevel, observed: bool = False) -> None:
-        self._run = run = Run(level, thread.run)
-        if observed:
-            run.rejoined = {}
+        self._run = Run(level, thread.run)
+        self._run.rejoined = {} if observed else None
 
     @property
     def has_diverged(self) -> bool:
@@ -63,9 +62,8 @@ class Attempt:
             return result
         except RecursionError:
             run.hit_unconvertible = True
-            run.level.split(
-                "converted code, which has more frames, recurses too deeply", "Use a loop"
-            )
+            reason = "converted code, which has more frames, recurses too deeply"
+            run.level.split(reason, "Use a loop")
         finally:
             thread.run = run.outer
 
@@ -77,10 +75,8 @@ class Attempt:
             value = waiting.pop()
             if isinstance(value, PerExampleValue):
                 # A loop would leave the last example's there, or what all of them added up to.
-                run.level.split(
-                    "a Python value that differs is left in an object from outside",
-                    "Return it, or append it to a list",
-                )
+                reason = "a Python value that differs is left in an object from outside"
+                run.level.split(reason, "Return it, or append it to a list")
             if id(value) in seen:
                 continue
             seen[id(value)] = value

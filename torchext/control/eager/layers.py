@@ -72,7 +72,7 @@ def _attention(
     **options: Any,
 ) -> Any:
     p, rest = calls.number_in(dropout_p), (query, key, value, attn_mask, is_causal, options)
-    if not _differs(p, query) or any(True for _ in per_example.per_example_in(rest)):
+    if not _differs(p, query) or per_example.occurs_in(rest):
         return calls.trusted(function, query, key, value, attn_mask, p, is_causal, **options)
     per_example.each(_check_probability, p)
     if attn_mask is not None and attn_mask.dtype == torch.bool:

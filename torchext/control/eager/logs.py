@@ -10,16 +10,14 @@ from torchext.core.native import C
 
 def try_to_log(run: Run, target: list[Any], entry: Any) -> bool:
     """Returns False, with nothing done, if this is an append like any other."""
-    if run.logs is None or run.is_newer(target, run.sides[0]) or not per_example.is_data(entry):
+    if run.logs is None or run.is_newer(target, run.sides[0]):
         return False
-    if id(target) in run.frozen:
+    if not per_example.is_data(entry) or id(target) in run.frozen:
         return False
     if id(target) not in run.logs:
         # A list that the function also empties or rewrites is its scratch space.
         is_scratch = any(id(target) in side.changes for side in run.sides)
-        if is_scratch or not (
-            run.innermost_branch() or any(True for _ in per_example.per_example_in(entry))
-        ):
+        if is_scratch or not (run.innermost_branch() or per_example.occurs_in(entry)):
             return False
     _check_is_outermost(run)
     masks = [side.fork.mask for side in run.sides[-1:] if side.fork]

@@ -1,7 +1,7 @@
 """Loops that the examples leave in different rounds. See Note [Rejoining]."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torchext.control.eager.branches import BranchScope, Thunk, cells_of, truth
@@ -26,7 +26,7 @@ def while_stmt(
     guard: Thunk | None, test: Thunk, body: Thunk | None, *variables: Any, explicit: bool = False
 ) -> None:
     """`control/convert/` explains the arguments."""
-    with _Loop(guard, *variables, explicit=explicit) as loop:
+    with _Loop(guard, variables, explicit=explicit) as loop:
         while loop.is_running() and loop.keeps(test()):
             if body:
                 body()
@@ -36,7 +36,7 @@ def for_stmt(guard: Thunk | None, items: Any, body: Callable[[Any], None], *vari
     items = items if type(items) is Steps else iterable(items)
     # These could keep a value that belongs to one of our subsets.
     can_fold = not isinstance(items, Iterator) and type(getattr(items, "start", 0)) is int
-    with _Loop(guard, *variables, can_fold=can_fold) as loop:
+    with _Loop(guard, variables, can_fold=can_fold) as loop:
         if type(items) is Steps:
             index, stop, step = items
             is_short_of = operator.lt if step > 0 else operator.gt
@@ -53,15 +53,9 @@ class _Loop:
     """Each round may leave some examples behind, which opens one more subset inside the last."""
 
     def __init__(
-        self,
-        guard: Thunk | None,
-        state: Any,
-        live: Sequence[str],
-        carried: Sequence[str],
-        *,
-        explicit: bool = False,
-        can_fold: bool = True,
+        self, guard: Thunk | None, variables: Any, *, explicit: bool = False, can_fold: bool = True
     ) -> None:
+        state, live, carried = variables
         self._cells, self._live = cells_of(state, live)
         self._carried = cells_of(state, carried)[1]
         self._guard, self._explicit, self._can_fold = guard, explicit, can_fold
@@ -78,7 +72,7 @@ class _Loop:
         if len(self._scopes) == _DEEPEST and self._can_fold:
             return self.keeps(self._fold(PerExampleScalar(fork.mask)))
         if self._scopes:
-            self._scopes[-1].forget_narrowed()
+            self._scopes[-1].fork.forget_narrowed()
         self._scopes.append(BranchScope(fork, self._cells, self._explicit))
         self._scopes[-1].open(True)
         return True

@@ -54,10 +54,8 @@ class Join:
         self._has_opaque = False
 
     def _refuse(self, what: str) -> NoReturn:
-        self._fork.split(
-            f"the branches leave {what}, which cannot be merged",
-            "Have both leave values of one structure, shape and dtype",
-        )
+        reason = f"the branches leave {what}, which cannot be merged"
+        self._fork.split(reason, "Have both leave values of one structure, shape and dtype")
 
     def _is_new(self, value: Any) -> bool:
         return self._run.is_newer(value, self._side)
@@ -80,17 +78,16 @@ class Join:
             return a if a == b else self._refuse(f"a {name} with other members")
         if isinstance(a, dict):
             if _keys(a) != _keys(b):
-                self._refuse(
-                    f"a {name} with other {'keys' if isinstance(owner, dict) else 'attributes'}"
-                )
+                what = "keys" if isinstance(owner, dict) else "attributes"
+                self._refuse(f"a {name} with other {what}")
             return {key: self.merge(value, b[key]) for key, value in a.items()}
         if len(a) != len(b):
             self._refuse(f"a {name} with {len(a)} items and with {len(b)}")
         return list(map(self.merge, a, b))
 
     def _are_alike(self, a: Any, b: Any) -> bool:
-        if isinstance(a, (PerExampleScalar, *SCALARS)):
-            return isinstance(b, (PerExampleScalar, *SCALARS))
+        if per_example.is_scalar(a):
+            return per_example.is_scalar(b)
         if type(a) in TENSORS:
             return type(b) in TENSORS and _looks(a) == _looks(b) and a.layout is torch.strided
         if type(a) is not type(b):
@@ -100,8 +97,7 @@ class Join:
         # Two objects from before the fork each keep their identity.
         if (first := holder_of(a)) is None or not (self._is_new(a) or self._is_new(b)):
             return False
-        second = holder_of(b)
-        return _structure(first) == _structure(second)
+        return _structure(first) == _structure(holder_of(b))
 
     def _note_copy(self, made: Tensor, *sources: Tensor) -> None:
         hides = set(IN_GRAPH) if made.requires_grad else set()
@@ -127,17 +123,14 @@ class Join:
             return self._merge_tensors(a, b)
         if isinstance(a, tuple):
             return per_example.like(a, list(map(self.merge, a, b)))
-        if isinstance(a, (PerExampleScalar, *SCALARS)):
+        if per_example.is_scalar(a):
             return self._merge_scalars(a, b)
-        merged = (
-            copy.copy(a) if type(a) in (*_CONTAINERS, SimpleNamespace) else object.__new__(type(a))
-        )
+        is_builtin = type(a) in (*_CONTAINERS, SimpleNamespace)
+        merged = copy.copy(a) if is_builtin else object.__new__(type(a))
         self._run.mark_new(merged)
         self._merged[id(a), id(b)] = merged, a, b
-        refill(
-            holder_of(merged),
-            self.merge_contents(contents(holder_of(a)), contents(holder_of(b)), a),
-        )
+        held = self.merge_contents(contents(holder_of(a)), contents(holder_of(b)), a)
+        refill(holder_of(merged), held)
         for source in (a, b):
             self._freeze(source)
             earlier = self._went_into.setdefault(id(source), merged)
@@ -152,35 +145,24 @@ class Join:
     def _merge_scalars(self, a: Any, b: Any) -> Any:
         if type(a) is type(b) is bool:
             return PerExampleScalar(self._fork.mask if a else self._fork.mask.logical_not())
-        if type(a) is type(b) is not PerExampleScalar and per_example.identity(
-            a
-        ) == per_example.identity(b):
+        are_constants = type(a) is type(b) is not PerExampleScalar
+        if are_constants and per_example.identity(a) == per_example.identity(b):
             return a
         a, b = (x if type(x) is PerExampleScalar else per_example.constant(x) for x in (a, b))
         if a.kind and a.kind is b.kind:
             return PerExampleScalar(self._fork.merge(a.tensor, b.tensor))
         a, b = self._widen(a, True), self._widen(b, False)
-        return per_example.each(
-            lambda side, x, y: x if side else y, PerExampleScalar(self._fork.mask), a, b
-        )
+        mask = PerExampleScalar(self._fork.mask)
+        return per_example.each(lambda taken, x, y: x if taken else y, mask, a, b)
 
     def _either(self, a: Any, b: Any) -> Any:
-        def parts(value: Any) -> tuple[Any, list[Any]]:
-            return (
-                (value.which, list(value.options))
-                if type(value) is PerExampleChoice
-                else (0, [value])
-            )
-
-        (which, ours), (their_which, theirs) = parts(a), parts(b)
+        which, ours = (a.which, a.options) if type(a) is PerExampleChoice else (0, [a])
+        their_which, theirs = (b.which, b.options) if type(b) is PerExampleChoice else (0, [b])
         pairs, places = [[option, DEAD] for option in ours], []
         for option in theirs:
-            free = (
-                i
-                for i, (x, y) in enumerate(pairs)
-                if y is DEAD and (x is option or self._are_alike(x, option))
-            )
-            places.append(next(free, len(pairs)))
+            free = ((i, x) for i, (x, y) in enumerate(pairs) if y is DEAD)
+            alike = (i for i, x in free if x is option or self._are_alike(x, option))
+            places.append(next(alike, len(pairs)))
             if places[-1] == len(pairs):
                 pairs.append([DEAD, DEAD])
             pairs[places[-1]][1] = option
@@ -190,9 +172,8 @@ class Join:
             their_which = places[their_which]
         else:
             their_which = per_example.each(places.__getitem__, self._widen(their_which, False))
-        return PerExampleChoice(
-            self._merge_scalars(which, their_which), [self.merge(*pair) for pair in pairs]
-        )
+        selector = self._merge_scalars(which, their_which)
+        return PerExampleChoice(selector, [self.merge(*pair) for pair in pairs])
 
     def _widen(self, value: Any, side: bool) -> Any:
         """For a value that only the examples of `side` will use."""
@@ -208,9 +189,8 @@ class Join:
         elif type(value) is PerExampleScalar:
             wide = PerExampleScalar(self._fork.widen(value.tensor, side), value.table)
         elif type(value) is PerExampleChoice:
-            wide = PerExampleChoice(
-                self._widen(value.which, side), self._widen(tuple(value.options), side)
-            )
+            which = self._widen(value.which, side)
+            wide = PerExampleChoice(which, self._widen(tuple(value.options), side))
         elif isinstance(value, tuple):
             wide = per_example.like(value, [self._widen(item, side) for item in value])
         elif self._is_new(value) and (holder := holder_of(value)) is not None:

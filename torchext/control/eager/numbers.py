@@ -8,21 +8,16 @@ import torch
 from torch import Tensor
 
 from torchext.control.eager import per_example
-from torchext.control.eager.branches import specialize
-from torchext.control.eager.per_example import (
-    SCALARS,
-    PerExampleChoice,
-    PerExampleScalar,
-    PerExampleValue,
-)
+from torchext.control.eager.branches import specialize, specialize_choice
+from torchext.control.eager.per_example import PerExampleChoice, PerExampleScalar, PerExampleValue
+
+Args = tuple[Any, ...]
 
 ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor".split()  # noqa: SIM905
 # Each with the one that Python tries on the other operand.
 COMPARISONS = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
-BINARY = [*ARITHMETIC, *COMPARISONS]
-OPERATORS = {
-    name: getattr(operator, f"__{name}__") for name in [*BINARY, "neg", "pos", "invert", "abs"]
-}
+BINARY, _UNARY = [*ARITHMETIC, *COMPARISONS], ["neg", "pos", "invert", "abs"]
+OPERATORS = {name: getattr(operator, f"__{name}__") for name in [*BINARY, *_UNARY]}
 
 # torch converts a number to the dtype that it computes in, unless that is narrower than these.
 _FULL_WIDTH = (torch.int64, torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -76,31 +71,22 @@ def _beside(tensor: Tensor, numbers: list[Any], widens: bool) -> list[Tensor] | 
     return converted
 
 
-def _promoting(
-    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], widens: bool = False
-) -> Any:
-    given = dict(enumerate(args)) | kwargs
-    numbers = {
-        key: x for key, x in given.items() if isinstance(x, PerExampleValue | bool | int | float)
-    }
+def _promoting(function: Any, args: Args, kwargs: dict[str, Any], widens: bool = False) -> Any:
+    given, kinds = dict(enumerate(args)) | kwargs, (PerExampleValue, bool, int, float)
+    numbers = {key: x for key, x in given.items() if isinstance(x, kinds)}
     tensor = next((x for x in given.values() if isinstance(x, Tensor)), None)
-    if (
-        tensor is None
-        or "alpha" in numbers
-        or (converted := _beside(tensor, list(numbers.values()), widens)) is None
-    ):
+    if tensor is None or "alpha" in numbers:
+        return NotImplemented
+    if (converted := _beside(tensor, list(numbers.values()), widens)) is None:
         return NotImplemented
     given.update(zip(numbers, converted))
     return function(*map(given.get, range(len(args))), **{key: given[key] for key in kwargs})
 
 
-def _from_data(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _from_data(function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     def elements(data: Any) -> list[Any]:
-        return (
-            [x for part in data for x in elements(part)]
-            if isinstance(data, list | tuple)
-            else [data]
-        )
+        is_nested = isinstance(data, list | tuple)
+        return [x for part in data for x in elements(part)] if is_nested else [data]
 
     numbers = elements(args[-1]) if args else []
     if not numbers or any(_example(x) is None or getattr(x, "table", None) for x in numbers):
@@ -110,10 +96,10 @@ def _from_data(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return torch.stack(values).view(template.shape).detach().requires_grad_(template.requires_grad)
 
 
-def _for_all_at_once(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _for_all_at_once(function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     """NotImplemented unless the call can take its numbers as tensors."""
     name = getattr(function, "__name__", "").strip("_")
-    if name in FROM_DATA and next(per_example.per_example_in((args[:-1], kwargs)), None) is None:
+    if name in FROM_DATA and not per_example.occurs_in((args[:-1], kwargs)):
         return _from_data(function, args, kwargs)
     if type(scale := kwargs.get(scale_of(name))) is PerExampleScalar and len(args) > 1:
         rest = {key: x for key, x in kwargs.items() if x is not scale}
@@ -126,11 +112,8 @@ def _for_all_at_once(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     if name == "where" and len(args) == 3 and function is torch.where:
         return _promoting(lambda a, b: function(args[0], a, b), args[1:], kwargs)
     last = args[-1] if args else None
-    if (
-        type(last) is not PerExampleScalar
-        or not last.kind
-        or next(per_example.per_example_in((args[:-1], kwargs)), None) is not None
-    ):
+    is_number = type(last) is PerExampleScalar and last.kind
+    if not is_number or per_example.occurs_in((args[:-1], kwargs)):
         return NotImplemented
     if name in ("fill", "masked_fill") and args[0].is_floating_point():
         return function(*args[:-1], as_tensor(last, args[0].dtype, args[0].device), **kwargs)
@@ -140,19 +123,18 @@ def _for_all_at_once(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     return NotImplemented
 
 
-def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     """Calls one of torch's functions."""
     found = list(per_example.per_example_in((args, kwargs)))
     if not found:
         return function(*args, **kwargs)
-    if either := [x for x in found if type(x) is PerExampleChoice][:1]:
-        return specialize(
-            lambda value: call(
-                function,
-                *per_example.substituted((args, kwargs), lambda x: value if x is either[0] else x),
-            ),
-            either[0],
-        )
+    if (choice := next((x for x in found if type(x) is PerExampleChoice), None)) is not None:
+
+        def with_option(value: Any) -> Any:
+            given = per_example.substituted((args, kwargs), lambda x: value if x is choice else x)
+            return call(function, *given)
+
+        return specialize(with_option, choice)
     result = _for_all_at_once(function, args, kwargs)
     if result is NotImplemented:
         return specialize(lambda a, k: function(*a, **k), args, kwargs, deep=True)
@@ -161,15 +143,12 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def operate(function: Callable[..., Any], *operands: Any) -> Any:
     """Applies one of Python's operators."""
-    if all(isinstance(x, (PerExampleScalar, *SCALARS)) for x in operands):
+    if all(map(per_example.is_scalar, operands)):
         return per_example.each(function, *operands)
     if any(isinstance(x, Tensor) for x in operands):
         return call(function, operands, {})
-    if any(type(x) is PerExampleChoice for x in operands):
-        either = next(x for x in operands if type(x) is PerExampleChoice)
-        return specialize(
-            lambda value: function(*(value if x is either else x for x in operands)), either
-        )
+    if PerExampleChoice in map(type, operands):
+        return specialize_choice(function, *operands)
     return specialize(function, *operands)
 
 
@@ -178,7 +157,7 @@ def _give_operators() -> None:
         "torch_function": classmethod(
             lambda _, function, __, args=(), kwargs=None: call(function, args, kwargs or {})
         ),
-        "getattr": lambda self, name: _attribute(self, name),
+        "getattr": _attribute,
         "getitem": lambda self, key: specialize(operator.getitem, self, key),
         "call": lambda self, *args, **kwargs: specialize(lambda f: f(*args, **kwargs), self),
     }

@@ -9,20 +9,15 @@ from typing import Any
 from torch import Tensor
 
 from torchext.control.eager import calls, logs, numbers, per_example
-from torchext.control.eager.branches import Thunk, flag, if_exp, not_, specialize
+from torchext.control.eager.branches import Thunk, flag, if_exp, not_, specialize, specialize_choice
 from torchext.control.eager.calls import CONTAINERS, callee, special_method
 from torchext.control.eager.numbers import COMPARISONS, OPERATORS
-from torchext.control.eager.per_example import (
-    SCALARS,
-    TENSORS,
-    PerExampleChoice,
-    PerExampleScalar,
-    PerExampleValue,
-)
+from torchext.control.eager.per_example import PerExampleChoice, PerExampleScalar, PerExampleValue
 from torchext.control.eager.run import abandon_if_in_branch, new, thread
 
 # Python's own handling of these calls none of the user's code.
-_OPERANDS = frozenset((*TENSORS, int, float, bool, PerExampleScalar))
+_OPERANDS = frozenset((*per_example.TENSORS, int, float, bool, PerExampleScalar))
+_COLLECTIONS = (tuple, list, set, frozenset, dict, range, str)
 
 
 def _identical(a: Any, b: Any) -> Any:
@@ -41,13 +36,10 @@ def _contains(element: Any, container: Any) -> Any:
     if isinstance(container, PerExampleValue):
         return specialize(partial(_contains, element), container)
     container = calls.iterable(container)
-    if (run := thread.run) and not isinstance(element, (*SCALARS, PerExampleScalar)):
+    if (run := thread.run) and not per_example.is_scalar(element):
         run.check_keys(element, *(container if isinstance(container, (tuple, *CONTAINERS)) else ()))
-    if (
-        type(element) is PerExampleScalar
-        and isinstance(container, tuple | list | set | frozenset | dict | range | str)
-        and all(isinstance(x, SCALARS) for x in container)
-    ):
+    is_lookup = type(element) is PerExampleScalar and isinstance(container, _COLLECTIONS)
+    if is_lookup and all(isinstance(x, per_example.SCALARS) for x in container):
         return per_example.each(container.__contains__, element)
     return specialize(operator.contains, container, element)
 
@@ -67,16 +59,13 @@ def binary(name: str, a: Any, b: Any) -> Any:
         # A tensor would send it there too, by way of an exception.
         return numbers.operate(function, a, b) if type(b) is PerExampleScalar else function(a, b)
     if type(a) is PerExampleChoice or type(b) is PerExampleChoice:
-        either = a if type(a) is PerExampleChoice else b
-        return specialize(
-            lambda x: binary(name, *(x if y is either else y for y in (a, b))), either
-        )
+        return specialize_choice(binary, name, a, b)
     own = special_method(a, f"__{name}__")
     reflected = special_method(b, f"__{COMPARISONS.get(name) or 'r' + name}__")
     if own and not (reflected and type(b) is not type(a) and isinstance(b, type(a))):
         result = own(b)
         result = reflected(a) if result is NotImplemented and reflected else result
-    elif reflected and isinstance(a, (*SCALARS, PerExampleScalar)):
+    elif reflected and per_example.is_scalar(a):
         result = reflected(a)
     else:
         result = NotImplemented
@@ -96,18 +85,12 @@ def binary(name: str, a: Any, b: Any) -> Any:
 
 def in_place(name: str, a: Any, b: Any) -> Any:
     if type(a) is PerExampleChoice or type(b) is PerExampleChoice:
-        either = a if type(a) is PerExampleChoice else b
-        return specialize(
-            lambda x: in_place(name, *(x if y is either else y for y in (a, b))), either
-        )
+        return specialize_choice(in_place, name, a, b)
     if not hasattr(type(a), method := f"__i{name}__"):
         return binary(name, a, b)
     if isinstance(a, Tensor) and not special_method(a, method):
-        return (
-            numbers.call(getattr(operator, method), (a, b), {})
-            if type(b) is PerExampleScalar
-            else getattr(operator, method)(a, b)
-        )
+        function = getattr(operator, method)
+        return numbers.call(function, (a, b), {}) if type(b) is PerExampleScalar else function(a, b)
     result = callee(getattr(a, method))(calls.iterable(b) if isinstance(a, CONTAINERS) else b)
     return binary(name, a, b) if result is NotImplemented else result
 
@@ -134,17 +117,13 @@ def formatted(value: Any, conversion: int, spec: Any) -> Any:
     """One field of an f-string."""
     if conversion >= 0:
         value = callee({"s": str, "r": repr, "a": ascii}[chr(conversion)])(value)
-    return callee(format)(
-        calls.number_in(value) if isinstance(value, Tensor) and not value.dim() else value, spec
-    )
+    is_number = isinstance(value, Tensor) and not value.dim()
+    return callee(format)(calls.number_in(value) if is_number else value, spec)
 
 
 def joined(*parts: Any) -> Any:
-    return (
-        per_example.each(lambda *x: "".join(x), *parts)
-        if PerExampleScalar in map(type, parts)
-        else "".join(parts)
-    )
+    differs = PerExampleScalar in map(type, parts)
+    return per_example.each(lambda *x: "".join(x), *parts) if differs else "".join(parts)
 
 
 class _Manager:
@@ -157,7 +136,7 @@ class _Manager:
     def __exit__(self, *exception: Any) -> Any:
         suppressed = self._leave(*exception)
         if exception[0] and suppressed:
-            _note_caught(exception[1])
+            caught(exception[1])
         return suppressed
 
 
@@ -166,17 +145,12 @@ def manager(value: Any) -> Any:
     kind = type(value)
     if not hasattr(kind, "__enter__") or kind.__module__.startswith("torch._C"):
         return value
-    return _Manager(
-        *(callee(getattr(kind, name).__get__(value)) for name in ("__enter__", "__exit__"))
-    )
+    return _Manager(callee(kind.__enter__.__get__(value)), callee(kind.__exit__.__get__(value)))
 
 
-def caught() -> None:
-    """At the start of an `except` block."""
-    _note_caught(sys.exception())
-
-
-def _note_caught(error: BaseException | None) -> None:
+def caught(error: BaseException | None = None) -> None:
+    """Called where an exception is handled: by default, the one of the running `except` block."""
+    error = sys.exception() if error is None else error
     # Unconverted code may have been given a value that differs, and refused it for its type.
     if (run := thread.run) and run.has_per_example and isinstance(error, TypeError):
         run.level.note_error()

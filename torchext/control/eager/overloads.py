@@ -17,7 +17,7 @@ from torchext.control.eager import access, calls, logs, numbers, operators, per_
 from torchext.control.eager.branches import flag, specialize
 from torchext.control.eager.calls import Converted, callee, iterable, pure
 from torchext.control.eager.loops import Steps
-from torchext.control.eager.per_example import SCALARS, TENSORS, PerExampleChoice, PerExampleScalar
+from torchext.control.eager.per_example import TENSORS, PerExampleChoice, PerExampleScalar
 from torchext.control.eager.run import abandon_if_in_branch, new, thread
 from torchext.core.native import C
 
@@ -70,9 +70,9 @@ def _over_items(function: Any, *args: Any, **kwargs: Any) -> Any:
         if function in (map, filter) and i == 0:
             given[i] = value and Converted(value)
         elif function is reversed:
-            given[i] = per_example.only(value) if type(value) is PerExampleChoice else value
+            given[i] = per_example.resolve_choice(value)
             logs.check_unread(thread.run, value, deep=False)
-        elif not isinstance(value, (*SCALARS, PerExampleScalar)):
+        elif not per_example.is_scalar(value):
             keyed = isinstance(function, type) and issubclass(function, dict)
             given[i] = calls.items_or_mapping(value) if keyed else iterable(value)
     return new(function(*given, **kwargs))
@@ -85,10 +85,8 @@ def _id(value: Any) -> int:
 
 
 def _next(iterator: Any, *default: Any) -> Any:
-    return next(
-        iterable(iterator) if isinstance(iterator, Iterator | PerExampleChoice) else iterator,
-        *default,
-    )
+    is_iterator = isinstance(iterator, Iterator | PerExampleChoice)
+    return next(iterable(iterator) if is_iterator else iterator, *default)
 
 
 def _extreme(function: Any, beats: Any, *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +94,7 @@ def _extreme(function: Any, beats: Any, *args: Any, **kwargs: Any) -> Any:
     key = kwargs.get("key")
     if not items or set(kwargs) - {"key", "default"}:
         return function(*([items] if len(args) == 1 else args), **kwargs)
-    if key is None and all(isinstance(x, (PerExampleScalar, *SCALARS)) for x in items):
+    if key is None and all(map(per_example.is_scalar, items)):
         return pure(function, *items) if len(items) > 1 else items[0]
     keys = items if key is None else [callee(key)(x) for x in items]
     return callee(py_builtins.extreme)(items, keys, beats)
@@ -119,9 +117,7 @@ def steps(function: Any, *args: Any) -> Any:
         return callee(function)(*args)
     bounds = list(map(calls.index_in, args))
     start, stop, step = [0, *bounds, 1] if len(args) == 1 else [*bounds, 1][:3]
-    integers = all(
-        type(x) is int or (type(x) is PerExampleScalar and x.kind is int) for x in bounds
-    )
+    integers = all(map(per_example.is_integer, bounds))
     if integers and type(step) is int and step and PerExampleScalar in map(type, bounds):
         return Steps(start, stop, step)
     return _range(*bounds)
@@ -163,9 +159,8 @@ def stand_in(replacement: Callable[..., Any], *functions: Any) -> None:
 stand_in(_by_method, int, float, complex, len, abs, str, repr, hash, round)
 stand_in(lambda function, value: pure(function, calls.index_in(value)), operator.index)
 stand_in(_about_type, isinstance, callable, type)
-stand_in(
-    _over_items, list, tuple, dict, set, frozenset, zip, enumerate, reversed, iter, map, filter
-)
+stand_in(_over_items, list, tuple, dict, set, frozenset)
+stand_in(_over_items, zip, enumerate, reversed, iter, map, filter)
 stand_in(_over_items, collections.deque, collections.OrderedDict, collections.defaultdict)
 stand_in(_over_items, itertools.chain, itertools.count, itertools.islice, itertools.product)
 stand_in(pure, sorted, divmod, pow, format, ascii, ord, chr, issubclass)

@@ -92,6 +92,14 @@ class PerExampleChoice(PerExampleValue):
         return option.only() if isinstance(option, PerExampleValue) else option
 
 
+def is_scalar(value: Any) -> bool:
+    return type(value) is PerExampleScalar or isinstance(value, SCALARS)
+
+
+def is_integer(value: Any) -> bool:
+    return type(value) is int or (type(value) is PerExampleScalar and value.kind is int)
+
+
 def identity(scalar: Any) -> Any:
     """Equal for scalars that nothing tells apart, unlike 1 and 1.0, or 0.0 and -0.0."""
     return type(scalar), repr(scalar)
@@ -99,12 +107,8 @@ def identity(scalar: Any) -> Any:
 
 def read(tensor: Tensor) -> Any:
     """`tensor.item()`"""
-    if (
-        tensor.numel() != 1
-        or tensor.is_complex()
-        or tensor.dtype is torch.uint64
-        or not C.varies(tensor)
-    ):
+    is_representable = not tensor.is_complex() and tensor.dtype is not torch.uint64
+    if tensor.numel() != 1 or not is_representable or not C.varies(tensor):
         return tensor.item()
     kind = float if tensor.is_floating_point() else bool if tensor.dtype is torch.bool else int
     constant = tensor.detach().reshape(()) if tensor.dim() else tensor.detach()
@@ -127,10 +131,9 @@ def gathered(examples: C.Examples, results: list[Any]) -> Any:
     """The value that is `results[i]` in example i."""
     first, kinds = results[0], set(map(type, results))
     kind = type(first) if len(kinds) == 1 else None
+    agree = (x is first or (kind in (int, str) and x == first) for x in results)
     # A float stays per example, so that a log gets an entry from each.
-    if kind is not float and all(
-        x is first or (kind in (int, str) and x == first) for x in results
-    ):
+    if kind is not float and all(agree):
         return first
     if kind in _CODES and (kind is not int or max(map(abs, results)) < 1 << 63):
         return PerExampleScalar(_tensor_of(examples, kind, results))
@@ -139,10 +142,8 @@ def gathered(examples: C.Examples, results: list[Any]) -> Any:
     if kind in (tuple, list) and len(set(map(len, results))) == 1:
         return kind(gathered(examples, list(column)) for column in zip(*results))
     assert thread.run
-    thread.run.regroup(
-        f"a call gives another {type(first).__name__} in each example",
-        "Compute it with torch operators",
-    )
+    reason = f"a call gives another {type(first).__name__} in each example"
+    thread.run.regroup(reason, "Compute it with torch operators")
 
 
 def places(examples: C.Examples) -> PerExampleScalar:
@@ -176,11 +177,15 @@ def per_example_in(value: Any) -> Iterator[PerExampleValue]:
             waiting += (value.start, value.stop, value.step)
 
 
+def occurs_in(value: Any) -> bool:
+    return next(per_example_in(value), None) is not None
+
+
 def substituted(value: Any, replace: Callable[[Any], Any]) -> Any:
     """With `replace` applied to each `PerExampleValue`. What holds none is not copied."""
     if isinstance(value, PerExampleValue):
         return replace(value)
-    if next(per_example_in(value), None) is None:
+    if not occurs_in(value):
         return value
     if type(value) is slice:
         return slice(*substituted((value.start, value.stop, value.step), replace))
@@ -235,3 +240,7 @@ def first(value: Any) -> Any:
 
 def only(value: Any) -> Any:
     return substituted(value, lambda x: only(x.only()))
+
+
+def resolve_choice(value: Any) -> Any:
+    return only(value) if type(value) is PerExampleChoice else value

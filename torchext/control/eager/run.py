@@ -117,10 +117,8 @@ class Run:
         """Before they are told from others by what object they are."""
         for value in values:
             if self.copy_of(value) if isinstance(value, Tensor) else id(value) in self.frozen:
-                self.regroup(
-                    "the identity of a value that was merged is used",
-                    "Keep a flag that says which it is",
-                )
+                reason = "the identity of a value that was merged is used"
+                self.regroup(reason, "Keep a flag that says which it is")
 
     def check_keys(self, *values: Any) -> None:
         """Before they are hashed or compared: by identity, for tensors and plain objects."""
@@ -133,10 +131,8 @@ class Run:
 
     def will_change(self, holder: Any, owner: Any) -> None:
         if id(owner) in self.frozen:
-            self.regroup(
-                f"a {type(owner).__name__} that is another in each example is changed",
-                "Make a new one, and leave that as it is",
-            )
+            reason = f"a {type(owner).__name__} that is another in each example is changed"
+            self.regroup(reason, "Make a new one, and leave that as it is")
         side = self.sides[-1]
         if id(holder) not in side.changes and not self.is_newer(owner, side):
             side.changes[id(holder)] = Change(holder, owner, contents(holder))

@@ -13,6 +13,7 @@ import torchext
 from torchext import _shortcuts
 from torchext.core import operators
 from torchext.core.native import C
+from torchext.rules import registry
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # The samples include deprecated calls.
 
@@ -171,15 +172,8 @@ def test_each_sweep_sees_an_error_of_one_part_in_a_thousand(mode):
 
 
 def test_every_rule_names_an_operator():
-    from torchext.rules import recipes
-
-    tables = recipes.tables
-    names = {
-        *C.names_with_rules(),
-        *tables.rules,
-        *tables.decompositions,
-        *tables.differentiable_forms,
-    }
+    tables = registry.rules, registry.decompositions, registry.differentiable_forms
+    names = set(C.names_with_rules()).union(*tables)
     missing = set()
     for name in (name for name in names if name.startswith("aten::")):
         try:

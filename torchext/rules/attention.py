@@ -4,25 +4,16 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import DispatchKey, Tensor
+from torch import Tensor
 
 from torchext import _torch
+from torchext._torch import OpOverload
 from torchext.core import operators
 from torchext.core.native import C
+from torchext.rules import support
 from torchext.rules.registry import decomposition, differentiable_form, rule
-from torchext.rules.support import Call, Shared, aten, composite_kernel, fold, pad_rank, unfold
+from torchext.rules.support import Call, Shared, argument_names, aten, fold, pad_rank, unfold
 from torchext.transforms.reverse import vjp
-
-_choose_kernel = composite_kernel(
-    aten.scaled_dot_product_attention.default, DispatchKey.CompositeImplicitAutograd
-)
-
-
-def _additive(mask: Tensor | None, like: Tensor, allowed: bool = True) -> Tensor | None:
-    """A mask to add to the scores. In a boolean one, `allowed` marks what may be attended to."""
-    if mask is None or mask.dtype != torch.bool:
-        return mask
-    return torch.zeros_like(mask, dtype=like.dtype).masked_fill(mask != allowed, -torch.inf)
 
 
 def unfused(
@@ -35,8 +26,10 @@ def unfused(
     scale: float | None,
     grouped: bool,
 ) -> Tensor:
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -torch.inf)
     return aten._scaled_dot_product_attention_math(
-        query, key, value, _additive(mask, query), dropout, causal, scale=scale, enable_gqa=grouped
+        query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped
     )[0]
 
 
@@ -50,39 +43,36 @@ def differentiable_attention(*arguments: Any) -> Any:
     return NotImplemented
 
 
-@decomposition("scaled_dot_product_attention")
-def attention(*arguments: Any) -> Tensor:
-    # A fused kernel's dropout depends on how the batch is folded.
-    return unfused(*arguments) if arguments[4] else _choose_kernel(*arguments)
+@decomposition("scaled_dot_product_attention", takes_op=True)
+def attention(op: OpOverload, *arguments: Any) -> Tensor:
+    if arguments[4]:
+        return unfused(*arguments)  # A fused kernel's dropout depends on how the batch is folded.
+    return support.run_kernel(op, *arguments, key=support.IMPLICIT)
 
 
-def _keep_log_sum_exp(name: str) -> None:
-    op = getattr(aten, name).default
-
-    @differentiable_form(name, replaces="all")
-    def form(*arguments: Any) -> Any:
-        """The backward needs it, and torch asks for it only if the innermost level will run one."""
-        if arguments[4] or not C.derivatives_of(arguments[:3])[0]:
-            return NotImplemented
-        return operators.call(op, (*arguments[:4], True, *arguments[5:]))
-
-
-_keep_log_sum_exp("_scaled_dot_product_efficient_attention")
-_keep_log_sum_exp("_scaled_dot_product_cudnn_attention")
+@differentiable_form("_scaled_dot_product_efficient_attention", replaces="all", takes_op=True)
+@differentiable_form("_scaled_dot_product_cudnn_attention", replaces="all", takes_op=True)
+def keep_log_sum_exp(op: OpOverload, *arguments: Any) -> Any:
+    """The backward needs it, and torch asks for it only if the innermost level will run one."""
+    if arguments[4] or not C.derivatives_of(arguments[:3])[0]:
+        return NotImplemented
+    return operators.call(op, (*arguments[:4], True, *arguments[5:]))
 
 
 _PER_SEQUENCE = {"query", "key", "value", "out", "logsumexp", "grad_out", "grad_out_"}
 _MASKS = {"attn_mask", "attn_bias"}
+_BACKWARDS = """
+    _scaled_dot_product_flash_attention_backward _scaled_dot_product_cudnn_attention_backward
+    _scaled_dot_product_flash_attention_for_cpu_backward
+    _scaled_dot_product_efficient_attention_backward
+"""
 
 
-@rule("""
-    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
-    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
-    _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
-    _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
-""")
+@rule(_BACKWARDS)
+@rule("_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu")
+@rule("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
 def fused(call: Call, *arguments: Any) -> Any:
-    names = [argument.name for argument in _torch.schema_of(call.op).arguments]
+    names = argument_names(call.op)
     given = dict(zip(names, arguments))
     others = [i for i, name in enumerate(names) if name not in _PER_SEQUENCE | _MASKS]
     if given["dropout_p"] or given.get("return_debug_mask") or any(map(call.is_batched, others)):
@@ -120,42 +110,29 @@ def _folded_mask(mask: Tensor, sequences: int) -> Tensor:
     return fold(mask).narrow(-1, 0, shape[-1]).expand(shape)
 
 
-def _backward_form(name: str) -> None:
-    names = [argument.name for argument in _torch.schema_of(getattr(aten, name).default).arguments]
-    count = len(_torch.schema_of(getattr(aten, name).default).returns)
+@differentiable_form(_BACKWARDS, replaces="all", takes_op=True)
+def fused_backward(op: OpOverload, *arguments: Any) -> Any:
+    given, count = dict(zip(argument_names(op), arguments)), len(_torch.schema_of(op).returns)
+    if given["dropout_p"]:
+        raise NotImplementedError(
+            "Fused attention with dropout has no second derivative. Run the forward pass under "
+            "torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
+        )
+    inputs = [given["query"], given["key"], given["value"]]
+    mask = given.get("attn_mask", given.get("attn_bias"))
+    grouped = inputs[0].shape[1] != inputs[1].shape[1]
 
-    @differentiable_form(name, replaces="all")
-    def backward(*arguments: Any) -> Any:
-        given = dict(zip(names, arguments))
-        if given["dropout_p"]:
-            raise NotImplementedError(
-                "Fused attention with dropout has no second derivative. Run the forward pass under "
-                "torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
-            )
-        inputs = [given["query"], given["key"], given["value"]]
-        mask = given.get("attn_mask", given.get("attn_bias"))
-        grouped = inputs[0].shape[1] != inputs[1].shape[1]
+    def forward(query: Tensor, key: Tensor, value: Tensor, mask: Any = mask) -> Tensor:
+        causal = given["is_causal"]
+        if causal and mask is not None:
+            size = query.shape[-2], key.shape[-2]
+            future = torch.ones(size, dtype=torch.bool, device=query.device).triu(1)
+            mask, causal = mask.masked_fill(future, -torch.inf), False
+        return unfused(query, key, value, mask, 0.0, causal, given["scale"], grouped)
 
-        def forward(query: Tensor, key: Tensor, value: Tensor, mask: Any = mask) -> Tensor:
-            causal = given["is_causal"]
-            if causal and mask is not None:
-                size = query.shape[-2], key.shape[-2]
-                future = torch.ones(size, dtype=torch.bool, device=query.device).triu(1)
-                mask, causal = mask.masked_fill(future, -torch.inf), False
-            return unfused(query, key, value, mask, 0.0, causal, given["scale"], grouped)
-
-        if count == 4 and mask is not None:
-            inputs.append(mask)
-        return (*vjp(forward, *inputs)[1](arguments[0]), None)[:count]
-
-
-for _kernel in (
-    "flash_attention_for_cpu",
-    "flash_attention",
-    "efficient_attention",
-    "cudnn_attention",
-):
-    _backward_form(f"_scaled_dot_product_{_kernel}_backward")
+    if count == 4 and mask is not None:
+        inputs.append(mask)
+    return (*vjp(forward, *inputs)[1](arguments[0]), None)[:count]
 
 
 # torch's modules take these fast paths when they see nothing that requires grad.
@@ -212,9 +189,8 @@ def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     feed_forward, (mask, mask_type) = rest[11:15], rest[15:]
 
     def attend(x: Tensor) -> Tensor:
-        return multi_head_attention(
-            x, x, x, width, heads, *projections, mask, False, False, mask_type
-        )[0]
+        options = mask, False, False, mask_type
+        return multi_head_attention(x, x, x, width, heads, *projections, *options)[0]
 
     def feed(x: Tensor) -> Tensor:
         hidden = F.linear(x, *feed_forward[:2])

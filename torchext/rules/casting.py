@@ -11,6 +11,7 @@ from torchext import _torch
 from torchext._torch import OpOverload
 from torchext.core import operators
 from torchext.rules.registry import Function, differentiable_form
+from torchext.rules.support import IMPLICIT, detached
 
 # These kernels call a matrix product through the dispatcher, so autocast does reach into them.
 # With each, which of its derivatives then fail, since they expect a result of the arguments' dtype.
@@ -22,15 +23,13 @@ _CAST_WITHIN = {
 
 _DEVICES = ("cpu", "cuda", "xpu", "mps")
 # Not our own key, which must still see writes, for its cache.
-_SWITCHES = functools.reduce(
-    operator.or_,
-    (torch.DispatchKeySet(getattr(DispatchKey, f"Autocast{name.upper()}")) for name in _DEVICES),
-)
+_KEYS = [getattr(DispatchKey, f"Autocast{name.upper()}") for name in _DEVICES]
+_AUTOCAST_KEYS = functools.reduce(operator.or_, map(torch.DispatchKeySet, _KEYS))
 
 
 def uncast(function: Function) -> Function:
     def run(*arguments: Any) -> Any:
-        with _torch.ExcludeKeys(_SWITCHES):
+        with _torch.ExcludeKeys(_AUTOCAST_KEYS):
             return function(*arguments)
 
     return run
@@ -39,24 +38,18 @@ def uncast(function: Function) -> Function:
 def like_kernel_of(op: OpOverload, function: Function) -> Function:
     """`function`, with its parts cast only if the parts of `op` would be."""
     has = op.has_kernel_for_dispatch_key
-    composite = has(DispatchKey.CompositeImplicitAutograd) and not has(DispatchKey.CPU)
-    reached = composite or op.name() in _CAST_WITHIN
-    return function if reached else uncast(function)
+    composite = has(IMPLICIT) and not has(DispatchKey.CPU)
+    return function if composite or op.name() in _CAST_WITHIN else uncast(function)
 
 
-def _differentiate_uncast(name: str) -> None:
-    op = operators.by_name(name)
-
-    @differentiable_form(name, replaces=_CAST_WITHIN[name])
-    def form(first: Tensor, *rest: Any) -> Any:
-        device = first.device.type
-        if device not in _DEVICES or not torch.is_autocast_enabled(device):
-            return NotImplemented
-        constants = [x.detach() if isinstance(x, Tensor) else x for x in (first, *rest)]
-        value = operators.call(op, constants)
-        precise = uncast(operators.call)(op, (first, *rest))
-        return value + (precise - precise.detach()).to(value.dtype)
+def _differentiate_uncast(op: OpOverload, first: Tensor, *rest: Any) -> Any:
+    device = first.device.type
+    if device not in _DEVICES or not torch.is_autocast_enabled(device):
+        return NotImplemented
+    value = operators.call(op, detached(first, *rest))
+    precise = uncast(operators.call)(op, (first, *rest))
+    return value + (precise - precise.detach()).to(value.dtype)
 
 
-for _name in _CAST_WITHIN:
-    _differentiate_uncast(_name)
+for _name, _replaces in _CAST_WITHIN.items():
+    differentiable_form(_name, _replaces, takes_op=True)(_differentiate_uncast)

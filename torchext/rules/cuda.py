@@ -5,45 +5,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchext._torch import OpOverload
 from torchext.rules.recurrent import gru_cell, lstm_cell
 from torchext.rules.registry import decomposition
 from torchext.rules.support import aten
 
 
 @decomposition("cudnn_convolution")
-def convolution(
-    x: Tensor, weight: Tensor, padding: Any, stride: Any, dilation: Any, groups: int, *_: Any
-) -> Tensor:
-    return torch.convolution(
-        x, weight, None, stride, padding, dilation, False, [0] * len(stride), groups
-    )
+def convolution(x: Tensor, weight: Tensor, *options: Any) -> Tensor:
+    return convolution_with_bias(x, weight, None, *options)
 
 
 @decomposition("cudnn_convolution_transpose")
-def convolution_transpose(
-    x: Tensor,
-    weight: Tensor,
-    padding: Any,
-    extra: Any,
-    stride: Any,
-    dilation: Any,
-    groups: int,
-    *_: Any,
-) -> Tensor:
+def convolution_transpose(x: Tensor, weight: Tensor, *options: Any) -> Tensor:
+    padding, extra, stride, dilation, groups = options[:5]
     return torch.convolution(x, weight, None, stride, padding, dilation, True, extra, groups)
 
 
 @decomposition("miopen_convolution miopen_depthwise_convolution _mps_convolution")
-def convolution_with_bias(
-    x: Tensor, weight: Tensor, bias: Any, padding: Any, stride: Any, dilation: Any, *rest: Any
-) -> Tensor:
+def convolution_with_bias(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Tensor:
+    padding, stride, dilation, groups = options[:4]
     extra = [0] * len(stride)
-    return torch.convolution(x, weight, bias, stride, padding, dilation, False, extra, rest[0])
+    return torch.convolution(x, weight, bias, stride, padding, dilation, False, extra, groups)
 
 
 @decomposition("cudnn_batch_norm")
 def batch_norm(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    return *torch.native_batch_norm(x, *arguments), _reserve(x)
+    reserve = torch.empty(0, dtype=torch.uint8, device=x.device)
+    return *torch.native_batch_norm(x, *arguments), reserve
 
 
 decomposition("miopen_batch_norm")(torch.native_batch_norm)
@@ -54,23 +43,14 @@ def batch_norm_backward(x: Tensor, grad: Tensor, *rest: Any) -> Any:
     return aten.native_batch_norm_backward(grad, x, *rest[:5], True, rest[5], [True] * 3)
 
 
-@decomposition("_batch_norm_with_update")
-def batch_norm_with_update(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    return batch_norm(x, *arguments[:4], True, *arguments[4:])
-
-
-@decomposition("_batch_norm_no_update")
-def batch_norm_no_update(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    return batch_norm(x, *arguments[:4], False, *arguments[4:])
+@decomposition("_batch_norm_with_update _batch_norm_no_update", takes_op=True)
+def consolidated_batch_norm(op: OpOverload, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    return batch_norm(x, *arguments[:4], op is aten._batch_norm_with_update.default, *arguments[4:])
 
 
 @decomposition("batch_norm_backward")
 def consolidated_backward(*arguments: Any) -> Any:
     return aten.native_batch_norm_backward(*arguments[:-1])
-
-
-def _reserve(like: Tensor) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=like.device)
 
 
 @decomposition("cudnn_affine_grid_generator")
@@ -94,10 +74,8 @@ def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
 def fused_lstm_cell(x: Tensor, h: Tensor, memory: Tensor, x_bias: Any, h_bias: Any) -> Any:
     x, h = _biased(x, x_bias), _biased(h, h_bias)
     input_gate, forget_gate, cell_gate, output_gate = (x + h).chunk(4, -1)
-    workspace = torch.cat(
-        [input_gate.sigmoid(), forget_gate.sigmoid(), cell_gate.tanh(), output_gate.sigmoid()], -1
-    )
-    return *lstm_cell(x, h, (memory, memory)), workspace
+    gates = [input_gate.sigmoid(), forget_gate.sigmoid(), cell_gate.tanh(), output_gate.sigmoid()]
+    return *lstm_cell(x, h, (memory, memory)), torch.cat(gates, -1)
 
 
 @decomposition("_thnn_fused_lstm_cell_backward_impl")
@@ -139,9 +117,8 @@ def fused_gru_cell_backward(grad: Tensor, workspace: Tensor, has_bias: bool) -> 
 
 
 @decomposition("_fused_rms_norm_backward")
-def rms_norm_backward(
-    grad: Tensor, x: Tensor, shape: Any, rstd: Tensor, weight: Any, wanted: Any
-) -> Any:
+def rms_norm_backward(grad: Tensor, x: Tensor, shape: Any, *rest: Any) -> Any:
+    rstd, weight, wanted = rest
     dims = list(range(-len(shape), 0))
     normalized = x * rstd
     scaled = grad if weight is None else grad * weight

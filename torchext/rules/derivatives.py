@@ -140,15 +140,11 @@ def eigh(a: Tensor, triangle: str, with_vectors: bool) -> Any:
 # ---- Products, whose tangents torch computes by dividing, with a patch for a single zero
 
 
-def _as(x: Tensor, dtype: torch.dtype | None) -> Tensor:
-    return x if dtype is None else x.to(dtype)
-
-
 @differentiable_form("cumprod", replaces="forward")
 def cumprod(x: Tensor, dim: int, dtype: torch.dtype | None) -> Any:
     if not x.dim() or x.size(dim) < 2:
         return NotImplemented
-    x, size, reach = _as(x, dtype), x.size(dim), 1
+    x, size, reach = x.to(dtype or x.dtype), x.size(dim), 1
     while reach < size:
         done, rest = x.split([reach, size - reach], dim)
         x, reach = torch.cat([done, rest * x.narrow(dim, 0, size - reach)], dim), 2 * reach
@@ -159,7 +155,7 @@ def cumprod(x: Tensor, dim: int, dtype: torch.dtype | None) -> Any:
 def prod_along(x: Tensor, dim: int, keepdim: bool, dtype: torch.dtype | None) -> Any:
     if not x.dim() or x.size(dim) < 2:
         return NotImplemented
-    x = _as(x, dtype)
+    x = x.to(dtype or x.dtype)
     while (size := x.size(dim)) > 1:
         first, second, odd = x.split([size // 2, size // 2, size % 2], dim)
         x = torch.cat([first * second, odd], dim)
@@ -178,11 +174,8 @@ def scatter_reduce(
     """torch gives a product no tangent at all. This one is exact to the second order at zeros."""
     if how != "prod":
         return NotImplemented
-    source = (
-        source[tuple(slice(size) for size in index.shape)]
-        if source.dim() == index.dim()
-        else source
-    )
+    if source.dim() == index.dim():
+        source = source[tuple(slice(size) for size in index.shape)]
 
     def total(own: Tensor, scattered: Tensor) -> Tensor:
         return own.scatter_add(dim, index, scattered)
@@ -195,10 +188,8 @@ def scatter_reduce(
     growth = total(*((each / each.detach()).log() for each in factors)).exp()
     count, single = total((x == 0).long(), (source == 0).long()), total(*zeros)
     pair = (single * single - total(*(each * each for each in zeros))) / 2
-    of_zeros = torch.where(
-        count == 1, single, torch.where(count == 2, pair, (count == 0).to(x.dtype))
-    )
-    return value * growth * of_zeros
+    unless_single = torch.where(count == 2, pair, (count == 0).to(x.dtype))
+    return value * growth * torch.where(count == 1, single, unless_single)
 
 
 # ---- Activations

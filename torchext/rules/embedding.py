@@ -36,11 +36,10 @@ def embedding_bag(
         require(in_order, "embedding_bag: offsets must rise from 0 to at most len(input)")
     # Which bag each id is in. Padding, and what follows the last offset, go to a spare one.
     positions = torch.arange(len(ids), device=ids.device)
-    bags = (
-        torch.searchsorted(offsets.contiguous(), positions, right=True) - 1
-        if count
-        else positions * 0
-    )
+    if count:
+        bags = torch.searchsorted(offsets.contiguous(), positions, right=True) - 1
+    else:
+        bags = positions * 0
     if padding is not None:
         bags = bags.masked_fill(ids == padding % len(table), count)
     rows = F.embedding(ids, table, scale_grad_by_freq=scale_grad_by_freq)

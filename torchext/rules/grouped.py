@@ -45,10 +45,8 @@ def grouped_products(call: Call, a: Tensor, b: Tensor, ends: Tensor | None, *res
     groups = grouped_mm.groups_of(call.batched(2), rows.shape[1 if 3 in ranks else 2])
     groups = grouped_mm.apart(groups, count) if stacked else groups.flatten()
     if ranks == (2, 2):
-        products = grouped_mm.products(
-            fold(rows.mT), fold(call.batched(1)), groups, call.size * count
-        )
-        return unfold(products, call.size)
+        left, right = fold(rows.mT), fold(call.batched(1))
+        return unfold(grouped_mm.products(left, right, groups, call.size * count), call.size)
     weights = a.mT if ranks == (3, 2) else b
     result = grouped_mm.routed(fold(rows), fold(weights) if stacked else weights, groups)
     return unfold(result, call.size).mT if ranks == (3, 2) else unfold(result, call.size)

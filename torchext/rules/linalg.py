@@ -3,19 +3,12 @@
 from typing import Any
 
 import torch
-from torch import DispatchKey, Tensor
+from torch import Tensor
 
 from torchext.core.native import C
+from torchext.rules import support
 from torchext.rules.registry import Function, decomposition, rule
-from torchext.rules.support import (
-    Call,
-    Shared,
-    aten,
-    composite_kernel,
-    flatten_examples,
-    map_results,
-    pad_rank,
-)
+from torchext.rules.support import Call, Shared, aten, flatten_examples, pad_rank
 
 
 def _aligned(call: Call, cores: tuple[int, ...]) -> list[Any]:
@@ -36,7 +29,7 @@ def _unless_omitted(result: Tensor) -> Any:
 
 
 def stacks(*cores: int) -> Function:
-    return lambda call, *_: map_results(_unless_omitted, call.run(_aligned(call, cores)))
+    return lambda call, *_: support.map_results(_unless_omitted, call.run(_aligned(call, cores)))
 
 
 rule("""
@@ -127,15 +120,11 @@ def cdist_backward(call: Call, *_: Any) -> Any:
     grad, x1, x2, p, distances = call.all_batched()
     stack = distances.shape[:-2]
     x1, x2 = (pad_rank(x, distances.dim() - 1).expand(*stack, *x.shape[-2:]) for x in (x1, x2))
-    return call.run(
-        (grad.contiguous(), x1.contiguous(), x2.contiguous(), p, distances.contiguous())
-    )
+    grad, x1, x2, distances = (x.contiguous() for x in (grad, x1, x2, distances))
+    return call.run((grad, x1, x2, p, distances))
 
 
-for _name in ("block_diag", "dist", "conv_tbc", "_chunk_cat"):
-    decomposition(_name)(
-        composite_kernel(getattr(aten, _name).default, DispatchKey.CompositeExplicitAutograd)
-    )
+decomposition("block_diag dist conv_tbc _chunk_cat", takes_op=True)(support.run_kernel)
 
 
 @decomposition("trace")
@@ -184,10 +173,8 @@ def trilinear(*arguments: Any) -> Tensor:
     rank = factors[0].dim() + len(added[0])
     operands: list[Any] = []
     for factor, missing in zip(factors, added):
-        operands += [
-            factor,
-            [d for d in range(rank) if d not in missing and d - rank not in missing],
-        ]
+        present = [d for d in range(rank) if d not in missing and d - rank not in missing]
+        operands += [factor, present]
     return torch.einsum(*operands, [d for d in range(rank) if d not in summed])
 
 

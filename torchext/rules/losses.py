@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchext.core.checks import require
 from torchext.rules.registry import decomposition, differentiable_form, rule
-from torchext.rules.support import Call, aten, fold, unfold
+from torchext.rules.support import Call, aten, fold
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -91,9 +91,8 @@ def ctc_loss(
     )
     if targets.dim() == 1:
         # Concatenated targets, padded to the one length that is known without reading any.
-        positions = (wanted.cumsum(0) - wanted)[:, None] + torch.arange(
-            len(targets), device=wanted.device
-        )
+        starts = wanted.cumsum(0) - wanted
+        positions = starts[:, None] + torch.arange(len(targets), device=wanted.device)
         require(wanted.sum() <= len(targets), "ctc_loss: target_lengths exceed targets")
         targets = targets[positions.clamp(max=max(len(targets) - 1, 0)).to(targets.device)]
     scores = log_probs.unsqueeze(1) if single else log_probs
@@ -116,8 +115,7 @@ def ctc_kernel(call: Call, *_: Any) -> Any:
     if call.rank(1) != 2:
         return NotImplemented
     log_probs, *rest = call.all_batched()
-    losses, alphas = call.run((_fold_time_major(log_probs), *map(fold, rest)))
-    return unfold(losses, call.size), unfold(alphas, call.size)
+    return call.run_folded((_fold_time_major(log_probs), *map(fold, rest)))
 
 
 @rule("_ctc_loss_backward.Tensor")

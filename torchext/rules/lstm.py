@@ -74,12 +74,8 @@ class Recurrence(torch.autograd.Function):
             aten.tanh_backward(input_gate, cell_gate),
             aten.sigmoid_backward(squashed, output_gate),
         ]
-        by_step = (
-            torch.cat(slopes, -1),
-            aten.tanh_backward(output_gate, squashed),
-            forget_gate,
-            grad_hidden,
-        )
+        by_memory = aten.tanh_backward(output_gate, squashed)
+        by_step = torch.cat(slopes, -1), by_memory, forget_gate, grad_hidden
         del slopes, squashed
 
         grads: list[Tensor] = []

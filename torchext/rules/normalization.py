@@ -1,13 +1,15 @@
 """Normalizations in forms whose higher derivatives are right. `derivatives.py` says why."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchext._torch import OpOverload
 from torchext.rules.registry import decomposition, differentiable_form
-from torchext.rules.support import aten
+from torchext.rules.support import argument_names, aten, detached
 from torchext.transforms.reverse import vjp
 
 
@@ -19,9 +21,8 @@ def _gradients(function: Callable[..., Tensor], inputs: Any, wanted: Any, grad: 
         given = dict(zip(chosen, values))
         return function(*(given.get(i, x) for i, x in enumerate(inputs)))
 
-    found = (
-        dict(zip(chosen, vjp(of_chosen, *(inputs[i] for i in chosen))[1](grad))) if chosen else {}
-    )
+    grads = vjp(of_chosen, *(inputs[i] for i in chosen))[1](grad) if chosen else ()
+    found = dict(zip(chosen, grads))
     return tuple(found.get(i) for i in range(len(inputs)))
 
 
@@ -39,20 +40,16 @@ def _affine(x: Tensor, weight: Any, bias: Any, shape: Any) -> Tensor:
     return x if bias is None else x + bias.reshape(shape)
 
 
-def _constants(*arguments: Any) -> list[Any]:
-    return [x.detach() if isinstance(x, Tensor) else x for x in arguments]
-
-
-def _layer_norm(x: Tensor, shape: Any, weight: Any, bias: Any, eps: Any) -> Tensor:
+def _layer_norm(x: Tensor, weight: Any, bias: Any, shape: Any, eps: Any) -> Tensor:
     normalized = _standardize(_widened(x), list(range(-len(shape), 0)), eps)
     return _affine(normalized, weight, bias, shape).to(x.dtype)
 
 
 @differentiable_form("native_layer_norm", replaces="forward")
-def layer_norm(*arguments: Any) -> tuple[Tensor, ...]:
+def layer_norm(x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
     # The kernel checks the arguments and supplies the statistics.
-    statistics = torch.native_layer_norm(*_constants(*arguments))[1:]
-    return _layer_norm(*arguments), *statistics
+    statistics = torch.native_layer_norm(*detached(x, shape, weight, bias, eps))[1:]
+    return _layer_norm(x, weight, bias, shape, eps), *statistics
 
 
 def _saved_eps(x: Tensor, dims: list[int], rstd: Tensor) -> Tensor:
@@ -62,20 +59,10 @@ def _saved_eps(x: Tensor, dims: list[int], rstd: Tensor) -> Tensor:
 
 
 @differentiable_form("native_layer_norm_backward", replaces="all")
-def layer_norm_backward(
-    grad: Tensor,
-    x: Tensor,
-    shape: Any,
-    mean: Tensor,
-    rstd: Tensor,
-    weight: Any,
-    bias: Any,
-    wanted: Any,
-) -> Any:
+def layer_norm_backward(grad: Tensor, x: Tensor, shape: Any, *rest: Any) -> Any:
+    _, rstd, weight, bias, wanted = rest
     eps = _saved_eps(x, list(range(-len(shape), 0)), rstd)
-    return _gradients(
-        lambda x, w, b: _layer_norm(x, shape, w, b, eps), (x, weight, bias), wanted, grad
-    )
+    return _gradients(partial(_layer_norm, shape=shape, eps=eps), (x, weight, bias), wanted, grad)
 
 
 def _batch_norm(
@@ -89,45 +76,29 @@ def _batch_norm(
     return _affine(normalized, weight, bias, shape).to(x.dtype)
 
 
-def _batch_norm_form(name: str, kernel: Any, arrange: Callable[..., Any]) -> None:
-    @differentiable_form(name, replaces="forward")
-    def form(x: Tensor, weight: Any, bias: Any, *rest: Any) -> tuple[Tensor, ...]:
-        # The kernel also updates the running statistics, once.
-        others = kernel(*_constants(x, weight, bias, *rest))[1:]
-        mean, var, training = arrange(*rest[:-2])
-        return _batch_norm(x, weight, bias, mean, var, training, rest[-1]), *others
+_BATCH_NORMS = """
+    native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats cudnn_batch_norm
+    miopen_batch_norm _batch_norm_with_update _batch_norm_no_update
+"""
 
 
-for _name in (
-    "native_batch_norm",
-    "_native_batch_norm_legit",
-    "cudnn_batch_norm",
-    "miopen_batch_norm",
-):
-    _batch_norm_form(_name, getattr(aten, _name).default, lambda *given: given)
-_batch_norm_form(
-    "_native_batch_norm_legit.no_stats",
-    aten._native_batch_norm_legit.no_stats,
-    lambda training: (None, None, training),
-)
-_batch_norm_form(
-    "_batch_norm_with_update", aten._batch_norm_with_update.default, lambda *stats: (*stats, True)
-)
-_batch_norm_form(
-    "_batch_norm_no_update", aten._batch_norm_no_update.default, lambda *stats: (*stats, False)
-)
+@differentiable_form(_BATCH_NORMS, replaces="forward", takes_op=True)
+def batch_norm(op: OpOverload, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
+    # The kernel also updates the running statistics, once.
+    others = op(*detached(x, weight, bias, *rest))[1:]
+    given = dict(zip(argument_names(op)[3:], rest))
+    training = given.get("training", op is aten._batch_norm_with_update.default)
+    mean, var = given.get("running_mean"), given.get("running_var")
+    return _batch_norm(x, weight, bias, mean, var, training, rest[-1]), *others
 
 
 @differentiable_form("native_batch_norm_backward", replaces="all")
-def batch_norm_backward(
-    grad: Tensor, x: Tensor, weight: Any, mean: Any, var: Any, *rest: Any
-) -> Any:
-    _, rstd, training, eps, wanted = rest
+def batch_norm_backward(grad: Tensor, x: Tensor, weight: Any, *rest: Any) -> Any:
+    mean, var, _, rstd, training, eps, wanted = rest
     zeros = (rstd if training else var).new_zeros(x.shape[1])
     inputs = x, zeros + 1 if weight is None else weight, zeros
-    return _gradients(
-        lambda x, w, b: _batch_norm(x, w, b, mean, var, training, eps), inputs, wanted, grad
-    )
+    forward = partial(_batch_norm, mean=mean, var=var, training=training, eps=eps)
+    return _gradients(forward, inputs, wanted, grad)
 
 
 @differentiable_form("cudnn_batch_norm_backward miopen_batch_norm_backward", replaces="all")
@@ -142,7 +113,7 @@ def consolidated_backward(*arguments: Any) -> Any:
 
 @differentiable_form("native_group_norm", replaces="forward")
 def group_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> tuple[Tensor, ...]:
-    checked, mean, _ = torch.native_group_norm(*_constants(x, weight, bias, *rest))
+    checked, mean, _ = torch.native_group_norm(*detached(x, weight, bias, *rest))
     count, channels, area, groups, eps = rest
     grouped = _widened(x).reshape(count, groups, channels // groups * area)
     normalized = _standardize(grouped, [2], eps).reshape(count, channels, area)
@@ -152,16 +123,12 @@ def group_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> tuple[Tensor, .
     return output, average.to(mean.dtype), (variance + eps).rsqrt().to(mean.dtype)
 
 
-def _norm_except(v: Tensor, dim: int) -> Tensor:
-    others = [d for d in range(v.dim()) if d != dim % v.dim()]
-    return torch.linalg.vector_norm(v, 2, others, keepdim=True) if others else v.abs()
-
-
 @decomposition("_weight_norm_interface")
 @differentiable_form("_weight_norm_interface", replaces="all")
 def weight_norm(v: Tensor, g: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    low = v.dtype in (torch.float16, torch.bfloat16)
-    norm = _norm_except(v.float() if low else v, dim)
+    wide = v.float() if v.dtype in (torch.float16, torch.bfloat16) else v
+    others = [d for d in range(v.dim()) if d != dim % v.dim()]
+    norm = torch.linalg.vector_norm(wide, 2, others, keepdim=True) if others else wide.abs()
     return (v * (g.reshape(norm.shape) / norm)).to(v.dtype), norm.reshape(g.shape)
 
 

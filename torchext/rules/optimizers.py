@@ -5,40 +5,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext import _torch
 from torchext._torch import is_in_torch_dispatch_mode
 from torchext.core import call_site
 from torchext.rules.registry import decomposition, rule
-from torchext.rules.support import Call
+from torchext.rules.support import Call, argument_names
 from torchext.transforms.batching import loops
 
-_FUSED = " ".join(
-    f"_fused_{name}_{overload}"
-    for name in ("sgd", "adam", "adamw", "adagrad")
-    for overload in ("", ".tensor_lr")
-)
 
-
-@rule(_FUSED)
+@rule("""
+    _fused_sgd_ _fused_sgd_.tensor_lr _fused_adagrad_ _fused_adagrad_.tensor_lr
+    _fused_adam_ _fused_adam_.tensor_lr _fused_adamw_ _fused_adamw_.tensor_lr
+""")
 def fused_step(call: Call, *arguments: Any) -> None:
     """Each kernel treats its lists element by element, and so takes the batch as it is.
 
     It walks their memory and ignores strides, and a batch may be laid out otherwise than its
     examples would be. So it gets contiguous tensors.
     """
-    names = [argument.name for argument in _torch.schema_of(call.op).arguments]
-    state = [
-        i for i, x in enumerate(arguments) if isinstance(x, list) and names[i] != "state_steps"
-    ]
+    names = argument_names(call.op)
+    lists = (i for i, x in enumerate(arguments) if isinstance(x, list))
+    state = [i for i in lists if names[i] != "state_steps"]
     given = list(arguments)
     for i in state:
         given[i] = [x.contiguous() for x in arguments[i]]
     others = {i: dims for i, dims in enumerate(call.dims) if i not in state}
     # Adagrad's schema claims to write the counts, which therefore always arrive batched.
     for i in (i for i in others if names[i] == "state_steps" and None not in call.dims[i]):
-        if not is_in_torch_dispatch_mode() and all(
-            torch.equal(x, x[:1].expand_as(x)) for x in arguments[i]
-        ):
+        agree = (torch.equal(x, x[:1].expand_as(x)) for x in arguments[i])
+        if not is_in_torch_dispatch_mode() and all(agree):
             given[i], others[i] = [x[0] for x in arguments[i]], [None] * len(arguments[i])
     if any(dims == 0 or (isinstance(dims, list) and 0 in dims) for dims in others.values()):
         _step_each(call, given, [others.get(i, dims) for i, dims in enumerate(call.dims)])

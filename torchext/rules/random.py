@@ -15,11 +15,8 @@ from torchext.rules.support import Call
 
 
 def _noise(draw: Any, like: Tensor, generator: Any = None, shape: Any = None) -> Tensor:
-    dtype = (
-        like.dtype
-        if like.dtype in (torch.float64, torch.complex128, torch.complex64)
-        else torch.float32
-    )
+    is_wide = like.dtype in (torch.float64, torch.complex128, torch.complex64)
+    dtype = like.dtype if is_wide else torch.float32
     size = like.shape if shape is None else shape
     return draw(size, dtype=dtype, device=like.device, generator=generator)
 
@@ -30,15 +27,13 @@ def bernoulli_like(self: Tensor, p: Tensor, generator: Any) -> Tensor:
     return (_noise(torch.rand, self, generator) < p.expand_as(self)).to(self.dtype)
 
 
+@decomposition("bernoulli.p")
+def bernoulli_scalar(self: Tensor, p: float, generator: Any) -> Tensor:
+    return _noise(torch.rand, self).bernoulli_(p, generator=generator).to(self.dtype)
+
+
 decomposition("bernoulli")(lambda p, generator: bernoulli_like(p, p, generator))
-decomposition("bernoulli.p")(
-    lambda self, p, generator: (
-        _noise(torch.rand, self).bernoulli_(p, generator=generator).to(self.dtype)
-    )
-)
-decomposition("bernoulli_.Tensor")(
-    lambda self, p, generator: self.copy_(bernoulli_like(self, p, generator))
-)
+decomposition("bernoulli_.Tensor")(lambda self, *rest: self.copy_(bernoulli_like(self, *rest)))
 
 
 @decomposition("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor")
@@ -99,7 +94,6 @@ def randperm(call: Call, n: int, *options: Any) -> Tensor:
     exact = 2 / torch.finfo(dtype).eps if dtype.is_floating_point else torch.iinfo(dtype).max
     if n - 1 > exact:
         raise RuntimeError(f"randperm: n is {n}, which is too large for {dtype}")
-    keys = torch.rand(
-        call.size, n, dtype=torch.float64, device=device, generator=(*generator, None)[0]
-    )
+    source = generator[0] if generator else None
+    keys = torch.rand(call.size, n, dtype=torch.float64, device=device, generator=source)
     return keys.argsort().to(dtype)

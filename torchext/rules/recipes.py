@@ -4,18 +4,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import DispatchKey
 
 from torchext import _torch
 from torchext._torch import OpOverload, library
 from torchext.core import errors, operators, trees
 from torchext.core.native import C
 from torchext.core.transformed import describe
-from torchext.rules import registry as tables
-from torchext.rules import variants
+from torchext.rules import registry, variants
 from torchext.rules.casting import like_kernel_of, uncast
 from torchext.rules.registry import Function
-from torchext.rules.support import Call, Shared, composite_kernel
+from torchext.rules.support import EXPLICIT, IMPLICIT, Call, Shared, composite_kernel
 from torchext.transforms.batching.user_rules import VmapInfo, move_to_front
 
 # The results and the positions of the shared ones, or None to ask for the loop.
@@ -37,28 +35,25 @@ def find_recipes(name: str) -> Recipes:
         op = operators.by_name(name)
     except AttributeError:
         return Recipes()
-    replaces, form = tables.differentiable_forms.get(name, ("none", None))
+    replaces, form = registry.differentiable_forms.get(name, ("none", None))
     form = form and like_kernel_of(op, form)
     recipes = Recipes(faulty=C.Faulty.__members__[replaces], differentiable_form=form)
-    if name in tables.user_rules:
-        rule = _user_rule(op, lambda: tables.user_rules[name])
+    if name in registry.user_rules:
+        rule = _user_rule(op, lambda: registry.user_rules[name])
         return recipes._replace(rule=uncast(rule) if op.namespace == "aten" else rule)
-    if name in tables.deferring_rules:
-        recipes = recipes._replace(deferring_rule=_own_rule(op, tables.deferring_rules[name]))
-    if name in tables.sparse_rules:
-        recipes = recipes._replace(sparse_rule=_own_rule(op, tables.sparse_rules[name]))
-    if name in tables.rules:
-        recipes = recipes._replace(rule=_own_rule(op, tables.rules[name]))
-    if name in tables.decompositions:
-        return recipes._replace(decomposition=tables.decompositions[name])
+    if name in registry.deferring_rules:
+        recipes = recipes._replace(deferring_rule=_own_rule(op, registry.deferring_rules[name]))
+    if name in registry.sparse_rules:
+        recipes = recipes._replace(sparse_rule=_own_rule(op, registry.sparse_rules[name]))
+    if name in registry.rules:
+        recipes = recipes._replace(rule=_own_rule(op, registry.rules[name]))
+    if name in registry.decompositions:
+        return recipes._replace(decomposition=registry.decompositions[name])
     if op.namespace == "aten":
         return recipes._replace(decomposition=variants.derive(op))
-    if op.namespace == "prims" and op.has_kernel_for_dispatch_key(
-        DispatchKey.CompositeExplicitAutograd
-    ):
-        kernel = composite_kernel(op, DispatchKey.CompositeExplicitAutograd)
-        return recipes._replace(decomposition=kernel)
-    if op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
+    if op.namespace == "prims" and op.has_kernel_for_dispatch_key(EXPLICIT):
+        return recipes._replace(decomposition=composite_kernel(op, EXPLICIT))
+    if op.has_kernel_for_dispatch_key(IMPLICIT):
         return recipes
     return recipes._replace(default_rule=_user_rule(op, lambda: library.batching_rule(op)))
 
@@ -79,12 +74,11 @@ def _own_rule(op: OpOverload, rule: Function) -> Function:
 
 
 def _user_rule(op: OpOverload, find: Callable[[], Function | None]) -> Function:
-    count = len(_torch.schema_of(op).returns)
-    who = f"vmap: the batching rule of {op.name()}"
+    returns, who = _torch.schema_of(op).returns, f"vmap: the batching rule of {op.name()}"
+    count = len(returns)
 
     def run(size: int, randomness: Any, dims: tuple[Any, ...], values: tuple[Any, ...]) -> Answer:
-        rule = find()
-        if rule is None:
+        if (rule := find()) is None:
             return None
         args, kwargs = operators.split_keywords(op, values)
         if 0 in trees.flatten(dims[len(args) :])[0]:
@@ -100,13 +94,10 @@ def _user_rule(op: OpOverload, find: Callable[[], Function | None]) -> Function:
         results = trees.unflatten(structure, leaves)
         if count > 1 and (not isinstance(results, tuple | list) or len(results) != count):
             raise errors.ValueError(f"{who} must return {count} outputs")
-        for result, declared in zip(
-            [results] if count == 1 else results, _torch.schema_of(op).returns
-        ):
+        for result, declared in zip([results] if count == 1 else results, returns):
             if str(declared.type) == "Tensor" and not isinstance(result, torch.Tensor):
-                raise errors.TypeError(
-                    f"{who} must return a tensor, but its output is {describe(result)}"
-                )
+                got = describe(result)
+                raise errors.TypeError(f"{who} must return a tensor, but its output is {got}")
         return results, []
 
     return run

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchext import _torch
+from torchext._torch import OpOverload, base_name_of, pack_padded_sequence
 from torchext.rules import lstm
 from torchext.rules.registry import decomposition, differentiable_form
 
@@ -37,6 +37,8 @@ _CELLS: dict[str, Cell] = {
     "rnn_tanh": lambda from_input, from_hidden, state: ((from_input + from_hidden).tanh(),),
     "rnn_relu": lambda from_input, from_hidden, state: ((from_input + from_hidden).relu(),),
 }
+_PADDED = "lstm.input gru.input rnn_tanh.input rnn_relu.input"
+_PACKED = "lstm.data gru.data rnn_tanh.data rnn_relu.data"
 
 
 def _direction(
@@ -48,19 +50,14 @@ def _direction(
         b_input, b_hidden = b_input + b_hidden, None
     from_input = F.linear(x, w_input, b_input)
     even = lengths and lengths[0] == lengths[-1] == len(state[0])
-    if (
-        cell is lstm_cell
-        and even
-        and projection is None
-        and lstm.applies(from_input, *state, w_hidden)
-    ):
+    is_plain_lstm = cell is lstm_cell and even and projection is None
+    if is_plain_lstm and lstm.applies(from_input, *state, w_hidden):
         steps = from_input.unflatten(0, (len(lengths), lengths[0]))
         steps = steps.flip(0) if reverse else steps
         hidden, memory = lstm.Recurrence.apply(_lstm_stepwise, steps, *state, w_hidden)
         return (hidden.flip(0) if reverse else hidden).flatten(0, 1), (hidden[-1], memory)
-    return _stepwise(
-        cell, from_input.split(lengths), state, (w_hidden, b_hidden, projection), reverse
-    )
+    recurrent = w_hidden, b_hidden, projection
+    return _stepwise(cell, from_input.split(lengths), state, recurrent, reverse)
 
 
 def _lstm_stepwise(steps: Tensor, h: Tensor, c: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,10 +85,10 @@ def _stepwise(
     return torch.cat(outputs[::-1] if reverse else outputs), state
 
 
-def _layers(cell: Cell, x: Tensor, lengths: list[int], hidden: Any, *options: Any) -> State:
+def _layers(op: OpOverload, x: Tensor, lengths: list[int], hidden: Any, *options: Any) -> State:
     params, has_biases, layers, dropout, training, bidirectional = options
     initial = tuple(hidden) if isinstance(hidden, list) else (hidden,)
-    directions = 1 + bidirectional
+    cell, directions = _CELLS[base_name_of(op)], 1 + bidirectional
     per_cell = len(params) // (layers * directions)
     finals = []
     for layer in range(layers):
@@ -111,25 +108,21 @@ def _layers(cell: Cell, x: Tensor, lengths: list[int], hidden: Any, *options: An
     return x, *(torch.stack(parts) for parts in zip(*finals))
 
 
-def _register(name: str, cell: Cell) -> None:
-    @decomposition(f"{name}.input")
-    @differentiable_form(f"{name}.input", replaces="forward")
-    def padded(x: Tensor, hidden: Any, *options: Any) -> State:
-        batch_first = options[-1]
-        x = x.transpose(0, 1) if batch_first else x
-        steps, sequences = x.shape[:2]
-        output, *finals = _layers(cell, x.flatten(0, 1), [sequences] * steps, hidden, *options[:-1])
-        output = output.unflatten(0, (steps, sequences))
-        return output.transpose(0, 1) if batch_first else output, *finals
-
-    @decomposition(f"{name}.data")
-    @differentiable_form(f"{name}.data", replaces="forward")
-    def packed(x: Tensor, lengths: Tensor, hidden: Any, *options: Any) -> State:
-        return _layers(cell, x, lengths.tolist(), hidden, *options)
+@decomposition(_PADDED, takes_op=True)
+@differentiable_form(_PADDED, replaces="forward", takes_op=True)
+def padded(op: OpOverload, x: Tensor, hidden: Any, *options: Any) -> State:
+    batch_first = options[-1]
+    x = x.transpose(0, 1) if batch_first else x
+    steps, sequences = x.shape[:2]
+    output, *finals = _layers(op, x.flatten(0, 1), [sequences] * steps, hidden, *options[:-1])
+    output = output.unflatten(0, (steps, sequences))
+    return output.transpose(0, 1) if batch_first else output, *finals
 
 
-for _name, _cell in _CELLS.items():
-    _register(_name, _cell)
+@decomposition(_PACKED, takes_op=True)
+@differentiable_form(_PACKED, replaces="forward", takes_op=True)
+def packed(op: OpOverload, x: Tensor, lengths: Tensor, hidden: Any, *options: Any) -> State:
+    return _layers(op, x, lengths.tolist(), hidden, *options)
 
 
 @decomposition("_pack_padded_sequence")
@@ -137,5 +130,5 @@ def pack_padded(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, 
     x = x.transpose(0, 1) if batch_first else x
     steps, sequences = x.shape[:2]
     positions = torch.arange(steps * sequences).view(steps, sequences)
-    rows, sizes = _torch.pack_padded_sequence(positions, torch.tensor(lengths.tolist()), False)
+    rows, sizes = pack_padded_sequence(positions, torch.tensor(lengths.tolist()), False)
     return x.flatten(0, 1)[rows], sizes

@@ -1,6 +1,7 @@
 """Rules written in Python: the user's, through `register_vmap`, and our own."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torchext import _torch
@@ -43,10 +44,13 @@ def register_vmap(op: Any, rule: Function | None = None, /) -> Any:
     return register if rule is None else register(rule)
 
 
-def _into(table: dict[str, Any], names: str, entry: Callable[[Function], Any]) -> Function:
+def _into(
+    table: dict[str, Any], names: str, takes_op: bool = False, replaces: str = ""
+) -> Function:
     def register(function: Function) -> Function:
-        for name in names.split():
-            table[name if "::" in name else f"aten::{name}"] = entry(function)
+        for name in (x if "::" in x else f"aten::{x}" for x in names.split()):
+            bound = partial(function, operators.by_name(name)) if takes_op else function
+            table[name] = (replaces, bound) if replaces else bound
         return function
 
     return register
@@ -54,29 +58,32 @@ def _into(table: dict[str, Any], names: str, entry: Callable[[Function], Any]) -
 
 def rule(names: str) -> Function:
     """Registers `function(call, *arguments)` for the named aten operators. See `support.Call`."""
-    return _into(rules, names, lambda function: function)
+    return _into(rules, names)
 
 
 def deferring_rule(names: str) -> Function:
     """Like `rule`, for a backward pass that may defer. `NotImplemented` asks for the usual rule."""
-    return _into(deferring_rules, names, lambda function: function)
+    return _into(deferring_rules, names)
 
 
 def sparse_rule(names: str) -> Function:
     """Like `rule`, for calls with a sparse argument, which no other rule gets."""
-    return _into(sparse_rules, names, lambda function: function)
+    return _into(sparse_rules, names)
 
 
-def decomposition(names: str) -> Function:
-    """Registers `function(*arguments)`, which computes one example from other operators."""
-    return _into(decompositions, names, lambda function: function)
+def decomposition(names: str, takes_op: bool = False) -> Function:
+    """Registers `function(*arguments)`, which computes one example from other operators.
+
+    With `takes_op` it is `function(op, *arguments)`, so that one function can serve several.
+    """
+    return _into(decompositions, names, takes_op)
 
 
-def differentiable_form(names: str, replaces: str) -> Function:
+def differentiable_form(names: str, replaces: str, takes_op: bool = False) -> Function:
     """Registers `function(*arguments)` for use where torch's derivatives are missing or wrong.
 
     `replaces` is `"forward"` if only tangents are at fault, and `"all"` if the backward is too.
     With `"own_tangent"` the function runs only at the level that the arguments' tangents belong to.
-    The function may return `NotImplemented` for arguments that torch handles well.
+    It may return `NotImplemented` for arguments that torch handles well. `takes_op` is as above.
     """
-    return _into(differentiable_forms, names, lambda function: (replaces, function))
+    return _into(differentiable_forms, names, takes_op, replaces)

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchext._torch import OpOverload
+from torchext.core import operators
 from torchext.core.checks import require
 from torchext.rules.registry import decomposition, rule
 from torchext.rules.support import Call, aten, flatten_examples
@@ -24,18 +26,10 @@ def searchsorted(call: Call, sequence: Tensor, values: Tensor, *options: Any) ->
     return found.view(values.shape)
 
 
-def _as_tensor(number: Any, like: Tensor) -> Tensor:
-    return torch.tensor(number, dtype=torch.result_type(like, number), device=like.device)
-
-
 @decomposition("searchsorted.Scalar")
-def searchsorted_scalar(
-    sequence: Tensor, value: Any, int32: bool, right: bool, side: Any, sorter: Any
-) -> Any:
-    value = _as_tensor(value, sequence)
-    return torch.searchsorted(
-        sequence, value, out_int32=int32, right=right, side=side, sorter=sorter
-    )
+def searchsorted_scalar(sequence: Tensor, number: Any, *options: Any) -> Tensor:
+    value = torch.tensor(number, dtype=torch.result_type(sequence, number), device=sequence.device)
+    return operators.call(aten.searchsorted.Tensor, (sequence, value, *options))
 
 
 @decomposition("bucketize.Tensor bucketize.Scalar")
@@ -57,11 +51,8 @@ def isin(call: Call, elements: Tensor, tests: Tensor, assume_unique: bool, inver
     if table.shape[1] == 0:
         return torch.full_like(elements, invert, dtype=torch.bool)
     # NaN equals nothing, but would confuse the search.
-    table = (
-        torch.where(table != table, table.nan_to_num(torch.inf, torch.inf, -torch.inf), table)
-        .sort()
-        .values
-    )
+    table = torch.where(table != table, table.nan_to_num(torch.inf, torch.inf, -torch.inf), table)
+    table = table.sort().values
     nearest = torch.searchsorted(table, rows.contiguous()).clamp(max=table.shape[1] - 1)
     found = table.gather(1, nearest) == rows
     if dtype.is_floating_point:
@@ -91,23 +82,11 @@ def _evenly_among_ties(self: Tensor, chosen: Tensor) -> Tensor:
     return torch.where(chosen.isfinite(), chosen.detach() + change.sum() / ties.sum(), mean)
 
 
-@decomposition("median")
-def median(self: Tensor) -> Tensor:
-    return _evenly_among_ties(self, self.flatten().median(0).values) if self.numel() else _nan(self)
-
-
-@decomposition("nanmedian")
-def nanmedian(self: Tensor) -> Tensor:
-    return (
-        _evenly_among_ties(self, self.flatten().nanmedian(0).values) if self.numel() else _nan(self)
-    )
-
-
-def _nan(empty: Tensor) -> Tensor:
-    return (
-        empty.sum().to(empty.dtype)
-        + torch.empty(0, dtype=empty.dtype, device=empty.device).median()
-    )
+@decomposition("median nanmedian", takes_op=True)
+def median(op: OpOverload, self: Tensor) -> Tensor:
+    if self.numel():
+        return _evenly_among_ties(self, op.overloadpacket.dim(self.flatten(), 0)[0])
+    return self.sum().to(self.dtype) + torch.empty(0, dtype=self.dtype, device=self.device).median()
 
 
 @decomposition("bincount")

@@ -3,21 +3,14 @@
 from typing import Any
 
 import torch
-from torch import DispatchKey, Tensor
+from torch import Tensor
 
 from torchext.core.checks import require
 from torchext.rules.registry import decomposition, differentiable_form
-from torchext.rules.support import aten, composite_kernel
+from torchext.rules.support import aten, run_kernel
 
-for _name in (
-    "_unsafe_masked_index",
-    "_unsafe_masked_index_put_accumulate",
-    "resize",
-    "resize_as",
-):
-    decomposition(_name)(
-        composite_kernel(getattr(aten, _name).default, DispatchKey.CompositeExplicitAutograd)
-    )
+_COMPOSITES = "_unsafe_masked_index _unsafe_masked_index_put_accumulate resize resize_as"
+decomposition(_COMPOSITES, takes_op=True)(run_kernel)
 
 
 def _check_mask(name: str, mask: Tensor) -> None:
@@ -64,16 +57,16 @@ def assign_under_mask(self: Tensor, indices: Any, value: Tensor, accumulate: boo
     return self.masked_fill_(mask.reshape([*mask.shape, *trailing]).to(self.device), value)
 
 
-def _fill_slices(self: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
+@differentiable_form("index_fill.int_Tensor", replaces="all")
+def fill_slices(self: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
     """torch's gradient for `value` counts the distinct indices, and would split the batch."""
     chosen = torch.zeros_like(self, dtype=torch.bool).index_fill(dim, index, True)
     return self.masked_fill(chosen, value)
 
 
-differentiable_form("index_fill.int_Tensor", replaces="all")(_fill_slices)
-differentiable_form("index_fill_.int_Tensor", replaces="all")(
-    lambda self, *rest: self.copy_(_fill_slices(self, *rest))
-)
+@differentiable_form("index_fill_.int_Tensor", replaces="all")
+def fill_slices_in_place(self: Tensor, *rest: Any) -> Tensor:
+    return self.copy_(fill_slices(self, *rest))
 
 
 def _check_positions(name: str, index: Tensor) -> None:
@@ -92,9 +85,8 @@ def put(self: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor
     _check_positions("put", index)
     if index.numel() != source.numel():
         raise IndexError(f"put: {index.numel()} positions do not fit {source.numel()} values")
-    return (
-        self.flatten().index_put((index.flatten(),), source.flatten(), accumulate).view(self.shape)
-    )
+    flat = self.flatten().index_put((index.flatten(),), source.flatten(), accumulate)
+    return flat.view(self.shape)
 
 
 @decomposition("as_strided_scatter")
@@ -110,10 +102,7 @@ def as_strided_scatter(self: Tensor, source: Tensor, size: Any, stride: Any, off
 def linspace(
     start: Any, end: Any, steps: int, dtype: Any, layout: Any, device: Any, _: Any
 ) -> Tensor:
-    ends = [
-        x.detach() if isinstance(x, Tensor) else torch.tensor(x, dtype=_exact(x))
-        for x in (start, end)
-    ]
+    ends = [_as_constant(start), _as_constant(end)]
     if any(x.dim() for x in ends) or steps < 0:
         raise RuntimeError(
             "linspace: start and end must have no dimensions, and steps be 0 or more"
@@ -137,8 +126,9 @@ def logspace(start: Any, end: Any, steps: int, base: float, dtype: Any, *options
     return (base ** linspace(start, end, steps, wide, *options)).to(dtype)
 
 
-def _exact(number: Any) -> torch.dtype:
-    return torch.complex128 if isinstance(number, complex) else torch.float64
+def _as_constant(x: Any) -> Tensor:
+    exact = torch.complex128 if isinstance(x, complex) else torch.float64
+    return x.detach() if isinstance(x, Tensor) else torch.tensor(x, dtype=exact)
 
 
 @decomposition("narrow.Tensor")

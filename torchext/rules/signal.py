@@ -2,20 +2,14 @@
 
 from typing import Any
 
-from torch import DispatchKey, Tensor
+from torch import Tensor
 
+from torchext._torch import OpOverload
 from torchext.rules.registry import decomposition
-from torchext.rules.support import aten, composite_kernel
+from torchext.rules.support import IMPLICIT, run_kernel
 
 
-def _on_contiguous_signal(name: str, op: Any) -> None:
-    """These cut their frames with `as_strided`, which needs each example's memory to itself."""
-    kernel = composite_kernel(op, DispatchKey.CompositeImplicitAutograd)
-
-    @decomposition(name)
-    def run(signal: Tensor, *arguments: Any) -> Tensor:
-        return kernel(signal.contiguous(), *arguments)
-
-
-_on_contiguous_signal("stft", aten.stft.default)
-_on_contiguous_signal("stft.center", aten.stft.center)
+@decomposition("stft stft.center", takes_op=True)
+def stft(op: OpOverload, signal: Tensor, *arguments: Any) -> Tensor:
+    # The kernel cuts its frames with `as_strided`, which needs each example's memory to itself.
+    return run_kernel(op, signal.contiguous(), *arguments, key=IMPLICIT)

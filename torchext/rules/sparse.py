@@ -61,9 +61,7 @@ def product(call: Call, *_: Tensor) -> Any:
 
 
 @sparse_rule("addmm addmv _sparse_addmm")
-def add_product(
-    call: Call, addend: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any
-) -> Any:
+def add_product(call: Call, addend: Tensor, left: Tensor, _: Tensor, beta: Any, alpha: Any) -> Any:
     if addend.layout is not torch.strided or addend.dtype != left.dtype:
         return NotImplemented
     # Only this operator keeps the gradient of a sparse matrix sparse.
@@ -76,9 +74,8 @@ def add_product(
     result = _product(call, 1, multiply)
     if result is NotImplemented or call.rank(0) >= result.dim():
         return NotImplemented
-    addend = (pad_rank(addend, result.dim() - 1) if call.is_batched(0) else addend).expand_as(
-        result
-    )
+    addend = pad_rank(addend, result.dim() - 1) if call.is_batched(0) else addend
+    addend = addend.expand_as(result)
     # With beta = 0, even a NaN in the addend is ignored.
     return result.add(addend, alpha=beta) if beta != 0 else result
 
@@ -138,8 +135,9 @@ def from_entries(*arguments: Any) -> Any:
     return _FromEntries.apply(make, indices, values)
 
 
-def _softmax(x: Tensor, dim: int, finish: Callable[[Tensor], Tensor]) -> Tensor:
-    """Over the entries that `x` has. `finish` gets their log-probabilities."""
+@differentiable_form("_sparse_softmax _sparse_log_softmax", replaces="all", takes_op=True)
+def softmax(op: _torch.OpOverload, x: Tensor, dim: int, _: bool) -> Tensor:
+    op(x.detach(), dim, False)  # Checks the arguments.
     x, dim = x.coalesce(), dim % max(x.dim(), 1)
     indices, values = x.indices(), x.values()
     if dim >= len(indices):
@@ -152,18 +150,5 @@ def _softmax(x: Tensor, dim: int, finish: Callable[[Tensor], Tensor]) -> Tensor:
         largest = zeros.scatter_reduce(0, places, values.detach(), "amax", include_self=False)
         shifted = values - largest[groups]
         logs = shifted - zeros.index_add(0, groups, shifted.exp())[groups].log()
-    return torch.sparse_coo_tensor(
-        indices, finish(logs), x.shape, is_coalesced=True, check_invariants=False
-    )
-
-
-@differentiable_form("_sparse_softmax", replaces="all")
-def softmax(x: Tensor, dim: int, _: bool) -> Tensor:
-    aten._sparse_softmax.default(x.detach(), dim, False)  # Checks the arguments.
-    return _softmax(x, dim, torch.exp)
-
-
-@differentiable_form("_sparse_log_softmax", replaces="all")
-def log_softmax(x: Tensor, dim: int, _: bool) -> Tensor:
-    aten._sparse_log_softmax.default(x.detach(), dim, False)
-    return _softmax(x, dim, lambda logs: logs)
+    new = logs.exp() if op is aten._sparse_softmax.default else logs
+    return torch.sparse_coo_tensor(indices, new, x.shape, is_coalesced=True, check_invariants=False)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchext import _torch
 from torchext.rules.registry import rule
-from torchext.rules.support import Call, fold, map_results, unfold
+from torchext.rules.support import Call, fold
 
 
 @rule("fractional_max_pool2d fractional_max_pool3d")
@@ -18,13 +18,10 @@ def fractional_max_pool(call: Call, _: Any, kernel_size: Any, output_size: Any, 
     if call.rank(0) == spatial + 1:
         return call.run((images, kernel_size, output_size, samples[:, 0].contiguous()))
     samples = fold(samples[:, : images.shape[1]]).contiguous()
-    results = call.run((fold(images), kernel_size, output_size, samples))
-    return map_results(lambda result: unfold(result, call.size), results)
+    return call.run_folded((fold(images), kernel_size, output_size, samples))
 
 
 @rule("affine_grid_generator")
 def affine_grid(call: Call, theta: Tensor, size: list[int], align_corners: bool) -> Any:
     call.check_rank(0, 3, 3)
-    return unfold(
-        call.run((fold(theta), [call.size * size[0], *size[1:]], align_corners)), call.size
-    )
+    return call.run_folded((fold(theta), [call.size * size[0], *size[1:]], align_corners))

@@ -1,16 +1,18 @@
 """What a rule written in Python works with."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import DispatchKey, Tensor
 
-from torchext import _torch
+from torchext._torch import OpOverload, call_kernel, schema_of
 from torchext.core import operators
 
 aten = torch.ops.aten
+IMPLICIT, EXPLICIT = DispatchKey.CompositeImplicitAutograd, DispatchKey.CompositeExplicitAutograd
 
 
 class Shared(NamedTuple):
@@ -26,7 +28,7 @@ class Call:
     A rule returns the results, batched likewise or marked `Shared`, or `NotImplemented` to loop.
     """
 
-    op: _torch.OpOverload
+    op: OpOverload
     size: int
     dims: tuple[Any, ...]
     args: tuple[Any, ...]
@@ -51,13 +53,24 @@ class Call:
     def check_rank(self, i: int, low: int, high: float = float("inf")) -> None:
         """Refuses what a single call would refuse, but the batch dimension would let pass."""
         if not low <= self.rank(i) <= high:
-            name = _torch.schema_of(self.op).arguments[i].name
-            raise RuntimeError(
-                f"{_torch.schema_of(self.op).name}: `{name}` cannot have {self.rank(i)} dimensions"
-            )
+            op, name = schema_of(self.op).name, argument_names(self.op)[i]
+            raise RuntimeError(f"{op}: `{name}` cannot have {self.rank(i)} dimensions")
 
     def run(self, args: Any) -> Any:
         return operators.call(self.op, args)
+
+    def run_folded(self, args: Any) -> Any:
+        """For arguments whose batch is folded into their first dimension. Unfolds the results."""
+        return map_results(lambda result: unfold(result, self.size), self.run(args))
+
+
+@functools.cache
+def argument_names(op: OpOverload) -> tuple[str, ...]:
+    return tuple(argument.name for argument in schema_of(op).arguments)
+
+
+def detached(*arguments: Any) -> list[Any]:
+    return [x.detach() if isinstance(x, Tensor) else x for x in arguments]
 
 
 def pad_rank(value: Tensor, rank: int) -> Tensor:
@@ -87,11 +100,11 @@ def map_results(function: Callable[[Tensor], Any], results: Any) -> Any:
     return tuple(function(x) if isinstance(x, Tensor) else x for x in results)
 
 
-def composite_kernel(op: _torch.OpOverload, key: torch.DispatchKey) -> Callable[..., Any]:
+def composite_kernel(op: OpOverload, key: DispatchKey) -> Callable[..., Any]:
     """torch's own kernel for `op`, for one that is written in terms of other operators."""
+    return functools.partial(run_kernel, op, key=key)
 
-    def run(*arguments: Any) -> Any:
-        args, kwargs = operators.split_keywords(op, arguments)
-        return _torch.call_kernel(op, key, *args, **kwargs)
 
-    return run
+def run_kernel(op: OpOverload, *arguments: Any, key: DispatchKey = EXPLICIT) -> Any:
+    args, kwargs = operators.split_keywords(op, arguments)
+    return call_kernel(op, key, *args, **kwargs)

@@ -5,33 +5,31 @@ from typing import Any
 import torch
 from torch import DispatchKey, Tensor
 
-from torchext import _torch
-from torchext._torch import OpOverload
+from torchext._torch import OpOverload, base_name_of, schema_of
 from torchext.core import operators, trees
 from torchext.core.native import C
 from torchext.rules.registry import Function
-from torchext.rules.support import aten, composite_kernel
+from torchext.rules.support import EXPLICIT, IMPLICIT, argument_names, aten, composite_kernel
 
 
 def derive(op: OpOverload) -> Function | None:
-    name = _torch.base_name_of(op)
+    name = base_name_of(op)
     has = op.has_kernel_for_dispatch_key
-    if has(DispatchKey.CompositeImplicitAutograd):
+    if has(IMPLICIT):
         # With a kernel of the backend's own, it is not taken apart before it gets here.
         native = has(DispatchKey.CPU) or has(DispatchKey.CUDA)
-        writes = _torch.schema_of(op).is_mutable
-        if native and not writes and torch.Tag.pointwise not in op.tags:
-            return composite_kernel(op, DispatchKey.CompositeImplicitAutograd)
+        if native and not schema_of(op).is_mutable and torch.Tag.pointwise not in op.tags:
+            return composite_kernel(op, IMPLICIT)
         if not native:
             return None
-    if any(argument.is_out for argument in _torch.schema_of(op).arguments):
+    if any(argument.is_out for argument in schema_of(op).arguments):
         twin = _twin(op, name)
         return twin and _out_variant(op, twin)
-    if name.startswith("_foreach_") and has(DispatchKey.CompositeExplicitAutograd):
-        return composite_kernel(op, DispatchKey.CompositeExplicitAutograd)
+    if name.startswith("_foreach_") and has(EXPLICIT):
+        return composite_kernel(op, EXPLICIT)
     if name.endswith("_") and torch.Tag.inplace_view not in op.tags:
         twin = _twin(op, name[:-1])
-        if twin and [str(result.type) for result in _torch.schema_of(twin).returns] != ["Tensor"]:
+        if twin and [str(result.type) for result in schema_of(twin).returns] != ["Tensor"]:
             return None  # It writes to a list, or to more than `self`.
         direct = twin and (torch.Tag.pointwise in twin.tags or torch.Tag.pointwise in op.tags)
         random = torch.Tag.nondeterministic_seeded in op.tags
@@ -43,7 +41,7 @@ def derive(op: OpOverload) -> Function | None:
 
 
 def _inputs(op: OpOverload) -> list[tuple[str, str]]:
-    return [(a.name, str(a.type)) for a in _torch.schema_of(op).arguments if not a.is_out]
+    return [(a.name, str(a.type)) for a in schema_of(op).arguments if not a.is_out]
 
 
 def _twin(op: OpOverload, name: str) -> OpOverload | None:
@@ -51,36 +49,25 @@ def _twin(op: OpOverload, name: str) -> OpOverload | None:
     if not hasattr(aten, name):
         return None
     for other in operators.overloads_of("vmap", getattr(aten, name)):
-        returns_argument = any(
-            r.alias_info and r.alias_info.is_write for r in _torch.schema_of(other).returns
-        )
-        if (
-            _torch.schema_of(other).returns
-            and not returns_argument
-            and _inputs(other) == _inputs(op)
-        ):
+        returns = schema_of(other).returns
+        returns_argument = any(r.alias_info and r.alias_info.is_write for r in returns)
+        if returns and not returns_argument and _inputs(other) == _inputs(op):
             return other
     return None
 
 
 def _out_variant(op: OpOverload, twin: OpOverload) -> Function:
-    count = len(_torch.schema_of(twin).arguments)
-    dtype = next(
-        (i for i, a in enumerate(_torch.schema_of(twin).arguments) if a.name == "dtype"), None
-    )
+    names = argument_names(twin)
+    count, dtype = len(names), names.index("dtype") if "dtype" in names else -1
 
     def run(*arguments: Any) -> Any:
         inputs, outs = list(arguments[:count]), trees.flatten(arguments[count:])[0]
-        if (
-            dtype is not None
-            and inputs[dtype] is None
-            and isinstance(inputs[0], Tensor)
-            and inputs[0].dtype.is_complex == outs[0].dtype.is_complex
-        ):
+        is_unset = dtype >= 0 and inputs[dtype] is None and isinstance(inputs[0], Tensor)
+        if is_unset and inputs[0].dtype.is_complex == outs[0].dtype.is_complex:
             inputs[dtype] = outs[0].dtype  # A reduction accumulates in the dtype of its `out`.
         for out, result in zip(outs, trees.flatten(operators.call(twin, inputs))[0]):
             _write(op, out if out.shape == result.shape else out.resize_(result.shape), result)
-        return arguments[count] if len(_torch.schema_of(op).returns) == 1 else arguments[count:]
+        return arguments[count] if len(schema_of(op).returns) == 1 else arguments[count:]
 
     return run
 
@@ -92,7 +79,7 @@ def _in_place_variant(twin: OpOverload) -> Function:
         result = operators.call(twin, (source, *arguments))
         if result.shape != self.shape:
             raise RuntimeError(
-                f"{_torch.schema_of(twin).name}_: a tensor of shape {list(self.shape)} cannot hold "
+                f"{schema_of(twin).name}_: a tensor of shape {list(self.shape)} cannot hold "
                 f"a result of shape {list(result.shape)}"
             )
         return _write(twin, self, result)
@@ -110,8 +97,6 @@ def _copy_variant(twin: OpOverload) -> Function:
 
 def _write(op: OpOverload, target: Tensor, result: Tensor) -> Tensor:
     if not torch.can_cast(result.dtype, target.dtype):
-        raise RuntimeError(
-            f"{_torch.schema_of(op).name}: a result of {result.dtype} cannot be written to "
-            f"{target.dtype}"
-        )
+        problem = f"a result of {result.dtype} cannot be written to {target.dtype}"
+        raise RuntimeError(f"{schema_of(op).name}: {problem}")
     return target.copy_(result)

@@ -145,9 +145,6 @@ class Lazy(Generic[T]):
             raise AttributeError(f"{name} belongs to {self!r}: set .realize().{name} instead")
         setattr(self.realize(), name, value)
 
-    def __delattr__(self, name: str) -> None:
-        delattr(self.realize(), name)
-
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return _value_of(self)(*args, **kwargs)
 
@@ -194,6 +191,7 @@ class Lazy(Generic[T]):
     __len__, __contains__ = _forward(len), _forward(operator.contains)
     __iter__, __next__, __reversed__ = _forward(iter), _forward(next), _forward(reversed)
     __getitem__, __delitem__ = _forward(operator.getitem), _forward(operator.delitem)
+    __delattr__ = _forward(delattr)
     __enter__ = _forward(lambda value: value.__enter__())
     __exit__ = _forward(lambda value, *error: value.__exit__(*error))
 

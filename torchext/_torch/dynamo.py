@@ -14,9 +14,7 @@ from torch._dynamo import exc, utils, variables
 from torch._dynamo.guards import install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.builder import SourcelessBuilder, wrap_fx_proxy
-from torch._dynamo.variables.higher_order_ops import (
-    speculate_subgraph,
-)
+from torch._dynamo.variables.higher_order_ops import speculate_subgraph
 from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar
 from torch.types import py_sym_types
 
@@ -181,9 +179,8 @@ def element(results: fx.Proxy, index: int) -> Variable:
     if not isinstance(value, Tensor):
         return Opaque(node(operator.getitem, (results, index), value))
     tx = translator()
-    return wrap_fx_proxy(
-        tx, tx.output.create_proxy("call_function", operator.getitem, (results, index), {})
-    )
+    proxy = tx.output.create_proxy("call_function", operator.getitem, (results, index), {})
+    return wrap_fx_proxy(tx, proxy)
 
 
 @dataclass
@@ -315,13 +312,18 @@ def at_the_end(function: Callable[[bool], None]) -> None:
     output.add_cleanup_hook(lambda: function(output.should_exit))
 
 
+def watch_writes(tensors: Sequence[Tensor]) -> Callable[[], bool]:
+    """Returns a function that tells whether any of `tensors` has been written to since."""
+    versions = [(x, x._version) for x in tensors if not x.is_inference()]
+    return lambda: any(x._version != version for x, version in versions)
+
+
 def refuse_writes(tensors: Sequence[Tensor], reason: str) -> None:
-    """Should the rest of the graph write to one of these examples."""
-    tensors = [x for x in tensors if not x.is_inference()]
-    versions = [x._version for x in tensors]
+    """Breaks the graph if the rest of it writes to one of these fake tensors."""
+    was_written = watch_writes(tensors)
 
     def finish(makes_a_graph: bool) -> None:
-        if makes_a_graph and [x._version for x in tensors] != versions:
+        if makes_a_graph and was_written():
             refuse(reason)
 
     at_the_end(finish)

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from torchext._torch.modules import pre_hooks
 from torchext.amp import tables
-from torchext.amp.policy import Policy
+from torchext.amp.policy import Policy, check_policy
 from torchext.amp.region import Switches, autocast, flip_switches, read_switches
 from torchext.core import errors, trees
 from torchext.core.compiler import disable_dynamo, inline_only, is_compiled
 from torchext.core.scopes import Scope
 
 M = TypeVar("M", bound=nn.Module)
+Forward = Callable[..., Any]
 
 _LOW = (torch.float16, torch.bfloat16)
 
@@ -43,10 +44,7 @@ def mixed_precision(
         raise errors.ValueError(
             f"mixed_precision: dtype must be torch.bfloat16 or torch.float16, not {dtype!r}"
         )
-    if not (policy is None or isinstance(policy, Policy)):
-        raise errors.TypeError(
-            f"mixed_precision: policy must be a torchext.amp.Policy, not {policy!r}"
-        )
+    check_policy("mixed_precision", policy)
     # Hooks would leave the region open after a KeyboardInterrupt, which trainers catch.
     replaced = vars(module).get("forward")
     if isinstance(replaced, _MixedForward):
@@ -59,16 +57,12 @@ class _MixedForward:
     """Unlike a closure, it follows its module through `deepcopy` and pickling."""
 
     def __init__(
-        self,
-        module: nn.Module,
-        replaced: Callable[..., Any] | None,
-        dtype: torch.dtype,
-        policy: Policy | None,
+        self, module: nn.Module, replaced: Forward | None, dtype: torch.dtype, policy: Policy | None
     ) -> None:
         self.module, self.replaced, self.dtype, self.policy = module, replaced, dtype, policy
 
     @property
-    def _forward(self) -> Callable[..., Any]:
+    def _forward(self) -> Forward:
         return self.replaced or type(self.module).forward.__get__(self.module)
 
     @property

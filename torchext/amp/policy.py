@@ -5,8 +5,7 @@ import hashlib
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from torchext import _torch
-from torchext._torch import OpOverload, assume_constant_result
+from torchext._torch import OpOverload, assume_constant_result, schema_of
 from torchext.amp import tables
 from torchext.core import errors, operators
 from torchext.core.native import C
@@ -69,6 +68,11 @@ class Policy:
         return text
 
 
+def check_policy(caller: str, policy: Any) -> None:
+    if not (policy is None or isinstance(policy, Policy)):
+        raise errors.TypeError(f"{caller}: policy must be a torchext.amp.Policy, not {policy!r}")
+
+
 @assume_constant_result
 def _moved(before: Moves, op: Any, to: Cast, device_type: str | None) -> Moves:
     check_choice("Policy.move", "to", to, _CASTS)
@@ -87,17 +91,13 @@ def _moved(before: Moves, op: Any, to: Cast, device_type: str | None) -> Moves:
 
 
 def _obstacle(op: OpOverload, cast: str) -> str | None:
-    if _torch.schema_of(op).is_mutable:
+    if schema_of(op).is_mutable:
         return "it writes to an argument, and a cast would send the write to a copy"
-    # Its schema does not say that batch norm writes.
-    copies = cast in ("lower_precision", "float32", "promote")
-    if copies and any(a.name == "running_mean" for a in _torch.schema_of(op).arguments):
+    types = {a.name: str(a.real_type) for a in schema_of(op).arguments}
+    # The schema of batch norm does not say that it writes.
+    if cast in ("lower_precision", "float32", "promote") and "running_mean" in types:
         return "it updates running statistics, and a cast would send the update to a copy"
-    optional_dtype = any(
-        a.name == "dtype" and str(a.real_type) == "Optional[ScalarType]"
-        for a in _torch.schema_of(op).arguments
-    )
-    if cast == "float32_dtype_argument" and not optional_dtype:
+    if cast == "float32_dtype_argument" and types.get("dtype") != "Optional[ScalarType]":
         return "it has no optional dtype argument"
     if cast == "float32_overload" and _overload_with_dtype(op) is None:
         return "it has no overload that adds a dtype argument"
@@ -107,15 +107,13 @@ def _obstacle(op: OpOverload, cast: str) -> str | None:
 def _overload_with_dtype(op: OpOverload) -> str | None:
     def signature(overload: OpOverload) -> list[tuple[str, str]]:
         # `p` is optional in some overloads of `norm` only.
-        return [
-            (a.name, str(a.type).replace("Optional[number]", "number"))
-            for a in _torch.schema_of(overload).arguments
-        ]
+        arguments = schema_of(overload).arguments
+        return [(a.name, str(a.type).replace("Optional[number]", "number")) for a in arguments]
 
     for other in operators.overloads_of("Policy", op.overloadpacket):
         *same, (last, _) = signature(other) or [("", "")]
         if same == signature(op) and last == "dtype":
-            return _torch.schema_of(other).overload_name
+            return schema_of(other).overload_name
     return None
 
 

@@ -10,7 +10,7 @@ import torch
 from torchext import _torch
 from torchext._torch import patching
 from torchext.amp import tables
-from torchext.amp.policy import Policy, compiled, compiled_for_export
+from torchext.amp.policy import Policy, check_policy, compiled, compiled_for_export
 from torchext.core import errors, rerun
 from torchext.core.compiler import disable_dynamo
 from torchext.core.native import C, require
@@ -64,7 +64,6 @@ def _enter(region: Any, switches: Switches, cache_enabled: bool) -> Callable[[],
     outer_region = C.exchange_region(region)
     flip_back = flip_switches(switches)
     torch.set_autocast_cache_enabled(cache_enabled)
-
     return lambda: _leave(outer_region, flip_back, outer_cache)
 
 
@@ -127,17 +126,13 @@ class autocast(Scope):
         if dtype is torch.float32 and device_type != "cuda":
             # As in torch, where only CUDA casts up.
             dtype, enabled = None, False
-        if not (
-            dtype is None or dtype in _DTYPES or (isinstance(dtype, torch.dtype) and not enabled)
-        ):
+        is_ignored = isinstance(dtype, torch.dtype) and not enabled
+        if not (dtype is None or dtype in _DTYPES or is_ignored):
             raise errors.ValueError(
                 "autocast: dtype must be torch.bfloat16, torch.float16 or torch.float32, not "
                 f"{dtype!r}. To cast nothing, pass enabled=False."
             )
-        if not (policy is None or isinstance(policy, Policy)):
-            raise errors.TypeError(
-                f"autocast: policy must be a torchext.amp.Policy, not {policy!r}"
-            )
+        check_policy("autocast", policy)
         self._device = device_type
         self._dtype = dtype if dtype in _DTYPES else None
         self._enabled = enabled

@@ -1,6 +1,6 @@
 """`cond` and `while_loop` as nodes of a graph. See Note [Compiling]."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,9 @@ from torchext import _torch
 from torchext._torch import dynamo, is_fake
 from torchext._torch.dynamo import Variable
 from torchext.amp.region import bind
-from torchext.compiling import primitives, regions
+from torchext.compiling import regions
 from torchext.compiling.effects import RefusingEffects
+from torchext.compiling.primitives import Branch, Flat, Loop, Values
 from torchext.compiling.transforms import example_like, trace_call
 from torchext.compiling.values import Containers, Tree, add_call
 from torchext.core import trees
@@ -42,7 +43,7 @@ class _Function:
             captured = list(map(dynamo.example, self.graph.captured))
             self.examples = self.graph.module.forward(*examples, *captured)
 
-    def among(self, captured: list[fx.Proxy]) -> Callable[..., Any]:
+    def among(self, captured: list[fx.Proxy]) -> Flat:
         """Its graph, as a function of what is carried and then all of `captured`."""
         places = {id(proxy): self._count + i for i, proxy in enumerate(captured)}
         order = [*range(self._count), *(places[id(proxy)] for proxy in self.graph.captured)]
@@ -94,30 +95,25 @@ def _refuse_writes_to_aliases(result: Variable, side: _Function) -> None:
     )
 
 
-def _has_values(values: Sequence[Any]) -> bool:
+def _has_values(values: Values) -> bool:
     """As with a backend that runs the graph as it is."""
     return not any(is_fake(C.innermost(x)) for x in values if isinstance(x, Tensor))
 
 
-def _bound(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A backward pass runs it again, after any autocast region has ended."""
-    return bind(function) if _torch.is_any_autocast_enabled() else function
-
-
-def _on_operands(
-    functions: Sequence[Callable[..., Any]], values: Sequence[Any]
-) -> tuple[tuple[Any, ...], list[Any]]:
+def _on_operands(functions: Sequence[Flat], values: Values) -> tuple[tuple[Flat, ...], list[Any]]:
     """torch's operators take only tensors and integers, so the functions keep any other value."""
     kept = {i: x for i, x in enumerate(values) if isinstance(x, float | bool)}
 
-    def call(function: Callable[..., Any], *given: Any) -> Any:
+    def call(function: Flat, *given: Any) -> Any:
         left = iter(given)
         return function(*(kept[i] if i in kept else next(left) for i in range(count)))
 
     count, operands = len(values), [x for i, x in enumerate(values) if i not in kept]
     # Copies: the backward pass starts from them, and later code may write to the originals.
     copies = [x.clone() if isinstance(x, Tensor) else x for x in operands]
-    return tuple(_bound(partial(call, function)) for function in functions), copies
+    calls = [partial(call, function) for function in functions]
+    # A backward pass runs them again, after any autocast region has ended.
+    return tuple(map(bind, calls) if _torch.is_any_autocast_enabled() else calls), copies
 
 
 @dynamo.intrinsic
@@ -133,9 +129,7 @@ def cond(pred: Variable, true_fn: Variable, false_fn: Variable, operands: Variab
         if _has_values([pred]):
             return build(iter(control_flow.cond(pred, *sides, values)))
         bound, operands = _on_operands(sides, values)
-        return build(
-            iter(primitives.Branch.apply(bound, pred.reshape(()).bool().clone(), *operands))
-        )
+        return build(iter(Branch.apply(bound, pred.reshape(()).bool().clone(), *operands)))
 
     result = add_call("cond", run, [pred.as_proxy(), *captured], containers)
     for side in (first, second):
@@ -160,7 +154,7 @@ def while_loop(cond_fn: Variable, body_fn: Variable, carried: Variable) -> Varia
     def run(*values: Any) -> Any:
         if not _has_values(values):
             bound, operands = _on_operands((goes_on, run_step), values)
-            return build(iter(primitives.Loop.apply((*bound, count), *operands)))
+            return build(iter(Loop.apply((*bound, count), *operands)))
         rest = values[count:]
         final = control_flow.while_loop(
             lambda *x: goes_on(*x, *rest), lambda *x: run_step(*x, *rest), values[:count]

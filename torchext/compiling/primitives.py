@@ -26,6 +26,7 @@ from torchext.transforms.vmap import vmap
 
 # From tensors and sizes to a tuple of tensors.
 Flat = Callable[..., Any]
+Values = Sequence[Any]
 Dims = Sequence[int | None]
 
 
@@ -150,9 +151,9 @@ class Loop(_Primitive):
             _, found, carried = jvp(by_moving, _at(values[own], moving), given, has_aux=True)
             return *found, *carried
 
-        zeros = _replaced([None] * count, ctx.varying, _zeros(_at(operands, ctx.varying)))
+        zeros = [torch.zeros_like(operands[i]) if i in ctx.varying else None for i in range(count)]
         if not first:
-            return zeros
+            return tuple(zeros)
         given = [zeros[i] if tangents[i] is None else tangents[i] for i in moving]
         dual = (lambda *values: test(*values[own])), dual_step, first + count
         found = Loop.apply(dual, *given[:first], *operands, *given[first:])
@@ -190,7 +191,7 @@ class _LoopGradient(_Primitive):
         return _LoopGradient.apply((_mapped(loop, dims[:count]), wanted, varying), *batched), 0
 
 
-def _live(step: Flat, operands: Sequence[Any], seeded: list[int], varying: list[int]) -> set[int]:
+def _live(step: Flat, operands: Values, seeded: list[int], varying: list[int]) -> set[int]:
     """The carried values that a gradient from those `seeded` reaches, in any number of steps."""
     func = _restricted(step, operands, varying, varying)
     inputs = Differentiated("while_loop", func, _at(operands, varying), (*range(len(varying)),))
@@ -207,7 +208,7 @@ def _live(step: Flat, operands: Sequence[Any], seeded: list[int], varying: list[
     return live
 
 
-def _moving(step: Flat, operands: Sequence[Any], given: list[int], varying: list[int]) -> list[int]:
+def _moving(step: Flat, operands: Values, given: list[int], varying: list[int]) -> list[int]:
     """The operands that have a tangent after any number of steps, if those `given` have one."""
     found = set(given)
     moving: list[int] = []
@@ -268,7 +269,7 @@ def _mapped(loop: tuple[Flat, Flat, int], dims: Dims) -> tuple[Flat, Flat, int]:
     return lambda *values: test(*values).any(), masked_step, count
 
 
-def _batched(values: Sequence[Any], dims: Dims, places: Any, size: int) -> tuple[list[Any], Dims]:
+def _batched(values: Values, dims: Dims, places: Any, size: int) -> tuple[list[Any], Dims]:
     """With those at `places` expanded, if they are shared."""
     shared = [i for i in places if dims[i] is None]
     expanded = [x.expand(size, *x.shape) for x in _at(values, shared)]
@@ -280,7 +281,7 @@ def _on_all(side: Flat, dims: Dims, taken: Tensor, *values: Any) -> Any:
     return vmap(lambda _, *own: side(*own), (0, *dims))(taken, *values)
 
 
-def _filled(live: Tensor, values: Sequence[Any], dims: Dims) -> list[Any]:
+def _filled(live: Tensor, values: Values, dims: Dims) -> list[Any]:
     if not live.numel():
         return list(values)
     first = live.byte().argmax()[None]
@@ -294,7 +295,7 @@ def _chosen(rows: Tensor, first: Tensor, second: Tensor) -> Tensor:
     return torch.where(rows.view(*rows.shape, *[1] * (first.dim() - 1)), first, second)
 
 
-def _own(values: Sequence[Any]) -> tuple[Any, ...]:
+def _own(values: Values) -> tuple[Any, ...]:
     """torch's operators refuse aliases, and strides that differ between paths."""
     layout = torch.contiguous_format
     return tuple(x.clone(memory_format=layout) if isinstance(x, Tensor) else x for x in values)
@@ -305,11 +306,7 @@ def _with_own_results(function: Flat) -> Flat:
 
 
 def _restricted(
-    function: Flat,
-    values: Sequence[Any],
-    inputs: list[int],
-    outputs: list[int],
-    with_all: bool = False,
+    function: Flat, values: Values, inputs: list[int], outputs: list[int], with_all: bool = False
 ) -> Flat:
     """As a function from the values at `inputs`, to its results at `outputs`."""
 
@@ -320,26 +317,22 @@ def _restricted(
     return restricted
 
 
-def _floating(values: Sequence[Any]) -> list[int]:
+def _floating(values: Values) -> list[int]:
     return _wanted(list(map(is_differentiable, values)))
 
 
-def _present(values: Sequence[Any], places: list[int]) -> list[int]:
+def _present(values: Values, places: list[int]) -> list[int]:
     return [i for i in places if values[i] is not None]
-
-
-def _zeros(values: Sequence[Tensor]) -> list[Tensor]:
-    return list(map(torch.zeros_like, values))
 
 
 def _wanted(flags: Sequence[bool]) -> list[int]:
     return [i for i, flag in enumerate(flags) if flag]
 
 
-def _at(values: Sequence[Any], places: Sequence[int]) -> tuple[Any, ...]:
+def _at(values: Values, places: Sequence[int]) -> tuple[Any, ...]:
     return tuple(values[i] for i in places)
 
 
-def _replaced(values: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> tuple[Any, ...]:
+def _replaced(values: Values, places: Sequence[int], new: Values) -> tuple[Any, ...]:
     changes = dict(zip(places, new))
     return tuple(changes.get(i, x) for i, x in enumerate(values))

@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from torchext import _torch
 from torchext._torch import dynamo, pytree
 from torchext._torch.dynamo import Variable
 from torchext.compiling import regions
@@ -22,11 +21,13 @@ from torchext.core.transformed import Transformed, is_differentiable
 from torchext.transforms.control_flow import cond, while_loop
 from torchext.transforms.functional_call import functional_call
 
+Func = Callable[..., Any]
+
 # The kinds of level that the code being traced is inside, which no example shows.
 _levels: ContextVar[frozenset[type]] = ContextVar("levels", default=frozenset())
 
 
-def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(function: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`function` is a transform's `__call__`, takes the user's function first, or is a method."""
     first, rest = (args[0], args[1:]) if args else (kwargs["func"], ())
     if isinstance(first, OpaqueResult):
@@ -76,9 +77,8 @@ def _transform(
 
     def body(examples: list[Variable]) -> list[Variable]:
         parts = known | {id(leaves[i]): x for i, x in zip(places, examples)}
-        args, kwargs = (
-            containers.variable(x, lambda x: parts[id(x)], parts) for x in probe.arguments
-        )
+        rebuild = functools.partial(containers.variable, leaf=lambda x: parts[id(x)], known=parts)
+        args, kwargs = map(rebuild, probe.arguments)
         with dynamo.setting(_levels, levels):
             returned.append(Tree(trace_call(func, args, kwargs), containers))
         return returned[0].inputs
@@ -113,17 +113,13 @@ def _transform(
 
 def _writes_to_captured(graph: dynamo.Subgraph, examples: list[Tensor]) -> bool:
     captured = list(map(dynamo.example, graph.captured))
-    versions = [
-        (x, _torch.version_of(x)) for x in trees.tensors_in(captured) if not x.is_inference()
-    ]
+    was_written = dynamo.watch_writes(trees.tensors_in(captured))
     with dynamo.on_fake_tensors(), torch.no_grad():
         graph.module.forward(*examples, *captured)
-    return any(_torch.version_of(x) != version for x, version in versions)
+    return was_written()
 
 
-def _apply(
-    function: Callable[..., Any], cls: Any, settings: dict[str, Any], arguments: Any, func: Any
-) -> Any:
+def _apply(function: Func, cls: Any, settings: dict[str, Any], arguments: Any, func: Any) -> Any:
     if cls is not None:
         transformed = object.__new__(cls)
         vars(transformed).update(settings, _func=func)
@@ -137,13 +133,11 @@ def trace_call(func: Variable, args: Variable, kwargs: Variable) -> Variable:
         return dynamo.inline(_call, func, args, kwargs)
 
 
-def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
 
-def _while_loop(
-    cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried: Any, others: Any
-) -> Any:
+def _while_loop(cond_fn: Func, body_fn: Func, carried: Any, others: Any) -> Any:
     """torch's operator carries leaves, and returns them in the containers of the body's result."""
     structure = _traced_apart(lambda: pytree.tree_structure(body_fn(*carried, *others)))
     final = while_loop(
@@ -191,7 +185,7 @@ def _empty(shape: Any, strides: Any, dtype: Any, device: Any, requires_grad: boo
         return tensor.requires_grad_().clone() if requires_grad else tensor
 
 
-def _function_apply(trace: Callable[..., Any], cls: Any, args: list[Variable]) -> Variable:
+def _function_apply(trace: Func, cls: Any, args: list[Variable]) -> Variable:
     """Dynamo's form of a Function has no second derivative, so the node applies the real one.
 
     Its methods are traced all the same, for their guards.

@@ -41,9 +41,8 @@ class Tree:
             self.leaves.append(dynamo.constant(value))
             return None
         if dynamo.overrides_functions(value):
-            dynamo.refuse(
-                "An argument or a result has a __torch_function__, which a node would lose."
-            )
+            reason = "An argument or a result has a __torch_function__, which a node would lose."
+            dynamo.refuse(reason)
         opened = value if dynamo.is_tensor(value) else dynamo.inline(_opened, value)
         if dynamo.is_constant(opened):
             self.leaves.append(Unknown())

@@ -71,13 +71,11 @@ class Report:
             if finding.rejoined:
                 what = f"the batch split {times}, and rejoined"
             elif finding.kind == "split":
-                alone = {0: "", 1: "; 1 example ran alone"}.get(
-                    finding.alone, f"; {finding.alone} examples ran alone"
-                )
+                examples = "1 example" if finding.alone == 1 else f"{finding.alone} examples"
+                alone = f"; {examples} ran alone" if finding.alone else ""
                 what = f"the batch split {times}, because {finding.cause}{alone}"
-            lines.append(
-                f"  {finding.file}:{finding.line}: {what} ({finding.seconds * 1e3:.1f} ms)"
-            )
+            site = f"{finding.file}:{finding.line}"
+            lines.append(f"  {site}: {what} ({finding.seconds * 1e3:.1f} ms)")
             if not finding.rejoined:
                 lines.append(f"    {finding.advice}.")
         return lines
@@ -110,9 +108,8 @@ class Explained(Transformed):
                 key = event.parameter, event.cause
                 built.setdefault(key, BuiltGradients(*key)).bytes += event.bytes
                 return
-            first = Finding(
-                event.kind, event.cause, *event.site, event.advice, rejoined=bool(event.rejoined)
-            )
+            rejoined = bool(event.rejoined)
+            first = Finding(event.kind, event.cause, *event.site, event.advice, rejoined=rejoined)
             finding = findings.setdefault((event.cause, event.site), first)
             finding.count += event.rejoined or 1
             finding.alone += event.alone

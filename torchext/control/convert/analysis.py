@@ -8,7 +8,6 @@ Variables = frozenset[str]
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 EXITS = (ast.Return, ast.Break, ast.Continue)
-YIELDS = (ast.Yield, ast.YieldFrom)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -28,10 +27,6 @@ def walk_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
         yield node
         if not isinstance(node, SCOPES):
             yield from walk_scope(ast.iter_child_nodes(node))
-
-
-def contains(nodes: Iterable[ast.AST], kinds: tuple[type, ...]) -> bool:
-    return any(isinstance(node, kinds) for node in walk_scope(nodes))
 
 
 def declared(body: Iterable[ast.AST]) -> dict[str, type]:

@@ -14,6 +14,7 @@ _OPERATORS: dict[type, str] = {
     **{ast.Is: "is", ast.IsNot: "is not", ast.In: "in", ast.NotIn: "not in"},
     **{ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"},
 }
+_SCOPE_BOUND = (ast.NamedExpr, ast.Yield, ast.YieldFrom)
 
 
 def _is_load(node: ast.AST) -> bool:
@@ -58,12 +59,12 @@ class Expressions(ast.NodeTransformer):
 
     def _can_defer(self, node: ast.expr) -> bool:
         """Whether its parts would mean the same inside lambdas."""
-        return not analysis.contains([node], (ast.NamedExpr, *analysis.YIELDS))
+        return not any(isinstance(x, _SCOPE_BOUND) for x in analysis.walk_scope([node]))
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if isinstance(node.ctx, ast.Load) or node.id not in self._declared:
             return node
-        owner = "globals_of" if self._declared[node.id] is ast.Global else "cell_of"
+        owner = "globals_of" if self._declared[node.id] is ast.Global else "Nonlocal"
         place = self._call(owner, cells([node.id]))
         return ast.Subscript(place, ast.Constant(self._names.mangled(node.id)), node.ctx)
 

@@ -161,7 +161,7 @@ def _compile(found: _Located, original: CodeType, flags: int) -> tuple[ast.Funct
     function = at(node, definition("function", body))
     function.args = node.args
     own = Names(function, owner, [*original.co_freevars, owner])
-    statements.rewrite(function, own)
+    function.body = statements.Statements(function, own).body_of(function)
     # Inside a function that has its free variables, and a class that mangles its private names.
     free = [*original.co_freevars, own.back_end]
     shell: Any = ast.parse(

@@ -17,7 +17,7 @@ class _Flags(NamedTuple):
     in_round: str
 
 
-class _Statements:
+class Statements:
     def __init__(self, function: ast.FunctionDef, names: Names) -> None:
         self._names, self._call = names, names.call
         self._expressions = Expressions(function, names)
@@ -27,7 +27,7 @@ class _Statements:
         self._running, self._result = names.fresh("running"), names.fresh("result")
         self._loops: list[_Flags] = []
 
-    def function(self, function: ast.FunctionDef) -> list[ast.stmt]:
+    def body_of(self, function: ast.FunctionDef) -> list[ast.stmt]:
         body, inside = function.body, ast.walk(ast.Module(function.body, []))
         shared = self._locals & {y for x in inside if isinstance(x, ast.Nonlocal) for y in x.names}
         start: list[Any] = [ast.Expr(self._call("new_cells", cells(shared)))] if shared else []
@@ -211,7 +211,3 @@ def obstacle(function: ast.FunctionDef) -> str | None:
             case ast.Try(finalbody=block) if exits(block):
                 return "it leaves a `finally` by `return`, `break` or `continue`"
     return None
-
-
-def rewrite(function: ast.FunctionDef, names: Names) -> None:
-    function.body = _Statements(function, names).function(function)

@@ -218,9 +218,11 @@ class Items:
         return callee(getattr(owner, name))(key, *value)
 
 
-class _Cell:
-    def __init__(self, cell: Any) -> None:
-        self._cell = cell
+class Nonlocal:
+    """`Nonlocal(lambda: x)["x"]` replaces a nonlocal `x` where that is assigned or deleted."""
+
+    def __init__(self, variable: Any) -> None:
+        self._cell = variable.__closure__[0]
 
     def __getitem__(self, name: str) -> Any:
         return self._cell.cell_contents
@@ -236,11 +238,6 @@ class _Cell:
     def _will_change(self) -> None:
         if run := thread.run:
             run.will_change(self._cell, self._cell)
-
-
-def cell_of(variable: Any) -> _Cell:
-    """For a nonlocal variable that is assigned. `variable` is a lambda that mentions only it."""
-    return _Cell(variable.__closure__[0])
 
 
 def globals_of(variable: Any) -> Items:

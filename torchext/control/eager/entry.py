@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from torchext.control.eager import autograd, layers, logs, overloads, per_example, runtime
+from torchext.control.eager import autograd, layers, logs, overloads, per_example, runtime  # noqa: F401
 from torchext.control.eager.merging import holder_of
 from torchext.control.eager.per_example import PerExampleValue
 from torchext.control.eager.run import Run, thread
@@ -142,5 +142,3 @@ def _checkpoint(checkpoint: Any, function: Any, *args: Any, **kwargs: Any) -> An
 overloads.stand_in(_checkpoint, checkpoint)
 overloads.stand_in(autograd.differentiate, torch.autograd.grad, torch.autograd.backward)
 overloads.stand_in(autograd.differentiate, torch.Tensor.backward)
-for _function, _replacement in layers.OVERLOADS.items():
-    overloads.stand_in(_replacement, _function)

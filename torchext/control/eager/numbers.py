@@ -166,8 +166,8 @@ def _give_operators() -> None:
     for name in ARITHMETIC:
         methods[f"r{name}"] = lambda self, other, f=OPERATORS[name]: operate(f, other, self)
     # Python insists on a real value from these.
-    for function in (int, float, complex, str, hash, len, iter, operator.index):
-        methods[function.__name__] = lambda self, f=function: f(self.only())
+    for function in (bool, int, float, complex, str, repr, format, hash, len, iter, operator.index):
+        methods[function.__name__] = lambda self, *spec, f=function: f(self.only(), *spec)
     for name, method in methods.items():
         # torch takes anything that can be subscripted for a sequence.
         owner = PerExampleChoice if name in ("getitem", "len", "iter", "call") else PerExampleValue

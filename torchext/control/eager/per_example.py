@@ -33,15 +33,6 @@ class PerExampleValue:
     def only(self) -> Any:
         raise NotImplementedError
 
-    def __bool__(self) -> bool:
-        return bool(self.only())
-
-    def __repr__(self) -> str:
-        return repr(self.only())
-
-    def __format__(self, spec: str) -> str:
-        return format(self.only(), spec)
-
 
 class PerExampleScalar(PerExampleValue):
     """A number, a string or None. Operations on it are Python's own, made once for each example."""

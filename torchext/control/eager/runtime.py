@@ -9,8 +9,8 @@ from torchext.control.eager import calls
 from torchext.control.eager.access import (
     Attributes,
     Items,
+    Nonlocal,
     attribute,
-    cell_of,
     globals_of,
     item,
     new_cells,

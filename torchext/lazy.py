@@ -1,4 +1,4 @@
-"""Stand-ins for values that are costly to make and may never be needed."""
+"""Proxies for values that are costly to make and may never be needed."""
 
 import copy
 import dataclasses
@@ -24,13 +24,13 @@ _BUILT_IN: tuple[Any, ...] = (OrderedDict, dict, list, tuple)
 
 
 class _Cell:
-    """The cache that a stand-in shares with its copies. It is built once `factory` is None."""
+    """The cache that a proxy shares with its copies. It is built once `factory` is None."""
 
     def __init__(self, factory: Callable[[], Any], source: str) -> None:
         # Every use shares the value, so a first use under `no_grad` must not cost it its history.
         self.factory: Callable[[], Any] | None = rerun.bind(factory, rerun.grad_modes(), casting())
         self.source = source
-        # First use may come inside a transform, but the value belongs where it was promised.
+        # The first use may be inside a transform, but the value belongs to the caller of `lazy`.
         self.frame = C.current_frame()
         self.value: Any = None
         self.building = False
@@ -52,7 +52,7 @@ class _Cell:
             here = C.current_frame() is None and self.frame is None
             value = factory() if here else C.run_in_frame(self.frame, factory, ())
             if isinstance(value, Lazy):
-                self.factory = value.realize  # If that fails, only it is tried again.
+                self.factory = value.realize  # If the inner one fails, only it is retried.
                 value = value.realize()
             return value
         except Exception as error:
@@ -115,7 +115,7 @@ class Lazy(Generic[T]):
         return self._lazy_cell.factory is None
 
     def unwrap(self) -> "T | Lazy[T]":
-        """The value if it is built, and otherwise this stand-in."""
+        """The value if it is built, and otherwise this proxy."""
         return self.realize() if self.is_realized() else self
 
     def __repr__(self) -> str:
@@ -123,9 +123,9 @@ class Lazy(Generic[T]):
         return f"<lazy {self.source!r}, {state}>"
 
     def __copy__(self) -> "Lazy[T]":
-        twin = object.__new__(Lazy)
-        object.__setattr__(twin, "_lazy_cell", self._lazy_cell)
-        return twin
+        copied = object.__new__(Lazy)
+        object.__setattr__(copied, "_lazy_cell", self._lazy_cell)
+        return copied
 
     def __deepcopy__(self, memo: dict[int, Any]) -> T:
         return copy.deepcopy(self.realize(), memo)
@@ -196,13 +196,13 @@ class Lazy(Generic[T]):
     __exit__ = _forward(lambda value, *error: value.__exit__(*error))
 
 
-# torch unpacks a sequence before it looks for `__torch_function__`. So `x[rows]`, with a stand-in
+# torch unpacks a sequence before it looks for `__torch_function__`. So `x[rows]`, with a proxy
 # for a short tensor, would mean `x[rows[0], rows[1], ...]` and give a wrong result.
 C.deny_being_a_sequence(Lazy)
 
 
 def lazy(factory: Callable[[], T], *, source: str) -> Lazy[T]:
-    """A stand-in for `factory()`, which is called at most once with success, at first use.
+    """A proxy for `factory()`, which is called at most once with success, at first use.
 
     `source` describes the value in messages.
     """
@@ -254,8 +254,8 @@ class _Node:
             list.extend(new, map(replace, self.items))
 
 
-def _holders(tree: Any) -> dict[int, _Node]:
-    """Builds every stand-in in `tree`. Returns the containers that lead to one, by id."""
+def _containers_to_copy(tree: Any) -> dict[int, _Node]:
+    """Builds every proxy in `tree`. Returns the containers that lead to one, by id."""
     nodes: dict[int, _Node] = {}
     parents: defaultdict[int, list[int]] = defaultdict(list)
     affected = []
@@ -274,44 +274,44 @@ def _holders(tree: Any) -> dict[int, _Node]:
                 parents[id(child)].append(key)
                 found.append(child)
         waiting += reversed(found)
-    holders = {}
+    to_copy = {}
     while affected:
-        if (key := affected.pop()) not in holders:
-            holders[key] = nodes[key]
+        if (key := affected.pop()) not in to_copy:
+            to_copy[key] = nodes[key]
             affected += parents[key]
-    return holders
+    return to_copy
 
 
 def realize_all(tree: Any) -> Any:
-    """`tree` with each stand-in replaced by its value, inside those values too.
+    """`tree` with each proxy replaced by its value, inside those values too.
 
-    Looks into lists, tuples, dicts and dataclasses. Those that lead to a stand-in are copied, once
+    Looks into lists, tuples, dicts and dataclasses. Those that lead to a proxy are copied, once
     each. Everything else is returned as it is, and nothing is modified.
     """
     tree = _value_of(tree)
     if not _is_container(tree):
         return tree
-    holders = _holders(tree)
+    to_copy = _containers_to_copy(tree)
     # Empty copies come first, so that a cycle has something to point to.
-    copies = {key: node.allocate() for key, node in holders.items() if node.base is not tuple}
+    copies = {key: node.allocate() for key, node in to_copy.items() if node.base is not tuple}
 
     def replace(x: Any) -> Any:
         value = _value_of(x)
-        # No copy exists yet only on a cycle of tuples alone, which needs its stand-in to close.
-        return copies.get(id(value), x) if id(value) in holders else value
+        # No copy exists yet only on a cycle of tuples alone, which needs its proxy to close.
+        return copies.get(id(value), x) if id(value) in to_copy else value
 
     # A tuple cannot be filled later, so the tuples inside it are made before it.
     started = set()
-    waiting = [(key, False) for key in holders]
+    waiting = [(key, False) for key in to_copy]
     while waiting:
         key, ready = waiting.pop()
         if ready:
-            copies[key] = holders[key].allocate([replace(x) for x in holders[key].items])
-        elif key in holders and key not in copies and key not in started:
+            copies[key] = to_copy[key].allocate([replace(x) for x in to_copy[key].items])
+        elif key in to_copy and key not in copies and key not in started:
             started.add(key)
             waiting.append((key, True))
-            waiting += [(id(_value_of(x)), False) for x in holders[key].items]
+            waiting += [(id(_value_of(x)), False) for x in to_copy[key].items]
     # Dicts come last, since hashing a key may read its fields.
-    for key in sorted(holders, key=lambda key: isinstance(copies[key], dict)):
-        holders[key].fill(copies[key], replace)
+    for key in sorted(to_copy, key=lambda key: isinstance(copies[key], dict)):
+        to_copy[key].fill(copies[key], replace)
     return replace(tree)

@@ -31,8 +31,10 @@ class Plain:
 
     DEAD, Attributes, slice = None, Attributes, builtins.slice
     attribute, item, not_ = getattr, operator.getitem, operator.not_
-    callee = new = iterable = manager = first = only = Items = new_cells = lambda x: x
-    caught = lambda: None  # noqa: E731
+    callee = new = iterable = context_manager = of_first = concretize = Items = new_cells = (
+        lambda x: x
+    )
+    note_caught = lambda: None  # noqa: E731
 
     def binary(name, a, b):
         others = {"in": lambda a, b: a in b, "is": operator.is_, "is not": operator.is_not}
@@ -41,7 +43,7 @@ class Plain:
     def in_place(name, a, b):
         return getattr(operator, f"__i{name}__")(a, b)
 
-    def steps(function, *args):
+    def loop_range(function, *args):
         return function(*args)
 
     def all_of(test, *rest):
@@ -171,7 +173,7 @@ def search(x):
             looping = False
             running = False
         rt.if_stmt(rt.binary('eq', i, x), if_body, None, lambda: (looping, result, running), ('looping', 'result', 'running'))
-    rt.for_stmt(lambda: looping, rt.steps(range, 4), loop_body, lambda: (i, result, running), ('result', 'running'), ('x',))
+    rt.for_stmt(lambda: looping, rt.loop_range(range, 4), loop_body, lambda: (i, result, running), ('result', 'running'), ('x',))
 
     def if_body_2():
         nonlocal result, running

@@ -19,11 +19,11 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar
 from torch.types import py_sym_types
 
 F = TypeVar("F", bound=Callable[..., Any])
-# Dynamo's stand-in for a Python value.
+# A `VariableTracker`: Dynamo's symbolic form of a Python value.
 Variable = Any
 Refusal = exc.Unsupported
 
-# Whether a run on fake tensors lacks the transforms that will be around it.
+# Whether fake tensors are running in a subgraph, without the transforms that will be around it.
 _in_subgraph = ContextVar("in_subgraph", default=False)
 # What `patches/tracing.py` reads. Dynamo traces as it always does while the flags are unset.
 intrinsics: list[Callable[..., Any]] = []
@@ -47,12 +47,12 @@ def translator() -> Any:
 
 
 def tracer() -> Any:
-    """Of the graph or subgraph that is being made."""
+    """The tracer of the graph or subgraph that is being built."""
     return translator().output.current_tracer
 
 
 def intrinsic(function: F) -> F:
-    """Where Dynamo meets a call of it, it runs `function` on the arguments' variables."""
+    """Makes Dynamo call `function` on its arguments' variables, in place of tracing it."""
     intrinsics.append(function)
     return function
 
@@ -62,7 +62,7 @@ def inline(function: Callable[..., Any], *args: Variable, **kwargs: Variable) ->
 
 
 def variable(value: Any) -> Variable:
-    """For a constant, or a tuple, list or dict of constants and variables."""
+    """The variable for a constant, or for a tuple, list or dict of constants and variables."""
     return SourcelessBuilder.create(translator(), value)
 
 
@@ -71,7 +71,7 @@ def items(sequence: Variable) -> list[Variable]:
 
 
 def is_constant(value: Variable) -> bool:
-    """Whether it is a number, a string, a dtype or the like."""
+    """Whether `value` is a number, a string, a dtype or the like."""
     return isinstance(value.realize(), variables.ConstantVariable)
 
 
@@ -88,7 +88,7 @@ def overrides_functions(value: Variable) -> bool:
 
 
 def constant(value: Variable) -> Any:
-    """A symbolic number is guarded to keep its present value."""
+    """The Python value of a variable. A symbolic number is specialized, with a guard."""
     value = value.realize()
     if is_symbolic(value):
         return value.evaluate_expr()
@@ -98,7 +98,7 @@ def constant(value: Variable) -> Any:
 
 
 def with_constant_numbers(inputs: Sequence[fx.Proxy]) -> list[Any]:
-    """The symbolic ones that are no tensor's size are guarded to keep their present values."""
+    """`inputs`, with each symbolic number that is no tensor's size specialized."""
     values = list(map(example, inputs))
     sizes = free_symbols([x for x in values if isinstance(x, Tensor)])
     return [
@@ -107,8 +107,8 @@ def with_constant_numbers(inputs: Sequence[fx.Proxy]) -> list[Any]:
     ]
 
 
-def keep_values(numbers: Sequence[Any], besides: Sequence[Any]) -> None:
-    """Guards the symbolic ones, but for the sizes of the tensors among `besides`."""
+def specialize_numbers(numbers: Sequence[Any], besides: Sequence[Any]) -> None:
+    """Specializes the symbolic `numbers`, except the sizes of the tensors among `besides`."""
     sizes = free_symbols([x for x in besides if isinstance(x, Tensor)])
     for x in numbers:
         if isinstance(x, py_sym_types) and not free_symbols(x) <= sizes:
@@ -121,7 +121,7 @@ def example(value: Variable | fx.Proxy) -> Any:
 
 
 def refuse(reason: str) -> NoReturn:
-    """A graph break, or under `fullgraph` an error."""
+    """Breaks the graph, which under `fullgraph` is an error."""
     exc.unimplemented(
         gb_type="torchext cannot put this call in the graph",
         context="",
@@ -132,7 +132,7 @@ def refuse(reason: str) -> NoReturn:
 
 @contextlib.contextmanager
 def on_fake_tensors() -> Iterator[None]:
-    """An error in here is a graph break: if it is the user's, the eager run will raise it."""
+    """Enters fake mode. An error breaks the graph, and the eager run raises it if it is real."""
     is_nested = setting(_in_subgraph, tracer().parent is not None)
     try:
         with is_nested, translator().fake_mode, enable_python_dispatcher():
@@ -151,7 +151,7 @@ class Opaque(variables.base.VariableTracker):
     def __init__(self, proxy: fx.Proxy, **options: Any) -> None:
         super().__init__(**options)
         self.proxy = proxy
-        # Those that its methods may return.
+        # The container types that its methods may return.
         self.containers: Any = None
 
     def as_proxy(self) -> fx.Proxy:
@@ -186,9 +186,9 @@ def element(results: fx.Proxy, index: int) -> Variable:
 @dataclass
 class Subgraph:
     module: fx.GraphModule
-    # What it takes, after its own arguments.
+    # The lifted free variables, which it takes after its own arguments.
     captured: list[fx.Proxy]
-    # From a generator of Python's. Dynamo makes such a draw once, before the graph runs.
+    # Whether it uses Python's `random`. Dynamo makes such a draw once, before the graph runs.
     draws: bool
 
 
@@ -231,7 +231,7 @@ def subgraph(
 
 
 def checkpoints(module: fx.GraphModule) -> Iterator[tuple[Callable[..., Any], list[Any]]]:
-    """The code of each in a subgraph, with fake arguments."""
+    """Yields the body of each checkpoint in `module`, with its fake arguments."""
     for each in module.graph.nodes:
         if each.target is torch.ops.higher_order.tag_activation_checkpoint:
             body, *args = each.args
@@ -240,7 +240,7 @@ def checkpoints(module: fx.GraphModule) -> Iterator[tuple[Callable[..., Any], li
 
 
 def unread(index: Any) -> Any:
-    """torch reads a subscript that is one integer, where `vmap` gathers. Any gives the shape."""
+    """Replaces integer tensors, which torch would read, with 0: any index gives the shape."""
     if type(index) is tuple:
         return tuple(map(unread, index))
     is_integer = isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)
@@ -260,7 +260,7 @@ SUBSCRIPTS: dict[Any, Any] = {operator.getitem: _getitem, operator.setitem: _set
 
 @contextlib.contextmanager
 def discarded() -> Iterator[list[fx.Proxy]]:
-    """What is traced in here leaves only its guards. The list then holds what it used."""
+    """Traces for the guards alone. Afterwards the list holds the free variables that were used."""
     used: list[fx.Proxy] = []
     with translator().output.subtracer("discarded", None) as inner, setting(is_discarding, True):
         yield used
@@ -268,7 +268,7 @@ def discarded() -> Iterator[list[fx.Proxy]]:
 
 
 def new_input(like: Tensor) -> Variable:
-    """Of the subgraph that is being made."""
+    """Adds an input to the subgraph that is being built."""
     return wrap_fx_proxy(translator(), tracer().create_graph_input("example", Tensor, like), like)
 
 
@@ -288,7 +288,7 @@ def has_pending_changes() -> bool:
     return any(isinstance(x.mutation_type, existing) and not is_table(x) for x in changed)
 
 
-def keep_apart(tensors: Sequence[Variable]) -> None:
+def guard_untied(tensors: Sequence[Variable]) -> None:
     """Guards that these parameters stay different ones. Dynamo does so for other tensors only."""
 
     def NOT_TIED(builder: Any, guard: Any) -> None:
@@ -306,8 +306,8 @@ def allow_side_effects(allowed: bool) -> None:
     tracer().unsafe_allow_externally_visible_side_effects = allowed
 
 
-def at_the_end(function: Callable[[bool], None]) -> None:
-    """Calls it when tracing stops, with whether that is to make a graph."""
+def on_trace_end(function: Callable[[bool], None]) -> None:
+    """Calls `function` when tracing stops, with whether a graph will be compiled."""
     output = translator().output
     output.add_cleanup_hook(lambda: function(output.should_exit))
 
@@ -326,4 +326,4 @@ def refuse_writes(tensors: Sequence[Tensor], reason: str) -> None:
         if makes_a_graph and was_written():
             refuse(reason)
 
-    at_the_end(finish)
+    on_trace_end(finish)

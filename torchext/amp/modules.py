@@ -54,7 +54,7 @@ def mixed_precision(
 
 
 class _MixedForward:
-    """Unlike a closure, it follows its module through `deepcopy` and pickling."""
+    """A module's `forward` in a region. Unlike a closure, it survives `deepcopy` and pickling."""
 
     def __init__(
         self, module: nn.Module, replaced: Forward | None, dtype: torch.dtype, policy: Policy | None

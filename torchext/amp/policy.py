@@ -43,7 +43,7 @@ class Policy:
         those that write to no argument and can be cast that way.
         """
         moves = _moved(self._moves, op, to, device_type)
-        # Made anew, as Dynamo cannot guard on what it has folded.
+        # Rebuilt, as Dynamo cannot guard on the result of `assume_constant_result`.
         return Policy(_moves=tuple([(device, name, cast) for device, name, cast in moves]))
 
     def table(self, device_type: str) -> dict[str, str]:
@@ -119,7 +119,7 @@ def _overload_with_dtype(op: OpOverload) -> str | None:
 
 @functools.lru_cache(maxsize=64)
 def compiled(policy: Policy, device_type: str) -> Any:
-    """The form that the kernel reads."""
+    """`policy` for one device type, as the native object that the kernel reads."""
     native, table = C.Policy(), policy.table(device_type)
     native.digest = hashlib.blake2s(repr((device_type, sorted(table.items()))).encode()).hexdigest()
     for name, cast in table.items():

@@ -1,4 +1,4 @@
-"""Autocast regions. They set torch's own switches, which libraries read, and our kernels obey."""
+"""Autocast regions. They set torch's own flags, which libraries read and our kernels obey."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ T = TypeVar("T")
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _DEFAULT_POLICY = Policy()
 
-# For each device type: whether it casts, and to what.
+# torch's autocast flags for each device type: whether it casts, and to what.
 Switches = dict[str, tuple[bool, torch.dtype]]
 
 
@@ -42,12 +42,12 @@ def _is_exporting() -> bool:
 
 
 def flip_switches(switches: Switches) -> Callable[[], None]:
-    """Returns the function that flips them back."""
+    """Sets torch's autocast flags, and returns the function that restores them."""
     outer = read_switches(switches)
     if not _is_exporting():
         _set_switches(switches)
         return lambda: _set_switches(outer)
-    # It does record torch's own regions. Their cache would sum gradients in low precision.
+    # Export does record torch's own regions. Their cache would sum gradients in low precision.
     regions = contextlib.ExitStack()
     for device, (enabled, dtype) in switches.items():
         regions.enter_context(torch.autocast(device, dtype, enabled, cache_enabled=False))
@@ -77,7 +77,7 @@ def _leave(region: Any, flip_back: Callable[[], None], cache_enabled: bool) -> N
 
 
 def _type_of(device: Any, enabled: bool) -> str:
-    """Without its index. Any device that torch can cast on may be switched off."""
+    """The device type, without an index. Any that torch can cast on may be switched off."""
     if isinstance(device, str):
         if device in tables.DEFAULTS:
             return device
@@ -195,13 +195,13 @@ def _present_region() -> rerun.State:
 
 
 def casting() -> rerun.State:
-    """As `bind`, but it opens no region, and so installs no patch, for a program that has none."""
+    """Captures the autocast state. If casting is off, it opens no region and installs no patch."""
     is_on = any(map(torch.is_autocast_enabled, tables.DEFAULTS))
     return _present_region() if is_on else _torch.DisableAutocast
 
 
 def policies() -> rerun.State:
-    """For a backward pass. The switches stay as they are, so only code that sets them is cast."""
+    """Captures the policies for a backward pass, in which only code that enables casts is cast."""
     forward = C.current_region()
     return None if forward is None else lambda: _until(_adopt_policies(forward))
 

@@ -35,7 +35,7 @@ def locked(folder: Path, before_waiting: Callable[[], None] | None = None) -> It
 
 
 def claim(path: Path) -> bool:
-    """Whether `path` exists. If so, dates it today, which spares it from pruning."""
+    """Whether `path` exists. If so, updates its mtime, which spares it from pruning."""
     try:
         age = time.time() - path.stat().st_mtime
     except OSError:
@@ -47,7 +47,7 @@ def claim(path: Path) -> bool:
 
 
 def remove_abandoned_work(folder: Path) -> None:
-    """The caller holds the folder's lock, so no work in it is in progress."""
+    """Removes what killed builds left. The caller must hold the folder's lock."""
     for work in folder.glob("work-*"):
         shutil.rmtree(work, ignore_errors=True)
 

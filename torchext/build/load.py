@@ -13,7 +13,7 @@ from torchext.build.tools import BuildError
 
 @functools.cache
 def _binary() -> Path:
-    """One for the life of the process, though the sources or the environment may change."""
+    """The binary's path, fixed for the process though the sources or the environment may change."""
     return ensure_built()
 
 

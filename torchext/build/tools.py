@@ -46,7 +46,7 @@ def split(variable: str, value: str) -> list[str]:
 
 
 def is_clang(compiler: list[str]) -> bool:
-    # By its own word: on macOS it also goes by `c++` and `g++`.
+    # The name does not tell: on macOS, `c++` and `g++` are Clang too.
     answer = subprocess.run([*compiler, "--version"], capture_output=True, env=_environment())
     return b"clang" in answer.stdout
 

@@ -10,7 +10,7 @@ TESTED_TORCH = "2.11 to 2.16"
 
 @contextlib.contextmanager
 def naming_the_version() -> Iterator[None]:
-    """Around code that looks up torch's private names, which a release may drop."""
+    """Names the tested versions in the error, if a private name of torch's is missing."""
     try:
         yield
     except (AttributeError, ImportError) as error:

@@ -21,7 +21,7 @@ from torchext.transforms import control_flow
 
 
 class _Function:
-    """One of the user's, traced on tensors like those that are `carried`, or on `given` itself."""
+    """A user's function as a subgraph. If `carried`, the tensors of `given` are its inputs."""
 
     def __init__(
         self, name: str, func: Variable, given: Tree, containers: Containers, carried: bool
@@ -43,8 +43,8 @@ class _Function:
             captured = list(map(dynamo.example, self.graph.captured))
             self.examples = self.graph.module.forward(*examples, *captured)
 
-    def among(self, captured: list[fx.Proxy]) -> Flat:
-        """Its graph, as a function of what is carried and then all of `captured`."""
+    def with_captured(self, captured: list[fx.Proxy]) -> Flat:
+        """The subgraph, as a function of the carried tensors and then all of `captured`."""
         places = {id(proxy): self._count + i for i, proxy in enumerate(captured)}
         order = [*range(self._count), *(places[id(proxy)] for proxy in self.graph.captured)]
         module = self.graph.module
@@ -96,12 +96,12 @@ def _refuse_writes_to_aliases(result: Variable, side: _Function) -> None:
 
 
 def _has_values(values: Values) -> bool:
-    """As with a backend that runs the graph as it is."""
+    """Whether no tensor is fake, as under a backend that runs the graph eagerly."""
     return not any(is_fake(C.innermost(x)) for x in values if isinstance(x, Tensor))
 
 
 def _on_operands(functions: Sequence[Flat], values: Values) -> tuple[tuple[Flat, ...], list[Any]]:
-    """torch's operators take only tensors and integers, so the functions keep any other value."""
+    """Binds floats and bools into `functions`, as torch's operators take no such operands."""
     kept = {i: x for i, x in enumerate(values) if isinstance(x, float | bool)}
 
     def call(function: Flat, *given: Any) -> Any:
@@ -123,7 +123,7 @@ def cond(pred: Variable, true_fn: Variable, false_fn: Variable, operands: Variab
     first, second = (_Function("cond", x, given, containers, False) for x in (true_fn, false_fn))
     _check_alike("cond", first.result, second.result)
     captured, build = _captured_by(first, second), first.result.builder()
-    sides = first.among(captured), second.among(captured)
+    sides = first.with_captured(captured), second.with_captured(captured)
 
     def run(pred: Tensor, *values: Any) -> Any:
         if _has_values([pred]):
@@ -146,18 +146,18 @@ def while_loop(cond_fn: Variable, body_fn: Variable, carried: Variable) -> Varia
     if not isinstance(verdict := test.result.fake(), Tensor) or verdict.numel() != 1:
         dynamo.refuse("The cond_fn of while_loop does not return a tensor with one element.")
     captured, build, count = _captured_by(test, step), given.builder(), len(given.inputs)
-    run_test, run_step = test.among(captured), step.among(captured)
+    run_test, run_step = test.with_captured(captured), step.with_captured(captured)
 
-    def goes_on(*values: Any) -> Any:
+    def continues(*values: Any) -> Any:
         return run_test(*values)[0].reshape(()).bool()
 
     def run(*values: Any) -> Any:
         if not _has_values(values):
-            bound, operands = _on_operands((goes_on, run_step), values)
+            bound, operands = _on_operands((continues, run_step), values)
             return build(iter(Loop.apply((*bound, count), *operands)))
         rest = values[count:]
         final = control_flow.while_loop(
-            lambda *x: goes_on(*x, *rest), lambda *x: run_step(*x, *rest), values[:count]
+            lambda *x: continues(*x, *rest), lambda *x: run_step(*x, *rest), values[:count]
         )
         return build(iter(final))
 

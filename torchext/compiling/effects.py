@@ -9,7 +9,7 @@ from torchext._torch import TorchDispatchMode
 
 
 class RefusingEffects(TorchDispatchMode):
-    """A backward pass runs the code again, and would draw other numbers, or write twice."""
+    """Raises at a random draw or a hidden write, which a backward pass would repeat wrongly."""
 
     supports_higher_order_operators = True
 
@@ -27,7 +27,7 @@ class RefusingEffects(TorchDispatchMode):
         drops = given.get("dropout_p", "dropout_p" not in names)
         if torch.Tag.nondeterministic_seeded in op.tags and drops:
             raise NotImplementedError(f"{op.name()} draws random numbers in {self._where}")
-        # No version counts this write, so Dynamo misses it.
+        # This write bumps no version counter, so Dynamo misses it.
         if given.get("training") and given.get("running_mean") is not None:
             raise NotImplementedError(f"{op.name()} updates its statistics in {self._where}")
         return op(*args, **kwargs)

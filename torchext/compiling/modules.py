@@ -25,8 +25,8 @@ def _allow_side_effects(allowed: Variable) -> Variable:
 
 
 @dynamo.intrinsic
-def _keep_untied(tensors: Variable) -> Variable:
-    dynamo.keep_apart(dynamo.items(tensors))
+def _guard_untied(tensors: Variable) -> Variable:
+    dynamo.guard_untied(dynamo.items(tensors))
     return tensors
 
 
@@ -49,8 +49,8 @@ def call_swapped(
     values = dict(given)
     if tie_weights:
         if len(given) < len(slots):
-            _keep_untied([slot[2] for slot in slots.values()])
-        # By the tensors themselves: an id would be guarded.
+            _guard_untied([slot[2] for slot in slots.values()])
+        # Keyed by the tensors themselves, as Dynamo would guard on an id.
         by_original = {slots[name][2]: value for name, value in given.items()}
         values = {k: by_original[slot[2]] for k, slot in slots.items() if slot[2] in by_original}
     if any(values[name] is not given[name] for name in given):

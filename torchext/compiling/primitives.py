@@ -31,7 +31,7 @@ Dims = Sequence[int | None]
 
 
 class _Primitive(Function):
-    """Its first argument holds the functions, and the rest are the operands."""
+    """A Function whose first argument holds the subgraphs. The rest are the operands."""
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: Any) -> None:
@@ -66,9 +66,9 @@ class Branch(_Primitive):
         if_true, if_false = (partial(_on_all, side, dims) for side in sides)
 
         def both(taken: Tensor, *values: Any) -> Any:
-            first = if_true(taken, *_filled(taken, values, dims))
-            second = if_false(taken, *_filled(~taken, values, dims))
-            return tuple(map(partial(_chosen, taken), first, second))
+            first = if_true(taken, *_fill_idle(taken, values, dims))
+            second = if_false(taken, *_fill_idle(~taken, values, dims))
+            return tuple(map(partial(_select_rows, taken), first, second))
 
         def not_all(taken: Tensor, *values: Any) -> Any:
             return Branch.apply((both, if_false), taken.any(), taken, *values)
@@ -78,7 +78,7 @@ class Branch(_Primitive):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
         pred, *operands = _operands(ctx)
-        wanted, count = _wanted(ctx.needs_input_grad[2:]), len(operands)
+        wanted, count = _where_true(ctx.needs_input_grad[2:]), len(operands)
         if not (seeded := _present(cotangents, ctx.varying)):
             return None, None, *[None] * count
 
@@ -123,7 +123,7 @@ class Loop(_Primitive):
                 "while_loop: in a graph, its gradient cannot be differentiated in turn. Detach "
                 "whatever requires grad outside the transform."
             )
-        operands, wanted = _operands(ctx), _wanted(ctx.needs_input_grad[1:])
+        operands, wanted = _operands(ctx), _where_true(ctx.needs_input_grad[1:])
         if not (seeded := _present(cotangents, ctx.varying)):
             return None, *[None] * len(operands)
         test, step, count = ctx.functions
@@ -139,7 +139,8 @@ class Loop(_Primitive):
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
         (test, step, count), operands = ctx.functions, _operands(ctx)
-        moving = _moving(step, operands, _present(tangents, _floating(operands)), ctx.varying)
+        seeded = _present(tangents, _floating(operands))
+        moving = _with_tangents(step, operands, seeded, ctx.varying)
         # The tangents of what is carried go first, and those of the rest last.
         carried_moving = [i for i in moving if i < count]
         first = len(carried_moving)
@@ -208,7 +209,7 @@ def _live(step: Flat, operands: Values, seeded: list[int], varying: list[int]) -
     return live
 
 
-def _moving(step: Flat, operands: Values, given: list[int], varying: list[int]) -> list[int]:
+def _with_tangents(step: Flat, operands: Values, given: list[int], varying: list[int]) -> list[int]:
     """The operands that have a tangent after any number of steps, if those `given` have one."""
     found = set(given)
     moving: list[int] = []
@@ -225,7 +226,7 @@ def _moving(step: Flat, operands: Values, given: list[int], varying: list[int]) 
 
 
 def _below_every_level(function: Flat, *values: Any) -> Any:
-    """For a `forward`, in which nothing is batched and no level records."""
+    """Calls `function` outside all levels. In a `forward`, none of them batches or records."""
     for level in frames.levels(C.Level):
         values = tuple(level.peel(x)[0] if isinstance(x, Tensor) else x for x in values)
 
@@ -240,17 +241,17 @@ def _below_every_level(function: Flat, *values: Any) -> Any:
 
 
 def _run_branch(sides: tuple[Flat, Flat], pred: Tensor, *operands: Any) -> tuple[Tensor, ...]:
-    if_true, if_false = map(_with_own_results, sides)
-    return tuple(cond_op(pred, if_true, if_false, _own(operands)))
+    if_true, if_false = map(_copying_results, sides)
+    return tuple(cond_op(pred, if_true, if_false, _dense_copies(operands)))
 
 
 def _run_loop(test: Flat, step: Flat, count: int, *operands: Any) -> tuple[Tensor, ...]:
-    own, step = _own(operands), _with_own_results(step)
+    own, step = _dense_copies(operands), _copying_results(step)
     return tuple(while_loop_op(lambda *x: test(*x).clone(), step, own[:count], own[count:]))
 
 
 def _at_least_once(test: Flat, step: Flat, count: int) -> tuple[Flat, Flat, int]:
-    """torch's derivative takes one step even where the loop takes none. It must change nothing."""
+    """Guards the step, as torch's derivative takes one even where the loop takes none."""
     sides = step, lambda *values: values[:count]
 
     def guarded_step(first: Tensor, *values: Any) -> Any:
@@ -264,51 +265,52 @@ def _mapped(loop: tuple[Flat, Flat, int], dims: Dims) -> tuple[Flat, Flat, int]:
 
     def masked_step(*values: Any) -> Any:
         going = test(*values)
-        return tuple(map(partial(_chosen, going), step(*_filled(going, values, dims)), values))
+        stepped = step(*_fill_idle(going, values, dims))
+        return tuple(map(partial(_select_rows, going), stepped, values))
 
     return lambda *values: test(*values).any(), masked_step, count
 
 
 def _batched(values: Values, dims: Dims, places: Any, size: int) -> tuple[list[Any], Dims]:
-    """With those at `places` expanded, if they are shared."""
+    """`values` and `dims`, with the shared values among `places` expanded to the batch."""
     shared = [i for i in places if dims[i] is None]
     expanded = [x.expand(size, *x.shape) for x in _at(values, shared)]
     return list(_replaced(values, shared, expanded)), _replaced(dims, shared, [0] * len(shared))
 
 
 def _on_all(side: Flat, dims: Dims, taken: Tensor, *values: Any) -> Any:
-    """`taken` gives the batch its size, should no operand be batched."""
+    """Maps `side` over the batch. `taken` gives its size, should no operand be batched."""
     return vmap(lambda _, *own: side(*own), (0, *dims))(taken, *values)
 
 
-def _filled(live: Tensor, values: Values, dims: Dims) -> list[Any]:
+def _fill_idle(live: Tensor, values: Values, dims: Dims) -> list[Any]:
     if not live.numel():
         return list(values)
     first = live.byte().argmax()[None]
     return [
-        x if dim is None else _chosen(live, x, x.detach().index_select(0, first))
+        x if dim is None else _select_rows(live, x, x.detach().index_select(0, first))
         for x, dim in zip(values, dims)
     ]
 
 
-def _chosen(rows: Tensor, first: Tensor, second: Tensor) -> Tensor:
+def _select_rows(rows: Tensor, first: Tensor, second: Tensor) -> Tensor:
     return torch.where(rows.view(*rows.shape, *[1] * (first.dim() - 1)), first, second)
 
 
-def _own(values: Values) -> tuple[Any, ...]:
-    """torch's operators refuse aliases, and strides that differ between paths."""
+def _dense_copies(values: Values) -> tuple[Any, ...]:
+    """Contiguous copies: torch's operators refuse aliases, and strides that differ by path."""
     layout = torch.contiguous_format
     return tuple(x.clone(memory_format=layout) if isinstance(x, Tensor) else x for x in values)
 
 
-def _with_own_results(function: Flat) -> Flat:
-    return lambda *values: _own(function(*values))
+def _copying_results(function: Flat) -> Flat:
+    return lambda *values: _dense_copies(function(*values))
 
 
 def _restricted(
     function: Flat, values: Values, inputs: list[int], outputs: list[int], with_all: bool = False
 ) -> Flat:
-    """As a function from the values at `inputs`, to its results at `outputs`."""
+    """`function`, from only the values at `inputs` to only its results at `outputs`."""
 
     def restricted(*some: Tensor) -> Any:
         results = function(*_replaced(values, inputs, some))
@@ -318,14 +320,14 @@ def _restricted(
 
 
 def _floating(values: Values) -> list[int]:
-    return _wanted(list(map(is_differentiable, values)))
+    return _where_true(list(map(is_differentiable, values)))
 
 
 def _present(values: Values, places: list[int]) -> list[int]:
     return [i for i in places if values[i] is not None]
 
 
-def _wanted(flags: Sequence[bool]) -> list[int]:
+def _where_true(flags: Sequence[bool]) -> list[int]:
     return [i for i, flag in enumerate(flags) if flag]
 
 

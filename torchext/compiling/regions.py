@@ -11,7 +11,7 @@ from torchext.compiling.values import Containers, Tree
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        # What leaves each region that a graph, or its tracing, has open.
+        # The exit function of each region that a graph, or its tracing, has open.
         self.open: list[Callable[[], object]] = []
 
 
@@ -36,7 +36,7 @@ def enter(cls: Variable, settings: Variable) -> Variable:
     with dynamo.on_fake_tensors():
         enter_region()
     entered = _thread.open[-1]
-    dynamo.at_the_end(finish)
+    dynamo.on_trace_end(finish)
     dynamo.node(enter_region, ())
     return dynamo.variable(None)
 
@@ -61,7 +61,7 @@ def _leave_to(depth: int) -> None:
 
 @contextlib.contextmanager
 def closed_on_error() -> Iterator[None]:
-    """A graph has no `finally`."""
+    """Leaves the regions that an error left open, as a graph has no `finally`."""
     depth = len(_thread.open)
     try:
         yield

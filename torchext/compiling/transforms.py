@@ -23,12 +23,12 @@ from torchext.transforms.functional_call import functional_call
 
 Func = Callable[..., Any]
 
-# The kinds of level that the code being traced is inside, which no example shows.
+# The kinds of level around the code being traced, which its fake tensors do not show.
 _levels: ContextVar[frozenset[type]] = ContextVar("levels", default=frozenset())
 
 
 def call(function: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """`function` is a transform's `__call__`, takes the user's function first, or is a method."""
+    """Traces a transform's `__call__`, a function of the user's function, or a result's method."""
     first, rest = (args[0], args[1:]) if args else (kwargs["func"], ())
     if isinstance(first, OpaqueResult):
         return _method(function, (args, kwargs))
@@ -49,7 +49,7 @@ def _method(function: Variable, arguments: Variable) -> Variable:
         args, kwargs = build(iter(inputs))
         return method(*args, **kwargs)
 
-    # Its result is like the parameters, or like what the user's function returned.
+    # The result has the containers of the parameters, or of what the user's function returned.
     for each in given.inputs:
         if isinstance(each, dynamo.Opaque):
             containers.adopt(each.containers)
@@ -139,7 +139,7 @@ def _call(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _while_loop(cond_fn: Func, body_fn: Func, carried: Any, others: Any) -> Any:
     """torch's operator carries leaves, and returns them in the containers of the body's result."""
-    structure = _traced_apart(lambda: pytree.tree_structure(body_fn(*carried, *others)))
+    structure = _trace_discarding(lambda: pytree.tree_structure(body_fn(*carried, *others)))
     final = while_loop(
         lambda *state: cond_fn(*state, *others),
         lambda *state: pytree.tree_leaves(body_fn(*state, *others)),
@@ -149,8 +149,8 @@ def _while_loop(cond_fn: Func, body_fn: Func, carried: Any, others: Any) -> Any:
 
 
 @dynamo.intrinsic
-def _traced_apart(function: Variable) -> Variable:
-    """Its result must hold no tensor, as its operators stay out of the graph."""
+def _trace_discarding(function: Variable) -> Variable:
+    """Traces `function` and discards its operators, so its result must hold no tensor."""
     with dynamo.discarded():
         return dynamo.inline(_call, function, dynamo.variable(()), dynamo.variable({}))
 
@@ -214,7 +214,7 @@ def _function_apply(trace: Func, cls: Any, args: list[Variable]) -> Variable:
     if any(isinstance(x, Tensor) for x in captured):
         dynamo.refuse(f"{cls.__name__} uses a tensor that is not among its arguments.")
     # The real Function reads its Python numbers once, and not from the graph.
-    dynamo.keep_values(captured, besides=list(map(dynamo.example, given.inputs)))
+    dynamo.specialize_numbers(captured, besides=list(map(dynamo.example, given.inputs)))
     build = given.builder()
     return add_call(cls.__name__, lambda *x: cls.apply(*build(iter(x))), given.proxies, containers)
 

@@ -1,4 +1,4 @@
-"""Between Dynamo's variables and real containers of fake tensors. See Note [Compiling]."""
+"""Converts between Dynamo's variables and real containers of fake tensors. See Note [Compiling]."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -15,12 +15,12 @@ from torchext.transforms.linearize import Pushforward
 from torchext.transforms.reverse import Pullback
 
 _OPAQUE_RESULTS = (ExampleGrads, Pullback, Pushforward)
-# The place of a value that the graph supplies.
+# The leaf for a value that the graph supplies.
 INPUT = object()
 
 
 class Unknown:
-    """Stands for an argument that only the user's function looks into."""
+    """The leaf for an argument that only the user's function looks into."""
 
 
 class Tree:
@@ -60,7 +60,7 @@ class Tree:
         return [x.as_proxy() for x in self.inputs]
 
     def builder(self) -> Callable[[Iterator[Any]], Any]:
-        """From values for the inputs, the real tree. It holds nothing of Dynamo's."""
+        """A function from the inputs' values to the real tree. It holds nothing of Dynamo's."""
         structure, leaves = self.structure, self.leaves
         return lambda given: trees.unflatten(
             structure, [next(given) if x is INPUT else x for x in leaves]
@@ -75,7 +75,7 @@ class Tree:
         return self._containers.variable(self.fake(), lambda _: next(left))
 
     def by_identity(self, real: Any) -> dict[int, Variable]:
-        """The variable for each part of a real tree."""
+        """The variable for each container and leaf of a real tree, by id."""
         return dict(zip(map(id, _parts(real, self.structure)), self.parts))
 
 
@@ -94,21 +94,21 @@ def _opened(value: Any) -> Any:
 
 
 class Containers:
-    """Those that a call has met. Its results are made of no others, but for the builtin ones."""
+    """The container types that a call has seen. Its results may use these and the builtin ones."""
 
     def __init__(self) -> None:
-        self._met: list[tuple[tuple[Any, Any], tuple[Variable, Variable]]] = []
+        self._seen: list[tuple[tuple[Any, Any], tuple[Variable, Variable]]] = []
 
     def note(self, kind: Variable, context: Variable) -> tuple[Any, Any]:
         label = dynamo.constant(kind), dynamo.constant(context)
-        self._met.append((label, (kind, context)))
+        self._seen.append((label, (kind, context)))
         return label
 
     def adopt(self, other: "Containers") -> None:
-        self._met += other._met
+        self._seen += other._seen
 
     def variable(self, real: Any, leaf: Callable[[Any], Variable], known: Any = ()) -> Variable:
-        """`known` has the variables of some parts, by identity."""
+        """The variable for a real tree. `known` has those of some of its parts, by id."""
         if id(real) in known:
             return known[id(real)]
         if (opened := trees.open_node(real)) is None:
@@ -120,14 +120,14 @@ class Containers:
             return dynamo.variable(trees.close_node(kind, context, parts))
         if kind is getattr(sys.modules.get("tensordict"), "TensorDict", None):
             return _tensordict(real, parts)
-        label = next((found for seen, found in self._met if seen == (kind, context)), None)
+        label = next((found for seen, found in self._seen if seen == (kind, context)), None)
         if label is None:
             dynamo.refuse(f"A {type(real).__name__} is rebuilt in another form than it was given.")
         return dynamo.inline(trees.close_node, *label, dynamo.variable(parts))
 
 
 def _tensordict(real: Any, parts: list[Variable]) -> Variable:
-    """Its context holds its shape, which a transform changes, and so matches none that was met."""
+    """Rebuilds a `TensorDict`, whose pytree context holds a shape that a transform changes."""
     sized = [i for i, x in enumerate(real.values()) if trees.tensors_in(x)]
     shape = () if sized else tuple(map(int, real.batch_size))
     settings = tuple(real.keys()), tuple(sized), shape, tuple(real.names), real.device
@@ -143,7 +143,7 @@ def _new_tensordict(values: Any, keys: Any, sized: Any, shape: Any, names: Any, 
 
 
 def outputs_of(result: Any) -> tuple[Any, ...]:
-    """What a node returns."""
+    """The leaves of `result` that a node returns."""
     return tuple(x for x in trees.flatten(result)[0] if isinstance(x, Tensor | OpaqueResult))
 
 

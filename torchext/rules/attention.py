@@ -53,7 +53,7 @@ def attention(op: OpOverload, *arguments: Any) -> Tensor:
 @differentiable_form("_scaled_dot_product_efficient_attention", replaces="all", takes_op=True)
 @differentiable_form("_scaled_dot_product_cudnn_attention", replaces="all", takes_op=True)
 def keep_log_sum_exp(op: OpOverload, *arguments: Any) -> Any:
-    """The backward needs it, and torch asks for it only if the innermost level will run one."""
+    """Asks for the log-sum-exp, which torch omits unless the innermost level needs a backward."""
     if arguments[4] or not C.derivatives_of(arguments[:3])[0]:
         return NotImplemented
     return operators.call(op, (*arguments[:4], True, *arguments[5:]))
@@ -97,7 +97,7 @@ def fused(call: Call, *arguments: Any) -> Any:
 
 
 def _folded_mask(mask: Tensor, sequences: int) -> Tensor:
-    """What is broadcast stays so wherever it can: a mask for every head and example is huge."""
+    """Folds a mask, and keeps it broadcast where possible: a dense one would be huge."""
     shape = mask.shape[0] * sequences, *mask.shape[2:]
     if not any(C.derivatives_of([mask])):
         for dim in (d for d in range(4) if not mask.stride(d) and mask.shape[d]):
@@ -145,7 +145,7 @@ def is_left_aligned(sequences: Tensor, present: Tensor) -> bool:
 
 @differentiable_form("_nested_tensor_from_mask_left_aligned", replaces="all")
 def may_nest(sequences: Tensor, present: Tensor) -> bool:
-    """`TransformerEncoder` asks this before it turns to nested tensors, which no level follows."""
+    """False keeps `TransformerEncoder` from using nested tensors, which no level supports."""
     return False
 
 

@@ -1,4 +1,4 @@
-"""Keeps autocast out of what stands in for a kernel, which it could not have reached either."""
+"""Switches autocast off in rules and forms, as it would not reach inside the kernel either."""
 
 import functools
 import operator
@@ -14,7 +14,7 @@ from torchext.rules.registry import Function, differentiable_form
 from torchext.rules.support import IMPLICIT, detached
 
 # These kernels call a matrix product through the dispatcher, so autocast does reach into them.
-# With each, which of its derivatives then fail, since they expect a result of the arguments' dtype.
+# The value says which derivatives then fail, as they expect a result of the arguments' dtype.
 _CAST_WITHIN = {
     "aten::linalg_pinv.atol_rtol_tensor": "all",
     "aten::affine_grid_generator": "forward",
@@ -35,7 +35,7 @@ def uncast(function: Function) -> Function:
     return run
 
 
-def like_kernel_of(op: OpOverload, function: Function) -> Function:
+def cast_like_kernel(op: OpOverload, function: Function) -> Function:
     """`function`, with its parts cast only if the parts of `op` would be."""
     has = op.has_kernel_for_dispatch_key
     composite = has(IMPLICIT) and not has(DispatchKey.CPU)

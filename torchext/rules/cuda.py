@@ -1,4 +1,4 @@
-"""Operators that only a GPU reaches, by way of the portable ones that they stand for."""
+"""GPU-only operators, decomposed into their portable equivalents."""
 
 from typing import Any
 

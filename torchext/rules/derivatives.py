@@ -60,7 +60,7 @@ def slogdet(a: Tensor) -> tuple[Tensor, ...]:
 
 
 def _small_det(a: Tensor) -> Tensor:
-    """As a polynomial, for at most three rows."""
+    """The determinant of at most three rows, as a polynomial."""
     size = a.shape[-1]
     if size < 2:
         return a.diagonal(0, -2, -1).prod(-1)
@@ -77,17 +77,18 @@ def det(a: Tensor) -> tuple[Tensor, ...]:
     if large <= 0:
         smooth = _small_det(a)
     else:
-        # Turned so that the three smallest singular values are last. Those go to the polynomial,
+        # Rotated so that the three smallest singular values are last. Those go to the polynomial,
         # and only the rest are divided by. With a fourth zero, three derivatives vanish too.
         u, singular, vh = torch.linalg.svd(a.detach().nan_to_num(0, 0, 0))
-        turned = u.mH @ a @ vh.mH
+        rotated = u.mH @ a @ vh.mH
         usable = singular[..., large - 1] > singular[..., 0] * torch.finfo(singular.dtype).eps
         identity = torch.eye(large, dtype=a.dtype, device=a.device)
-        corner = torch.where(usable[..., None, None], turned[..., :large, :large], identity)
-        rest = turned[..., large:, :large] @ torch.linalg.inv(corner) @ turned[..., :large, large:]
+        corner = torch.where(usable[..., None, None], rotated[..., :large, :large], identity)
+        lower, upper = rotated[..., large:, :large], rotated[..., :large, large:]
+        rest = lower @ torch.linalg.inv(corner) @ upper
         pivot_product = torch.linalg.lu_factor_ex(corner).LU.diagonal(0, -2, -1).prod(-1)
         scale = torch.linalg.det(u @ vh) * usable
-        smooth = scale * pivot_product * _small_det(turned[..., large:, large:] - rest)
+        smooth = scale * pivot_product * _small_det(rotated[..., large:, large:] - rest)
     change = torch.where(smooth.isfinite(), smooth - smooth.detach(), smooth)
     return value + change, lu, pivots
 

@@ -34,7 +34,7 @@ def embedding_bag(
     if len(offsets):
         in_order = (offsets[0] == 0) & (offsets[-1] <= len(ids)) & (offsets.diff() >= 0).all()
         require(in_order, "embedding_bag: offsets must rise from 0 to at most len(input)")
-    # Which bag each id is in. Padding, and what follows the last offset, go to a spare one.
+    # The bag of each id. Padding, and what follows the last offset, go to a spare one.
     positions = torch.arange(len(ids), device=ids.device)
     if count:
         bags = torch.searchsorted(offsets.contiguous(), positions, right=True) - 1
@@ -57,7 +57,7 @@ def embedding_bag(
 
 
 def first_largest(rows: Tensor, bags: Tensor, zeros: Tensor) -> Tensor:
-    """As in the kernel, the first of several largest rows takes all of the gradient."""
+    """The maximum of each bag. As in the kernel, the first of tied rows takes the gradient."""
     index = bags[:, None].expand_as(rows)
     largest = zeros.scatter_reduce(0, index, rows.detach(), "amax", include_self=False)
     positions = torch.arange(len(rows), device=rows.device)[:, None]

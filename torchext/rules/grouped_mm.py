@@ -54,6 +54,6 @@ def _sorted(groups: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _padded(value: Tensor, dims: int) -> Tensor:
-    """With zeros in its last `dims` dimensions, for the kernel's strides of whole 16 bytes."""
+    """Pads the last `dims` dimensions with zeros, as the kernel needs strides of 16 bytes."""
     missing = [-size % (16 // value.itemsize) for size in value.shape[-dims:]]
     return F.pad(value, [n for each in missing[::-1] for n in (0, each)]) if any(missing) else value

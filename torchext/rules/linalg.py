@@ -74,8 +74,8 @@ def solve(call: Call, *_: Any) -> Any:
     return x, lu.reshape(a.shape), pivots.reshape(a.shape[:-1]), info.reshape(a.shape[:-2])
 
 
-def _in_place_of_gelsy(call: Call, a: Tensor, b: Tensor, rcond: Any) -> tuple[Tensor, ...]:
-    """torch starts it from leftover pivots, such as another example's, and it then misses a rank.
+def _gelsy_by_gelsd(call: Call, a: Tensor, b: Tensor, rcond: Any) -> tuple[Tensor, ...]:
+    """`gelsy` starts from leftover pivots, such as another example's, and then misses a rank.
 
     `gelsd` has the same solution, but raises for the whole stack if it meets a NaN or inf.
     """
@@ -92,7 +92,7 @@ def lstsq(call: Call, a: Tensor, b: Tensor, rcond: Any, driver: Any) -> Any:
     a, b, vectors = call.batched(0), call.batched(1), _is_vector_case(call)
     b = pad_rank(b.unsqueeze(-1), a.dim() - 1) if vectors else b
     if a.is_cpu and driver in (None, "gelsy"):
-        x, *rest = _in_place_of_gelsy(call, a, b, rcond)
+        x, *rest = _gelsy_by_gelsd(call, a, b, rcond)
     else:
         x, *rest = call.run((a, b, rcond, driver))
     # One matrix of low rank costs the whole stack its residuals, but not the other examples.
@@ -182,7 +182,7 @@ def trilinear(*arguments: Any) -> Tensor:
 def renorm(self: Tensor, p: Any, dim: int, maxnorm: Any) -> Tensor:
     if self.dim() < 2 or p <= 0 or maxnorm < 0:
         raise RuntimeError("renorm: needs at least 2 dimensions, p > 0 and maxnorm >= 0")
-    self.size(dim)  # Checks its range.
+    self.size(dim)  # Raises if `dim` is out of range.
     others = [d for d in range(self.dim()) if d != dim % self.dim()]
     norm = torch.linalg.vector_norm(self, p, others, keepdim=True)
     return self * torch.where(norm > maxnorm, maxnorm / (norm + 1e-7), 1)

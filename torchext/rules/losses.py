@@ -24,7 +24,7 @@ def mse_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Ten
 
 @decomposition("log_sigmoid_forward")
 def log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
-    # Written so that its derivatives are right at 0 too. The CPU's backward reads the second.
+    # Written so that its derivatives are right at 0 too. The CPU's backward reads result 1.
     negative = x < 0
     small = torch.where(negative, x, -x).exp()
     return torch.where(negative, x, 0) - small.log1p(), small if x.is_cpu else x.new_empty(0)

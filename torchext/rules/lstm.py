@@ -29,7 +29,7 @@ def applies(*tensors: Tensor) -> bool:
 
 
 class Recurrence(torch.autograd.Function):
-    """From the gates' share of the input (T,N,4H) to every hidden state and the last memory.
+    """From the input projections (T,N,4H) to every hidden state and the last cell state.
 
     `stepwise` computes the same from plain operators, in case the backward is differentiated.
     """
@@ -67,7 +67,7 @@ class Recurrence(torch.autograd.Function):
         weight = inputs[3]
         input_gate, forget_gate, _, output_gate = gates.chunk(4, -1)
         squashed = memory[1:].tanh()
-        # The memory's derivative by three gates, and the hidden state's by the fourth and by it.
+        # The derivatives of the cell state by three gates, and of the hidden state by the fourth.
         slopes = [
             aten.sigmoid_backward(cell_gate, input_gate),
             aten.sigmoid_backward(memory[:-1], forget_gate),

@@ -17,10 +17,9 @@ from torchext.transforms.batching import loops
     _fused_adam_ _fused_adam_.tensor_lr _fused_adamw_ _fused_adamw_.tensor_lr
 """)
 def fused_step(call: Call, *arguments: Any) -> None:
-    """Each kernel treats its lists element by element, and so takes the batch as it is.
+    """The kernels are elementwise, and so take the batch as it is, once it is contiguous.
 
-    It walks their memory and ignores strides, and a batch may be laid out otherwise than its
-    examples would be. So it gets contiguous tensors.
+    They ignore strides, and a batch may be laid out otherwise than its examples would be.
     """
     names = argument_names(call.op)
     lists = (i for i, x in enumerate(arguments) if isinstance(x, list))
@@ -45,7 +44,7 @@ def fused_step(call: Call, *arguments: Any) -> None:
 
 
 def _step_each(call: Call, arguments: list[Any], in_dims: list[Any]) -> None:
-    """A kernel takes one rate, one scale and one count of steps for a whole tensor."""
+    """Loops over the examples: a kernel takes one rate, scale and step count for a tensor."""
 
     def part(value: Any, dims: Any, i: int) -> Any:
         if isinstance(dims, list):

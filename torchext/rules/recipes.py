@@ -1,4 +1,4 @@
-"""Finds what Python has for an operator. The C++ asks once for each operator that it meets."""
+"""Looks up an operator's Python rules. The C++ asks once for each operator that it meets."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,13 +11,13 @@ from torchext.core import errors, operators, trees
 from torchext.core.native import C
 from torchext.core.transformed import describe
 from torchext.rules import registry, variants
-from torchext.rules.casting import like_kernel_of, uncast
+from torchext.rules.casting import cast_like_kernel, uncast
 from torchext.rules.registry import Function
 from torchext.rules.support import EXPLICIT, IMPLICIT, Call, Shared, composite_kernel
 from torchext.transforms.batching.user_rules import VmapInfo, move_to_front
 
 # The results and the positions of the shared ones, or None to ask for the loop.
-Answer = tuple[Any, list[int]] | None
+Result = tuple[Any, list[int]] | None
 
 
 class Recipes(NamedTuple):
@@ -36,17 +36,17 @@ def find_recipes(name: str) -> Recipes:
     except AttributeError:
         return Recipes()
     replaces, form = registry.differentiable_forms.get(name, ("none", None))
-    form = form and like_kernel_of(op, form)
+    form = form and cast_like_kernel(op, form)
     recipes = Recipes(faulty=C.Faulty.__members__[replaces], differentiable_form=form)
     if name in registry.user_rules:
         rule = _user_rule(op, lambda: registry.user_rules[name])
         return recipes._replace(rule=uncast(rule) if op.namespace == "aten" else rule)
     if name in registry.deferring_rules:
-        recipes = recipes._replace(deferring_rule=_own_rule(op, registry.deferring_rules[name]))
+        recipes = recipes._replace(deferring_rule=_builtin_rule(op, registry.deferring_rules[name]))
     if name in registry.sparse_rules:
-        recipes = recipes._replace(sparse_rule=_own_rule(op, registry.sparse_rules[name]))
+        recipes = recipes._replace(sparse_rule=_builtin_rule(op, registry.sparse_rules[name]))
     if name in registry.rules:
-        recipes = recipes._replace(rule=_own_rule(op, registry.rules[name]))
+        recipes = recipes._replace(rule=_builtin_rule(op, registry.rules[name]))
     if name in registry.decompositions:
         return recipes._replace(decomposition=registry.decompositions[name])
     if op.namespace == "aten":
@@ -58,10 +58,10 @@ def find_recipes(name: str) -> Recipes:
     return recipes._replace(default_rule=_user_rule(op, lambda: library.batching_rule(op)))
 
 
-def _own_rule(op: OpOverload, rule: Function) -> Function:
+def _builtin_rule(op: OpOverload, rule: Function) -> Function:
     single = len(_torch.schema_of(op).returns) == 1
 
-    def run(size: int, randomness: Any, dims: tuple[Any, ...], args: tuple[Any, ...]) -> Answer:
+    def run(size: int, randomness: Any, dims: tuple[Any, ...], args: tuple[Any, ...]) -> Result:
         answer = rule(Call(op, size, dims, args), *args)
         if answer is NotImplemented:
             return None
@@ -70,14 +70,14 @@ def _own_rule(op: OpOverload, rule: Function) -> Function:
         shared = [i for i, x in enumerate(results) if isinstance(x, Shared)]
         return values[0] if single else values, shared
 
-    return like_kernel_of(op, run)
+    return cast_like_kernel(op, run)
 
 
 def _user_rule(op: OpOverload, find: Callable[[], Function | None]) -> Function:
     returns, who = _torch.schema_of(op).returns, f"vmap: the batching rule of {op.name()}"
     count = len(returns)
 
-    def run(size: int, randomness: Any, dims: tuple[Any, ...], values: tuple[Any, ...]) -> Answer:
+    def run(size: int, randomness: Any, dims: tuple[Any, ...], values: tuple[Any, ...]) -> Result:
         if (rule := find()) is None:
             return None
         args, kwargs = operators.split_keywords(op, values)

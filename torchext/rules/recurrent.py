@@ -12,7 +12,7 @@ from torchext.rules import lstm
 from torchext.rules.registry import decomposition, differentiable_form
 
 State = tuple[Tensor, ...]
-# From the gates' share of the input, their share of the hidden state, and the old state.
+# From the projections of the input and of the hidden state, and the old state, to the new state.
 Cell = Callable[[Tensor, Tensor, State], State]
 
 
@@ -69,7 +69,7 @@ def _stepwise(
     cell: Cell, steps: Sequence[Tensor], state: State, weights: Sequence[Any], reverse: bool
 ) -> tuple[Tensor, State]:
     w_hidden, b_hidden, projection = weights
-    # Once, so that the steps' gradients are summed before they are transposed back.
+    # Transposed once, so that the steps' gradients are summed before they are transposed back.
     recurrent = w_hidden.t()
     outputs = []
     for step in reversed(steps) if reverse else steps:

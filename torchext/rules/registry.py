@@ -1,4 +1,4 @@
-"""Rules written in Python: the user's, through `register_vmap`, and our own."""
+"""The tables of rules written in Python: the user's, through `register_vmap`, and our own."""
 
 from collections.abc import Callable
 from functools import partial
@@ -44,9 +44,7 @@ def register_vmap(op: Any, rule: Function | None = None, /) -> Any:
     return register if rule is None else register(rule)
 
 
-def _into(
-    table: dict[str, Any], names: str, takes_op: bool = False, replaces: str = ""
-) -> Function:
+def _into(table: dict[str, Any], names: str, takes_op: bool, replaces: str = "") -> Function:
     def register(function: Function) -> Function:
         for name in (x if "::" in x else f"aten::{x}" for x in names.split()):
             bound = partial(function, operators.by_name(name)) if takes_op else function
@@ -58,17 +56,17 @@ def _into(
 
 def rule(names: str) -> Function:
     """Registers `function(call, *arguments)` for the named aten operators. See `support.Call`."""
-    return _into(rules, names)
+    return _into(rules, names, takes_op=False)
 
 
 def deferring_rule(names: str) -> Function:
     """Like `rule`, for a backward pass that may defer. `NotImplemented` asks for the usual rule."""
-    return _into(deferring_rules, names)
+    return _into(deferring_rules, names, takes_op=False)
 
 
 def sparse_rule(names: str) -> Function:
     """Like `rule`, for calls with a sparse argument, which no other rule gets."""
-    return _into(sparse_rules, names)
+    return _into(sparse_rules, names, takes_op=False)
 
 
 def decomposition(names: str, takes_op: bool = False) -> Function:

@@ -132,7 +132,7 @@ def repeat_interleave(repeats: Tensor, output_size: int | None) -> Tensor:
 
 
 def _runs(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For the runs of equal rows: where each starts, the run of each row, and their lengths."""
+    """Finds runs of equal rows. Returns their starts, the run of each row, and their lengths."""
     changes = (values[1:] != values[:-1]).reshape(len(values[1:]), values[:1].numel()).any(1)
     is_start = torch.cat([changes.new_ones(min(len(values), 1)), changes])
     starts = is_start.nonzero()[:, 0]

@@ -133,7 +133,7 @@ def _as_constant(x: Any) -> Tensor:
 
 @decomposition("narrow.Tensor")
 def narrow(x: Tensor, dim: int, start: Tensor, length: int) -> Tensor:
-    """As a window, which is a gather where the examples' starts differ."""
+    """Uses a slice, which `vmap` turns into a gather where the examples' starts differ."""
     size = x.shape[dim]
     if start.dim() or start.is_floating_point() or length < 0:
         return x.narrow(dim, start.item(), length)  # type: ignore[arg-type]

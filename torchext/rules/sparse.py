@@ -17,18 +17,18 @@ from torchext.rules.support import Call, aten, pad_rank
 
 @differentiable_form("_sparse_mm_reduce_impl", replaces="all")
 def extreme_products(matrix: Tensor, dense: Tensor, reduce: str) -> Any:
-    """The kernel notes which terms won only if its own arguments require grad, and below a level
-    they do not. Its backward then reads those notes from an empty tensor, and crashes.
+    """The kernel saves its argmax only if its own arguments require grad, and below a level they
+    do not. Its backward then reads an empty tensor, and crashes.
     """
     if reduce not in ("amax", "max", "amin", "min"):
         return NotImplemented
-    value, notes = aten._sparse_mm_reduce_impl(matrix.detach(), dense.detach(), reduce)
+    value, argmax = aten._sparse_mm_reduce_impl(matrix.detach(), dense.detach(), reduce)
     starts, columns = matrix.crow_indices().long(), matrix.col_indices().long()
     rows = torch.repeat_interleave(starts.diff(), output_size=len(columns))
     terms = matrix.values()[:, None] * dense[columns]
     if reduce.endswith("max"):
-        return first_largest(terms, rows, torch.zeros_like(value)), notes
-    return -first_largest(-terms, rows, torch.zeros_like(value)), notes
+        return first_largest(terms, rows, torch.zeros_like(value)), argmax
+    return -first_largest(-terms, rows, torch.zeros_like(value)), argmax
 
 
 def _is_shared_matrix(call: Call, i: int) -> bool:
@@ -41,7 +41,7 @@ def _is_dense(call: Call, i: int, rank: int) -> bool:
 
 
 def _product(call: Call, first: int, multiply: Callable[[Tensor, Tensor], Tensor]) -> Any:
-    """Of arguments `first` and `first + 1`. The batch joins the dense one's rows or columns."""
+    """Multiplies arguments `first` and `first + 1`, with the batch folded into the dense one."""
     left, right = call.args[first : first + 2]
     rank = 1 if _torch.base_name_of(call.op).endswith("mv") else 2
     if _is_shared_matrix(call, first) and _is_dense(call, first + 1, rank):

@@ -37,7 +37,7 @@ class Call:
         return self.dims[i] is not None
 
     def rank(self, i: int) -> int:
-        """Of one example."""
+        """The number of dimensions that argument `i` has in one example."""
         return self.args[i].dim() - self.is_batched(i)
 
     def batched(self, i: int) -> Any:
@@ -60,7 +60,7 @@ class Call:
         return operators.call(self.op, args)
 
     def run_folded(self, args: Any) -> Any:
-        """For arguments whose batch is folded into their first dimension. Unfolds the results."""
+        """Runs on arguments with the batch folded into dimension 0, and unfolds the results."""
         return map_results(lambda result: unfold(result, self.size), self.run(args))
 
 
@@ -101,7 +101,7 @@ def map_results(function: Callable[[Tensor], Any], results: Any) -> Any:
 
 
 def composite_kernel(op: OpOverload, key: DispatchKey) -> Callable[..., Any]:
-    """torch's own kernel for `op`, for one that is written in terms of other operators."""
+    """torch's composite kernel for `op`, as a function of the full list of arguments."""
     return functools.partial(run_kernel, op, key=key)
 
 

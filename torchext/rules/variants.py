@@ -16,27 +16,27 @@ def derive(op: OpOverload) -> Function | None:
     name = base_name_of(op)
     has = op.has_kernel_for_dispatch_key
     if has(IMPLICIT):
-        # With a kernel of the backend's own, it is not taken apart before it gets here.
+        # A composite that also has a backend kernel gets here without being decomposed.
         native = has(DispatchKey.CPU) or has(DispatchKey.CUDA)
         if native and not schema_of(op).is_mutable and torch.Tag.pointwise not in op.tags:
             return composite_kernel(op, IMPLICIT)
         if not native:
             return None
     if any(argument.is_out for argument in schema_of(op).arguments):
-        twin = _twin(op, name)
-        return twin and _out_variant(op, twin)
+        functional = _functional_overload(op, name)
+        return functional and _out_variant(op, functional)
     if name.startswith("_foreach_") and has(EXPLICIT):
         return composite_kernel(op, EXPLICIT)
     if name.endswith("_") and torch.Tag.inplace_view not in op.tags:
-        twin = _twin(op, name[:-1])
-        if twin and [str(result.type) for result in schema_of(twin).returns] != ["Tensor"]:
-            return None  # It writes to a list, or to more than `self`.
-        direct = twin and (torch.Tag.pointwise in twin.tags or torch.Tag.pointwise in op.tags)
+        functional = _functional_overload(op, name[:-1])
+        if not functional or [str(x.type) for x in schema_of(functional).returns] != ["Tensor"]:
+            return None  # It has none, or writes to a list, or to more than `self`.
+        direct = torch.Tag.pointwise in functional.tags or torch.Tag.pointwise in op.tags
         random = torch.Tag.nondeterministic_seeded in op.tags
-        return _in_place_variant(twin) if twin and not direct and not random else None
+        return None if direct or random else _in_place_variant(functional)
     if torch.Tag.view_copy in op.tags:
-        twin = _twin(op, name.removesuffix("_copy"))
-        return twin and _copy_variant(twin)
+        functional = _functional_overload(op, name.removesuffix("_copy"))
+        return functional and _copy_variant(functional)
     return None
 
 
@@ -44,7 +44,7 @@ def _inputs(op: OpOverload) -> list[tuple[str, str]]:
     return [(a.name, str(a.type)) for a in schema_of(op).arguments if not a.is_out]
 
 
-def _twin(op: OpOverload, name: str) -> OpOverload | None:
+def _functional_overload(op: OpOverload, name: str) -> OpOverload | None:
     """The overload of `name` that takes the same inputs and writes to no result."""
     if not hasattr(aten, name):
         return None
@@ -56,8 +56,8 @@ def _twin(op: OpOverload, name: str) -> OpOverload | None:
     return None
 
 
-def _out_variant(op: OpOverload, twin: OpOverload) -> Function:
-    names = argument_names(twin)
+def _out_variant(op: OpOverload, functional: OpOverload) -> Function:
+    names = argument_names(functional)
     count, dtype = len(names), names.index("dtype") if "dtype" in names else -1
 
     def run(*arguments: Any) -> Any:
@@ -65,31 +65,31 @@ def _out_variant(op: OpOverload, twin: OpOverload) -> Function:
         is_unset = dtype >= 0 and inputs[dtype] is None and isinstance(inputs[0], Tensor)
         if is_unset and inputs[0].dtype.is_complex == outs[0].dtype.is_complex:
             inputs[dtype] = outs[0].dtype  # A reduction accumulates in the dtype of its `out`.
-        for out, result in zip(outs, trees.flatten(operators.call(twin, inputs))[0]):
+        for out, result in zip(outs, trees.flatten(operators.call(functional, inputs))[0]):
             _write(op, out if out.shape == result.shape else out.resize_(result.shape), result)
         return arguments[count] if len(schema_of(op).returns) == 1 else arguments[count:]
 
     return run
 
 
-def _in_place_variant(twin: OpOverload) -> Function:
+def _in_place_variant(functional: OpOverload) -> Function:
     def run(self: Tensor, *arguments: Any) -> Tensor:
         # The backward may need the old value, which the write is about to destroy.
         source = self.clone() if C.derivatives_of([self, *trees.tensors_in(arguments)])[0] else self
-        result = operators.call(twin, (source, *arguments))
+        result = operators.call(functional, (source, *arguments))
         if result.shape != self.shape:
             raise RuntimeError(
-                f"{schema_of(twin).name}_: a tensor of shape {list(self.shape)} cannot hold "
+                f"{schema_of(functional).name}_: a tensor of shape {list(self.shape)} cannot hold "
                 f"a result of shape {list(result.shape)}"
             )
-        return _write(twin, self, result)
+        return _write(functional, self, result)
 
     return run
 
 
-def _copy_variant(twin: OpOverload) -> Function:
+def _copy_variant(functional: OpOverload) -> Function:
     def run(*arguments: Any) -> Any:
-        views = operators.call(twin, arguments)
+        views = operators.call(functional, arguments)
         return trees.map_tensors(lambda x: x.clone(memory_format=torch.contiguous_format), views)
 
     return run

@@ -15,10 +15,10 @@ A back end is a namespace, which converted code has as `rt`. `control/eager/runt
 
 An empty block is None. `state` is never called: its closure has the cells of the variables that
 the statement assigns. `live` names those that are read after it, and `carried` those that a later
-round reads. `break`, `continue` and `return` become flags, which are variables like any other, and
+iteration reads. `break`, `continue` and `return` become flags, which are ordinary variables, and
 what follows them becomes an `if` on the flag. A loop's `guard`, unless None, returns its flag.
 
     source          finds a function's source, and compiles the result
-    statements      the statements that steer, by way of `analysis`, which has liveness
-    expressions     all the rest
+    statements      control flow, with the liveness that `analysis` computes
+    expressions     expressions, and all other statements
 """

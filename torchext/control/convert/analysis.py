@@ -1,4 +1,4 @@
-"""Which variables a statement may assign, and which are read after it. Only those need merging."""
+"""Liveness analysis. A join merges only the variables that are assigned, and live after it."""
 
 import ast
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,12 +12,12 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 class Live(NamedTuple):
-    """What is read later, for each way out of a statement."""
+    """The variables that are live on each exit from a statement."""
 
     after: Variables
     on_break: Variables = frozenset()
     on_continue: Variables = frozenset()
-    # By a closure, or by a handler that any statement may jump to.
+    # Live throughout: read by a closure, or by a handler that any statement may jump to.
     always: Variables = frozenset()
 
 
@@ -36,7 +36,7 @@ def declared(body: Iterable[ast.AST]) -> dict[str, type]:
 
 
 def exits(nodes: Iterable[ast.AST]) -> set[type]:
-    """The ways in which they may leave the block that they are in."""
+    """Which of `Return`, `Break` and `Continue` may jump out of the block that holds `nodes`."""
     found: set[type] = set()
     for node in nodes:
         if isinstance(node, EXITS):
@@ -78,7 +78,7 @@ def assigned(nodes: Iterable[ast.AST]) -> Variables:
 
 
 def captured(body: Sequence[ast.AST]) -> Variables:
-    """What code that runs later may read."""
+    """The variables that inner functions and generators may read at any later time."""
     return used(*(x for x in walk_scope(body) if isinstance(x, (*SCOPES, ast.GeneratorExp))))
 
 
@@ -88,22 +88,22 @@ def _certainly_assigned(target: ast.expr) -> Variables:
     return frozenset([target.id] if isinstance(target, ast.Name) else [])
 
 
-def before(block: Sequence[ast.stmt], live: Live) -> Variables:
-    """What may be read, from the start of `block` on, before it is assigned."""
+def live_in(block: Sequence[ast.stmt], live: Live) -> Variables:
+    """The variables that are live at the start of `block`."""
     names = live.after
     for node in reversed(block):
-        names = _before_statement(node, live._replace(after=names))
+        names = _live_in_statement(node, live._replace(after=names))
     return names
 
 
-def _before_statement(node: ast.stmt, live: Live) -> Variables:
+def _live_in_statement(node: ast.stmt, live: Live) -> Variables:
     match node:
         case ast.Assign(targets):
             return live.after.difference(*map(_certainly_assigned, targets)) | used(node)
         case ast.If(test, body, orelse):
-            return used(test) | before(body, live) | before(orelse, live)
+            return used(test) | live_in(body, live) | live_in(orelse, live)
         case ast.While() | ast.For():
-            return in_loop(node, live).after | used(getattr(node, "iter", None))
+            return loop_liveness(node, live).after | used(getattr(node, "iter", None))
         case ast.Return() | ast.Raise():
             return used(node)
         case ast.Break():
@@ -115,12 +115,12 @@ def _before_statement(node: ast.stmt, live: Live) -> Variables:
     return live.after | used(node)
 
 
-def in_loop(node: ast.While | ast.For, live: Live) -> Live:
-    """For the body of a loop."""
-    from_body = before(node.body, Live(frozenset(), on_break=live.after))
+def loop_liveness(node: ast.While | ast.For, live: Live) -> Live:
+    """The liveness at the exits of a loop's body."""
+    from_body = live_in(node.body, Live(frozenset(), on_break=live.after))
     if isinstance(node, ast.For):
         head = from_body - _certainly_assigned(node.target) | used(node.target)
     else:
         head = from_body | used(node.test)
-    head |= before(node.orelse, live)
+    head |= live_in(node.orelse, live)
     return Live(head, live.after, head, live.always)

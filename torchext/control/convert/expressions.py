@@ -1,4 +1,4 @@
-"""Rewrites expressions, and the statements that do not steer."""
+"""Rewrites expressions, and the statements that are not control flow."""
 
 import ast
 from typing import Any
@@ -43,7 +43,7 @@ class Expressions(ast.NodeTransformer):
         return self.generic_visit(ast.Module(body, [])).body  # type: ignore[attr-defined]
 
     def test(self, node: ast.expr) -> ast.expr:
-        """For an expression of which only the truth matters."""
+        """Rewrites a condition: an expression of which only the truth matters."""
         if isinstance(node, ast.BoolOp) and self._can_defer(node):
             name = "all_of" if isinstance(node.op, ast.And) else "any_of"
             first, *rest = map(self.test, node.values)
@@ -51,14 +51,14 @@ class Expressions(ast.NodeTransformer):
         return self.visit(node)
 
     def items_of(self, node: ast.expr) -> ast.expr:
-        """For the iterable of a `for`."""
+        """Rewrites the iterable of a `for`, where a `range` may have per-example bounds."""
         match node:
             case ast.Call(ast.Name("range") as function, arguments, []):
-                return at(node, self._call("steps", function, *map(self.visit, arguments)))
+                return at(node, self._call("loop_range", function, *map(self.visit, arguments)))
         return self.visit(node)
 
     def _can_defer(self, node: ast.expr) -> bool:
-        """Whether its parts would mean the same inside lambdas."""
+        """Whether the operands of `node` would mean the same inside lambdas."""
         return not any(isinstance(x, _SCOPE_BOUND) for x in analysis.walk_scope([node]))
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
@@ -86,7 +86,7 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         if isinstance(node.func, ast.Name) and node.func.id == "super":
-            # With no arguments it reads its caller's frame, which may now be a lambda's.
+            # A bare `super()` reads its caller's frame, which may now be a lambda's.
             if node.args or not self._self:
                 return node
             return ast.Call(node.func, [load("__class__"), load(self._self)], [])
@@ -107,13 +107,13 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         names = tuple(_OPERATORS[type(op)] for op in node.ops)
-        can_wait = self._can_defer(node)
+        can_defer = self._can_defer(node)
         left, *rest = map(self.visit, [node.left, *node.comparators])
         if len(rest) == 1:
             return self._call("binary", names[0], left, rest[0])
-        if can_wait:
-            return self._call("chain", names, left, *map(thunk, rest))
-        left, *rest = (self._call("only", x) for x in (left, *rest))
+        if can_defer:
+            return self._call("compare_chain", names, left, *map(thunk, rest))
+        left, *rest = (self._call("concretize", x) for x in (left, *rest))
         return ast.Compare(left, node.ops, [*rest])
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
@@ -129,18 +129,18 @@ class Expressions(ast.NodeTransformer):
         return self._call("if_exp", self.test(node.test), *sides)
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
-        return self._call("joined", *map(self.visit, node.values))
+        return self._call("join_strings", *map(self.visit, node.values))
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
         spec = self.visit(node.format_spec) if node.format_spec else ""
-        return self._call("formatted", self.visit(node.value), node.conversion, spec)
+        return self._call("format_field", self.visit(node.value), node.conversion, spec)
 
-    def _made(self, node: ast.expr) -> ast.AST:
+    def _allocates(self, node: ast.expr) -> ast.AST:
         self.generic_visit(node)
         return self._call("new", node) if _is_load(node) else node
 
-    visit_List = visit_Dict = visit_Set = _made
-    visit_ListComp = visit_DictComp = visit_SetComp = visit_GeneratorExp = _made
+    visit_List = visit_Dict = visit_Set = _allocates
+    visit_ListComp = visit_DictComp = visit_SetComp = visit_GeneratorExp = _allocates
 
     def _iterates(self, node: ast.comprehension | ast.For) -> ast.AST:
         self.generic_visit(node)
@@ -173,7 +173,7 @@ class Expressions(ast.NodeTransformer):
         return ast.Pass() if isinstance(node.target, ast.Name) else node
 
     def visit_Global(self, node: ast.AST) -> ast.stmt:
-        return ast.Pass()  # It is declared at the top.
+        return ast.Pass()  # Declarations are hoisted to the top of each function.
 
     visit_Nonlocal = visit_Global
 
@@ -191,16 +191,16 @@ class Expressions(ast.NodeTransformer):
 
     def visit_withitem(self, node: ast.withitem) -> ast.AST:
         self.generic_visit(node)
-        node.context_expr = self._call("manager", node.context_expr)
+        node.context_expr = self._call("context_manager", node.context_expr)
         return node
 
     def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
         self.generic_visit(node)
-        node.body.insert(0, ast.Expr(self._call("caught")))
+        node.body.insert(0, ast.Expr(self._call("note_caught")))
         return node
 
     def visit_Match(self, node: ast.Match) -> ast.AST:
-        node.subject = self._call("only", self.visit(node.subject))
+        node.subject = self._call("concretize", self.visit(node.subject))
         for case in node.cases:
             case.guard = case.guard and self.visit(case.guard)
             case.body = self.block(case.body)

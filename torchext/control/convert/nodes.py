@@ -1,4 +1,4 @@
-"""Making the nodes of converted code, and the names in it."""
+"""Builders for the AST nodes of converted code, and fresh names for its variables."""
 
 import ast
 import itertools
@@ -32,17 +32,17 @@ def thunk(body: ast.expr) -> ast.Lambda:
 
 
 def cells(names: Iterable[str]) -> ast.Lambda:
-    """A function whose closure has these variables."""
+    """A lambda whose closure exposes the cells of these variables."""
     return thunk(ast.Tuple([load(name) for name in sorted(names)], ast.Load()))
 
 
 def at(source: ast.AST, node: N) -> N:
-    """Tracebacks and messages show the user's own line."""
+    """Gives `node` the location of `source`, so that tracebacks show the user's own line."""
     return ast.copy_location(node, source)
 
 
 class Names:
-    """For one function. `class_name` is that of the class around it, which mangles its names."""
+    """The names in one function. `class_name` is the enclosing class's, for name mangling."""
 
     def __init__(self, function: ast.AST, class_name: str, taken: Iterable[str]) -> None:
         fields = (value for node in ast.walk(function) for _, value in ast.iter_fields(node))
@@ -65,5 +65,5 @@ class Names:
         return ast.Attribute(load(self.back_end), name, ast.Load())
 
     def call(self, name: str, *arguments: Any) -> ast.Call:
-        """Of a function of the back end. An argument that is no node is a constant."""
+        """A call of the back end's function `name`. An argument that is no node is a constant."""
         return ast.Call(self.of_back_end(name), list(map(expression, arguments)), [])

@@ -24,7 +24,7 @@ _checked: set[int] = set()
 
 
 class Unconvertible(Exception):
-    """Its message says why."""
+    """A function cannot be converted. The message says why."""
 
 
 class _Located(NamedTuple):
@@ -51,7 +51,7 @@ def converted(function: FunctionType, back_end: CellType) -> FunctionType | None
 
 
 def converted_source(function: FunctionType) -> str:
-    """Or else raises `Unconvertible`."""
+    """The source of the converted function. Raises `Unconvertible` if there is none."""
     tree = _convert(function)[0]
     tree.name = function.__name__.replace("<lambda>", "lambda_")
     why = statements.obstacle(tree)
@@ -70,7 +70,7 @@ def _convert(function: FunctionType) -> tuple[ast.FunctionDef, CodeType]:
         raise Unconvertible("it is asynchronous")
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The compiler has given them once.
+            warnings.simplefilter("ignore")  # Python gave them when it first compiled the file.
             definitions, codes = _parsed(text, code.co_filename, flags, "@pytest_ar" in namespace)
             written = code if id(code) in _checked else codes.get(_unnamed(code))
             if not (found := written and _locate(written, definitions)):
@@ -104,7 +104,7 @@ def _parsed(
     tree = ast.parse(text, filename)
     collect(tree, "_")
     if under_pytest:
-        # It compiles a test module with other assertions, which mean the same.
+        # pytest rewrites a test module's assertions, so the code objects must be made likewise.
         tree = ast.parse(text, filename)
         sys.modules["_pytest.assertion.rewrite"].rewrite_asserts(tree, text.encode(), filename)
     flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
@@ -113,28 +113,28 @@ def _parsed(
 
 
 def _unnamed(code: CodeType) -> CodeType:
-    """Some decorators rename their wrapper's code, for tracebacks."""
+    """`code` without its names, as some decorators rename their wrapper's code."""
     return code.replace(co_name="", co_qualname="")
 
 
 def _locate(code: CodeType, definitions: list[_Located]) -> _Located | None:
-    def is_it(node: Any) -> bool:
+    def matches(node: Any) -> bool:
         first_line = min(x.lineno for x in [node, *getattr(node, "decorator_list", ())])
         if (getattr(node, "name", "<lambda>"), first_line) != (code.co_name, code.co_firstlineno):
             return False
         if isinstance(node, ast.FunctionDef):
             return True
-        # A line may have several lambdas. Ours has every instruction that has a place.
+        # A line may have several lambdas. The right one spans all of the code's instructions.
         body = node.body
         spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if c or d]
         start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
         return bool(spans) and all(start <= first and last <= end for first, last in spans)
 
     # The last is the innermost.
-    return next((each for each in reversed(definitions) if is_it(each.node)), None)
+    return next((each for each in reversed(definitions) if matches(each.node)), None)
 
 
-def _looks_at_its_frame(node: ast.AST) -> bool:
+def _inspects_frame(node: ast.AST) -> bool:
     match node:
         case ast.Name(name):
             return name in ("locals", "globals", "eval", "exec")
@@ -149,7 +149,7 @@ def _compile(found: _Located, original: CodeType, flags: int) -> tuple[ast.Funct
     node, owner = copy.deepcopy(found.node), found.class_name
     body = node.body if isinstance(node.body, list) else [at(node.body, ast.Return(node.body))]
     inside = list(analysis.walk_scope(body))
-    if any(map(_looks_at_its_frame, inside)):
+    if any(map(_inspects_frame, inside)):
         raise Unconvertible("it uses `locals`, `eval` or the like")
     unseen = (x for x in inside if isinstance(x, (ast.NamedExpr, ast.alias, *analysis.SCOPES)))
     if names := analysis.declared(body).keys() & analysis.assigned(unseen):
@@ -162,7 +162,7 @@ def _compile(found: _Located, original: CodeType, flags: int) -> tuple[ast.Funct
     function.args = node.args
     own = Names(function, owner, [*original.co_freevars, owner])
     function.body = statements.Statements(function, own).body_of(function)
-    # Inside a function that has its free variables, and a class that mangles its private names.
+    # Compiled inside a function for its free variables, and inside a class for name mangling.
     free = [*original.co_freevars, own.back_end]
     shell: Any = ast.parse(
         f"def shell({', '.join(free)}):\n"

@@ -11,10 +11,10 @@ from torchext.control.convert.nodes import Names, assign, at, cells, definition,
 
 
 class _Flags(NamedTuple):
-    """A loop's variables, which are true until it is left, and until this round is."""
+    """The names of a loop's flags: true until it exits, and until this iteration does."""
 
     looping: str
-    in_round: str
+    iterating: str
 
 
 class Statements:
@@ -54,7 +54,7 @@ class Statements:
     def _block(self, nodes: Sequence[ast.stmt], live: Live) -> list[ast.stmt]:
         lives = [live]
         for node in reversed(nodes[1:]):
-            lives.append(live._replace(after=analysis.before([node], lives[-1])))
+            lives.append(live._replace(after=analysis.live_in([node], lives[-1])))
         done: list[ast.stmt] = []
         for i, (node, own) in enumerate(zip(nodes, reversed(lives))):
             rest = list(nodes[i + 1 :])
@@ -64,11 +64,11 @@ class Statements:
             if isinstance(node, ast.If) and not node.orelse and isinstance(node.body[-1], EXITS):
                 # One `if`, where a flag would need a second.
                 return done + self._statement(at(node, ast.If(node.test, node.body, rest)), live)
-            return done + self._statement(node, own) + self._unless_left(rest, live)
+            return done + self._statement(node, own) + self._unless_exited(rest, live)
         return done
 
-    def _unless_left(self, nodes: Sequence[ast.stmt], live: Live) -> list[ast.stmt]:
-        flag = self._loops[-1].in_round if self._loops else self._running
+    def _unless_exited(self, nodes: Sequence[ast.stmt], live: Live) -> list[ast.stmt]:
+        flag = self._loops[-1].iterating if self._loops else self._running
         return self._statement(at(nodes[0], ast.If(load(flag), list(nodes), [])), live)
 
     def _cleared_by(self, kinds: Iterable[type]) -> set[str]:
@@ -77,11 +77,11 @@ class Statements:
             if kind is ast.Return:
                 flags.update([self._running], *self._loops)
             else:
-                flags.update(self._loops[-1] if kind is ast.Break else [self._loops[-1].in_round])
+                flags.update(self._loops[-1] if kind is ast.Break else [self._loops[-1].iterating])
         return flags
 
     def _state(self, nodes: list[Any], live: Live, flags: set[str]) -> list[Any]:
-        """The arguments `state` and `live`."""
+        """Builds the arguments `state` and `live` of a call to the back end."""
         names = analysis.assigned(nodes) & self._locals
         flags = flags | {self._result} if self._running in flags else flags
         return [cells(names | flags), self._listed(names & frozenset().union(*live) | flags)]
@@ -95,7 +95,7 @@ class Statements:
         return [kind(x) for kind, x in ((ast.Global, in_module), (ast.Nonlocal, outer)) if x]
 
     def _define(self, into: list[Any], stem: str, body: list[Any], *arguments: str) -> Any:
-        """Adds a function whose variables are the outer one's. Returns its name, or None."""
+        """Appends a function that shares the outer one's variables. Returns its name, or None."""
         if all(isinstance(node, ast.Pass) for node in body):
             return None
         flags = {self._running, self._result}.union(*self._loops)
@@ -116,7 +116,7 @@ class Statements:
             case ast.While() | ast.For():
                 return self._loop(node, live)
             case ast.Assert(ast.Constant(), message):
-                node.msg = message and self._call("first", visit(message))
+                node.msg = message and self._call("of_first", visit(message))
                 return node
             case ast.Assert(test, message):
                 check = ast.If(test, [], [at(node, ast.Assert(ast.Constant(False), message))])
@@ -131,12 +131,12 @@ class Statements:
         return visit(node)
 
     def _branch(self, node: ast.If, live: Live) -> list[ast.stmt]:
-        ways_out = exits([node])
+        exit_kinds = exits([node])
         # Under a loop's flag, whatever skips the branch has left by `break` or `continue`.
         is_flag = isinstance(node.test, ast.Name) and any(node.test.id in x for x in self._loops)
-        may_jump = is_flag or ways_out - {ast.Return}
+        may_jump = is_flag or exit_kinds - {ast.Return}
         joined = live if may_jump else Live(live.after, always=live.always)
-        state = self._state([*node.body, *node.orelse], joined, self._cleared_by(ways_out))
+        state = self._state([*node.body, *node.orelse], joined, self._cleared_by(exit_kinds))
         steps: list[ast.stmt] = []
         body = self._define(steps, "if_body", self._block(node.body, live))
         orelse = self._define(steps, "else_body", self._block(node.orelse, live))
@@ -144,34 +144,34 @@ class Statements:
         return [*steps, ast.Expr(at(node.test, call))]
 
     def _loop(self, node: ast.While | ast.For, live: Live) -> list[ast.stmt]:
-        expressions, ways_out = self._expressions, exits(node.body)
-        looping = self._names.fresh("looping") if ways_out - {ast.Continue} else ""
-        in_round = self._names.fresh("in_round") if ast.Continue in ways_out else looping
-        inside = analysis.in_loop(node, live)
-        joined = Live(live.after | analysis.before(node.orelse, live), always=live.always)
-        cleared = self._cleared_by(ways_out & {ast.Return})
+        expressions, exit_kinds = self._expressions, exits(node.body)
+        looping = self._names.fresh("looping") if exit_kinds - {ast.Continue} else ""
+        iterating = self._names.fresh("iterating") if ast.Continue in exit_kinds else looping
+        inside = analysis.loop_liveness(node, live)
+        joined = Live(live.after | analysis.live_in(node.orelse, live), always=live.always)
+        cleared = self._cleared_by(exit_kinds & {ast.Return})
         cleared |= {looping} if looping and node.orelse else set()
         head = node.test if isinstance(node, ast.While) else node.target
         state = *self._state([head, *node.body], joined, cleared), self._listed(inside.after)
 
-        flags = sorted({looping, in_round} - {""})
+        flags = sorted({looping, iterating} - {""})
         steps: list[ast.stmt] = [assign(flag, True) for flag in flags]
         body: list[ast.stmt] = [assign(flag, True) for flag in flags]
         if isinstance(node, ast.While):
             test = at(head, ast.Return(expressions.test(node.test)))
-            kind, rounds, item = "while_stmt", self._define(steps, "loop_test", [test]), []
+            kind, header, item = "while_stmt", self._define(steps, "loop_test", [test]), []
         else:
-            kind, rounds = "for_stmt", expressions.items_of(node.iter)
+            kind, header = "for_stmt", expressions.items_of(node.iter)
             value: ast.expr = load(*(item := [self._names.fresh("item")]))
             if isinstance(node.target, ast.Tuple | ast.List):
                 value = self._call("iterable", value)
             body.append(at(head, ast.Assign([expressions.visit(node.target)], value)))
-        self._loops.append(_Flags(looping, in_round))
+        self._loops.append(_Flags(looping, iterating))
         body += self._block(node.body, inside)
         function = self._define(steps, "loop_body", body, *item)
         self._loops.pop()
         guard = thunk(load(looping)) if looping else None
-        steps.append(ast.Expr(at(head, self._call(kind, guard, rounds, function, *state))))
+        steps.append(ast.Expr(at(head, self._call(kind, guard, header, function, *state))))
         if looping and node.orelse:
             return steps + self._statement(at(node, ast.If(load(looping), node.orelse, [])), live)
         return steps + self._block(node.orelse, live)
@@ -184,11 +184,12 @@ class Statements:
         if isinstance(node, ast.With):
             node.items = [self._expressions.visit(item) for item in node.items]
         else:
-            rewrite = self._unless_left if node.orelse and exits(node.body) else self._block
+            rewrite = self._unless_exited if node.orelse and exits(node.body) else self._block
             node.orelse = rewrite(node.orelse, inside)
             node.finalbody = self._block(node.finalbody, inside)
             for handler in node.handlers:
-                handler.body = [ast.Expr(self._call("caught")), *self._block(handler.body, inside)]
+                handler.body = self._block(handler.body, inside)
+                handler.body.insert(0, ast.Expr(self._call("note_caught")))
         node.body = self._block(node.body, inside)
         if not cleared:
             return node
@@ -198,14 +199,14 @@ class Statements:
 
 
 def obstacle(function: ast.FunctionDef) -> str | None:
-    """What keeps its statements as they are, so that only its expressions are converted."""
+    """Why only the function's expressions can be converted, or None if its statements can too."""
     for node in walk_scope(function.body):
         match node:
             case ast.Yield() | ast.YieldFrom():
                 return "it is a generator"
             case ast.Match() | ast.TryStar():
                 return "it has a `match` or an `except*`"
-            # After a join, a variable that only some examples have assigned raises none.
+            # After a join, a variable that only some examples have assigned raises neither.
             case ast.Name("NameError" | "UnboundLocalError" as name):
                 return f"it mentions {name}"
             case ast.Try(finalbody=block) if exits(block):

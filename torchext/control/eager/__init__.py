@@ -19,5 +19,5 @@ abandons the run, and the batch is regrouped instead.
     calls, trust, overloads     calls, and what converted code calls in place of a builtin
     numbers, layers, autograd   calls to torch
     access, operators           attributes, subscripts and operators
-    runtime, entry              what converted code sees, and what `vmap` does
+    runtime, entry              the names that converted code uses, and how `vmap` starts a run
 """

@@ -1,7 +1,7 @@
-"""Attributes, subscripts and outer variables, as converted code has them.
+"""Attributes, subscripts and outer variables in converted code.
 
 Each may call the user's Python, which must be converted too, or change an object, which must be
-noted first. See Note [Rejoining].
+recorded first. See Note [Rejoining].
 """
 
 import collections
@@ -17,17 +17,17 @@ from torchext._torch.modules import BUFFERS
 from torchext.control.eager import calls, logs, numbers, per_example
 from torchext.control.eager.branches import specialize
 from torchext.control.eager.calls import callee, special_method
-from torchext.control.eager.merging import IN_GRAPH
+from torchext.control.eager.merging import GRAPH_ATTRIBUTES
 from torchext.control.eager.per_example import PerExampleChoice, PerExampleScalar, PerExampleValue
 from torchext.control.eager.run import abandon_if_in_branch, new, thread
 from torchext.control.eager.trust import is_users_python
 from torchext.core.containers import UNBOUND
 
-# Python's own handling of these calls none of the user's code.
+# Reading an attribute of these types runs no user code.
 _PLAIN = {*per_example.TENSORS, *per_example.SCALARS, tuple, torch.Size, ModuleType, FunctionType}
 
-# A merged tensor gives these as its sources would.
-_OF_ANY_TENSOR = frozenset(dir(Tensor)) - IN_GRAPH - {"requires_grad", "__class__"}
+# The attributes that a merged tensor answers as its sources would.
+_SAFE_ON_MERGED = frozenset(dir(Tensor)) - GRAPH_ATTRIBUTES - {"requires_grad", "__class__"}
 
 # ---- Attributes
 
@@ -45,8 +45,8 @@ def _runs_python(kind: type, name: str) -> bool:
 
 def attribute(owner: Any, name: str) -> Any:
     kind = type(owner)
-    if kind in per_example.TENSORS and name not in _OF_ANY_TENSOR and (run := thread.run):
-        run.check_shows(owner, name)
+    if kind in per_example.TENSORS and name not in _SAFE_ON_MERGED and (run := thread.run):
+        run.check_attribute(owner, name)
     if kind in _PLAIN or (run := thread.run) is None:
         return getattr(owner, name)
     if kind is PerExampleChoice or kind is PerExampleScalar:
@@ -81,7 +81,7 @@ def _look_up(owner: Any, name: str) -> Any:
 
 
 class Attributes:
-    """`Attributes(x)["name"]` stands for `x.name` where that is assigned or deleted."""
+    """`Attributes(x)["name"]` replaces `x.name` where that is assigned or deleted."""
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
@@ -105,10 +105,10 @@ class Attributes:
         if isinstance(owner, Tensor) and (run := thread.run):
             if name == "grad":
                 run.partly_reached.pop(id(owner), None)
-            run.check_shows(owner, name)
+            run.check_attribute(owner, name)
         is_buffer = isinstance(owner, nn.Module) and name in vars(owner).get(BUFFERS, ())
         if is_buffer or isinstance(owner, Tensor):
-            value = per_example.only(value)
+            value = per_example.concretize(value)
         return setattr(owner, name, value)
 
     def __delitem__(self, name: str) -> None:
@@ -136,14 +136,14 @@ def has_attribute(owner: Any, name: str) -> Any:
 
 
 def _as_index(key: Any, in_tuple: bool = False) -> Any:
-    """For a tensor, whose subscripts take an integer that differs as a tensor."""
+    """`key` as a tensor's index, with a tensor in place of each per-example integer."""
     if type(key) is PerExampleScalar:
         return key.tensor if key.kind is int else key
     if type(key) is slice:
         return slice(*_as_index((key.start, key.stop, key.step)))
     if type(key) is tuple and not in_tuple:
         return tuple(_as_index(item, True) for item in key)
-    # As a list of tensors, it would be taken for a tuple.
+    # torch would take a list of tensors for a tuple of indices.
     differs = type(key) in (list, tuple) and PerExampleScalar in map(type, key)
     if differs and all(map(per_example.is_integer, key)):
         return numbers.call(torch.tensor, (key,), {"device": "cpu"})
@@ -167,16 +167,16 @@ def item(owner: Any, key: Any) -> Any:
     if isinstance(owner, dict):
         run.check_keys(key)
     if isinstance(owner, list | tuple):
-        key = calls.index_in(key)
+        key = calls.as_integer(key)
         if type(key) is PerExampleScalar and all(isinstance(x, per_example.SCALARS) for x in owner):
-            return per_example.each(owner.__getitem__, key)
+            return per_example.apply(owner.__getitem__, key)
     if per_example.occurs_in(key):
         return specialize(partial(item, owner), key, deep=True)
     return new(owner[key]) if kind is list and type(key) is slice else owner[key]
 
 
 def _missing(owner: Any, key: Any) -> Any:
-    """What a dict calls for a key that it lacks, which may add the key."""
+    """The converted `__missing__` of a dict that lacks `key`, or None. It may add the key."""
     if not isinstance(owner, dict) or isinstance(key, PerExampleValue) or key in owner:
         return None
     if isinstance(owner, collections.defaultdict) and owner.default_factory:
@@ -185,7 +185,7 @@ def _missing(owner: Any, key: Any) -> Any:
 
 
 class Items:
-    """`Items(x)[key]` stands for `x[key]` where that is assigned or deleted."""
+    """`Items(x)[key]` replaces `x[key]` where that is assigned or deleted."""
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
@@ -210,11 +210,11 @@ class Items:
             return specialize(lambda x: getattr(Items(x), name)(key, *value), owner)
         if (method := special_method(owner, name)) is not None:
             return method(key, *value)
-        key = calls.index_in(key) if isinstance(owner, list) else key
+        key = calls.as_integer(key) if isinstance(owner, list) else key
         if per_example.occurs_in(key):
             return specialize(lambda k: self._change(name, k, *value), key, deep=True)
         if not hasattr(type(owner), name):
-            return operator.setitem(owner, key, None)  # Python's own error.
+            return operator.setitem(owner, key, None)  # Raises Python's own error.
         return callee(getattr(owner, name))(key, *value)
 
 

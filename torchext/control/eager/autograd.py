@@ -18,7 +18,7 @@ from torchext.control.eager.run import MERGE, Run, thread
 from torchext.core.graphs import children, leaf_of, nodes_of, reachable_nodes
 from torchext.core.native import C
 
-# What a join may put between a merged tensor and a source.
+# The nodes that a join may put between a merged tensor and a source.
 _MOVES = ("WidenBackward", "NarrowBackward", "CloneBackward0")
 
 
@@ -37,11 +37,12 @@ def _is_merge(node: Node) -> bool:
 
 
 def _sources(merge: Node) -> set[Node]:
-    return set(reachable_nodes(children(merge), lambda x: not (x.name() in _MOVES or _is_merge(x))))
+    nodes = reachable_nodes(children(merge), lambda x: not (x.name() in _MOVES or _is_merge(x)))
+    return set(nodes)
 
 
 def _reached(roots: list[Node], targets: list[Node]) -> dict[Node, bool]:
-    """The targets that some examples reach, and for each whether all do. With none, the leaves."""
+    """For each target that any example reaches, whether all do. No targets means the leaves."""
     bits = {node: 1 << i for i, node in enumerate(dict.fromkeys(targets))}
     by_all: dict[Node | None, int] = {None: 0}
     for node in reachable_nodes(roots):
@@ -60,7 +61,7 @@ def examples_reaching(
 ) -> list[list[set[int]]]:
     """For each target and each root: the examples whose own graphs would connect the two.
 
-    Those are places in the batch of `level`. Without one, there is one example.
+    Examples are indices into the batch of `level`. Without one, there is one example.
     """
     size = level.batch_size if level else 1
     # A set of (root, example) is an int, with `size` bits for each root.
@@ -94,8 +95,8 @@ def examples_reaching(
 def _check(run: Run, outputs: Any, inputs: Any, gives: str) -> None:
     roots, inputs = nodes_of(_listed(outputs)), _listed(inputs)
     for tensor in inputs:
-        if run.copy_of(tensor) and (merge := tensor.grad_fn):
-            run.check_shows(tensor, "requires_grad")
+        if run.merge_info(tensor) and (merge := tensor.grad_fn):
+            run.check_attribute(tensor, "requires_grad")
             bypassing = reachable_nodes(roots, {merge}.__contains__)
             if gives == "grad" or not _sources(merge).isdisjoint(bypassing):
                 reason = "a gradient is taken with respect to a tensor that was merged"
@@ -112,7 +113,7 @@ def _check(run: Run, outputs: Any, inputs: Any, gives: str) -> None:
 
 
 def differentiate(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """For `grad` and both forms of `backward`."""
+    """The overload of `autograd.grad`, `autograd.backward` and `Tensor.backward`."""
     if (run := thread.run) and run.has_joins():
         given = inspect.signature(function).bind(*args, **kwargs).arguments
         unused = "zeros" if given.get("materialize_grads") else "None"

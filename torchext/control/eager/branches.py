@@ -18,8 +18,8 @@ from torchext.core.native import C
 
 Thunk = Callable[[], Any]
 
-# A call that needs real values is made for at most this many of them.
-_MOST_CASES = 8
+# A call that needs concrete values is specialized for at most this many.
+_MAX_CASES = 8
 
 
 def _modes() -> tuple[Any, ...]:
@@ -33,15 +33,15 @@ class BranchScope:
         assert thread.run
         self._run: Run = thread.run
         self.fork, self._cells = fork, cells
-        subset = self._run.innermost_branch()
-        self._explicit = explicit and (subset is None or subset.explicit)
+        outer = self._run.innermost_branch()
+        self._explicit = explicit and (outer is None or outer.explicit)
         self._before = list(map(contents, cells))
         self._modes = _modes()
-        # For each side that has run: it, what its holders then held, and what the cells did.
+        # For each side that has run: the side, and the final contents of its containers and cells.
         self._ran: dict[bool, tuple[Side, dict[int, Any], list[Any]]] = {}
         self._open: Side | None = None
         self._run.has_forked = True
-        if subset is None:
+        if outer is None:
             self._run.last_fork = fork
         if self._run.rejoined is not None:
             self._site = call_site.find()
@@ -61,7 +61,7 @@ class BranchScope:
     def close(self) -> None:
         """Keeps the side's state for the join, and puts back the one from before it."""
         side = self._leave()
-        held = {key: contents(change.holder) for key, change in side.changes.items()}
+        held = {key: contents(change.container) for key, change in side.changes.items()}
         self._ran[self._taken] = side, held, list(map(contents, self._cells))
         side.undo()
         for cell, old in zip(self._cells, self._before):
@@ -71,7 +71,7 @@ class BranchScope:
             self.fork.split(reason, "Use a `with` block")
 
     def abort(self) -> None:
-        """An exception is leaving the side. If it is caught, it is caught for too many examples."""
+        """Closes the side on an exception. A handler would run for too many examples."""
         if self._open and self._open is self._run.sides[-1]:
             self._run.adopt(self._leave())
             self.fork.note_error()
@@ -85,12 +85,12 @@ class BranchScope:
         first, held, values = self._ran[True]
         second, their_held, their_values = self._ran.get(False) or (first, {}, self._before)
         join = Join(self._run, self.fork, first)
-        for key, (holder, owner, old) in (second.changes | first.changes).items():
+        for key, (container, owner, old) in (second.changes | first.changes).items():
             pair = held.get(key, old), their_held.get(key, old)
-            is_cell = type(holder) is CellType
+            is_cell = type(container) is CellType
             merged = join.merge(*pair) if is_cell else join.merge_contents(*pair, owner)
-            self._run.will_change(holder, owner)
-            refill(holder, merged)
+            self._run.will_change(container, owner)
+            refill(container, merged)
         for i, cell in enumerate(self._cells):
             if live[i] or (carried and carried[i]):
                 refill(cell, join.merge(values[i], their_values[i] if live[i] else DEAD))
@@ -111,7 +111,7 @@ def _plain_truth(value: Any) -> bool:
     return bool(value)
 
 
-def flag(value: Any) -> Any:
+def to_bool(value: Any) -> Any:
     """`bool(value)`, as a bool or a `PerExampleScalar`."""
     kind = type(value)
     if kind is bool or (kind is PerExampleScalar and value.kind is bool):
@@ -121,18 +121,19 @@ def flag(value: Any) -> Any:
             return bool(value)
         return PerExampleScalar((value.reshape(()) if value.dim() else value).ne(0).cpu())
     if kind is PerExampleScalar:
-        return per_example.each(bool, value)
-    return specialize(flag, value) if kind is PerExampleChoice else _plain_truth(value)
+        return per_example.apply(bool, value)
+    return specialize(to_bool, value) if kind is PerExampleChoice else _plain_truth(value)
 
 
 def not_(value: Any) -> Any:
-    value = flag(value)
+    value = to_bool(value)
     return not value if type(value) is bool else PerExampleScalar(value.tensor.logical_not())
 
 
 def truth(value: Any) -> bool | C.Fork:
+    """`bool(value)` if the examples agree, and otherwise the fork between them."""
     if type(value) not in per_example.TENSORS:
-        value = flag(value)
+        value = to_bool(value)
         if type(value) is bool:
             return value
         value = value.tensor
@@ -177,11 +178,15 @@ def if_exp(test: Any, if_true: Thunk, if_false: Thunk, explicit: bool = False) -
 
 def all_of(test: Any, *rest: Thunk) -> Any:
     """`and`, where only the truth of the result matters."""
-    return if_exp(test, lambda: flag(all_of(rest[0](), *rest[1:])), lambda: False) if rest else test
+    if not rest:
+        return test
+    return if_exp(test, lambda: to_bool(all_of(rest[0](), *rest[1:])), lambda: False)
 
 
 def any_of(test: Any, *rest: Thunk) -> Any:
-    return if_exp(test, lambda: True, lambda: flag(any_of(rest[0](), *rest[1:]))) if rest else test
+    if not rest:
+        return test
+    return if_exp(test, lambda: True, lambda: to_bool(any_of(rest[0](), *rest[1:])))
 
 
 def short_circuit(wanted: bool, value: Any, *rest: Thunk) -> Any:
@@ -193,9 +198,9 @@ def short_circuit(wanted: bool, value: Any, *rest: Thunk) -> Any:
 
 
 def specialize(function: Callable[..., Any], *args: Any, deep: bool = False) -> Any:
-    """Calls `function` on the real values of `PerExampleValue`s, once for each that occurs.
+    """Calls `function` on the concrete values of `PerExampleValue`s, once for each that occurs.
 
-    With `deep`, also for each that is inside an argument.
+    With `deep`, that includes those nested inside an argument.
     """
     if deep:
         found = per_example.per_example_in(args)
@@ -224,7 +229,7 @@ def specialize_choice(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def by_cases(value: Any, use: Callable[[Any], Any]) -> Any:
-    """Branches on which real value it is, and calls `use` with that."""
+    """Forks on the concrete value of `value`, and calls `use` with it in each subset."""
     if type(value) is PerExampleChoice:
         return by_cases(value.which, lambda i: use(value.options[i]))
     if type(value) is not PerExampleScalar:
@@ -233,8 +238,8 @@ def by_cases(value: Any, use: Callable[[Any], Any]) -> Any:
         cases = list(dict.fromkeys(value.values()))
     else:
         cases = list({per_example.identity(x): x for x in value.values()}.values())
-    if len(cases) > _MOST_CASES or not thread.run:
-        return use(value.only())
+    if len(cases) > _MAX_CASES or not thread.run:
+        return use(value.concretize())
 
     def from_case(i: int) -> Any:
         if i == len(cases) - 1:
@@ -243,7 +248,7 @@ def by_cases(value: Any, use: Callable[[Any], Any]) -> Any:
             is_it = value.tensor.eq(cases[i])
         else:
             key = per_example.identity(cases[i])
-            is_it = per_example.each(lambda x: per_example.identity(x) == key, value)
+            is_it = per_example.apply(lambda x: per_example.identity(x) == key, value)
         return if_exp(is_it, lambda: use(cases[i]), lambda: from_case(i + 1))
 
     return from_case(0)

@@ -25,9 +25,9 @@ from torchext.control.eager.run import Run, abandon_if_in_branch, new, thread
 from torchext.core.native import C
 from torchext.core.transformed import Transformed
 
-# Every converted function's way to `runtime.py`, which fills it.
+# The cell of `rt` in every converted function. `runtime.py` fills it.
 RUNTIME = types.CellType()
-# What stands in for a function, and for a method of tensors. `builtins.py` fills both.
+# Replacements for functions, and for methods of tensors. `overloads.py` fills both.
 OVERLOADS: dict[Any, Callable[..., Any]] = {}
 TENSOR_OVERLOADS: dict[str, Callable[..., Any]] = {}
 
@@ -37,7 +37,7 @@ _LEAVES = frozenset((*TENSORS, *SCALARS, torch.dtype, torch.Size))
 
 
 class Converted:
-    """A function for unconverted code to call back, which then goes on converted."""
+    """Wraps a callback, so that it runs converted even when unconverted code calls it."""
 
     def __init__(self, function: Any) -> None:
         self.__wrapped__ = function
@@ -47,6 +47,7 @@ class Converted:
 
 
 def callee(function: Any) -> Any:
+    """What to call in place of `function`: its converted form, an overload or a guarded call."""
     run, kind = thread.run, type(function)
     if run is None:
         return function
@@ -65,13 +66,13 @@ def callee(function: Any) -> Any:
     if kind is PerExampleChoice:
         return lambda *args, **kwargs: specialize(lambda f: callee(f)(*args, **kwargs), function)
     if isinstance(function, Transformed):
-        twin = copy.copy(function)
-        twin._func = Converted(function._func)
-        return twin
+        copied = copy.copy(function)
+        copied._func = Converted(function._func)
+        return copied
     if type(method := kind.__call__) is FunctionType:
         return _method(MethodType(method, function))
     if isinstance(function, type):
-        return OVERLOADS.get(function) or partial(_instance, function)
+        return OVERLOADS.get(function) or partial(_instantiate, function)
     return partial(unknown, function) if callable(function) else function
 
 
@@ -87,14 +88,14 @@ def special_method(value: Any, name: str) -> Any:
 def _python(run: Run, function: FunctionType) -> Any:
     if trust.is_trusted(function):
         return partial(trusted, function)
-    if (twin := source.converted(function, RUNTIME)) is not None:
-        if twin.__code__.co_flags & inspect.CO_GENERATOR:
-            return lambda *args, **kwargs: new(twin(*args, **kwargs))
-        return twin
+    if (converted := source.converted(function, RUNTIME)) is not None:
+        if converted.__code__.co_flags & inspect.CO_GENERATOR:
+            return lambda *args, **kwargs: new(converted(*args, **kwargs))
+        return converted
     if function.__code__.co_qualname == "__create_fn__.<locals>.__init__":
         return partial(_fill_dataclass, function)
     name = function.__qualname__
-    # It could not tell a number or None that it finds in an object from a value that differs.
+    # Unconverted code would mistake a per-example value in an object for a plain one.
     if run.has_per_example:
         run.hit_unconvertible = True
         run.regroup(f"{name} is called, which cannot be converted", "Define it in a file")
@@ -113,9 +114,9 @@ def _method(method: MethodType) -> Any:
     return callee(modules.what_is_called(owner))
 
 
-def _instance(cls: Any, *args: Any, **kwargs: Any) -> Any:
+def _instantiate(cls: Any, *args: Any, **kwargs: Any) -> Any:
     if issubclass(cls, BaseException):
-        return cls(*per_example.first(args), **per_example.first(kwargs))
+        return cls(*per_example.of_first(args), **per_example.of_first(kwargs))
     if cls is types.SimpleNamespace or (issubclass(cls, tuple) and hasattr(cls, "_make")):
         return new(cls(*args, **kwargs))
     if trust.is_trusted(cls) or cls.__module__ in ("torch", "torch._C"):
@@ -138,7 +139,7 @@ def _instance(cls: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _fill_dataclass(init: FunctionType, made: Any, /, *args: Any, **kwargs: Any) -> None:
-    """The `__init__` that `dataclass` wrote has no source. A blank object shows what it does."""
+    """A dataclass's `__init__` has no source, so run it on a blank object and replay that."""
     finishing = []
 
     class Blank:
@@ -156,14 +157,15 @@ def _fill_dataclass(init: FunctionType, made: Any, /, *args: Any, **kwargs: Any)
 
 
 def trusted(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls, unconverted, a function that `trust.py` lists."""
     run, name = thread.run, getattr(function, "__name__", "")
-    if name in trust.CHANGE_A_TENSOR and args and isinstance(args[0], Tensor):
+    if name in trust.TENSOR_MUTATORS and args and isinstance(args[0], Tensor):
         will_change_tensor(args[0], f"calls {name} on")
     if name.endswith("_hook") and len(args) == 2 and isinstance(args[0], Tensor):
         return function(args[0], Converted(args[1]))
-    # torch would read it as a number.
+    # torch would read a tensor `alpha` or `value` with `item()`, and so split the batch.
     if isinstance(scale := kwargs.get(key := numbers.scale_of(name)), Tensor):
-        kwargs[key] = scale if scale.requires_grad or scale.dim() else number_in(scale)
+        kwargs[key] = scale if scale.requires_grad or scale.dim() else as_number(scale)
     if name in ("vjp", "jvp") and function.__module__.startswith("torchext.transforms") and args:
         return function(Converted(args[0]), *args[1:], **kwargs)
     if run is None or not run.has_per_example:
@@ -179,24 +181,25 @@ def trusted(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _builtin(run: Run, function: Any) -> Any:
     owner, name = function.__self__, function.__name__
-    # The first value that differs may yet be among the arguments. It tells most functions itself.
-    is_quiet = not (run.has_per_example or name in numbers.FROM_DATA or numbers.scale_of(name))
+    # Evaluating the arguments may yet make the first per-example value. Most of torch's
+    # functions then reach its `__torch_function__`, but not these.
+    is_direct = not (run.has_per_example or name in numbers.FROM_DATA or numbers.scale_of(name))
     if isinstance(owner, Tensor):
         if name in TENSOR_OVERLOADS:
             return partial(TENSOR_OVERLOADS[name], owner)
-        if is_quiet and name not in trust.CHANGE_A_TENSOR:
+        if is_direct and name not in trust.TENSOR_MUTATORS:
             return function
         return partial(trusted, getattr(_torch.TensorBase, name), owner)
     module = getattr(function, "__module__", None) or ""
-    if name in trust.OF_OPTIMIZERS:
+    if name in trust.OPTIMIZER_INTERNALS:
         return function
     if owner is None or type(owner) is types.ModuleType or module.startswith("torchext"):
-        if stand_in := OVERLOADS.get(function):
-            return stand_in
+        if overload := OVERLOADS.get(function):
+            return overload
         if trust.is_trusted_builtin(module, name):
-            return function if is_quiet else partial(trusted, function)
+            return function if is_direct else partial(trusted, function)
         if module in ("math", "cmath"):
-            return lambda *args, **kwargs: pure(function, *map(number_in, args), **kwargs)
+            return lambda *args, **kwargs: pure(function, *map(as_number, args), **kwargs)
     elif name == "apply" and isinstance(owner, torch.autograd.function.FunctionMeta):
         return partial(trusted, function)
     elif name == "__new__":
@@ -204,7 +207,7 @@ def _builtin(run: Run, function: Any) -> Any:
     elif getattr(function, "__objclass__", None) is object:
         return partial(set_attribute, owner) if name == "__setattr__" else function
     elif isinstance(owner, CONTAINERS):
-        return partial(_of_container, run, function)
+        return partial(_container_method, run, function)
     elif isinstance(owner, _IMMUTABLE):
         return partial(pure, function)
     elif isinstance(owner, Iterator):
@@ -218,7 +221,7 @@ def _unbound(method: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def unknown(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """For code that may do anything. It gets real values, and all the examples or none."""
+    """Calls code with unknown effects: on concrete values, and never inside a branch."""
     is_bound = type(function) is types.BuiltinFunctionType  # pybind11 mangles the full name.
     name = getattr(function, "__name__" if is_bound else "__qualname__", type(function).__name__)
     abandon_if_in_branch(f"calls {name}, which may change something")
@@ -233,10 +236,10 @@ def unknown(function: Any, *args: Any, **kwargs: Any) -> Any:
             run.will_change(value, value)
         is_object = not isinstance(value, PerExampleValue)
         if run.has_per_example and is_object and _may_hold_per_example(value):
-            advice = "Give it tensors, or compute it with torch operators"
+            hint = "Give it tensors, or compute it with torch operators"
             run.hit_unconvertible = True
-            run.regroup(f"{name} is given an object in which values may differ", advice)
-    args, kwargs = per_example.only((args, kwargs))
+            run.regroup(f"{name} is given an object in which values may differ", hint)
+    args, kwargs = per_example.concretize((args, kwargs))
     # What it returns may keep an iterator, and advance it later.
     keeps = isinstance(function, type) and issubclass(function, Iterator)
     return function(*(map(iterable, args) if keeps else args), **kwargs)
@@ -249,7 +252,7 @@ def _may_hold_per_example(value: Any) -> bool:
 
 
 def _has_users_methods(value: Any) -> bool:
-    """Of those that a builtin may call, unconverted."""
+    """Whether `value` has a user's special method, which a builtin would call unconverted."""
     if isinstance(value, (*TENSORS, *SCALARS, PerExampleValue)):
         return False
     if isinstance(value, (tuple, *CONTAINERS)):
@@ -259,7 +262,7 @@ def _has_users_methods(value: Any) -> bool:
 
 
 def pure(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """For a builtin that changes nothing, and needs real values."""
+    """Calls a builtin that has no side effects, and needs concrete values."""
     run = thread.run
     assert run
     args = tuple(list(iterable(x)) if isinstance(x, Iterator) else x for x in args)
@@ -268,29 +271,28 @@ def pure(function: Any, *args: Any, **kwargs: Any) -> Any:
         abandon_if_in_branch(f"calls {function.__name__} on an object with methods of its own")
     if kwargs.get("key"):
         kwargs["key"] = Converted(kwargs["key"])
-    found = list(per_example.per_example_in((args, kwargs))) if run.has_per_example else []
-    if not found:
+    if not (run.has_per_example and per_example.occurs_in((args, kwargs))):
         result = function(*args, **kwargs)
     elif "key" in kwargs or not per_example.is_data((args, kwargs), type):
         return specialize(lambda a, k: pure(function, *a, **k), args, kwargs, deep=True)
     elif not kwargs and all(map(per_example.is_scalar, args)):
-        result = per_example.each(function, *args)
+        result = per_example.apply(function, *args)
     else:
-        examples, each = per_example.for_each((args, kwargs))
-        indices = per_example.places(examples)
-        result = per_example.each(lambda i: function(*each[i][0], **each[i][1]), indices)
+        examples, given = per_example.unbatch((args, kwargs))
+        indices = per_example.indices(examples)
+        result = per_example.apply(lambda i: function(*given[i][0], **given[i][1]), indices)
     return new(result) if type(result) is list and all(result is not x for x in args) else result
 
 
-def number_in(value: Any) -> Any:
-    """For an argument that Python would read as a number."""
+def as_number(value: Any) -> Any:
+    """A per-example tensor of one element as a `PerExampleScalar`; anything else as it is."""
     varies = type(value) in TENSORS and value.numel() == 1 and C.varies(value)
     return per_example.read(value) if varies else value
 
 
-def index_in(value: Any) -> Any:
+def as_integer(value: Any) -> Any:
     is_integral = isinstance(value, Tensor) and not value.is_floating_point()
-    return number_in(value) if is_integral else value
+    return as_number(value) if is_integral else value
 
 
 def output(function: Any, *args: Any, **kwargs: Any) -> None:
@@ -300,14 +302,14 @@ def output(function: Any, *args: Any, **kwargs: Any) -> None:
     found = list(per_example.per_example_in(args))
     if PerExampleChoice in map(type, found):
         return specialize(lambda given: output(function, *given, **kwargs), args, deep=True)
-    for given in per_example.for_each(args)[1] if found else [args]:
+    for given in per_example.unbatch(args)[1] if found else [args]:
         function(*given, **kwargs)
 
 
 # ---- Changes
 
 
-def _of_container(run: Run, method: Any, *args: Any, **kwargs: Any) -> Any:
+def _container_method(run: Run, method: Any, *args: Any, **kwargs: Any) -> Any:
     owner, name = method.__self__, method.__name__
     is_append = name == "append" and type(owner) is list and len(args) == 1
     if is_append and logs.try_to_log(run, owner, *args):
@@ -318,7 +320,7 @@ def _of_container(run: Run, method: Any, *args: Any, **kwargs: Any) -> Any:
         if name == "get" and isinstance(args[0], PerExampleValue):
             return specialize(lambda key: method(key, *args[1:]), args[0])
     may_insert = name == "__getitem__" and hasattr(owner, "__missing__")
-    if may_insert or name not in trust.READ_A_CONTAINER:
+    if may_insert or name not in trust.CONTAINER_READERS:
         run.will_change(owner, owner)
     if name in ("__init__", "extend", "extendleft", "update"):
         args = tuple(map(items_or_mapping, args))
@@ -341,8 +343,8 @@ def will_set_attribute(owner: Any) -> None:
         will_change_tensor(owner, "sets an attribute of")
     elif type(held := getattr(owner, "__dict__", None)) is dict and not per_example.has_slots(kind):
         tables = modules.TABLES if isinstance(owner, nn.Module) else ()
-        for holder in (held, *(held[name] for name in tables if name in held)):
-            run.will_change(holder, owner)
+        for container in (held, *(held[name] for name in tables if name in held)):
+            run.will_change(container, owner)
     elif not run.is_newer(owner, run.sides[-1]):
         run.abandon_if_in_branch(f"sets an attribute of a {kind.__name__}")
         if run.has_per_example and not run.is_newer(owner, run.sides[0]):
@@ -351,7 +353,7 @@ def will_set_attribute(owner: Any) -> None:
 
 
 def set_attribute(owner: Any, name: str, value: Any) -> None:
-    """`object.__setattr__`"""
+    """`object.__setattr__`, with the change recorded."""
     will_set_attribute(owner)
     object.__setattr__(owner, name, value)
 
@@ -359,13 +361,13 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
 # ---- Iteration
 
 
-class _Watched:
-    """An iterator whose every step the run is told of."""
+class _TrackedIterator:
+    """Wraps an iterator, and reports each `next` to the run."""
 
     def __init__(self, iterator: Any) -> None:
         self._iterator = iterator
 
-    def __iter__(self) -> "_Watched":
+    def __iter__(self) -> "_TrackedIterator":
         return self
 
     def __next__(self) -> Any:
@@ -382,7 +384,7 @@ class _Watched:
 def iterable(value: Any) -> Any:
     """What to iterate over in place of `value`."""
     kind, run = type(value), thread.run
-    if run is None or kind is tuple or kind is range or kind is _Watched:
+    if run is None or kind is tuple or kind is range or kind is _TrackedIterator:
         return value
     if kind is PerExampleChoice:
         return iter(specialize(lambda x: tuple(iterable(x)), value))
@@ -391,7 +393,7 @@ def iterable(value: Any) -> Any:
         value = start()
     elif not hasattr(kind, "__iter__") and special_method(value, "__getitem__"):
         run.abandon_if_in_branch(f"iterates over a {kind.__name__}")
-    return _Watched(value) if isinstance(value, Iterator) else value
+    return _TrackedIterator(value) if isinstance(value, Iterator) else value
 
 
 def items_or_mapping(value: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from torchext.control.eager import autograd, layers, logs, overloads, per_example, runtime  # noqa: F401
-from torchext.control.eager.merging import holder_of
+from torchext.control.eager.merging import state_of
 from torchext.control.eager.per_example import PerExampleValue
 from torchext.control.eager.run import Run, thread
 from torchext.core import frames
@@ -16,14 +16,12 @@ from torchext.core.call_site import CallSite
 from torchext.core.containers import contents
 from torchext.core.native import C
 
+# A function as converted code would call it; outside a converted run, the function itself.
+converted = runtime.callee
+
 
 def is_running() -> bool:
     return thread.run is not None
-
-
-def converted(function: Any) -> Any:
-    """`function` as converted code would call it; outside a converted run, `function` itself."""
-    return runtime.callee(function)
 
 
 class Attempt:
@@ -35,7 +33,7 @@ class Attempt:
 
     @property
     def has_diverged(self) -> bool:
-        """Whether it has done anything that the function as written would not have."""
+        """Whether the run has done anything that the function as written would not have."""
         return self._run.has_forked or self._run.has_per_example
 
     @property
@@ -44,20 +42,20 @@ class Attempt:
         return self._run.hit_unconvertible and self._run.outer is None
 
     def call_mapped(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """For the whole of a mapped function, whose logs can be given each example's entries."""
+        """Calls the whole mapped function. Only then can a list get each example's appends."""
         if self._run.outer is None:
             self._run.logs = {}
-        return self.call(lambda: runtime.callee(function)(*args, **kwargs))
+        return self.call(lambda: converted(function)(*args, **kwargs))
 
     def call(self, body: Callable[[], Any]) -> Any:
-        """Returns what `body` does, with real values in it."""
+        """Calls `body` in this run. Its result is made concrete."""
         run = self._run
         thread.run = run
         try:
             result = body()
             if run.has_per_example:
                 logs.check_unread(run, (result,))
-                result = per_example.only(result)
+                result = per_example.concretize(result)
                 self._check_nothing_outlives(result)
             return result
         except RecursionError:
@@ -70,7 +68,7 @@ class Attempt:
     def _check_nothing_outlives(self, result: Any) -> None:
         run = self._run
         root = run.sides[0]
-        waiting, seen = [result, *(contents(x.holder) for x in root.changes.values())], {}
+        waiting, seen = [result, *(contents(x.container) for x in root.changes.values())], {}
         while waiting:
             value = waiting.pop()
             if isinstance(value, PerExampleValue):
@@ -82,11 +80,11 @@ class Attempt:
             seen[id(value)] = value
             if isinstance(value, tuple | list | set | dict):
                 waiting += value.values() if isinstance(value, dict) else value
-            elif run.is_newer(value, root) and (holder := holder_of(value)) is not None:
-                waiting.append(contents(holder))
+            elif run.is_newer(value, root) and (container := state_of(value)) is not None:
+                waiting.append(contents(container))
 
     def keep(self) -> dict[CallSite, tuple[int, float]]:
-        """If it was observed, returns how often each line rejoined, and how long that took."""
+        """Commits the run. If observed, returns each line's count of joins, and their time."""
         run = self._run
         logs.finish(run, keep=True)
         if run.outer:
@@ -102,7 +100,7 @@ class Attempt:
 
 
 def call_converted(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """In the converted run that this thread is in, or else in one of its own."""
+    """Calls `function` in this thread's converted run, or else in a new one."""
     if is_running() or not (levels := frames.levels(C.VmapLevel)):
         return converted(function)(*args, **kwargs)
     return attempt(levels[0], lambda: converted(function)(*args, **kwargs))
@@ -121,11 +119,11 @@ def attempt(level: C.VmapLevel, body: Callable[[], Any]) -> Any:
 
 
 def _checkpoint(checkpoint: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-    """It must recompute as it first ran: converted, and on the same examples."""
+    """The overload of `checkpoint`, which must recompute converted, and on the same subset."""
     subsets, had_per_example = C.subsets_for([]), thread.run and thread.run.has_per_example
 
     def body(*args: Any, **kwargs: Any) -> Any:
-        # It may meet numbers that differ from before it.
+        # The recomputation may capture per-example values that the forward pass made.
         if had_per_example and thread.run:
             thread.run.has_per_example = True
         return converted(function)(*args, **kwargs)
@@ -134,7 +132,7 @@ def _checkpoint(checkpoint: Any, function: Any, *args: Any, **kwargs: Any) -> An
         call = partial(call_converted, lambda: body(*args, **kwargs))
         return subsets.run(call, ()) if subsets else call()
 
-    # It stops early by raising, which would leave a branch unfinished.
+    # A checkpoint stops early by raising, which would leave a branch unfinished.
     with set_checkpoint_early_stop(False):
         return checkpoint(again, *args, **kwargs)
 

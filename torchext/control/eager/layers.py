@@ -1,6 +1,6 @@
 """Layers whose rate differs between the examples, though their kernels take only one number.
 
-Each function here is given the one that was called. Any other layer runs once for each value.
+Any other layer runs once for each value of its rate.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,7 @@ def _check_probability(p: Any) -> None:
 
 
 def _dropout_mask(input: Tensor, p: PerExampleScalar, drawn_dims: int) -> Tensor:
-    """Scaled. It draws along the first `drawn_dims` dimensions, and is constant along the rest."""
+    """A scaled mask, random along the first `drawn_dims` dimensions and constant after."""
     dtype = torch.promote_types(input.dtype, torch.float32)
     keep = 1 - numbers.as_tensor(p, dtype, input.device)
     shape = input.shape[:drawn_dims] + (1,) * (input.dim() - drawn_dims)
@@ -44,10 +44,10 @@ def _dropout(
     training: Any = True,
     inplace: Any = False,
 ) -> Any:
-    p = calls.number_in(p)
+    p = calls.as_number(p)
     if not _differs(p, input) or (drawn := drawn_dims(input.dim())) is None:
         return calls.trusted(function, input, p, training, inplace)
-    per_example.each(_check_probability, p)
+    per_example.apply(_check_probability, p)
     if not training:
         return input
     mask = _dropout_mask(input, p, drawn)
@@ -55,7 +55,7 @@ def _dropout(
 
 
 def _leaky_relu(function: Any, input: Any, negative_slope: Any = 0.01, inplace: Any = False) -> Any:
-    slope = calls.number_in(negative_slope)
+    slope = calls.as_number(negative_slope)
     if not _differs(slope, input):
         return calls.trusted(function, input, slope, inplace)
     output = torch.where(input > 0, input, input * slope)
@@ -72,10 +72,10 @@ def _attention(
     is_causal: Any = False,
     **options: Any,
 ) -> Any:
-    p, rest = calls.number_in(dropout_p), (query, key, value, attn_mask, is_causal, options)
+    p, rest = calls.as_number(dropout_p), (query, key, value, attn_mask, is_causal, options)
     if not _differs(p, query) or per_example.occurs_in(rest):
         return calls.trusted(function, query, key, value, attn_mask, p, is_causal, **options)
-    per_example.each(_check_probability, p)
+    per_example.apply(_check_probability, p)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, 0, -torch.inf).to(query.dtype)
     _, weights = _torch.attention_math(query, key, value, attn_mask, 0.0, is_causal, **options)
@@ -84,8 +84,8 @@ def _attention(
     return (weights * _dropout_mask(weights, p, weights.dim())) @ value
 
 
-def _by_its_parts(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """For a function of torch's that passes the rate on to those above."""
+def _run_converted(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Converts a function of torch's that passes the rate on to the layers above."""
     differs = PerExampleScalar in map(type, (*args, *kwargs.values()))
     if differs and (converted := source.converted(function, calls.RUNTIME)):
         return converted(*args, **kwargs)
@@ -98,4 +98,4 @@ stand_in(partial(_dropout, {4: 2}.get), F.dropout2d)
 stand_in(partial(_dropout, {4: 1, 5: 2}.get), F.dropout3d)
 stand_in(_leaky_relu, F.leaky_relu)
 stand_in(_attention, F.scaled_dot_product_attention)
-stand_in(_by_its_parts, F.multi_head_attention_forward)
+stand_in(_run_converted, F.multi_head_attention_forward)

@@ -9,7 +9,7 @@ from torchext.core.native import C
 
 
 def try_to_log(run: Run, target: list[Any], entry: Any) -> bool:
-    """Returns False, with nothing done, if this is an append like any other."""
+    """Logs an append for each example. Returns False, with nothing done, for an ordinary one."""
     if run.logs is None or run.is_newer(target, run.sides[0]):
         return False
     if not per_example.is_data(entry) or id(target) in run.frozen:
@@ -21,7 +21,7 @@ def try_to_log(run: Run, target: list[Any], entry: Any) -> bool:
             return False
     _check_is_outermost(run)
     masks = [side.fork.mask for side in run.sides[-1:] if side.fork]
-    examples, entries = per_example.for_each(entry, run.level.each_example(), *masks)
+    examples, entries = per_example.unbatch(entry, run.level.each_example(), *masks)
     if examples.padded:
         return False
     log = run.logs.setdefault(id(target), Log(target, len(target)))
@@ -29,7 +29,7 @@ def try_to_log(run: Run, target: list[Any], entry: Any) -> bool:
     _freeze(run, entry)
     # So that every call from now on looks for the log among its arguments.
     run.has_per_example = True
-    # For the function itself, which may look at what it has just appended.
+    # The function itself may look at what it has just appended.
     target.append(entry)
     return True
 
@@ -42,7 +42,7 @@ def _check_is_outermost(run: Run) -> None:
 
 
 def _freeze(run: Run, entry: Any) -> None:
-    """Each example's entry is a copy, which a later change would miss."""
+    """Forbids changes to `entry`, which the examples' copies of it would miss."""
     if isinstance(entry, list | dict):
         run.frozen.add(id(entry))
     if isinstance(entry, tuple | list | dict):
@@ -52,12 +52,12 @@ def _freeze(run: Run, entry: Any) -> None:
 
 def _refuse_to_read(run: Run) -> None:
     # In a loop it would hold the earlier examples' entries too.
-    advice = "Keep what it needs in a variable of its own"
-    run.regroup("the function reads a list from outside that it appends to", advice, alone=True)
+    hint = "Keep what it needs in a variable of its own"
+    run.regroup("the function reads a list from outside that it appends to", hint, alone=True)
 
 
 def check_unread(run: Run | None, value: Any, deep: bool = True) -> None:
-    """Before `value` is read. With `deep`, so is what it holds."""
+    """Regroups if `value` is a logged list or, with `deep`, holds one."""
     if run and run.logs:
         if id(value) in run.logs:
             _refuse_to_read(run)
@@ -67,7 +67,7 @@ def check_unread(run: Run | None, value: Any, deep: bool = True) -> None:
 
 
 def check_item_is_own(run: Run, value: Any, index: Any) -> None:
-    """An example may read back the last entries, if it has made them all."""
+    """Regroups at a read from a logged list, unless of an entry that this example appended."""
     if run.logs and (log := run.logs.get(id(value))):
         is_recent = type(index) is int and -len(log.entries) <= index < 0
         if not (is_recent and all(side.is_open for side, _ in log.entries[index:])):

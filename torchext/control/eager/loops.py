@@ -1,4 +1,4 @@
-"""Loops that the examples leave in different rounds. See Note [Rejoining]."""
+"""Loops that the examples leave at different iterations. See Note [Rejoining]."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -10,11 +10,11 @@ from torchext.control.eager.per_example import PerExampleScalar
 from torchext.core.containers import UNBOUND
 from torchext.core.native import C
 
-# A loop's open subsets each hold a round's variables, so there are at most this many.
-_DEEPEST = 8
+# Each open subset keeps an iteration's variables alive, so a loop has at most this many.
+_MAX_DEPTH = 8
 
 
-class Steps(NamedTuple):
+class Range(NamedTuple):
     """A `range` whose bounds differ."""
 
     start: Any
@@ -33,11 +33,11 @@ def while_stmt(
 
 
 def for_stmt(guard: Thunk | None, items: Any, body: Callable[[Any], None], *variables: Any) -> None:
-    items = items if type(items) is Steps else iterable(items)
-    # These could keep a value that belongs to one of our subsets.
-    can_fold = not isinstance(items, Iterator) and type(getattr(items, "start", 0)) is int
-    with _Loop(guard, variables, can_fold=can_fold) as loop:
-        if type(items) is Steps:
+    items = items if type(items) is Range else iterable(items)
+    # An iterator or a per-example counter could keep a value from a subset that is collapsed.
+    can_collapse = not isinstance(items, Iterator) and type(getattr(items, "start", 0)) is int
+    with _Loop(guard, variables, can_collapse=can_collapse) as loop:
+        if type(items) is Range:
             index, stop, step = items
             is_short_of = operator.lt if step > 0 else operator.gt
             while loop.is_running() and loop.keeps(is_short_of(index, stop)):
@@ -50,15 +50,15 @@ def for_stmt(guard: Thunk | None, items: Any, body: Callable[[Any], None], *vari
 
 
 class _Loop:
-    """Each round may leave some examples behind, which opens one more subset inside the last."""
+    """A running loop. Whenever some examples leave it, a subset opens inside the last one."""
 
     def __init__(
-        self, guard: Thunk | None, variables: Any, *, explicit: bool = False, can_fold: bool = True
+        self, guard: Thunk | None, variables: Any, explicit: bool = False, can_collapse: bool = True
     ) -> None:
         state, live, carried = variables
         self._cells, self._live = cells_of(state, live)
         self._carried = cells_of(state, carried)[1]
-        self._guard, self._explicit, self._can_fold = guard, explicit, can_fold
+        self._guard, self._explicit, self._can_collapse = guard, explicit, can_collapse
         self._scopes: list[BranchScope] = []
 
     def is_running(self) -> bool:
@@ -69,20 +69,20 @@ class _Loop:
         fork = test if isinstance(test, bool | C.Fork) else truth(test)
         if isinstance(fork, bool):
             return fork
-        if len(self._scopes) == _DEEPEST and self._can_fold:
-            return self.keeps(self._fold(PerExampleScalar(fork.mask)))
+        if len(self._scopes) == _MAX_DEPTH and self._can_collapse:
+            return self.keeps(self._collapse(PerExampleScalar(fork.mask)))
         if self._scopes:
             self._scopes[-1].fork.forget_narrowed()
         self._scopes.append(BranchScope(fork, self._cells, self._explicit))
         self._scopes[-1].open(True)
         return True
 
-    def _fold(self, goes_on: Any) -> Any:
-        """Joins all the rounds so far, so that those to come need one subset. Returns its mask."""
+    def _collapse(self, continues: Any) -> Any:
+        """Joins all open subsets, so that later iterations need only one. Returns its mask."""
         while self._scopes:
             self._scopes[-1].close()
-            goes_on = self._scopes.pop().join(self._live, self._carried).merge(goes_on, False)
-        return goes_on
+            continues = self._scopes.pop().join(self._live, self._carried).merge(continues, False)
+        return continues
 
     def __enter__(self) -> "_Loop":
         return self

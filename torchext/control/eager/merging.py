@@ -12,19 +12,19 @@ from torch import Tensor
 
 from torchext.control.eager import per_example
 from torchext.control.eager.per_example import SCALARS, TENSORS, PerExampleChoice, PerExampleScalar
-from torchext.control.eager.run import DEAD, MERGE, Copy, Run, Side
+from torchext.control.eager.run import DEAD, MERGE, MergeInfo, Run, Side
 from torchext.core.containers import UNBOUND, contents, refill
 from torchext.core.native import C
 
 _CONTAINERS = (list, dict, deque, OrderedDict, defaultdict)
-_MOST_OPTIONS = 4
-# These hold nothing that could change.
+_MAX_OPTIONS = 4
+# Immutable, and with no references to anything mutable.
 _ATOMS = (*SCALARS, bytes, range, enum.Enum, torch.dtype, torch.device)
-# What tells of a tensor's place in autograd's graph.
-IN_GRAPH = frozenset(("grad", "grad_fn", "is_leaf", "retain_grad", "retains_grad", "register_hook"))
+# The attributes that depend on a tensor's node in autograd's graph.
+GRAPH_ATTRIBUTES = {"grad", "grad_fn", "is_leaf", "retain_grad", "retains_grad", "register_hook"}
 
 
-def holder_of(value: Any) -> Any:
+def state_of(value: Any) -> Any:
     """The container that has all of `value`'s state; None if there is no such thing."""
     kind = type(value)
     if kind in _CONTAINERS:
@@ -40,7 +40,7 @@ def _describe(value: Any) -> str:
 
 
 class Join:
-    """Used after both subsets have closed. Of two values, the first is always the true side's."""
+    """Merges values after both subsets have closed. In each pair, the true side's is first."""
 
     def __init__(self, run: Run, fork: C.Fork, side: Side) -> None:
         """`side` is the one that ran first."""
@@ -49,7 +49,7 @@ class Join:
         self._merged: dict[tuple[int, int], tuple[Any, Any, Any]] = {}
         self._widened: dict[int, tuple[Any, Any]] = {}
         # For each container that was merged, the result.
-        self._went_into: dict[int, Any] = {}
+        self._merged_into: dict[int, Any] = {}
         # Whether a value that we cannot see into may still refer to one of those containers.
         self._has_opaque = False
 
@@ -67,12 +67,12 @@ class Join:
             return known[0]
         if a is DEAD or b is DEAD:
             return self._widen(b if a is DEAD else a, b is DEAD)
-        merged = self._merge_alike(a, b) if self._are_alike(a, b) else self._either(a, b)
+        merged = self._merge_alike(a, b) if self._can_merge(a, b) else self._make_choice(a, b)
         self._merged[id(a), id(b)] = merged, a, b
         return merged
 
     def merge_contents(self, a: Any, b: Any, owner: Any) -> Any:
-        """For two states of one container, as `contents` gives them."""
+        """Merges two states of one container, as `contents` gives them."""
         name = type(owner).__name__
         if isinstance(a, set):
             return a if a == b else self._refuse(f"a {name} with other members")
@@ -85,37 +85,37 @@ class Join:
             self._refuse(f"a {name} with {len(a)} items and with {len(b)}")
         return list(map(self.merge, a, b))
 
-    def _are_alike(self, a: Any, b: Any) -> bool:
+    def _can_merge(self, a: Any, b: Any) -> bool:
         if per_example.is_scalar(a):
             return per_example.is_scalar(b)
         if type(a) in TENSORS:
-            return type(b) in TENSORS and _looks(a) == _looks(b) and a.layout is torch.strided
+            return type(b) in TENSORS and _metadata(a) == _metadata(b) and a.layout is torch.strided
         if type(a) is not type(b):
             return False
         if isinstance(a, tuple):
             return len(a) == len(b) and (type(a) is not torch.Size or a == b)
         # Two objects from before the fork each keep their identity.
-        if (first := holder_of(a)) is None or not (self._is_new(a) or self._is_new(b)):
+        if (first := state_of(a)) is None or not (self._is_new(a) or self._is_new(b)):
             return False
-        return _structure(first) == _structure(holder_of(b))
+        return _structure(first) == _structure(state_of(b))
 
-    def _note_copy(self, made: Tensor, *sources: Tensor) -> None:
-        hides = set(IN_GRAPH) if made.requires_grad else set()
+    def _record_merge(self, made: Tensor, *sources: Tensor) -> None:
+        invalid = set(GRAPH_ATTRIBUTES) if made.requires_grad else set()
         for source in sources:
-            earlier = self._run.copy_of(source)
-            hides.update(vars(source), earlier.hides if earlier else ())
+            earlier = self._run.merge_info(source)
+            invalid.update(vars(source), earlier.invalid if earlier else ())
             if source.requires_grad != made.requires_grad:
-                hides.add("requires_grad")
+                invalid.add("requires_grad")
             if type(source) is not Tensor:
-                hides.add("__class__")
-        gapped = [x for x in sources if not x.is_contiguous()] if len(sources) > 1 else []
-        self._run.copies[id(made)] = Copy(weakref.ref(made), hides, gapped)
+                invalid.add("__class__")
+        noncontiguous = [x for x in sources if not x.is_contiguous()] if len(sources) > 1 else []
+        self._run.merges[id(made)] = MergeInfo(weakref.ref(made), invalid, noncontiguous)
 
     def _merge_tensors(self, a: Tensor, b: Tensor) -> Tensor:
         merged = self._fork.merge(a, b)
         if merged.grad_fn:
             merged.grad_fn.metadata[MERGE] = self._fork  # type: ignore[index]
-        self._note_copy(merged, a, b)
+        self._record_merge(merged, a, b)
         return merged
 
     def _merge_alike(self, a: Any, b: Any) -> Any:
@@ -129,18 +129,18 @@ class Join:
         merged = copy.copy(a) if is_builtin else object.__new__(type(a))
         self._run.mark_new(merged)
         self._merged[id(a), id(b)] = merged, a, b
-        held = self.merge_contents(contents(holder_of(a)), contents(holder_of(b)), a)
-        refill(holder_of(merged), held)
+        held = self.merge_contents(contents(state_of(a)), contents(state_of(b)), a)
+        refill(state_of(merged), held)
         for source in (a, b):
             self._freeze(source)
-            earlier = self._went_into.setdefault(id(source), merged)
+            earlier = self._merged_into.setdefault(id(source), merged)
             is_held = self._has_opaque or id(source) in self._widened or not self._is_new(source)
             if is_held or earlier is not merged:
                 self._freeze(merged, earlier)
         return merged
 
     def _freeze(self, *values: Any) -> None:
-        self._run.frozen.update(id(x) for value in values for x in (value, holder_of(value)))
+        self._run.frozen.update(id(x) for value in values for x in (value, state_of(value)))
 
     def _merge_scalars(self, a: Any, b: Any) -> Any:
         if type(a) is type(b) is bool:
@@ -153,30 +153,30 @@ class Join:
             return PerExampleScalar(self._fork.merge(a.tensor, b.tensor))
         a, b = self._widen(a, True), self._widen(b, False)
         mask = PerExampleScalar(self._fork.mask)
-        return per_example.each(lambda taken, x, y: x if taken else y, mask, a, b)
+        return per_example.apply(lambda taken, x, y: x if taken else y, mask, a, b)
 
-    def _either(self, a: Any, b: Any) -> Any:
+    def _make_choice(self, a: Any, b: Any) -> Any:
         which, ours = (a.which, a.options) if type(a) is PerExampleChoice else (0, [a])
         their_which, theirs = (b.which, b.options) if type(b) is PerExampleChoice else (0, [b])
         pairs, places = [[option, DEAD] for option in ours], []
         for option in theirs:
             free = ((i, x) for i, (x, y) in enumerate(pairs) if y is DEAD)
-            alike = (i for i, x in free if x is option or self._are_alike(x, option))
+            alike = (i for i, x in free if x is option or self._can_merge(x, option))
             places.append(next(alike, len(pairs)))
             if places[-1] == len(pairs):
                 pairs.append([DEAD, DEAD])
             pairs[places[-1]][1] = option
-        if len(pairs) > _MOST_OPTIONS:
+        if len(pairs) > _MAX_OPTIONS:
             self._refuse(f"{_describe(ours[0])} and {_describe(theirs[0])} in one variable")
         if type(their_which) is int:
             their_which = places[their_which]
         else:
-            their_which = per_example.each(places.__getitem__, self._widen(their_which, False))
+            their_which = per_example.apply(places.__getitem__, self._widen(their_which, False))
         selector = self._merge_scalars(which, their_which)
         return PerExampleChoice(selector, [self.merge(*pair) for pair in pairs])
 
     def _widen(self, value: Any, side: bool) -> Any:
-        """For a value that only the examples of `side` will use."""
+        """Extends to the whole batch a value that only the examples of `side` will use."""
         if value is DEAD or value is UNBOUND:
             return value
         if known := self._widened.get(id(value)):
@@ -185,7 +185,7 @@ class Join:
         if type(value) in TENSORS:
             wide = self._fork.widen(value, side)
             if wide is not value:
-                self._note_copy(wide, value)
+                self._record_merge(wide, value)
         elif type(value) is PerExampleScalar:
             wide = PerExampleScalar(self._fork.widen(value.tensor, side), value.table)
         elif type(value) is PerExampleChoice:
@@ -193,17 +193,17 @@ class Join:
             wide = PerExampleChoice(which, self._widen(tuple(value.options), side))
         elif isinstance(value, tuple):
             wide = per_example.like(value, [self._widen(item, side) for item in value])
-        elif self._is_new(value) and (holder := holder_of(value)) is not None:
+        elif self._is_new(value) and (container := state_of(value)) is not None:
             self._widened[id(value)] = value, value
-            if id(value) in self._went_into:
-                self._freeze(self._went_into[id(value)])
-            held = contents(holder)
+            if id(value) in self._merged_into:
+                self._freeze(self._merged_into[id(value)])
+            held = contents(container)
             for key in list(held) if isinstance(held, dict) else range(len(held)):
                 held[key] = self._widen(held[key], side)
-            refill(holder, held)
+            refill(container, held)
         elif not isinstance(value, _ATOMS) and not self._has_opaque:
             self._has_opaque = True
-            self._freeze(*self._went_into.values())
+            self._freeze(*self._merged_into.values())
         self._widened[id(value)] = wide, value
         return wide
 
@@ -212,10 +212,10 @@ def _keys(held: dict[Any, Any]) -> list[Any]:
     return [(type(key), key) for key in held]
 
 
-def _structure(holder: Any) -> tuple[Any, ...]:
-    keys = _keys(holder) if isinstance(holder, dict) else len(holder)
-    return keys, getattr(holder, "maxlen", None), getattr(holder, "default_factory", None)
+def _structure(container: Any) -> tuple[Any, ...]:
+    keys = _keys(container) if isinstance(container, dict) else len(container)
+    return keys, getattr(container, "maxlen", None), getattr(container, "default_factory", None)
 
 
-def _looks(tensor: Tensor) -> tuple[Any, ...]:
+def _metadata(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.layout, tensor.is_nested or tensor.shape, tensor.dtype, tensor.device

@@ -14,7 +14,7 @@ from torchext.control.eager.per_example import PerExampleChoice, PerExampleScala
 Args = tuple[Any, ...]
 
 ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor".split()  # noqa: SIM905
-# Each with the one that Python tries on the other operand.
+# Each with its reflection.
 COMPARISONS = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 BINARY, _UNARY = [*ARITHMETIC, *COMPARISONS], ["neg", "pos", "invert", "abs"]
 OPERATORS = {name: getattr(operator, f"__{name}__") for name in [*BINARY, *_UNARY]}
@@ -30,7 +30,7 @@ _PROMOTING = frozenset(
 )
 # Of those, the ones that compute in float32 when their tensor is narrower, and round once.
 _WIDENING = frozenset("add iadd sub isub mul imul div truediv itruediv".split())  # noqa: SIM905
-# Those that scale their second tensor by a keyword.
+# The keyword by which each of these functions scales its second tensor.
 _SCALES = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value", "addr": "alpha"}
 _FILLED = ("full", "full_like", "new_full")
 FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor", "scalar_tensor")
@@ -40,7 +40,7 @@ def scale_of(function_name: str) -> str:
     return _SCALES.get(function_name.strip("_"), "")
 
 
-def _example(number: Any) -> Any:
+def _representative(number: Any) -> Any:
     """A constant that torch would treat as it treats `number`; None if there is no such one."""
     if type(number) is not PerExampleScalar:
         return number if isinstance(number, bool | int | float) else None
@@ -51,16 +51,17 @@ def _example(number: Any) -> Any:
 def as_tensor(number: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     if type(number) is not PerExampleScalar:
         return torch.scalar_tensor(number, dtype=dtype, device=device)
-    direct = number if number.table is None else per_example.each(float, number)
+    direct = number if number.table is None else per_example.apply(float, number)
     return direct.tensor.to(device, dtype)
 
 
-def _beside(tensor: Tensor, numbers: list[Any], widens: bool) -> list[Tensor] | None:
+def _promote_with(tensor: Tensor, numbers: list[Any], widens: bool) -> list[Tensor] | None:
     """Tensors that combine with `tensor` as the numbers would; None if there are none."""
     converted = []
     for number in numbers:
         mixed = type(number) is PerExampleScalar and number.table is not None
-        if (example := _example(number)) is None or (mixed and not tensor.is_floating_point()):
+        example = _representative(number)
+        if example is None or (mixed and not tensor.is_floating_point()):
             return None
         dtype = torch.result_type(tensor, example)
         if widens and dtype in (torch.float16, torch.bfloat16) and tensor.dim():
@@ -77,7 +78,7 @@ def _promoting(function: Any, args: Args, kwargs: dict[str, Any], widens: bool =
     tensor = next((x for x in given.values() if isinstance(x, Tensor)), None)
     if tensor is None or "alpha" in numbers:
         return NotImplemented
-    if (converted := _beside(tensor, list(numbers.values()), widens)) is None:
+    if (converted := _promote_with(tensor, list(numbers.values()), widens)) is None:
         return NotImplemented
     given.update(zip(numbers, converted))
     return function(*map(given.get, range(len(args))), **{key: given[key] for key in kwargs})
@@ -89,15 +90,15 @@ def _from_data(function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
         return [x for part in data for x in elements(part)] if is_nested else [data]
 
     numbers = elements(args[-1]) if args else []
-    if not numbers or any(_example(x) is None or getattr(x, "table", None) for x in numbers):
+    if not numbers or any(_representative(x) is None or getattr(x, "table", None) for x in numbers):
         return NotImplemented
-    template = function(*args[:-1], per_example.substituted(args[-1], _example), **kwargs)
+    template = function(*args[:-1], per_example.substituted(args[-1], _representative), **kwargs)
     values = [as_tensor(x, template.dtype, template.device) for x in numbers]
     return torch.stack(values).view(template.shape).detach().requires_grad_(template.requires_grad)
 
 
-def _for_all_at_once(function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    """NotImplemented unless the call can take its numbers as tensors."""
+def _call_batched(function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    """Makes one call, with tensors for the per-example numbers; NotImplemented if it cannot."""
     name = getattr(function, "__name__", "").strip("_")
     if name in FROM_DATA and not per_example.occurs_in((args[:-1], kwargs)):
         return _from_data(function, args, kwargs)
@@ -118,13 +119,13 @@ def _for_all_at_once(function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     if name in ("fill", "masked_fill") and args[0].is_floating_point():
         return function(*args[:-1], as_tensor(last, args[0].dtype, args[0].device), **kwargs)
     if name in _FILLED and not kwargs.get("requires_grad"):
-        filled = function(*args[:-1], _example(last), **kwargs)
+        filled = function(*args[:-1], _representative(last), **kwargs)
         return filled.fill_(as_tensor(last, filled.dtype, filled.device))
     return NotImplemented
 
 
 def call(function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    """Calls one of torch's functions."""
+    """Calls one of torch's functions on arguments that may hold per-example values."""
     found = list(per_example.per_example_in((args, kwargs)))
     if not found:
         return function(*args, **kwargs)
@@ -135,7 +136,7 @@ def call(function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
             return call(function, *given)
 
         return specialize(with_option, choice)
-    result = _for_all_at_once(function, args, kwargs)
+    result = _call_batched(function, args, kwargs)
     if result is NotImplemented:
         return specialize(lambda a, k: function(*a, **k), args, kwargs, deep=True)
     return result
@@ -144,7 +145,7 @@ def call(function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
 def operate(function: Callable[..., Any], *operands: Any) -> Any:
     """Applies one of Python's operators."""
     if all(map(per_example.is_scalar, operands)):
-        return per_example.each(function, *operands)
+        return per_example.apply(function, *operands)
     if any(isinstance(x, Tensor) for x in operands):
         return call(function, operands, {})
     if PerExampleChoice in map(type, operands):
@@ -152,7 +153,7 @@ def operate(function: Callable[..., Any], *operands: Any) -> Any:
     return specialize(function, *operands)
 
 
-def _give_operators() -> None:
+def _install_operators() -> None:
     methods: dict[str, Any] = {
         "torch_function": classmethod(
             lambda _, function, __, args=(), kwargs=None: call(function, args, kwargs or {})
@@ -165,9 +166,9 @@ def _give_operators() -> None:
         methods[name] = lambda self, *other, f=function: operate(f, self, *other)
     for name in ARITHMETIC:
         methods[f"r{name}"] = lambda self, other, f=OPERATORS[name]: operate(f, other, self)
-    # Python insists on a real value from these.
+    # Python requires a concrete result from these.
     for function in (bool, int, float, complex, str, repr, format, hash, len, iter, operator.index):
-        methods[function.__name__] = lambda self, *spec, f=function: f(self.only(), *spec)
+        methods[function.__name__] = lambda self, *spec, f=function: f(self.concretize(), *spec)
     for name, method in methods.items():
         # torch takes anything that can be subscripted for a sequence.
         owner = PerExampleChoice if name in ("getitem", "len", "iter", "call") else PerExampleValue
@@ -177,7 +178,7 @@ def _give_operators() -> None:
 def _attribute(value: PerExampleValue, name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)
-    return getattr(value.only(), name)
+    return getattr(value.concretize(), name)
 
 
-_give_operators()
+_install_operators()

@@ -1,4 +1,4 @@
-"""Operators, f-strings and `with`, as converted code has them. Each may call the user's Python."""
+"""Operators, f-strings and `with` in converted code. Each may call the user's Python."""
 
 import operator
 import sys
@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
-from torchext.control.eager import calls, logs, numbers, per_example
-from torchext.control.eager.branches import Thunk, flag, if_exp, not_, specialize, specialize_choice
+from torchext.control.eager import branches, calls, logs, numbers, per_example
+from torchext.control.eager.branches import Thunk, if_exp, not_, specialize, specialize_choice
 from torchext.control.eager.calls import CONTAINERS, callee, special_method
 from torchext.control.eager.numbers import COMPARISONS, OPERATORS
 from torchext.control.eager.per_example import PerExampleChoice, PerExampleScalar, PerExampleValue
 from torchext.control.eager.run import abandon_if_in_branch, new, thread
 
-# Python's own handling of these calls none of the user's code.
+# An operator on these types runs no user code.
 _OPERANDS = frozenset((*per_example.TENSORS, int, float, bool, PerExampleScalar))
 _COLLECTIONS = (tuple, list, set, frozenset, dict, range, str)
 
@@ -32,7 +32,7 @@ def _identical(a: Any, b: Any) -> Any:
 
 def _contains(element: Any, container: Any) -> Any:
     if (method := special_method(container, "__contains__")) is not None:
-        return flag(method(element))
+        return branches.to_bool(method(element))
     if isinstance(container, PerExampleValue):
         return specialize(partial(_contains, element), container)
     container = calls.iterable(container)
@@ -40,7 +40,7 @@ def _contains(element: Any, container: Any) -> Any:
         run.check_keys(element, *(container if isinstance(container, (tuple, *CONTAINERS)) else ()))
     is_lookup = type(element) is PerExampleScalar and isinstance(container, _COLLECTIONS)
     if is_lookup and all(isinstance(x, per_example.SCALARS) for x in container):
-        return per_example.each(container.__contains__, element)
+        return per_example.apply(container.__contains__, element)
     return specialize(operator.contains, container, element)
 
 
@@ -56,7 +56,7 @@ def binary(name: str, a: Any, b: Any) -> Any:
     if (function := OPERATORS.get(name)) is None:
         return _OTHERS[name](a, b)
     if type(a) in _OPERANDS and type(b) in _OPERANDS:
-        # A tensor would send it there too, by way of an exception.
+        # A tensor's operator would reach `operate` too, but only after a slow exception.
         return numbers.operate(function, a, b) if type(b) is PerExampleScalar else function(a, b)
     if type(a) is PerExampleChoice or type(b) is PerExampleChoice:
         return specialize_choice(binary, name, a, b)
@@ -102,28 +102,28 @@ def unary(name: str, a: Any) -> Any:
     return method() if method else OPERATORS[name](a)
 
 
-def chain(names: tuple[str, ...], left: Any, *rest: Thunk) -> Any:
+def compare_chain(names: tuple[str, ...], left: Any, *rest: Thunk) -> Any:
     """`left < middle < right`"""
     result = binary(names[0], left, middle := rest[0]())
     if len(rest) == 1:
         return result
-    return if_exp(result, lambda: chain(names[1:], middle, *rest[1:]), lambda: result)
+    return if_exp(result, lambda: compare_chain(names[1:], middle, *rest[1:]), lambda: result)
 
 
 # ---- f-strings, `with` and `except`
 
 
-def formatted(value: Any, conversion: int, spec: Any) -> Any:
+def format_field(value: Any, conversion: int, spec: Any) -> Any:
     """One field of an f-string."""
     if conversion >= 0:
         value = callee({"s": str, "r": repr, "a": ascii}[chr(conversion)])(value)
     is_number = isinstance(value, Tensor) and not value.dim()
-    return callee(format)(calls.number_in(value) if is_number else value, spec)
+    return callee(format)(calls.as_number(value) if is_number else value, spec)
 
 
-def joined(*parts: Any) -> Any:
+def join_strings(*parts: Any) -> Any:
     differs = PerExampleScalar in map(type, parts)
-    return per_example.each(lambda *x: "".join(x), *parts) if differs else "".join(parts)
+    return per_example.apply(lambda *x: "".join(x), *parts) if differs else "".join(parts)
 
 
 class _Manager:
@@ -136,20 +136,20 @@ class _Manager:
     def __exit__(self, *exception: Any) -> Any:
         suppressed = self._leave(*exception)
         if exception[0] and suppressed:
-            caught(exception[1])
+            note_caught(exception[1])
         return suppressed
 
 
-def manager(value: Any) -> Any:
-    value = per_example.only(value) if isinstance(value, PerExampleValue) else value
+def context_manager(value: Any) -> Any:
+    value = per_example.concretize(value) if isinstance(value, PerExampleValue) else value
     kind = type(value)
     if not hasattr(kind, "__enter__") or kind.__module__.startswith("torch._C"):
         return value
     return _Manager(callee(kind.__enter__.__get__(value)), callee(kind.__exit__.__get__(value)))
 
 
-def caught(error: BaseException | None = None) -> None:
-    """Called where an exception is handled: by default, the one of the running `except` block."""
+def note_caught(error: BaseException | None = None) -> None:
+    """Notes that `error` was handled. It defaults to that of the running `except` block."""
     error = sys.exception() if error is None else error
     # Unconverted code may have been given a value that differs, and refused it for its type.
     if (run := thread.run) and run.has_per_example and isinstance(error, TypeError):

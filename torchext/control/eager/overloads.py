@@ -1,4 +1,4 @@
-"""What stands in for builtins, and for the few of torch's functions that give Python values."""
+"""Overloads of builtins, and of the few of torch's functions that give Python values."""
 
 import collections
 import copy
@@ -14,30 +14,30 @@ import torch
 from torch import Tensor
 
 from torchext.control.eager import access, calls, logs, numbers, operators, per_example, py_builtins
-from torchext.control.eager.branches import flag, specialize
+from torchext.control.eager.branches import specialize, to_bool
 from torchext.control.eager.calls import Converted, callee, iterable, pure
-from torchext.control.eager.loops import Steps
+from torchext.control.eager.loops import Range
 from torchext.control.eager.per_example import TENSORS, PerExampleChoice, PerExampleScalar
 from torchext.control.eager.run import abandon_if_in_branch, new, thread
 from torchext.core.native import C
 
 # Each element of a `tolist()` becomes a `PerExampleScalar` of its own.
-_MOST_LISTED = 256
+_MAX_LISTED = 256
 _PARAMETER = torch.nn.Parameter()
 
 
-def _by_method(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """For a builtin that calls the special method of its name."""
+def _via_dunder(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Overloads a builtin that calls the special method of its name, as `len` does."""
     if len(args) != 1 or kwargs:
         return pure(function, *args, **kwargs)
     (value,) = args
     if type(value) is PerExampleChoice:
-        return specialize(partial(_by_method, function), value)
+        return specialize(partial(_via_dunder, function), value)
     if (method := calls.special_method(value, f"__{function.__name__}__")) is not None:
         return method()
-    value = calls.number_in(value) if function in (int, float, complex) else value
+    value = calls.as_number(value) if function in (int, float, complex) else value
     if type(value) is PerExampleScalar:
-        return value if function is value.kind else per_example.each(function, value)
+        return value if function is value.kind else per_example.apply(function, value)
     if function is hash and (run := thread.run):
         run.check_keys(value)
     if function is len and (run := thread.run):
@@ -46,25 +46,25 @@ def _by_method(function: Any, *args: Any, **kwargs: Any) -> Any:
     return pure(function, value)
 
 
-def _about_type(function: Any, value: Any, *rest: Any) -> Any:
-    """For a builtin that asks what its first argument is, and not what is in it."""
+def _type_query(function: Any, value: Any, *rest: Any) -> Any:
+    """Overloads a builtin that depends on its first argument's type, and not on its value."""
     if type(value) is PerExampleChoice:
-        return specialize(partial(_about_type, function), value, *rest)
-    # Most questions have one answer for a tensor and a parameter.
+        return specialize(partial(_type_query, function), value, *rest)
+    # A merged tensor may stand for a parameter, which matters only if the answer differs.
     run = thread.run
-    if run and run.copy_of(value) and function(value, *rest) != function(_PARAMETER, *rest):
-        run.check_shows(value, "__class__")
+    if run and run.merge_info(value) and function(value, *rest) != function(_PARAMETER, *rest):
+        run.check_attribute(value, "__class__")
     if type(value) is not PerExampleScalar:
         return function(value, *rest)
     if value.kind:
         return function(value.kind(), *rest)
     samples = {type(x): x for x in value.values()}
-    sample = per_example.each(lambda x: samples[type(x)], value)
+    sample = per_example.apply(lambda x: samples[type(x)], value)
     return specialize(lambda x: function(x, *rest), sample)
 
 
-def _over_items(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """For a builtin that only moves items about, and so takes any that differ as they are."""
+def _structural(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Overloads a builtin that only rearranges items, and so accepts per-example ones."""
     given = list(args)
     for i, value in enumerate(args):
         if function in (map, filter) and i == 0:
@@ -108,18 +108,18 @@ def _sum(items: Any, /, start: Any = 0) -> Any:
 
 
 def _range(*args: Any) -> range:
-    return range(*per_example.only(list(map(calls.index_in, args))))
+    return range(*per_example.concretize(list(map(calls.as_integer, args))))
 
 
-def steps(function: Any, *args: Any) -> Any:
-    """For `range(...)` as the iterable of a `for`, where its bounds may differ."""
+def loop_range(function: Any, *args: Any) -> Any:
+    """`range(...)` as the iterable of a `for`, where its bounds may differ between examples."""
     if function is not range or not 1 <= len(args) <= 3:
         return callee(function)(*args)
-    bounds = list(map(calls.index_in, args))
+    bounds = list(map(calls.as_integer, args))
     start, stop, step = [0, *bounds, 1] if len(args) == 1 else [*bounds, 1][:3]
     integers = all(map(per_example.is_integer, bounds))
     if integers and type(step) is int and step and PerExampleScalar in map(type, bounds):
-        return Steps(start, stop, step)
+        return Range(start, stop, step)
     return _range(*bounds)
 
 
@@ -140,35 +140,35 @@ def _all_new(nested: Any, depth: int) -> Any:
 
 
 def _tolist(tensor: Tensor) -> Any:
-    if not C.varies(tensor) or tensor.numel() > _MOST_LISTED:
+    if not C.varies(tensor) or tensor.numel() > _MAX_LISTED:
         return _all_new(tensor.tolist(), tensor.dim())
     return new(list(map(_tolist, tensor))) if tensor.dim() else per_example.read(tensor)
 
 
 def _all_match(compare: Any, function: Any, a: Any, b: Any, *rest: Any, **options: Any) -> Any:
     if type(a) in TENSORS and type(b) in TENSORS and (a.shape, a.dtype) == (b.shape, b.dtype):
-        return flag(compare(a, b, *rest, **options).all())
+        return to_bool(compare(a, b, *rest, **options).all())
     return calls.trusted(function, a, b, *rest, **options)
 
 
 def stand_in(replacement: Callable[..., Any], *functions: Any) -> None:
-    """`replacement` is given the function that was called, and then its arguments."""
+    """Registers an overload, which is given the function that was called, then its arguments."""
     calls.OVERLOADS.update({function: partial(replacement, function) for function in functions})
 
 
-stand_in(_by_method, int, float, complex, len, abs, str, repr, hash, round)
-stand_in(lambda function, value: pure(function, calls.index_in(value)), operator.index)
-stand_in(_about_type, isinstance, callable, type)
-stand_in(_over_items, list, tuple, dict, set, frozenset)
-stand_in(_over_items, zip, enumerate, reversed, iter, map, filter)
-stand_in(_over_items, collections.deque, collections.OrderedDict, collections.defaultdict)
-stand_in(_over_items, itertools.chain, itertools.count, itertools.islice, itertools.product)
+stand_in(_via_dunder, int, float, complex, len, abs, str, repr, hash, round)
+stand_in(lambda function, value: pure(function, calls.as_integer(value)), operator.index)
+stand_in(_type_query, isinstance, callable, type)
+stand_in(_structural, list, tuple, dict, set, frozenset)
+stand_in(_structural, zip, enumerate, reversed, iter, map, filter)
+stand_in(_structural, collections.deque, collections.OrderedDict, collections.defaultdict)
+stand_in(_structural, itertools.chain, itertools.count, itertools.islice, itertools.product)
 stand_in(pure, sorted, divmod, pow, format, ascii, ord, chr, issubclass)
 stand_in(calls.output, print, warnings.warn)
 stand_in(_copied, copy.copy, dataclasses.replace)
 stand_in(lambda function, *args, **kwargs: function(*args, **kwargs), slice, super, object, partial)
 calls.OVERLOADS |= {
-    bool: lambda value=False: flag(value),
+    bool: lambda value=False: to_bool(value),
     id: partial(specialize, _id),
     range: _range,
     next: _next,
@@ -187,7 +187,7 @@ calls.OVERLOADS |= {numbers.OPERATORS[x]: partial(operators.binary, x) for x in 
 calls.TENSOR_OVERLOADS |= {
     "item": per_example.read,
     "tolist": _tolist,
-    "is_nonzero": flag,
+    "is_nonzero": to_bool,
     "equal": calls.OVERLOADS[torch.equal],
     "allclose": calls.OVERLOADS[torch.allclose],
 }

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchext.control.eager.run import thread
 from torchext.core.native import C
 
-# What a `PerExampleScalar` may stand for.
+# The types that a `PerExampleScalar` may hold.
 SCALARS = (bool, int, float, complex, str, type(None))
 TENSORS = (Tensor, nn.Parameter)
 
@@ -20,7 +20,7 @@ _KINDS = {dtype: kind for kind, (_, dtype) in _CODES.items()}
 
 
 class PerExampleValue:
-    """A value that is not the same in every example. `access.py` gives it Python's operators.
+    """A value that is not the same in every example. `numbers.py` gives it Python's operators.
 
     Code that cannot be converted and asks for the value itself gets it if the examples agree, and
     otherwise splits the batch.
@@ -30,7 +30,7 @@ class PerExampleValue:
     # So that NumPy leaves an operation to us.
     __array_ufunc__ = None
 
-    def only(self) -> Any:
+    def concretize(self) -> Any:
         raise NotImplementedError
 
 
@@ -40,14 +40,14 @@ class PerExampleScalar(PerExampleValue):
     __slots__ = ("table", "tensor")
 
     def __init__(self, tensor: Tensor, table: Sequence[Any] | None = None) -> None:
-        """`tensor` has no dimensions. It holds the values, or else their places in `table`."""
+        """`tensor` has no dimensions. It holds the values, or else their indices in `table`."""
         self.tensor, self.table = tensor, table
         if run := thread.run:
             run.has_per_example = True
 
     @property
     def kind(self) -> type | None:
-        """The type that it has in every example, if the tensor holds the values."""
+        """The Python type of the values if the tensor holds them, and None if `table` does."""
         return _KINDS[self.tensor.dtype] if self.table is None else None
 
     def column(self, examples: C.Examples, position: int) -> list[Any]:
@@ -57,7 +57,7 @@ class PerExampleScalar(PerExampleValue):
     def values(self) -> list[Any]:
         return self.column(C.examples_of([self.tensor]), 0)
 
-    def only(self) -> Any:
+    def concretize(self) -> Any:
         if self.table is None:
             return self.tensor.item()
         examples = C.examples_of([self.tensor])
@@ -67,7 +67,7 @@ class PerExampleScalar(PerExampleValue):
         return values[int(_tensor_of(examples, int, groups))]
 
     def __bool__(self) -> bool:
-        return bool(self.tensor) if self.table is None else bool(each(bool, self))
+        return bool(self.tensor) if self.table is None else bool(apply(bool, self))
 
 
 class PerExampleChoice(PerExampleValue):
@@ -78,9 +78,9 @@ class PerExampleChoice(PerExampleValue):
     def __init__(self, which: PerExampleScalar, options: Sequence[Any]) -> None:
         self.which, self.options = which, options
 
-    def only(self) -> Any:
-        option = self.options[self.which.only()]
-        return option.only() if isinstance(option, PerExampleValue) else option
+    def concretize(self) -> Any:
+        option = self.options[self.which.concretize()]
+        return option.concretize() if isinstance(option, PerExampleValue) else option
 
 
 def is_scalar(value: Any) -> bool:
@@ -92,12 +92,12 @@ def is_integer(value: Any) -> bool:
 
 
 def identity(scalar: Any) -> Any:
-    """Equal for scalars that nothing tells apart, unlike 1 and 1.0, or 0.0 and -0.0."""
+    """A key that tells apart all distinguishable scalars, such as 1 and 1.0, or 0.0 and -0.0."""
     return type(scalar), repr(scalar)
 
 
 def read(tensor: Tensor) -> Any:
-    """`tensor.item()`"""
+    """`tensor.item()`, as a `PerExampleScalar` if it may differ between the examples."""
     is_representable = not tensor.is_complex() and tensor.dtype is not torch.uint64
     if tensor.numel() != 1 or not is_representable or not C.varies(tensor):
         return tensor.item()
@@ -107,7 +107,7 @@ def read(tensor: Tensor) -> Any:
 
 
 def constant(scalar: Any) -> PerExampleScalar:
-    """As a `PerExampleScalar`, to be merged with one."""
+    """A `PerExampleScalar` that is `scalar` in every example."""
     if (kind := type(scalar)) in _CODES and (kind is not int or abs(scalar) < 1 << 63):
         return PerExampleScalar(torch.scalar_tensor(scalar, dtype=_CODES[kind][1], device="cpu"))
     return PerExampleScalar(torch.zeros((), dtype=torch.int64, device="cpu"), [scalar])
@@ -129,7 +129,7 @@ def gathered(examples: C.Examples, results: list[Any]) -> Any:
     if kind in _CODES and (kind is not int or max(map(abs, results)) < 1 << 63):
         return PerExampleScalar(_tensor_of(examples, kind, results))
     if all(issubclass(each, SCALARS) for each in kinds):
-        return PerExampleScalar(places(examples).tensor, results)
+        return PerExampleScalar(indices(examples).tensor, results)
     if kind in (tuple, list) and len(set(map(len, results))) == 1:
         return kind(gathered(examples, list(column)) for column in zip(*results))
     assert thread.run
@@ -137,7 +137,7 @@ def gathered(examples: C.Examples, results: list[Any]) -> Any:
     thread.run.regroup(reason, "Compute it with torch operators")
 
 
-def places(examples: C.Examples) -> PerExampleScalar:
+def indices(examples: C.Examples) -> PerExampleScalar:
     """0 in the first example, 1 in the next, and so on."""
     return PerExampleScalar(_tensor_of(examples, int, range(examples.count)))
 
@@ -147,7 +147,7 @@ def has_slots(kind: type) -> bool:
 
 
 def is_data(value: Any, *other_kinds: type) -> bool:
-    """Whether it is made of scalars of any kind and `other_kinds`, in tuples, lists and dicts."""
+    """Whether `value` is made of scalars and `other_kinds`, in tuples, lists and dicts."""
     if isinstance(value, tuple | list | dict):
         items = value.values() if isinstance(value, dict) else value
         return all(is_data(item, *other_kinds) for item in items)
@@ -155,7 +155,7 @@ def is_data(value: Any, *other_kinds: type) -> bool:
 
 
 def per_example_in(value: Any) -> Iterator[PerExampleValue]:
-    """To any depth of tuples, lists, dicts and slices."""
+    """Yields the per-example values in nested tuples, lists, dicts and slices."""
     waiting, seen = [value], set()
     while waiting:
         value = waiting.pop()
@@ -173,7 +173,7 @@ def occurs_in(value: Any) -> bool:
 
 
 def substituted(value: Any, replace: Callable[[Any], Any]) -> Any:
-    """With `replace` applied to each `PerExampleValue`. What holds none is not copied."""
+    """`value`, with `replace` applied to each `PerExampleValue`. Only their parents are copied."""
     if isinstance(value, PerExampleValue):
         return replace(value)
     if not occurs_in(value):
@@ -186,12 +186,12 @@ def substituted(value: Any, replace: Callable[[Any], Any]) -> Any:
 
 
 def like(sequence: Any, items: list[Any]) -> Any:
-    """A tuple or a list of the same type."""
+    """`items` in a tuple, a named tuple or a list of the type of `sequence`."""
     return sequence._make(items) if hasattr(sequence, "_make") else type(sequence)(items)
 
 
-def for_each(value: Any, *also: Tensor) -> tuple[C.Examples, list[Any]]:
-    """`value`, which holds no choice, for each of its examples and of those of `also`."""
+def unbatch(value: Any, *also: Tensor) -> tuple[C.Examples, list[Any]]:
+    """The examples of `value` and `also`, and `value` in each. It must hold no choice."""
     found: list[Any] = list(per_example_in(value))
     examples = C.examples_of([*(x.tensor for x in found), *also])
     columns = {id(x): x.column(examples, i) for i, x in enumerate(found)}
@@ -202,7 +202,7 @@ def for_each(value: Any, *also: Tensor) -> tuple[C.Examples, list[Any]]:
     return examples, list(map(for_example, range(examples.count)))
 
 
-def each(function: Callable[..., Any], *args: Any) -> Any:
+def apply(function: Callable[..., Any], *args: Any) -> Any:
     """Calls `function` for each example. The arguments are `PerExampleScalar`s and constants."""
     found = [x for x in args if type(x) is PerExampleScalar]
     examples = C.examples_of([x.tensor for x in found])
@@ -216,12 +216,12 @@ def each(function: Callable[..., Any], *args: Any) -> Any:
     return gathered(examples, results)
 
 
-def first(value: Any) -> Any:
-    """As the first example has it, for the message of an error."""
+def of_first(value: Any) -> Any:
+    """`value` as the first example has it, for the message of an error."""
 
     def pick(x: Any) -> Any:
         if type(x) is not PerExampleScalar:
-            return first(x.options[pick(x.which)])
+            return of_first(x.options[pick(x.which)])
         # If the error is caught, each example must see its own.
         C.examples_of([x.tensor]).note_error()
         return x.values()[0]
@@ -229,9 +229,10 @@ def first(value: Any) -> Any:
     return substituted(value, pick)
 
 
-def only(value: Any) -> Any:
-    return substituted(value, lambda x: only(x.only()))
+def concretize(value: Any) -> Any:
+    """`value` with plain values for per-example ones. Splits the batch if the examples disagree."""
+    return substituted(value, lambda x: concretize(x.concretize()))
 
 
 def resolve_choice(value: Any) -> Any:
-    return only(value) if type(value) is PerExampleChoice else value
+    return concretize(value) if type(value) is PerExampleChoice else value

@@ -14,39 +14,39 @@ from torchext.core.native import C
 T = TypeVar("T")
 
 
-# In a variable that these examples will never read.
+# The value of a variable that these examples will never read.
 DEAD = Marker("anything")
-# In the metadata of a merged tensor's `grad_fn`: the key of its fork.
+# The key under which a merged tensor's `grad_fn.metadata` has its fork.
 MERGE = Marker("merge")
 
 
 class Change(NamedTuple):
-    holder: Any
-    # The object whose attributes `holder` has, or else `holder` itself.
+    container: Any
+    # The object whose attributes `container` has, or else `container` itself.
     owner: Any
     old: Any
 
 
 @dataclass(slots=True)
 class Side:
-    """A stretch of the run whose changes can be undone: one side of a fork, or the whole."""
+    """A scope whose changes can be undone: one side of a fork, or the whole run."""
 
     fork: C.Fork | None
     started: int
-    # The user has promised that it is pure, as `cond` asks.
+    # From `cond` or `while_loop`, whose functions the user promises to be pure.
     explicit: bool = False
-    # By the holder's id.
+    # By the container's id.
     changes: dict[int, Change] = field(default_factory=dict)
     is_open: bool = True
 
     def undo(self) -> None:
-        for holder, _, old in self.changes.values():
-            refill(holder, old)
+        for container, _, old in self.changes.values():
+            refill(container, old)
 
 
 @dataclass
 class Log:
-    """A list from outside that the run appends to. It is to get each example's entries."""
+    """A list from outside that the run appends to. It gets each example's entries at the end."""
 
     target: list[Any]
     length: int
@@ -54,14 +54,14 @@ class Log:
     entries: list[tuple[Side, list[Any]]] = field(default_factory=list)
 
 
-class Copy(NamedTuple):
-    """A tensor that stands for another in each example."""
+class MergeInfo(NamedTuple):
+    """What a tensor from a join cannot reproduce of its sources."""
 
     tensor: weakref.ref[Tensor]
-    # The attributes that it cannot give as each example would.
-    hides: set[str]
-    # Sources that `contiguous` would copy. While they live, a write to this one regroups.
-    gapped: list[Tensor]
+    # The attributes that would differ from the sources'.
+    invalid: set[str]
+    # Sources that `contiguous` would copy. While they live, a write to the merged tensor regroups.
+    noncontiguous: list[Tensor]
 
 
 class Run:
@@ -70,28 +70,28 @@ class Run:
     def __init__(self, level: C.VmapLevel, outer: "Run | None") -> None:
         self.level, self.outer = level, outer
         self.sides = [Side(None, next(self.clock))]
-        # When each object that the run made came to be, by id. An object that takes over the id of
-        # a dead one is newer still, so there is no need to keep any alive.
+        # The creation time of each object that the run made, by id. An object that reuses a dead
+        # one's id is newer still, so there is no need to keep any alive.
         self.created_at: dict[int, int] = outer.created_at if outer else {}
-        self.copies: dict[int, Copy] = outer.copies if outer else {}
+        self.merges: dict[int, MergeInfo] = outer.merges if outer else {}
         # The leaves, by id, whose `.grad` a loop would have left None in some examples.
         self.partly_reached: dict[int, Tensor] = outer.partly_reached if outer else {}
         # The ids of containers where a change would have to reach another: those that were merged,
         # their sources, and a log's entries.
         self.frozen: set[int] = outer.frozen if outer else set()
-        # None where appending is a change like any other.
+        # By the list's id. None if appends are not logged in this run.
         self.logs: dict[int, Log] | None = None
         # For each iterator that only some examples have advanced, by id: the side that did so.
         self.advanced: dict[int, Side] = outer.advanced if outer else {}
         self.has_per_example: bool = bool(outer and outer.has_per_example)
         self.has_forked = False
-        # It was given up at code that cannot be converted, which every rerun would meet too.
+        # Whether it was abandoned at code that cannot be converted, as every rerun would be.
         self.hit_unconvertible = False
         # The latest fork of the whole batch.
         self.last_fork: C.Fork | None = None
-        # Where examples have parted and rejoined. None unless someone asks.
+        # The count and the time of the joins at each line. None unless `explain` observes the run.
         self.rejoined: dict[CallSite, tuple[int, float]] | None = None
-        # How to read and write each type's attributes, as far as it has been asked.
+        # A cache of whether reading an attribute of a type runs the user's Python.
         self.lookups: dict[tuple[type, str], Any] = {}
 
     def mark_new(self, made: Any) -> None:
@@ -99,46 +99,46 @@ class Run:
         self.frozen.discard(id(made))
         self.advanced.pop(id(made), None)
 
-    def copy_of(self, value: Any) -> Copy | None:
-        found = self.copies.get(id(value))
+    def merge_info(self, value: Any) -> MergeInfo | None:
+        found = self.merges.get(id(value))
         return found if found and found.tensor() is value else None
 
     def has_joins(self) -> bool:
-        return bool(self.has_forked or self.copies or (self.outer and self.outer.has_joins()))
+        return bool(self.has_forked or self.merges or (self.outer and self.outer.has_joins()))
 
-    def check_shows(self, tensor: Tensor, name: str) -> None:
-        """Before an attribute of `tensor` is used."""
-        if (found := self.copy_of(tensor)) and name in found.hides:
+    def check_attribute(self, tensor: Tensor, name: str) -> None:
+        """Regroups if a join has made this attribute of `tensor` differ from a loop's."""
+        if (found := self.merge_info(tensor)) and name in found.invalid:
             self.regroup(f"`{name}` of a tensor that was merged is used", "Use it in the branch")
         if name == "grad" and id(tensor) in self.partly_reached and tensor.grad is not None:
             self.regroup("a `.grad` is None for only some examples", "Use torchext.grad")
 
     def check_identity(self, *values: Any) -> None:
-        """Before they are told from others by what object they are."""
+        """Regroups if any of `values` was merged, and so has lost its identity."""
         for value in values:
-            if self.copy_of(value) if isinstance(value, Tensor) else id(value) in self.frozen:
+            if self.merge_info(value) if isinstance(value, Tensor) else id(value) in self.frozen:
                 reason = "the identity of a value that was merged is used"
                 self.regroup(reason, "Keep a flag that says which it is")
 
     def check_keys(self, *values: Any) -> None:
-        """Before they are hashed or compared: by identity, for tensors and plain objects."""
-        if self.copies or self.frozen:
+        """`check_identity` for those that hash and compare by identity, as tensors do."""
+        if self.merges or self.frozen:
             plain = object.__eq__, Tensor.__eq__
             self.check_identity(*(x for x in values if type(x).__eq__ in plain))
 
     def is_newer(self, value: Any, than: Side) -> bool:
         return self.created_at.get(id(value), -1) > than.started
 
-    def will_change(self, holder: Any, owner: Any) -> None:
+    def will_change(self, container: Any, owner: Any) -> None:
         if id(owner) in self.frozen:
             reason = f"a {type(owner).__name__} that is another in each example is changed"
             self.regroup(reason, "Make a new one, and leave that as it is")
         side = self.sides[-1]
-        if id(holder) not in side.changes and not self.is_newer(owner, side):
-            side.changes[id(holder)] = Change(holder, owner, contents(holder))
+        if id(container) not in side.changes and not self.is_newer(owner, side):
+            side.changes[id(container)] = Change(container, owner, contents(container))
 
     def will_advance(self, iterator: Any) -> None:
-        """That cannot be undone, so an iterator that a side advances serves no other examples."""
+        """Advancing cannot be undone, so an iterator that a side advances serves no other side."""
         if (last := self.advanced.get(id(iterator))) and not last.is_open:
             reason = "an iterator is used that only some examples have advanced"
             self.regroup(reason, "Index a list of its items")
@@ -164,13 +164,13 @@ class Run:
         if (side := self.innermost_branch()) and side.fork and not side.explicit:
             side.fork.split(f"a branch {what}", "Do that before the branch, or after it")
 
-    def regroup(self, reason: str, advice: str, alone: bool = False) -> NoReturn:
+    def regroup(self, reason: str, hint: str, alone: bool = False) -> NoReturn:
         if not alone and (side := self.innermost_branch()) and side.fork:
-            side.fork.split(reason, advice)
+            side.fork.split(reason, hint)
         # Examples that agreed there may have nothing to merge, and so stay together.
         if self.last_fork and not alone:
-            self.last_fork.split(reason, advice)
-        self.level.split(reason, advice)
+            self.last_fork.split(reason, hint)
+        self.level.split(reason, hint)
 
 
 # On a GPU, the hooks and `backward` methods of a run are called on the device's thread.
@@ -180,7 +180,7 @@ _current = C.Carried("torchext.run")
 class _Thread:
     @property
     def run(self) -> Run | None:
-        """None outside converted runs, where a converted generator may yet be resumed."""
+        """The converted run, or None: a converted generator may be resumed after its run."""
         return _current.get()
 
     @run.setter
@@ -192,6 +192,7 @@ thread = _Thread()
 
 
 def new(made: T) -> T:
+    """Records that the run created `made`, so that changes to it need no undoing."""
     if run := thread.run:
         run.mark_new(made)
     return made

@@ -20,16 +20,16 @@ from torchext.control.eager.calls import callee, iterable
 from torchext.control.eager.loops import for_stmt, while_stmt
 from torchext.control.eager.operators import (
     binary,
-    caught,
-    chain,
-    formatted,
+    compare_chain,
+    context_manager,
+    format_field,
     in_place,
-    joined,
-    manager,
+    join_strings,
+    note_caught,
     unary,
 )
-from torchext.control.eager.overloads import steps
-from torchext.control.eager.per_example import first, only
+from torchext.control.eager.overloads import loop_range
+from torchext.control.eager.per_example import concretize, of_first
 from torchext.control.eager.run import DEAD, new
 
 calls.RUNTIME.cell_contents = sys.modules[__name__]

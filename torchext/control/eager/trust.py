@@ -10,7 +10,7 @@ _TRUSTED = """
     torch._jit_internal torch._library torch.autograd torch.amp torch.overrides torch.compiler
     torch.utils.checkpoint torchext typing enum abc inspect logging
 """.split()  # noqa: SIM905
-# Parts of those that call the user's code, or branch on values.
+# Exceptions among those, which call the user's code, or branch on values.
 _CONVERTED = (
     "torch.autograd.functional",
     "torchext.control.eager.py_builtins",
@@ -21,18 +21,18 @@ _CONVERTED = (
 )
 
 _OPERATORS = ("torch", "torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
-# The rest of torch's C that a branch may call: questions, and the switch of grad mode.
-_QUESTIONS = ("is_", "_is_", "get_", "_get_", "_has_", "_are_", "_log_api", "_set_grad_enabled")
+# The rest of torch's C that a branch may call: queries, and the switch of grad mode.
+_QUERIES = ("is_", "_is_", "get_", "_get_", "_has_", "_are_", "_log_api", "_set_grad_enabled")
 
 # `torch.optim` switches the compiler off and on around each step, and asks for the device.
-OF_OPTIMIZERS = ("set_eval_frame", "_accelerator_getAccelerator")
+OPTIMIZER_INTERNALS = ("set_eval_frame", "_accelerator_getAccelerator")
 
-# These change what a tensor is, for all the examples that have it.
-CHANGE_A_TENSOR = frozenset(
+# These change a tensor's autograd state or its storage, for all the examples that share it.
+TENSOR_MUTATORS = frozenset(
     """requires_grad_ detach_ retain_grad register_hook register_post_accumulate_grad_hook
     share_memory_ apply_""".split()  # noqa: SIM905
 )
-READ_A_CONTAINER = frozenset(
+CONTAINER_READERS = frozenset(
     """get keys values items index count copy union intersection difference issubset issuperset
     isdisjoint __getitem__ __len__ __contains__ __iter__""".split()  # noqa: SIM905
 )
@@ -45,7 +45,7 @@ def _is_trusted_module(module: str) -> bool:
 
 
 def is_trusted(thing: Any) -> bool:
-    """For a Python function or a class."""
+    """Whether a Python function or a class is defined in a trusted module."""
     # A function's `__module__` may be that of another, which it wraps.
     module = thing.__globals__.get("__name__") if type(thing) is FunctionType else thing.__module__
     return _is_trusted_module(module or "")
@@ -57,5 +57,5 @@ def is_users_python(function: Any) -> bool:
 
 def is_trusted_builtin(module: str, name: str) -> bool:
     if module == "torch._C":
-        return name.startswith(_QUESTIONS)
+        return name.startswith(_QUERIES)
     return module in _OPERATORS or module.startswith("torchext")

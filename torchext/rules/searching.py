@@ -71,8 +71,13 @@ def isin_scalar_element(element: Any, tests: Tensor, assume_unique: bool, invert
     return (tests == element).any() != invert
 
 
-def _evenly_among_ties(self: Tensor, chosen: Tensor) -> Tensor:
-    """`chosen`, with its derivative shared by the elements equal to it, as torch's is."""
+@decomposition("median nanmedian", takes_op=True)
+def median(op: OpOverload, self: Tensor) -> Tensor:
+    """As in torch, the elements that equal the median share its derivative evenly."""
+    if not self.numel():
+        undefined = torch.empty(0, dtype=self.dtype, device=self.device).median()
+        return self.sum().to(self.dtype) + undefined
+    chosen = op.overloadpacket.dim(self.flatten(), 0)[0]
     if not self.is_floating_point():
         return chosen
     ties = (self == chosen) | (self.isnan() & chosen.isnan())
@@ -80,13 +85,6 @@ def _evenly_among_ties(self: Tensor, chosen: Tensor) -> Tensor:
     # The mean of equal finite numbers may be rounded, and that of infinite ones is exact.
     mean = torch.where(ties, self, 0).sum() / ties.sum()
     return torch.where(chosen.isfinite(), chosen.detach() + change.sum() / ties.sum(), mean)
-
-
-@decomposition("median nanmedian", takes_op=True)
-def median(op: OpOverload, self: Tensor) -> Tensor:
-    if self.numel():
-        return _evenly_among_ties(self, op.overloadpacket.dim(self.flatten(), 0)[0])
-    return self.sum().to(self.dtype) + torch.empty(0, dtype=self.dtype, device=self.device).median()
 
 
 @decomposition("bincount")

@@ -1,5 +1,6 @@
 """Decompositions that follow from an operator's schema and name, with no list to keep."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,10 +34,10 @@ def derive(op: OpOverload) -> Function | None:
             return None  # It has none, or writes to a list, or to more than `self`.
         direct = torch.Tag.pointwise in functional.tags or torch.Tag.pointwise in op.tags
         random = torch.Tag.nondeterministic_seeded in op.tags
-        return None if direct or random else _in_place_variant(functional)
+        return None if direct or random else partial(_in_place_variant, functional)
     if torch.Tag.view_copy in op.tags:
         functional = _functional_overload(op, name.removesuffix("_copy"))
-        return functional and _copy_variant(functional)
+        return functional and partial(_copy_variant, functional)
     return None
 
 
@@ -72,27 +73,21 @@ def _out_variant(op: OpOverload, functional: OpOverload) -> Function:
     return run
 
 
-def _in_place_variant(functional: OpOverload) -> Function:
-    def run(self: Tensor, *arguments: Any) -> Tensor:
-        # The backward may need the old value, which the write is about to destroy.
-        source = self.clone() if C.derivatives_of([self, *trees.tensors_in(arguments)])[0] else self
-        result = operators.call(functional, (source, *arguments))
-        if result.shape != self.shape:
-            raise RuntimeError(
-                f"{schema_of(functional).name}_: a tensor of shape {list(self.shape)} cannot hold "
-                f"a result of shape {list(result.shape)}"
-            )
-        return _write(functional, self, result)
-
-    return run
+def _in_place_variant(functional: OpOverload, self: Tensor, *arguments: Any) -> Tensor:
+    # The backward may need the old value, which the write is about to destroy.
+    source = self.clone() if C.derivatives_of([self, *trees.tensors_in(arguments)])[0] else self
+    result = operators.call(functional, (source, *arguments))
+    if result.shape != self.shape:
+        raise RuntimeError(
+            f"{schema_of(functional).name}_: a tensor of shape {list(self.shape)} cannot hold "
+            f"a result of shape {list(result.shape)}"
+        )
+    return _write(functional, self, result)
 
 
-def _copy_variant(functional: OpOverload) -> Function:
-    def run(*arguments: Any) -> Any:
-        views = operators.call(functional, arguments)
-        return trees.map_tensors(lambda x: x.clone(memory_format=torch.contiguous_format), views)
-
-    return run
+def _copy_variant(view: OpOverload, *arguments: Any) -> Any:
+    views = operators.call(view, arguments)
+    return trees.map_tensors(lambda x: x.clone(memory_format=torch.contiguous_format), views)
 
 
 def _write(op: OpOverload, target: Tensor, result: Tensor) -> Tensor:

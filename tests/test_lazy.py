@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from collections import OrderedDict, defaultdict, namedtuple
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -40,6 +41,7 @@ def test_looking_does_not_build():
     assert x.source == "weights.pt"
     assert repr([x]) == "[<lazy 'weights.pt', not built>]"
     assert not isinstance(x, torch.Tensor) and "realize" in dir(x)
+    assert callable(x) and isinstance(x, Iterable)
     assert not hasattr(x, "__wrapped__") and not hasattr(x, "_repr_html_")
     assert torch.utils._pytree.tree_leaves({"x": x})[0] is x
     assert not x.is_realized()
@@ -125,7 +127,7 @@ def test_a_factory_that_needs_itself_raises():
             circular.realize()
 
 
-def test_a_factory_may_return_a_stand_in():
+def test_a_factory_may_return_a_proxy():
     inner = lazy(Mock(side_effect=[OSError, [3]]), source="inner")
     factory = Mock(return_value=inner)
     outer = lazy(factory, source="outer")
@@ -276,7 +278,7 @@ class Named(OrderedDict):
 )
 def test_realize_all_keeps_types_and_order_and_its_input(make):
     tree = make(defer(5))
-    # A repr shows every type, and tells a stand-in from its value where == does not.
+    # A repr shows every type, and tells a proxy from its value where == does not.
     assert repr(realize_all(tree)) == repr(make(5))
     assert "<lazy" in repr(tree)
     assert repr(realize_all(defer([defer(tree)]))) == repr([make(5)])
@@ -314,7 +316,7 @@ def test_realize_all_survives_cycles():
     assert result[0][1] is result[1]["record"].value is result[2][0] is result
 
 
-def test_a_cycle_of_tuples_alone_keeps_one_stand_in():
+def test_a_cycle_of_tuples_alone_keeps_one_proxy():
     tree = (defer(1), lazy(lambda: tree, source="back"))
     result = realize_all(tree)
     assert type(result[0]) is int and result[1].unwrap() is tree

@@ -10,6 +10,7 @@ import logging
 import math
 import traceback
 import types
+from unittest import mock
 
 import pytest
 import stateful_programs
@@ -20,6 +21,7 @@ from torch.testing import assert_close
 
 import torchext
 from torchext import _shortcuts, explain, grad, vmap
+from torchext.control.convert import source
 
 pytestmark = pytest.mark.usefixtures("no_loop")
 
@@ -542,3 +544,51 @@ class TestAlone:
         generator = torch.Generator()
         with pytest.raises(RuntimeError, match='randomness="error"'):
             vmap(lambda x: float(x.numpy()) * torch.rand((), generator=generator))(torch.ones(2))
+
+
+def kinds_of_value(count):
+    options = [None, (1,), (1, 2), (1, 2, 3), (1, 2, 3, 4)]
+
+    def func(i):
+        value = options[0]
+        for j in range(1, count):
+            if i == j:
+                value = options[j]
+        return i * (0 if value is None else len(value))
+
+    return func, torch.arange(count).repeat(4)
+
+
+def values_of_an_argument(count):
+    def func(i):
+        shift = i.item()
+        return torch.arange(9.0).roll(shift)
+
+    return func, torch.arange(count).repeat(4)
+
+
+def listed_elements(count):
+    return lambda x: x[0] * x.tolist()[-1], torch.randn(4, count)
+
+
+@pytest.mark.parametrize(
+    "case, bound", [(kinds_of_value, 4), (values_of_an_argument, 8), (listed_elements, 256)]
+)
+def test_the_manuals_bounds_on_what_rejoins(case, bound):
+    for count in (bound, bound + 1):
+        func, x = case(count)
+        report = explain(vmap(func))(x)
+        assert_close(report.result, loop(func)(x))
+        assert all(finding.rejoined for finding in report.findings) == (count == bound)
+
+
+def test_only_disagreement_converts_and_the_function_stays_as_it_is():
+    def func(x):
+        return x if x > 0 else -x
+
+    with mock.patch.object(source, "converted", wraps=source.converted) as convert:
+        code = func.__code__
+        vmap(func)(torch.tensor([1.0, 2.0]))
+        assert not convert.called
+        vmap(func)(torch.tensor([1.0, -2.0]))
+        assert convert.called and func.__code__ is code

@@ -452,6 +452,23 @@ def test_a_branch_that_no_example_takes_is_not_run():
         assert_close(ours(torch.tensor(ids)), func(torch.tensor(ids)))
 
 
+def test_a_parameter_of_a_branch_that_is_not_taken_gets_zeros():
+    used, unused = randn(3).requires_grad_(), randn(3).requires_grad_()
+    func = vmap(lambda x: cond(x.sum() > 0, lambda: x * used, lambda: x * unused))
+    func(torch.ones(2, 3)).sum().backward()
+    assert unused.grad is None
+    compiled(func)[0](torch.ones(2, 3)).sum().backward()
+    assert unused.grad.tolist() == [0, 0, 0]
+
+
+def test_with_an_untested_torch_the_graph_breaks(monkeypatch):
+    monkeypatch.setattr("torchext.core.compiler.FITS_DYNAMO", False)
+    x = randn(5, 4)
+    func, counter = compiled(lambda x: vmap(torch.sin)(x + 1) + 1, fullgraph=False)
+    assert_close(func(x), (x + 1).sin() + 1)
+    assert counter.frame_count > 1
+
+
 def test_a_draw_in_a_branch_is_a_graph_break():
     def loss(x):
         return cond(x[0] > 0, F.dropout, torch.sin, (x,)).sum()

@@ -60,7 +60,7 @@ def slogdet(a: Tensor) -> tuple[Tensor, ...]:
 
 
 def _small_det(a: Tensor) -> Tensor:
-    """As a polynomial, for at most three rows."""
+    """The determinant of at most three rows, as a polynomial."""
     size = a.shape[-1]
     if size < 2:
         return a.diagonal(0, -2, -1).prod(-1)
@@ -77,17 +77,18 @@ def det(a: Tensor) -> tuple[Tensor, ...]:
     if large <= 0:
         smooth = _small_det(a)
     else:
-        # Turned so that the three smallest singular values are last. Those go to the polynomial,
+        # Rotated so that the three smallest singular values are last. Those go to the polynomial,
         # and only the rest are divided by. With a fourth zero, three derivatives vanish too.
         u, singular, vh = torch.linalg.svd(a.detach().nan_to_num(0, 0, 0))
-        turned = u.mH @ a @ vh.mH
+        rotated = u.mH @ a @ vh.mH
         usable = singular[..., large - 1] > singular[..., 0] * torch.finfo(singular.dtype).eps
         identity = torch.eye(large, dtype=a.dtype, device=a.device)
-        corner = torch.where(usable[..., None, None], turned[..., :large, :large], identity)
-        rest = turned[..., large:, :large] @ torch.linalg.inv(corner) @ turned[..., :large, large:]
+        corner = torch.where(usable[..., None, None], rotated[..., :large, :large], identity)
+        lower, upper = rotated[..., large:, :large], rotated[..., :large, large:]
+        rest = lower @ torch.linalg.inv(corner) @ upper
         pivot_product = torch.linalg.lu_factor_ex(corner).LU.diagonal(0, -2, -1).prod(-1)
         scale = torch.linalg.det(u @ vh) * usable
-        smooth = scale * pivot_product * _small_det(turned[..., large:, large:] - rest)
+        smooth = scale * pivot_product * _small_det(rotated[..., large:, large:] - rest)
     change = torch.where(smooth.isfinite(), smooth - smooth.detach(), smooth)
     return value + change, lu, pivots
 
@@ -140,15 +141,11 @@ def eigh(a: Tensor, triangle: str, with_vectors: bool) -> Any:
 # ---- Products, whose tangents torch computes by dividing, with a patch for a single zero
 
 
-def _as(x: Tensor, dtype: torch.dtype | None) -> Tensor:
-    return x if dtype is None else x.to(dtype)
-
-
 @differentiable_form("cumprod", replaces="forward")
 def cumprod(x: Tensor, dim: int, dtype: torch.dtype | None) -> Any:
     if not x.dim() or x.size(dim) < 2:
         return NotImplemented
-    x, size, reach = _as(x, dtype), x.size(dim), 1
+    x, size, reach = x.to(dtype or x.dtype), x.size(dim), 1
     while reach < size:
         done, rest = x.split([reach, size - reach], dim)
         x, reach = torch.cat([done, rest * x.narrow(dim, 0, size - reach)], dim), 2 * reach
@@ -159,7 +156,7 @@ def cumprod(x: Tensor, dim: int, dtype: torch.dtype | None) -> Any:
 def prod_along(x: Tensor, dim: int, keepdim: bool, dtype: torch.dtype | None) -> Any:
     if not x.dim() or x.size(dim) < 2:
         return NotImplemented
-    x = _as(x, dtype)
+    x = x.to(dtype or x.dtype)
     while (size := x.size(dim)) > 1:
         first, second, odd = x.split([size // 2, size // 2, size % 2], dim)
         x = torch.cat([first * second, odd], dim)
@@ -178,11 +175,8 @@ def scatter_reduce(
     """torch gives a product no tangent at all. This one is exact to the second order at zeros."""
     if how != "prod":
         return NotImplemented
-    source = (
-        source[tuple(slice(size) for size in index.shape)]
-        if source.dim() == index.dim()
-        else source
-    )
+    if source.dim() == index.dim():
+        source = source[tuple(slice(size) for size in index.shape)]
 
     def total(own: Tensor, scattered: Tensor) -> Tensor:
         return own.scatter_add(dim, index, scattered)
@@ -195,10 +189,8 @@ def scatter_reduce(
     growth = total(*((each / each.detach()).log() for each in factors)).exp()
     count, single = total((x == 0).long(), (source == 0).long()), total(*zeros)
     pair = (single * single - total(*(each * each for each in zeros))) / 2
-    of_zeros = torch.where(
-        count == 1, single, torch.where(count == 2, pair, (count == 0).to(x.dtype))
-    )
-    return value * growth * of_zeros
+    unless_single = torch.where(count == 2, pair, (count == 0).to(x.dtype))
+    return value * growth * torch.where(count == 1, single, unless_single)
 
 
 # ---- Activations

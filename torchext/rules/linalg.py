@@ -3,19 +3,12 @@
 from typing import Any
 
 import torch
-from torch import DispatchKey, Tensor
+from torch import Tensor
 
 from torchext.core.native import C
+from torchext.rules import support
 from torchext.rules.registry import Function, decomposition, rule
-from torchext.rules.support import (
-    Call,
-    Shared,
-    aten,
-    composite_kernel,
-    flatten_examples,
-    map_results,
-    pad_rank,
-)
+from torchext.rules.support import Call, Shared, aten, flatten_examples, pad_rank
 
 
 def _aligned(call: Call, cores: tuple[int, ...]) -> list[Any]:
@@ -36,7 +29,7 @@ def _unless_omitted(result: Tensor) -> Any:
 
 
 def stacks(*cores: int) -> Function:
-    return lambda call, *_: map_results(_unless_omitted, call.run(_aligned(call, cores)))
+    return lambda call, *_: support.map_results(_unless_omitted, call.run(_aligned(call, cores)))
 
 
 rule("""
@@ -81,8 +74,8 @@ def solve(call: Call, *_: Any) -> Any:
     return x, lu.reshape(a.shape), pivots.reshape(a.shape[:-1]), info.reshape(a.shape[:-2])
 
 
-def _in_place_of_gelsy(call: Call, a: Tensor, b: Tensor, rcond: Any) -> tuple[Tensor, ...]:
-    """torch starts it from leftover pivots, such as another example's, and it then misses a rank.
+def _gelsy_by_gelsd(call: Call, a: Tensor, b: Tensor, rcond: Any) -> tuple[Tensor, ...]:
+    """`gelsy` starts from leftover pivots, such as another example's, and then misses a rank.
 
     `gelsd` has the same solution, but raises for the whole stack if it meets a NaN or inf.
     """
@@ -99,7 +92,7 @@ def lstsq(call: Call, a: Tensor, b: Tensor, rcond: Any, driver: Any) -> Any:
     a, b, vectors = call.batched(0), call.batched(1), _is_vector_case(call)
     b = pad_rank(b.unsqueeze(-1), a.dim() - 1) if vectors else b
     if a.is_cpu and driver in (None, "gelsy"):
-        x, *rest = _in_place_of_gelsy(call, a, b, rcond)
+        x, *rest = _gelsy_by_gelsd(call, a, b, rcond)
     else:
         x, *rest = call.run((a, b, rcond, driver))
     # One matrix of low rank costs the whole stack its residuals, but not the other examples.
@@ -127,15 +120,11 @@ def cdist_backward(call: Call, *_: Any) -> Any:
     grad, x1, x2, p, distances = call.all_batched()
     stack = distances.shape[:-2]
     x1, x2 = (pad_rank(x, distances.dim() - 1).expand(*stack, *x.shape[-2:]) for x in (x1, x2))
-    return call.run(
-        (grad.contiguous(), x1.contiguous(), x2.contiguous(), p, distances.contiguous())
-    )
+    grad, x1, x2, distances = (x.contiguous() for x in (grad, x1, x2, distances))
+    return call.run((grad, x1, x2, p, distances))
 
 
-for _name in ("block_diag", "dist", "conv_tbc", "_chunk_cat"):
-    decomposition(_name)(
-        composite_kernel(getattr(aten, _name).default, DispatchKey.CompositeExplicitAutograd)
-    )
+decomposition("block_diag dist conv_tbc _chunk_cat", takes_op=True)(support.run_kernel)
 
 
 @decomposition("trace")
@@ -184,10 +173,8 @@ def trilinear(*arguments: Any) -> Tensor:
     rank = factors[0].dim() + len(added[0])
     operands: list[Any] = []
     for factor, missing in zip(factors, added):
-        operands += [
-            factor,
-            [d for d in range(rank) if d not in missing and d - rank not in missing],
-        ]
+        present = [d for d in range(rank) if d not in missing and d - rank not in missing]
+        operands += [factor, present]
     return torch.einsum(*operands, [d for d in range(rank) if d not in summed])
 
 
@@ -195,7 +182,7 @@ def trilinear(*arguments: Any) -> Tensor:
 def renorm(self: Tensor, p: Any, dim: int, maxnorm: Any) -> Tensor:
     if self.dim() < 2 or p <= 0 or maxnorm < 0:
         raise RuntimeError("renorm: needs at least 2 dimensions, p > 0 and maxnorm >= 0")
-    self.size(dim)  # Checks its range.
+    self.size(dim)  # Raises if `dim` is out of range.
     others = [d for d in range(self.dim()) if d != dim % self.dim()]
     norm = torch.linalg.vector_norm(self, p, others, keepdim=True)
     return self * torch.where(norm > maxnorm, maxnorm / (norm + 1e-7), 1)

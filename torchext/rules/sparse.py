@@ -17,18 +17,18 @@ from torchext.rules.support import Call, aten, pad_rank
 
 @differentiable_form("_sparse_mm_reduce_impl", replaces="all")
 def extreme_products(matrix: Tensor, dense: Tensor, reduce: str) -> Any:
-    """The kernel notes which terms won only if its own arguments require grad, and below a level
-    they do not. Its backward then reads those notes from an empty tensor, and crashes.
+    """The kernel saves its argmax only if its own arguments require grad, and below a level they
+    do not. Its backward then reads an empty tensor, and crashes.
     """
     if reduce not in ("amax", "max", "amin", "min"):
         return NotImplemented
-    value, notes = aten._sparse_mm_reduce_impl(matrix.detach(), dense.detach(), reduce)
+    value, argmax = aten._sparse_mm_reduce_impl(matrix.detach(), dense.detach(), reduce)
     starts, columns = matrix.crow_indices().long(), matrix.col_indices().long()
     rows = torch.repeat_interleave(starts.diff(), output_size=len(columns))
     terms = matrix.values()[:, None] * dense[columns]
     if reduce.endswith("max"):
-        return first_largest(terms, rows, torch.zeros_like(value)), notes
-    return -first_largest(-terms, rows, torch.zeros_like(value)), notes
+        return first_largest(terms, rows, torch.zeros_like(value)), argmax
+    return -first_largest(-terms, rows, torch.zeros_like(value)), argmax
 
 
 def _is_shared_matrix(call: Call, i: int) -> bool:
@@ -41,7 +41,7 @@ def _is_dense(call: Call, i: int, rank: int) -> bool:
 
 
 def _product(call: Call, first: int, multiply: Callable[[Tensor, Tensor], Tensor]) -> Any:
-    """Of arguments `first` and `first + 1`. The batch joins the dense one's rows or columns."""
+    """Multiplies arguments `first` and `first + 1`, with the batch folded into the dense one."""
     left, right = call.args[first : first + 2]
     rank = 1 if _torch.base_name_of(call.op).endswith("mv") else 2
     if _is_shared_matrix(call, first) and _is_dense(call, first + 1, rank):
@@ -61,9 +61,7 @@ def product(call: Call, *_: Tensor) -> Any:
 
 
 @sparse_rule("addmm addmv _sparse_addmm")
-def add_product(
-    call: Call, addend: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any
-) -> Any:
+def add_product(call: Call, addend: Tensor, left: Tensor, _: Tensor, beta: Any, alpha: Any) -> Any:
     if addend.layout is not torch.strided or addend.dtype != left.dtype:
         return NotImplemented
     # Only this operator keeps the gradient of a sparse matrix sparse.
@@ -76,9 +74,8 @@ def add_product(
     result = _product(call, 1, multiply)
     if result is NotImplemented or call.rank(0) >= result.dim():
         return NotImplemented
-    addend = (pad_rank(addend, result.dim() - 1) if call.is_batched(0) else addend).expand_as(
-        result
-    )
+    addend = pad_rank(addend, result.dim() - 1) if call.is_batched(0) else addend
+    addend = addend.expand_as(result)
     # With beta = 0, even a NaN in the addend is ignored.
     return result.add(addend, alpha=beta) if beta != 0 else result
 
@@ -138,8 +135,9 @@ def from_entries(*arguments: Any) -> Any:
     return _FromEntries.apply(make, indices, values)
 
 
-def _softmax(x: Tensor, dim: int, finish: Callable[[Tensor], Tensor]) -> Tensor:
-    """Over the entries that `x` has. `finish` gets their log-probabilities."""
+@differentiable_form("_sparse_softmax _sparse_log_softmax", replaces="all", takes_op=True)
+def softmax(op: _torch.OpOverload, x: Tensor, dim: int, _: bool) -> Tensor:
+    op(x.detach(), dim, False)  # Checks the arguments.
     x, dim = x.coalesce(), dim % max(x.dim(), 1)
     indices, values = x.indices(), x.values()
     if dim >= len(indices):
@@ -152,18 +150,5 @@ def _softmax(x: Tensor, dim: int, finish: Callable[[Tensor], Tensor]) -> Tensor:
         largest = zeros.scatter_reduce(0, places, values.detach(), "amax", include_self=False)
         shifted = values - largest[groups]
         logs = shifted - zeros.index_add(0, groups, shifted.exp())[groups].log()
-    return torch.sparse_coo_tensor(
-        indices, finish(logs), x.shape, is_coalesced=True, check_invariants=False
-    )
-
-
-@differentiable_form("_sparse_softmax", replaces="all")
-def softmax(x: Tensor, dim: int, _: bool) -> Tensor:
-    aten._sparse_softmax.default(x.detach(), dim, False)  # Checks the arguments.
-    return _softmax(x, dim, torch.exp)
-
-
-@differentiable_form("_sparse_log_softmax", replaces="all")
-def log_softmax(x: Tensor, dim: int, _: bool) -> Tensor:
-    aten._sparse_log_softmax.default(x.detach(), dim, False)
-    return _softmax(x, dim, lambda logs: logs)
+    new = logs.exp() if op is aten._sparse_softmax.default else logs
+    return torch.sparse_coo_tensor(indices, new, x.shape, is_coalesced=True, check_invariants=False)

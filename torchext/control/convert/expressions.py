@@ -1,4 +1,4 @@
-"""Rewrites expressions, and the statements that do not steer."""
+"""Rewrites expressions, and the statements that are not control flow."""
 
 import ast
 from typing import Any
@@ -14,6 +14,11 @@ _OPERATORS: dict[type, str] = {
     **{ast.Is: "is", ast.IsNot: "is not", ast.In: "in", ast.NotIn: "not in"},
     **{ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"},
 }
+_SCOPE_BOUND = (ast.NamedExpr, ast.Yield, ast.YieldFrom)
+
+
+def _is_load(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
 
 
 class Expressions(ast.NodeTransformer):
@@ -26,39 +31,40 @@ class Expressions(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         # An inner function is converted when it is called.
         if isinstance(node, ast.Lambda):
-            return ast.copy_location(self._call("new", node), node)
+            return at(node, self._call("new", node))
         if isinstance(node, ast.FunctionDef) and not node.decorator_list:
-            return [node, ast.copy_location(ast.Expr(self._call("new", load(node.name))), node)]
+            return [node, at(node, ast.Expr(self._call("new", load(node.name))))]
         if isinstance(node, analysis.SCOPES):
             return node
         result = super().visit(node)
-        return ast.copy_location(result, node) if isinstance(result, ast.AST) else result
+        return at(node, result) if isinstance(result, ast.AST) else result
+
+    def block(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        return self.generic_visit(ast.Module(body, [])).body  # type: ignore[attr-defined]
 
     def test(self, node: ast.expr) -> ast.expr:
-        """For an expression of which only the truth matters."""
+        """Rewrites a condition: an expression of which only the truth matters."""
         if isinstance(node, ast.BoolOp) and self._can_defer(node):
             name = "all_of" if isinstance(node.op, ast.And) else "any_of"
             first, *rest = map(self.test, node.values)
-            return ast.copy_location(self._call(name, first, *map(thunk, rest)), node)
+            return at(node, self._call(name, first, *map(thunk, rest)))
         return self.visit(node)
 
     def items_of(self, node: ast.expr) -> ast.expr:
-        """For the iterable of a `for`."""
+        """Rewrites the iterable of a `for`, where a `range` may have per-example bounds."""
         match node:
             case ast.Call(ast.Name("range") as function, arguments, []):
-                return ast.copy_location(
-                    self._call("steps", function, *map(self.visit, arguments)), node
-                )
+                return at(node, self._call("loop_range", function, *map(self.visit, arguments)))
         return self.visit(node)
 
     def _can_defer(self, node: ast.expr) -> bool:
-        """Whether its parts would mean the same inside lambdas."""
-        return not analysis.contains([node], (ast.NamedExpr, *analysis.YIELDS))
+        """Whether the operands of `node` would mean the same inside lambdas."""
+        return not any(isinstance(x, _SCOPE_BOUND) for x in analysis.walk_scope([node]))
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if isinstance(node.ctx, ast.Load) or node.id not in self._declared:
             return node
-        owner = "globals_of" if self._declared[node.id] is ast.Global else "cell_of"
+        owner = "globals_of" if self._declared[node.id] is ast.Global else "Nonlocal"
         place = self._call(owner, cells([node.id]))
         return ast.Subscript(place, ast.Constant(self._names.mangled(node.id)), node.ctx)
 
@@ -75,18 +81,17 @@ class Expressions(ast.NodeTransformer):
         return ast.Subscript(self._call("Items", owner), key, node.ctx)
 
     def visit_Slice(self, node: ast.Slice) -> ast.expr:
-        return self._call(
-            "slice", *(x and self.visit(x) for x in (node.lower, node.upper, node.step))
-        )
+        bounds = node.lower, node.upper, node.step
+        return self._call("slice", *(x and self.visit(x) for x in bounds))
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         if isinstance(node.func, ast.Name) and node.func.id == "super":
-            # With no arguments it reads its caller's frame, which may now be a lambda's.
+            # A bare `super()` reads its caller's frame, which may now be a lambda's.
             if node.args or not self._self:
                 return node
             return ast.Call(node.func, [load("__class__"), load(self._self)], [])
         self.generic_visit(node)
-        node.func = ast.copy_location(self._call("callee", node.func), node.func)
+        node.func = at(node.func, self._call("callee", node.func))
         return node
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
@@ -102,15 +107,14 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         names = tuple(_OPERATORS[type(op)] for op in node.ops)
-        can_wait = self._can_defer(node)
+        can_defer = self._can_defer(node)
         left, *rest = map(self.visit, [node.left, *node.comparators])
         if len(rest) == 1:
             return self._call("binary", names[0], left, rest[0])
-        if can_wait:
-            return self._call("chain", names, left, *map(thunk, rest))
-        return ast.Compare(
-            self._call("only", left), node.ops, [self._call("only", x) for x in rest]
-        )
+        if can_defer:
+            return self._call("compare_chain", names, left, *map(thunk, rest))
+        left, *rest = (self._call("concretize", x) for x in (left, *rest))
+        return ast.Compare(left, node.ops, [*rest])
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         if not self._can_defer(node):
@@ -125,31 +129,29 @@ class Expressions(ast.NodeTransformer):
         return self._call("if_exp", self.test(node.test), *sides)
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
-        return self._call("joined", *map(self.visit, node.values))
+        return self._call("join_strings", *map(self.visit, node.values))
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
         spec = self.visit(node.format_spec) if node.format_spec else ""
-        return self._call("formatted", self.visit(node.value), node.conversion, spec)
+        return self._call("format_field", self.visit(node.value), node.conversion, spec)
 
-    def _made(self, node: ast.expr) -> ast.AST:
-        made = self.generic_visit(node)
-        return (
-            self._call("new", made)
-            if isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
-            else made
-        )
+    def _allocates(self, node: ast.expr) -> ast.AST:
+        self.generic_visit(node)
+        return self._call("new", node) if _is_load(node) else node
 
-    visit_List = visit_Dict = visit_Set = _made
-    visit_ListComp = visit_DictComp = visit_SetComp = visit_GeneratorExp = _made
+    visit_List = visit_Dict = visit_Set = _allocates
+    visit_ListComp = visit_DictComp = visit_SetComp = visit_GeneratorExp = _allocates
 
-    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+    def _iterates(self, node: ast.comprehension | ast.For) -> ast.AST:
         self.generic_visit(node)
         node.iter = self._call("iterable", node.iter)
         return node
 
+    visit_comprehension = visit_For = _iterates
+
     def _unpacks(self, node: Any) -> ast.AST:
         self.generic_visit(node)
-        if isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
+        if _is_load(node):
             node.value = self._call("iterable", node.value)
         return node
 
@@ -162,7 +164,7 @@ class Expressions(ast.NodeTransformer):
             for target in node.targets[0].elts:
                 if isinstance(target, ast.Starred) and isinstance(target.value, ast.Name):
                     made = ast.Expr(self._call("new", load(target.value.id)))
-                    return [node, ast.copy_location(made, node)]
+                    return [node, at(node, made)]
         return node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
@@ -171,7 +173,7 @@ class Expressions(ast.NodeTransformer):
         return ast.Pass() if isinstance(node.target, ast.Name) else node
 
     def visit_Global(self, node: ast.AST) -> ast.stmt:
-        return ast.Pass()  # It is declared at the top.
+        return ast.Pass()  # Declarations are hoisted to the top of each function.
 
     visit_Nonlocal = visit_Global
 
@@ -185,28 +187,21 @@ class Expressions(ast.NodeTransformer):
             target.value, target.slice = load(owner), load(key)
             old = ast.Subscript(load(owner), load(key), ast.Load())
         new = self._call("in_place", _OPERATORS[type(node.op)], old, self.visit(node.value))
-        return [ast.copy_location(x, node) for x in [*steps, ast.Assign([target], new)]]
+        return [at(node, x) for x in [*steps, ast.Assign([target], new)]]
 
     def visit_withitem(self, node: ast.withitem) -> ast.AST:
         self.generic_visit(node)
-        node.context_expr = self._call("manager", node.context_expr)
+        node.context_expr = self._call("context_manager", node.context_expr)
         return node
 
     def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
         self.generic_visit(node)
-        node.body.insert(0, ast.Expr(self._call("caught")))
-        return node
-
-    # The rest are met only in a function whose statements are not converted.
-
-    def visit_For(self, node: ast.For) -> ast.AST:
-        self.generic_visit(node)
-        node.iter = self._call("iterable", node.iter)
+        node.body.insert(0, ast.Expr(self._call("note_caught")))
         return node
 
     def visit_Match(self, node: ast.Match) -> ast.AST:
-        node.subject = self._call("only", self.visit(node.subject))
+        node.subject = self._call("concretize", self.visit(node.subject))
         for case in node.cases:
             case.guard = case.guard and self.visit(case.guard)
-            case.body = self.generic_visit(ast.Module(case.body, [])).body  # type: ignore[attr-defined]
+            case.body = self.block(case.body)
         return node

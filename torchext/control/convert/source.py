@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from torchext.control.convert import analysis, nodes, statements
+from torchext.control.convert import analysis, statements
+from torchext.control.convert.nodes import Names, at, definition
 
 # By the id of a code object, which is quicker to hash than the object. None if it has no source.
 _converted: dict[int, CodeType | None] = {}
@@ -23,10 +24,10 @@ _checked: set[int] = set()
 
 
 class Unconvertible(Exception):
-    """Its message says why."""
+    """A function cannot be converted. The message says why."""
 
 
-class _Definition(NamedTuple):
+class _Located(NamedTuple):
     node: ast.FunctionDef | ast.Lambda
     class_name: str
 
@@ -50,7 +51,7 @@ def converted(function: FunctionType, back_end: CellType) -> FunctionType | None
 
 
 def converted_source(function: FunctionType) -> str:
-    """Or else raises `Unconvertible`."""
+    """The source of the converted function. Raises `Unconvertible` if there is none."""
     tree = _convert(function)[0]
     tree.name = function.__name__.replace("<lambda>", "lambda_")
     why = statements.obstacle(tree)
@@ -69,7 +70,7 @@ def _convert(function: FunctionType) -> tuple[ast.FunctionDef, CodeType]:
         raise Unconvertible("it is asynchronous")
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The compiler has given them once.
+            warnings.simplefilter("ignore")  # Python gave them when it first compiled the file.
             definitions, codes = _parsed(text, code.co_filename, flags, "@pytest_ar" in namespace)
             written = code if id(code) in _checked else codes.get(_unnamed(code))
             if not (found := written and _locate(written, definitions)):
@@ -90,20 +91,20 @@ def _inner_codes(code: CodeType) -> Iterator[CodeType]:
 @functools.lru_cache(maxsize=16)
 def _parsed(
     text: str, filename: str, flags: int, under_pytest: bool
-) -> tuple[list[_Definition], dict[CodeType, CodeType]]:
+) -> tuple[list[_Located], dict[CodeType, CodeType]]:
     """The file's functions, and the code objects that they compile to."""
-    definitions: list[_Definition] = []
+    definitions: list[_Located] = []
 
     def collect(node: ast.AST, class_name: str) -> None:
         if isinstance(node, ast.FunctionDef | ast.Lambda):
-            definitions.append(_Definition(node, class_name))
+            definitions.append(_Located(node, class_name))
         for child in ast.iter_child_nodes(node):
             collect(child, node.name if isinstance(node, ast.ClassDef) else class_name)
 
     tree = ast.parse(text, filename)
     collect(tree, "_")
     if under_pytest:
-        # It compiles a test module with other assertions, which mean the same.
+        # pytest rewrites a test module's assertions, so the code objects must be made likewise.
         tree = ast.parse(text, filename)
         sys.modules["_pytest.assertion.rewrite"].rewrite_asserts(tree, text.encode(), filename)
     flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
@@ -112,48 +113,43 @@ def _parsed(
 
 
 def _unnamed(code: CodeType) -> CodeType:
-    """Some decorators rename their wrapper's code, for tracebacks."""
+    """`code` without its names, as some decorators rename their wrapper's code."""
     return code.replace(co_name="", co_qualname="")
 
 
-def _locate(code: CodeType, definitions: list[_Definition]) -> _Definition | None:
-    def is_it(node: Any) -> bool:
+def _locate(code: CodeType, definitions: list[_Located]) -> _Located | None:
+    def matches(node: Any) -> bool:
         first_line = min(x.lineno for x in [node, *getattr(node, "decorator_list", ())])
         if (getattr(node, "name", "<lambda>"), first_line) != (code.co_name, code.co_firstlineno):
             return False
         if isinstance(node, ast.FunctionDef):
             return True
-        # A line may have several lambdas. Ours has every instruction that has a place.
+        # A line may have several lambdas. The right one spans all of the code's instructions.
         body = node.body
         spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if c or d]
         start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
         return bool(spans) and all(start <= first and last <= end for first, last in spans)
 
     # The last is the innermost.
-    return next((each for each in reversed(definitions) if is_it(each.node)), None)
+    return next((each for each in reversed(definitions) if matches(each.node)), None)
 
 
-def _looks_at_its_frame(node: ast.AST) -> bool:
+def _inspects_frame(node: ast.AST) -> bool:
     match node:
-        case (
-            ast.Name("locals" | "globals" | "eval" | "exec")
-            | ast.Attribute(attr="_getframe" | "currentframe")
-        ):
-            return True
-        case ast.Call(ast.Name("vars" | "dir"), []):
-            return True
+        case ast.Name(name):
+            return name in ("locals", "globals", "eval", "exec")
+        case ast.Attribute(attr=name):
+            return name in ("_getframe", "currentframe")
+        case ast.Call(ast.Name(name), []):
+            return name in ("vars", "dir")
     return False
 
 
-def _compile(
-    found: _Definition, original: CodeType, flags: int
-) -> tuple[ast.FunctionDef, CodeType]:
+def _compile(found: _Located, original: CodeType, flags: int) -> tuple[ast.FunctionDef, CodeType]:
     node, owner = copy.deepcopy(found.node), found.class_name
-    body = (
-        node.body if isinstance(node.body, list) else [nodes.at(node.body, ast.Return(node.body))]
-    )
+    body = node.body if isinstance(node.body, list) else [at(node.body, ast.Return(node.body))]
     inside = list(analysis.walk_scope(body))
-    if any(map(_looks_at_its_frame, inside)):
+    if any(map(_inspects_frame, inside)):
         raise Unconvertible("it uses `locals`, `eval` or the like")
     unseen = (x for x in inside if isinstance(x, (ast.NamedExpr, ast.alias, *analysis.SCOPES)))
     if names := analysis.declared(body).keys() & analysis.assigned(unseen):
@@ -162,10 +158,11 @@ def _compile(
     for argument in ast.walk(node.args):
         if isinstance(argument, ast.arg):
             argument.annotation = None
-    function = nodes.at(node, nodes.definition("function", node.args, body))
-    own = nodes.Names(function, owner, [*original.co_freevars, owner])
-    statements.rewrite(function, own)
-    # Inside a function that has its free variables, and a class that mangles its private names.
+    function = at(node, definition("function", body))
+    function.args = node.args
+    own = Names(function, owner, [*original.co_freevars, owner])
+    function.body = statements.Statements(function, own).body_of(function)
+    # Compiled inside a function for its free variables, and inside a class for name mangling.
     free = [*original.co_freevars, own.back_end]
     shell: Any = ast.parse(
         f"def shell({', '.join(free)}):\n"
@@ -173,9 +170,8 @@ def _compile(
         f" class {owner}: pass"
     )
     shell.body[0].body[1].body = [function]
-    module = compile(
-        ast.fix_missing_locations(shell), original.co_filename, "exec", flags, dont_inherit=True
-    )
+    ast.fix_missing_locations(shell)
+    module = compile(shell, original.co_filename, "exec", flags, dont_inherit=True)
     _, _, code, *inner = _inner_codes(module)
     for each in inner:
         _checked.add(id(each))

@@ -18,7 +18,7 @@ from torchext.control.eager.run import MERGE, Run, thread
 from torchext.core.graphs import children, leaf_of, nodes_of, reachable_nodes
 from torchext.core.native import C
 
-# What a join may put between a merged tensor and a source.
+# The nodes that a join may put between a merged tensor and a source.
 _MOVES = ("WidenBackward", "NarrowBackward", "CloneBackward0")
 
 
@@ -37,11 +37,12 @@ def _is_merge(node: Node) -> bool:
 
 
 def _sources(merge: Node) -> set[Node]:
-    return set(reachable_nodes(children(merge), lambda x: not (x.name() in _MOVES or _is_merge(x))))
+    nodes = reachable_nodes(children(merge), lambda x: not (x.name() in _MOVES or _is_merge(x)))
+    return set(nodes)
 
 
 def _reached(roots: list[Node], targets: list[Node]) -> dict[Node, bool]:
-    """The targets that some examples reach, and for each whether all do. With none, the leaves."""
+    """For each target that any example reaches, whether all do. No targets means the leaves."""
     bits = {node: 1 << i for i, node in enumerate(dict.fromkeys(targets))}
     by_all: dict[Node | None, int] = {None: 0}
     for node in reachable_nodes(roots):
@@ -51,11 +52,8 @@ def _reached(roots: list[Node], targets: list[Node]) -> dict[Node, bool]:
         below = [by_all[child] for child in children(node)]
         for mask in [below[0] & below[1]] if _is_merge(node) else below:
             by_all[node] = own = own | mask
-    return {
-        node: any(by_all[root] & bit for root in roots)
-        for node, bit in bits.items()
-        if node in by_all
-    }
+    reached = {node: bit for node, bit in bits.items() if node in by_all}
+    return {node: any(by_all[root] & bit for root in roots) for node, bit in reached.items()}
 
 
 def examples_reaching(
@@ -63,7 +61,7 @@ def examples_reaching(
 ) -> list[list[set[int]]]:
     """For each target and each root: the examples whose own graphs would connect the two.
 
-    Those are places in the batch of `level`. Without one, there is one example.
+    Examples are indices into the batch of `level`. Without one, there is one example.
     """
     size = level.batch_size if level else 1
     # A set of (root, example) is an int, with `size` bits for each root.
@@ -97,30 +95,25 @@ def examples_reaching(
 def _check(run: Run, outputs: Any, inputs: Any, gives: str) -> None:
     roots, inputs = nodes_of(_listed(outputs)), _listed(inputs)
     for tensor in inputs:
-        if run.copy_of(tensor) and (merge := tensor.grad_fn):
-            run.check_shows(tensor, "requires_grad")
-            if gives == "grad" or not _sources(merge).isdisjoint(
-                reachable_nodes(roots, {merge}.__contains__)
-            ):
-                run.regroup(
-                    "a gradient is taken with respect to a tensor that was merged",
-                    "Compute the loss after the branch, from that tensor alone",
-                )
+        if run.merge_info(tensor) and (merge := tensor.grad_fn):
+            run.check_attribute(tensor, "requires_grad")
+            bypassing = reachable_nodes(roots, {merge}.__contains__)
+            if gives == "grad" or not _sources(merge).isdisjoint(bypassing):
+                reason = "a gradient is taken with respect to a tensor that was merged"
+                run.regroup(reason, "Compute the loss after the branch, from that tensor alone")
     if gives == "zeros":
         return
     for node, by_all in _reached(roots, nodes_of(inputs)).items():
         leaf = leaf_of(node)
         if not by_all and (gives == "None" or leaf is None):
-            run.regroup(
-                "a gradient is None for only some examples",
-                "Pass materialize_grads=True, or use torchext.grad",
-            )
+            reason = "a gradient is None for only some examples"
+            run.regroup(reason, "Pass materialize_grads=True, or use torchext.grad")
         if leaf is not None and gives == "grad" and not by_all and leaf.grad is None:
             run.partly_reached[id(leaf)] = leaf
 
 
 def differentiate(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """For `grad` and both forms of `backward`."""
+    """The overload of `autograd.grad`, `autograd.backward` and `Tensor.backward`."""
     if (run := thread.run) and run.has_joins():
         given = inspect.signature(function).bind(*args, **kwargs).arguments
         unused = "zeros" if given.get("materialize_grads") else "None"

@@ -10,12 +10,7 @@ import torch
 from torchext import _torch
 from torchext.control.eager import logs, per_example
 from torchext.control.eager.merging import Join
-from torchext.control.eager.per_example import (
-    TENSORS,
-    PerExampleChoice,
-    PerExampleScalar,
-    PerExampleValue,
-)
+from torchext.control.eager.per_example import PerExampleChoice, PerExampleScalar, PerExampleValue
 from torchext.control.eager.run import DEAD, Run, Side, thread
 from torchext.core import call_site
 from torchext.core.containers import UNBOUND, contents, refill
@@ -23,8 +18,8 @@ from torchext.core.native import C
 
 Thunk = Callable[[], Any]
 
-# A call that needs real values is made for at most this many of them.
-_MOST_CASES = 8
+# A call that needs concrete values is specialized for at most this many.
+_MAX_CASES = 8
 
 
 def _modes() -> tuple[Any, ...]:
@@ -34,59 +29,52 @@ def _modes() -> tuple[Any, ...]:
 class BranchScope:
     """A fork, from the opening of its first side to its join."""
 
-    def __init__(
-        self, fork: C.Fork, cells: Sequence[CellType] = (), explicit: bool = False
-    ) -> None:
+    def __init__(self, fork: C.Fork, cells: Sequence[CellType], explicit: bool = False) -> None:
         assert thread.run
         self._run: Run = thread.run
-        self._fork, self._cells = fork, cells
-        subset = self._run.innermost_branch()
-        self._explicit = explicit and (subset is None or subset.explicit)
+        self.fork, self._cells = fork, cells
+        outer = self._run.innermost_branch()
+        self._explicit = explicit and (outer is None or outer.explicit)
         self._before = list(map(contents, cells))
         self._modes = _modes()
-        # For each side that has run: it, what its holders then held, and what the cells did.
+        # For each side that has run: the side, and the final contents of its containers and cells.
         self._ran: dict[bool, tuple[Side, dict[int, Any], list[Any]]] = {}
         self._open: Side | None = None
         self._run.has_forked = True
-        if subset is None:
+        if outer is None:
             self._run.last_fork = fork
         if self._run.rejoined is not None:
             self._site = call_site.find()
 
     def open(self, taken: bool) -> None:
         self._taken = taken
-        self._open = Side(self._fork, next(Run.clock), self._explicit)
+        self._open = Side(self.fork, next(Run.clock), self._explicit)
         self._run.sides.append(self._open)
-        self._fork.open(taken)
+        self.fork.open(taken)
 
     def _leave(self) -> Side:
         side, self._open = self._run.sides.pop(), None
         side.is_open = False
-        self._fork.close()
+        self.fork.close()
         return side
 
     def close(self) -> None:
         """Keeps the side's state for the join, and puts back the one from before it."""
         side = self._leave()
-        held = {key: contents(change.holder) for key, change in side.changes.items()}
+        held = {key: contents(change.container) for key, change in side.changes.items()}
         self._ran[self._taken] = side, held, list(map(contents, self._cells))
         side.undo()
         for cell, old in zip(self._cells, self._before):
             refill(cell, old)
         if _modes() != self._modes:
-            self._fork.split(
-                "a branch switches autograd or autocast, and does not switch back",
-                "Use a `with` block",
-            )
+            reason = "a branch switches autograd or autocast, and does not switch back"
+            self.fork.split(reason, "Use a `with` block")
 
     def abort(self) -> None:
-        """An exception is leaving the side. If it is caught, it is caught for too many examples."""
+        """Closes the side on an exception. A handler would run for too many examples."""
         if self._open and self._open is self._run.sides[-1]:
             self._run.adopt(self._leave())
-            self._fork.note_error()
-
-    def forget_narrowed(self) -> None:
-        self._fork.forget_narrowed()
+            self.fork.note_error()
 
     def join(self, live: Sequence[bool] = (), carried: Sequence[bool] = ()) -> Join:
         """Merges the state, and the cells that are `live`. A side that has not run did nothing.
@@ -96,14 +84,13 @@ class BranchScope:
         started = time.perf_counter()
         first, held, values = self._ran[True]
         second, their_held, their_values = self._ran.get(False) or (first, {}, self._before)
-        join = Join(self._run, self._fork, first)
-        for key, (holder, owner, old) in (second.changes | first.changes).items():
+        join = Join(self._run, self.fork, first)
+        for key, (container, owner, old) in (second.changes | first.changes).items():
             pair = held.get(key, old), their_held.get(key, old)
-            merged = (
-                join.merge(*pair) if type(holder) is CellType else join.merge_contents(*pair, owner)
-            )
-            self._run.will_change(holder, owner)
-            refill(holder, merged)
+            is_cell = type(container) is CellType
+            merged = join.merge(*pair) if is_cell else join.merge_contents(*pair, owner)
+            self._run.will_change(container, owner)
+            refill(container, merged)
         for i, cell in enumerate(self._cells):
             if live[i] or (carried and carried[i]):
                 refill(cell, join.merge(values[i], their_values[i] if live[i] else DEAD))
@@ -124,28 +111,29 @@ def _plain_truth(value: Any) -> bool:
     return bool(value)
 
 
-def flag(value: Any) -> Any:
+def to_bool(value: Any) -> Any:
     """`bool(value)`, as a bool or a `PerExampleScalar`."""
     kind = type(value)
     if kind is bool or (kind is PerExampleScalar and value.kind is bool):
         return value
-    if kind in TENSORS:
+    if kind in per_example.TENSORS:
         if value.numel() != 1 or not thread.run or not C.varies(value):
             return bool(value)
         return PerExampleScalar((value.reshape(()) if value.dim() else value).ne(0).cpu())
     if kind is PerExampleScalar:
-        return per_example.each(bool, value)
-    return specialize(flag, value) if kind is PerExampleChoice else _plain_truth(value)
+        return per_example.apply(bool, value)
+    return specialize(to_bool, value) if kind is PerExampleChoice else _plain_truth(value)
 
 
 def not_(value: Any) -> Any:
-    value = flag(value)
+    value = to_bool(value)
     return not value if type(value) is bool else PerExampleScalar(value.tensor.logical_not())
 
 
 def truth(value: Any) -> bool | C.Fork:
-    if type(value) not in TENSORS:
-        value = flag(value)
+    """`bool(value)` if the examples agree, and otherwise the fork between them."""
+    if type(value) not in per_example.TENSORS:
+        value = to_bool(value)
         if type(value) is bool:
             return value
         value = value.tensor
@@ -190,11 +178,15 @@ def if_exp(test: Any, if_true: Thunk, if_false: Thunk, explicit: bool = False) -
 
 def all_of(test: Any, *rest: Thunk) -> Any:
     """`and`, where only the truth of the result matters."""
-    return if_exp(test, lambda: flag(all_of(rest[0](), *rest[1:])), lambda: False) if rest else test
+    if not rest:
+        return test
+    return if_exp(test, lambda: to_bool(all_of(rest[0](), *rest[1:])), lambda: False)
 
 
 def any_of(test: Any, *rest: Thunk) -> Any:
-    return if_exp(test, lambda: True, lambda: flag(any_of(rest[0](), *rest[1:]))) if rest else test
+    if not rest:
+        return test
+    return if_exp(test, lambda: True, lambda: to_bool(any_of(rest[0](), *rest[1:])))
 
 
 def short_circuit(wanted: bool, value: Any, *rest: Thunk) -> Any:
@@ -206,25 +198,22 @@ def short_circuit(wanted: bool, value: Any, *rest: Thunk) -> Any:
 
 
 def specialize(function: Callable[..., Any], *args: Any, deep: bool = False) -> Any:
-    """Calls `function` on the real values of `PerExampleValue`s, once for each that occurs.
+    """Calls `function` on the concrete values of `PerExampleValue`s, once for each that occurs.
 
-    With `deep`, also for each that is inside an argument.
+    With `deep`, that includes those nested inside an argument.
     """
-    found = (
-        per_example.per_example_in(args)
-        if deep
-        else (x for x in args if isinstance(x, PerExampleValue))
-    )
+    if deep:
+        found = per_example.per_example_in(args)
+    else:
+        found = (x for x in args if isinstance(x, PerExampleValue))
     if (chosen := next(found, None)) is None:
         return function(*args)
 
     def given(value: Any) -> Any:
         if value is UNBOUND:
             assert thread.run
-            thread.run.regroup(
-                "a variable is read that only some examples have assigned",
-                "Assign it before the branch",
-            )
+            reason = "a variable is read that only some examples have assigned"
+            thread.run.regroup(reason, "Assign it before the branch")
         if not deep:
             return specialize(function, *(value if x is chosen else x for x in args))
         replaced = per_example.substituted(args, lambda x: value if x is chosen else x)
@@ -233,8 +222,14 @@ def specialize(function: Callable[..., Any], *args: Any, deep: bool = False) -> 
     return by_cases(chosen, given)
 
 
+def specialize_choice(function: Callable[..., Any], *args: Any) -> Any:
+    """Like `specialize`, but on the first `PerExampleChoice` only, so that scalars stay batched."""
+    choice = next(x for x in args if type(x) is PerExampleChoice)
+    return specialize(lambda value: function(*(value if x is choice else x for x in args)), choice)
+
+
 def by_cases(value: Any, use: Callable[[Any], Any]) -> Any:
-    """Branches on which real value it is, and calls `use` with that."""
+    """Forks on the concrete value of `value`, and calls `use` with it in each subset."""
     if type(value) is PerExampleChoice:
         return by_cases(value.which, lambda i: use(value.options[i]))
     if type(value) is not PerExampleScalar:
@@ -243,8 +238,8 @@ def by_cases(value: Any, use: Callable[[Any], Any]) -> Any:
         cases = list(dict.fromkeys(value.values()))
     else:
         cases = list({per_example.identity(x): x for x in value.values()}.values())
-    if len(cases) > _MOST_CASES or not thread.run:
-        return use(value.only())
+    if len(cases) > _MAX_CASES or not thread.run:
+        return use(value.concretize())
 
     def from_case(i: int) -> Any:
         if i == len(cases) - 1:
@@ -252,9 +247,8 @@ def by_cases(value: Any, use: Callable[[Any], Any]) -> Any:
         if is_exact:
             is_it = value.tensor.eq(cases[i])
         else:
-            is_it = per_example.each(
-                lambda x: per_example.identity(x) == per_example.identity(cases[i]), value
-            )
+            key = per_example.identity(cases[i])
+            is_it = per_example.apply(lambda x: per_example.identity(x) == key, value)
         return if_exp(is_it, lambda: use(cases[i]), lambda: from_case(i + 1))
 
     return from_case(0)

@@ -217,6 +217,7 @@ class Shortcut(_Enum):
     stacked_step: ClassVar[Shortcut]
     lstm_backward: ClassVar[Shortcut]
     functional_call: ClassVar[Shortcut]
+    flat_call: ClassVar[Shortcut]
 
 class Taken(_Enum):
     if_it_pays: ClassVar[Taken]

@@ -8,8 +8,8 @@ import torch
 from torch.autograd.forward_ad import unpack_dual
 
 from torchext import _torch
-from torchext._torch import library, patching, pytree
-from torchext.core import errors, operators, rerun
+from torchext._torch import library, patching
+from torchext.core import errors, operators, rerun, trees
 from torchext.core.native import C, require
 from torchext.core.scopes import Scope, check_choice
 
@@ -98,12 +98,8 @@ def mark_non_differentiable(op: Any, *, lib: torch.library.Library | None = None
             owner.impl(overload, torch.library.fallthrough_kernel, key)
 
 
-def _tensors_in(results: Any) -> list[torch.Tensor]:
-    return [x for x in pytree.tree_leaves(results) if isinstance(x, torch.Tensor)]
-
-
 def _mark_results(ctx: Any, inputs: Any, output: Any, **_: Any) -> None:
-    ctx.mark_non_differentiable(*_tensors_in(output))
+    ctx.mark_non_differentiable(*trees.tensors_in(output))
 
 
 def _no_gradients(ctx: Any, *grads: Any) -> tuple[None, ...]:
@@ -111,11 +107,8 @@ def _no_gradients(ctx: Any, *grads: Any) -> tuple[None, ...]:
 
 
 def _below_autograd(op: _torch.OpOverload) -> Callable[..., Any]:
-    written = [
-        (i, a.name)
-        for i, a in enumerate(_torch.schema_of(op).arguments)
-        if a.alias_info and a.is_write
-    ]
+    arguments = enumerate(_torch.schema_of(op).arguments)
+    written = [(i, a.name) for i, a in arguments if a.alias_info and a.is_write]
 
     def without_history(x: torch.Tensor) -> torch.Tensor:
         return x.detach() if x.requires_grad or unpack_dual(x).tangent is not None else x
@@ -125,8 +118,8 @@ def _below_autograd(op: _torch.OpOverload) -> Callable[..., Any]:
         if written:
             # So that autograd notices if one of them was saved for another operator's backward.
             targets = [args[i] if i < len(args) else kwargs.get(name) for i, name in written]
-            torch.autograd.graph.increment_version(_tensors_in(targets))
+            torch.autograd.graph.increment_version(trees.tensors_in(targets))
         # A kernel may hand back one of its inputs.
-        return pytree.tree_map_only(torch.Tensor, without_history, results)
+        return trees.map_tensors(without_history, results)
 
     return kernel

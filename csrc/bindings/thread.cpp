@@ -103,7 +103,8 @@ void bind_shortcuts(py::module_& m) {
       .value("member_chunks", Shortcut::kMemberChunks)
       .value("stacked_step", Shortcut::kStackedStep)
       .value("lstm_backward", Shortcut::kLstmBackward)
-      .value("functional_call", Shortcut::kFunctionalCall);
+      .value("functional_call", Shortcut::kFunctionalCall)
+      .value("flat_call", Shortcut::kFlatCall);
   py::enum_<Taken>(m, "Taken", py::module_local())
       .value("if_it_pays", Taken::kIfItPays)
       .value("never", Taken::kNever)

@@ -5,8 +5,9 @@ This module has the functions and attributes. `dynamo` imports the compiler, whi
 
 # ruff: noqa: F401
 
+import functools
 from collections.abc import Callable
-from operator import attrgetter, methodcaller
+from operator import attrgetter, methodcaller, or_
 from types import CodeType
 from typing import Any, TypeVar
 
@@ -70,7 +71,11 @@ is_key_included = _C._dispatch_tls_is_dispatch_key_included
 set_key_included = _C._dispatch_tls_set_dispatch_key_included
 excluded_keys = _C._dispatch_tls_local_exclude_set
 ExcludeKeys, PreserveKeys = _C._ExcludeDispatchKeyGuard, _C._PreserveDispatchKeyGuard
+_DEVICES = "CPU", "CUDA", "XPU", "MPS"
 DisableAutocast = _C._DisableAutocast
+AUTOCAST_KEYS = functools.reduce(
+    or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, f"Autocast{x}")) for x in _DEVICES)
+)
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 is_in_functorch = _C._are_functorch_transforms_active
 
@@ -97,16 +102,13 @@ class EagerDispatchMode(TorchDispatchMode):
 # ---- Autograd
 
 next_sequence_nr = torch.autograd._get_sequence_nr
-sequence_nr_of = methodcaller("_sequence_nr")
 backward_class_of = attrgetter("_backward_cls")
 current_node, current_graph_task_id = _C._current_autograd_node, _C._current_graph_task_id
 top_saved_tensors_hooks = _C._autograd._top_saved_tensors_default_hooks
 push_saved_tensors_hooks = _C._autograd._push_saved_tensors_default_hooks
 AccumulateGrad = _C._functions.AccumulateGrad
-is_fwd_grad_enabled, set_fwd_grad_enabled = (
-    _C._is_fwd_grad_enabled,
-    forward_ad._set_fwd_grad_enabled,
-)
+is_fwd_grad_enabled = _C._is_fwd_grad_enabled
+set_fwd_grad_enabled = forward_ad._set_fwd_grad_enabled
 make_dual, unpack_dual = torch._make_dual, torch._unpack_dual
 
 

@@ -12,7 +12,7 @@ Slot = tuple[Any, Any, Any]
 
 # What every module has: its tables, its hooks, its mode, and what `compile` leaves and copies drop.
 FIELDS = frozenset([*vars(nn.Module()), "_compiled_call_impl"])
-TABLES = PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+TABLES = _, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 # torch's RNNs rebuild these from their parameters whenever those have changed.
 RNN_CACHES = RNN_WEIGHTS, _ = "_flat_weights", "_flat_weight_refs"
 

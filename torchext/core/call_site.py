@@ -30,7 +30,5 @@ def find(frame: FrameType | None = None) -> CallSite:
 
 
 def warn_at(message: str, site: CallSite) -> None:
-    file, line = site
-    warnings.warn_explicit(
-        message, UserWarning, file, line, registry=_registries.setdefault(file, {})
-    )
+    registry = _registries.setdefault(site[0], {})
+    warnings.warn_explicit(message, UserWarning, *site, registry=registry)

@@ -20,7 +20,7 @@ UNBOUND = Marker("nothing")
 
 
 def value_at(holder: Any, key: Any) -> Any:
-    is_there = key < len(holder) if isinstance(holder, list | tuple | deque) else key in holder
+    is_there = key < len(holder) if isinstance(holder, (list, tuple, deque)) else key in holder
     return holder[key] if is_there else UNBOUND
 
 

@@ -23,9 +23,8 @@ def overloads_of(caller: str, op: Any) -> list[OpOverload]:
         qualified = found if "::" in found else f"aten::{found}"
         try:
             namespace, _, base = qualified.partition("::")
-            found = (
-                by_name(qualified) if "." in base else getattr(getattr(torch.ops, namespace), base)
-            )
+            packet = getattr(getattr(torch.ops, namespace), base.partition(".")[0])
+            found = by_name(qualified) if "." in base else packet
         except AttributeError:
             raise errors.ValueError(f"{caller}: there is no operator named {op!r}") from None
     if isinstance(found, OpOverload):

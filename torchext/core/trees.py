@@ -11,6 +11,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
+from operator import is_
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -199,6 +200,12 @@ def with_rank_changed(
         if library in sys.modules:
             structure = adapters[library].with_rank_changed(change, tree, structure, dims)
     return structure
+
+
+def are_same(one: Any, other: Any, same_leaf: Callable[[Any, Any], bool] = is_) -> bool:
+    """Whether two trees have one structure, and by default the very same leaves."""
+    (ours, structure), (theirs, their_structure) = flatten(one), flatten(other)
+    return structure == their_structure and all(map(same_leaf, ours, theirs))
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

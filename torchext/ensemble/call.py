@@ -132,7 +132,7 @@ class Call:
             table[key] = tensor
         for name, (table, key, value) in self._variables.items():
             now[name], table[key] = table.get(key, UNBOUND), value
-            if not _identical(now[name], self._for_run(value)):
+            if not trees.are_same(now[name], self._for_run(value)):
                 assigned[name] = now[name]
         self.scalars.swap_out(part)
         if not self._is_unchanged():
@@ -252,13 +252,6 @@ def _check_can_be_stacked(output: Any) -> None:
                 "stacked. Return its tensors, or use it inside the call, as in "
                 "ensemble.map(lambda member, x, y: member(x).log_prob(y))."
             )
-
-
-def _identical(a: Any, b: Any) -> bool:
-    if a is b or isinstance(a, Tensor):
-        return a is b
-    (ours, structure), (theirs, their_structure) = trees.flatten(a), trees.flatten(b)
-    return structure == their_structure and all(map(is_, ours, theirs))
 
 
 def _changed_structure(name: str) -> RuntimeError:

@@ -173,8 +173,7 @@ class _Parts(Results):
 
     def add_alone(self, examples: Examples, each: Iterable[Outputs]) -> None:
         for example, outputs in zip(examples, each):
-            outputs.leaves = [x[None] if isinstance(x, Tensor) else x for x in outputs.leaves]
-            self.add([example], outputs, "the example ran alone")
+            self.add([example], outputs.as_batch_of_one(), "the example ran alone")
 
     def add(self, examples: Examples, outputs: Outputs, reason: str | None = None) -> None:
         grads, reasons, extras = trees.unflatten(outputs.structure, outputs.leaves)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import DispatchKey, DispatchKeySet, _ops
 from torch._higher_order_ops.base_hop import BaseHOP
 from torch._ops import HigherOrderOperator
 
-from torchext._torch import cond_op, is_key_included
+from torchext._torch import AUTOCAST_KEYS, cond_op, is_key_included
 from torchext._torch.patching import Patch
 from torchext.core import compiler, native, trees
 from torchext.core.native import C
@@ -19,10 +18,6 @@ from torchext.patches.probes import in_vmap
 from torchext.transforms.autograd.recording import requiring_grad
 from torchext.transforms.higher_order import RULES
 
-_AUTOCAST = functools.reduce(
-    operator.or_,
-    (DispatchKeySet(getattr(DispatchKey, f"Autocast{x}")) for x in ("CPU", "CUDA", "XPU", "MPS")),
-)
 _BELOW_FRONT = torch._C._dispatch_keyset_full_after(C.FRONT_KEY)
 _BACKENDS = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 
@@ -96,8 +91,8 @@ def _front(op: HigherOrderOperator, /, *args: Any, **kwargs: Any) -> Any:
     def go_on(among: DispatchKeySet) -> Any:
         return op.dispatch(among.highestPriorityTypeId(), *args, **kwargs)
 
-    if (keyset & _AUTOCAST).highestPriorityTypeId() != DispatchKey.Undefined:
-        return go_on(keyset & _AUTOCAST)
+    if (keyset & AUTOCAST_KEYS).highestPriorityTypeId() != DispatchKey.Undefined:
+        return go_on(keyset & AUTOCAST_KEYS)
     if type(op).__module__.startswith("torch.") and op.name() in RULES:
         return RULES[op.name()](*args, **kwargs)
     if (frame := C.current_frame()) is None:
@@ -117,7 +112,7 @@ def _front(op: HigherOrderOperator, /, *args: Any, **kwargs: Any) -> Any:
             f"transform can follow. {_USE_A_FUNCTION}, or detach its arguments."
         )
     args, kwargs = trees.map_tensors(requiring_grad, (args, kwargs))
-    return go_on(keyset - _AUTOCAST)
+    return go_on(keyset - AUTOCAST_KEYS)
 
 
 def _has_own_derivative(op: HigherOrderOperator) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torchext._torch import versions
 from torchext._torch.modules import Slot
 from torchext._torch.patching import Patch
-from torchext.control.eager.run import abandon_if_in_branch, thread
+from torchext.control.eager.run import abandon_if_in_branch
 from torchext.core import frames, swap_record, swaps, trees
 from torchext.core.compiler import inline_only
 from torchext.core.native import C
@@ -61,18 +61,10 @@ def _call_gathered(module: Any, call: Any, args: Any, kwargs: dict[str, Any]) ->
     state = module._get_fsdp_state()
     policy = state._mp_policy
     input_dtype = policy.param_dtype if policy.cast_forward_inputs else None
-    hooks = [
-        *_in_place_of(
-            state._pre_forward_hook_handle,
-            module._forward_pre_hooks,
-            lambda _, *arguments: _cast(arguments, input_dtype),
-        ),
-        *_in_place_of(
-            state._post_forward_hook_handle,
-            module._forward_hooks,
-            lambda _, __, output: _cast(output, policy.output_dtype),
-        ),
-    ]
+    before = state._pre_forward_hook_handle, module._forward_pre_hooks
+    after = state._post_forward_hook_handle, module._forward_hooks
+    hooks = _in_place_of(*before, lambda _, *arguments: _cast(arguments, input_dtype))
+    hooks += _in_place_of(*after, lambda _, __, output: _cast(output, policy.output_dtype))
     with swaps.swapped([*hooks, *_gathered(state, set(module.modules()))]):
         return call(*args, **kwargs)
 
@@ -113,9 +105,7 @@ def _whole(held: Any, managed: Any, group: Any) -> Tensor:
         _check_supported(managed, group)
         mesh = held.device_mesh
         if mesh.size() > 1:
-            collectives.note_collective(
-                in_branch=bool(thread.run and thread.run.innermost_branch())
-            )
+            collectives.note_collective()
         layout = mesh, held.placements, group.gradient_divide_factor or mesh.size()
         if C.level_of(held) is None:
             is_own = held is managed.sharded_param

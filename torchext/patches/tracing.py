@@ -135,9 +135,8 @@ def _with_guards(function: Variable) -> Variable:
         return output
 
     methods = {"forward": forward, "backward": cls.backward, "vjp": cls.vjp}
-    rebuilt = type(
-        cls.__name__, (torch.autograd.Function,), {k: staticmethod(x) for k, x in methods.items()}
-    )
+    members = {name: staticmethod(method) for name, method in methods.items()}
+    rebuilt = type(cls.__name__, (torch.autograd.Function,), members)
     name = dynamo.translator().output.install_global_by_id("__function", rebuilt)
     return variables.AutogradFunctionVariable(rebuilt, source=GlobalSource(name))
 

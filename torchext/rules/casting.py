@@ -1,7 +1,5 @@
 """Switches autocast off in rules and forms, as it would not reach inside the kernel either."""
 
-import functools
-import operator
 from typing import Any
 
 import torch
@@ -22,14 +20,12 @@ _CAST_WITHIN = {
 }
 
 _DEVICES = ("cpu", "cuda", "xpu", "mps")
-# Not our own key, which must still see writes, for its cache.
-_KEYS = [getattr(DispatchKey, f"Autocast{name.upper()}") for name in _DEVICES]
-_AUTOCAST_KEYS = functools.reduce(operator.or_, map(torch.DispatchKeySet, _KEYS))
 
 
 def uncast(function: Function) -> Function:
     def run(*arguments: Any) -> Any:
-        with _torch.ExcludeKeys(_AUTOCAST_KEYS):
+        # Not our own key, which must still see writes, for its cache.
+        with _torch.ExcludeKeys(_torch.AUTOCAST_KEYS):
             return function(*arguments)
 
     return run

@@ -95,11 +95,8 @@ def _while_loop(cond_fn: Function, body_fn: Function, state: tuple[Any, ...]) ->
         nonlocal state
         result = entry.converted(body_fn)(*state)
         if not isinstance(result, tuple | list) or len(result) != len(state):
-            got = (
-                f"has {len(result)}"
-                if isinstance(result, tuple | list)
-                else f"is {describe(result)}"
-            )
+            is_sequence = isinstance(result, tuple | list)
+            got = f"has {len(result)}" if is_sequence else f"is {describe(result)}"
             raise errors.TypeError(
                 f"while_loop: body_fn must return a tuple of {len(state)}, like carried_inputs, "
                 f"but its result {got}. For one value, return (x,)."
@@ -160,4 +157,4 @@ def _rejoining(fork: C.Fork, body: Callable[[], Any]) -> Any:
 
 
 # Converted code calls them directly: they pass per-example operands on to converted code.
-overloads.stand_in(lambda function, *args, **kwargs: function(*args, **kwargs), cond, while_loop)
+overloads.overload(lambda function, *args, **kwargs: function(*args, **kwargs), cond, while_loop)

@@ -15,7 +15,6 @@ from torchext.core.scopes import check_callable
 from torchext.transforms import subclasses
 from torchext.transforms.autograd.differentiated import (
     Differentiated,
-    flatten_matching,
     flatten_outputs,
     split_aux,
 )
@@ -98,10 +97,7 @@ def jvp(
             "jvp: primals must be a non-empty tuple of func's arguments: jvp(func, (x,), (v,))"
         )
     inputs = Differentiated("jvp", func, primals, tuple(range(len(primals))))
-    given = flatten_matching(
-        "jvp", "tangents", tangents, inputs.leaves, inputs.structure, "primals"
-    )
     # A write to a primal is a write to its tangent, which must not be the caller's.
-    given = [tangent.clone() for tangent in given]
+    given = [tangent.clone() for tangent in inputs.flatten_tangents(tangents)]
     results = push_forward("jvp", func, inputs, given, {}, has_aux, strict)
     return unaliased(results if has_aux else results[:2], inputs.leaves)

@@ -35,9 +35,8 @@ def _structure_of_inputs(body_fn: Function, carried: Sequence[Any]) -> Any:
     if getattr(body_fn, "__module__", None) == type(while_loop_op).__module__:
         for cell in body_fn.__closure__ or ():
             if isinstance(cell.cell_contents, pytree.TreeSpec):
-                return pytree.tree_structure(
-                    tuple(pytree.tree_unflatten(carried, cell.cell_contents)[0])
-                )
+                carried = pytree.tree_unflatten(carried, cell.cell_contents)[0]
+                break
     return pytree.tree_structure(tuple(carried))
 
 

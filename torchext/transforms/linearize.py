@@ -15,7 +15,6 @@ from torchext.core.graphs import grad_fns, reachable_nodes
 from torchext.core.scopes import check_callable
 from torchext.transforms.autograd.differentiated import (
     Differentiated,
-    flatten_matching,
     flatten_outputs,
 )
 from torchext.transforms.autograd.recording import Recording, is_differentiated
@@ -89,9 +88,7 @@ class Pushforward(OpaqueResult):
     @transform
     def __call__(self, *tangents: Any) -> Any:
         inputs, transposed = self._inputs, self._transposed
-        given = flatten_matching(
-            "linearize", "tangents", tangents, inputs.leaves, inputs.structure, "primals"
-        )
+        given = inputs.flatten_tangents(tangents)
         # Not from the pullback's results, which a saved output gives the ended level's history.
         create_graph = is_differentiated([*self._values, *given])
         products = transposed.pull_back(transposed.output, given, True, create_graph)

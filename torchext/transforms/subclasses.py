@@ -82,16 +82,10 @@ def imitate(source: Tensor, dim: int | None, make: Callable[[type], Tensor]) -> 
         # The class decides what its examples are.
         example, whole = source.select(dim, 0), attributes
         kind, attributes = type(example), _attributes(example)
-        if any(name not in whole or not _same(x, whole[name]) for name, x in attributes.items()):
+        if not trees.are_same(attributes, {x: whole[x] for x in attributes if x in whole}):
             make(_without(kind, frozenset(attributes)))
             return
     _set_attributes(make(kind), attributes)
-
-
-def _same(one: Any, other: Any) -> bool:
-    """Whether an attribute was passed on as it is, or in a copy of its container."""
-    (ours, structure), (theirs, their_structure) = trees.flatten(one), trees.flatten(other)
-    return structure == their_structure and all(a is b for a, b in zip(ours, theirs))
 
 
 def like(result: Tensor, value: Tensor, take_out: Callable[[Tensor], Tensor]) -> Tensor:

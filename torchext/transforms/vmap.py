@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Literal, get_args
 
+import torch
 from torch import Tensor
 
 from torchext.core import errors, trees
@@ -18,6 +19,7 @@ from torchext.transforms.lazy_inputs import built, map_lazily
 
 Randomness = Literal["error", "same", "different"]
 RANDOMNESS = get_args(Randomness)
+_FLAT_CALL = C.Shortcut.flat_call
 
 
 def vmap(
@@ -59,15 +61,35 @@ class Mapped(Transformed):
                 "vmap: in_dims must be an int, or a tuple with an entry for each positional "
                 f"argument, not {in_dims!r}"
             )
-        self._in_dims = in_dims
+        self._in_dims: Any = in_dims
         self._out_dims = out_dims
         self._randomness = randomness
         self._chunk_size = chunk_size
+        self._is_simple = type(in_dims) is int and chunk_size is None and randomness != "same"
 
     @transform
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        batch = self.batch(args, kwargs)
-        return ragged.run(batch) if batch.is_ragged else regroup.run(batch, self._chunk_size)
+        size, leaves, dims = None, list(args), [self._in_dims] * len(args)
+        if self._is_simple and C.takes(_FLAT_CALL) and not regroup.starts_converted(self._func):
+            size = C.common_size(leaves, dims)
+        if size is None:
+            batch = self.batch(args, kwargs)
+            return ragged.run(batch) if batch.is_ragged else regroup.run(batch, self._chunk_size)
+        # From tensors to a tensor, it needs no `Batch`, which is a quarter of a small call's cost.
+        level, inputs = C.start_vmap(leaves, dims, size, self._randomness, None)
+        grad_mode = torch.is_grad_enabled()
+        try:
+            result = level.run(self._func, tuple(inputs), kwargs)
+        except (errors.AbandonRun, Exception) as error:
+            batch = self.batch(args, kwargs)
+            first = batch.recover(level, error, grad_mode, None)
+        else:
+            outputs, is_flat = [result], type(result) is Tensor and self._out_dims == 0
+            if not is_flat or level.peel_batched(outputs, dims):
+                return self.batch(args, kwargs).outputs(result, level, inputs).placed()
+            C.unshare(outputs, inputs)
+            return outputs[0]
+        return regroup.run(batch, None, first)
 
     def batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         try:
@@ -147,18 +169,12 @@ class Mapped(Transformed):
                 whole = "a nested tensor" if leaf.is_nested else list(leaf.shape)
                 entry = f"{path} (dimension {dim} of {whole})"
                 by_size.setdefault(int(leaf.size(dim)), []).append(entry)
-        lines = [
-            f"  {size} in {', '.join(entries[:3])}"
-            + (f" and {len(entries) - 3} more" if len(entries) > 3 else "")
-            for size, entries in by_size.items()
-        ]
-        return "\n".join(
-            [
-                "vmap: the mapped dimensions differ in size:",
-                *lines,
-                "Make them equal, or put None in in_dims for what all examples share.",
-            ]
-        )
+        lines = ["vmap: the mapped dimensions differ in size:"]
+        for size, entries in by_size.items():
+            more = f" and {len(entries) - 3} more" if len(entries) > 3 else ""
+            lines.append(f"  {size} in {', '.join(entries[:3])}{more}")
+        lines.append("Make them equal, or put None in in_dims for what all examples share.")
+        return "\n".join(lines)
 
 
 def _size_along(leaf: Any, dim: int, func: Any, structure: trees.Structure, position: int) -> int:

@@ -25,6 +25,7 @@ enum class Shortcut {
   kStackedStep,
   kLstmBackward,
   kFunctionalCall,
+  kFlatCall,
   kCount
 };
 

@@ -137,6 +137,6 @@ def _checkpoint(checkpoint: Any, function: Any, *args: Any, **kwargs: Any) -> An
         return checkpoint(again, *args, **kwargs)
 
 
-overloads.stand_in(_checkpoint, checkpoint)
-overloads.stand_in(autograd.differentiate, torch.autograd.grad, torch.autograd.backward)
-overloads.stand_in(autograd.differentiate, torch.Tensor.backward)
+overloads.overload(_checkpoint, checkpoint)
+overloads.overload(autograd.differentiate, torch.autograd.grad, torch.autograd.backward)
+overloads.overload(autograd.differentiate, torch.Tensor.backward)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchext import _torch
 from torchext.control.convert import source
 from torchext.control.eager import calls, numbers, per_example
-from torchext.control.eager.overloads import stand_in
+from torchext.control.eager.overloads import overload
 from torchext.control.eager.per_example import TENSORS, PerExampleScalar
 
 
@@ -92,10 +92,10 @@ def _run_converted(function: Any, *args: Any, **kwargs: Any) -> Any:
     return calls.trusted(function, *args, **kwargs)
 
 
-stand_in(partial(_dropout, lambda rank: rank), F.dropout)
-stand_in(partial(_dropout, {2: 1, 3: 2}.get), F.dropout1d)
-stand_in(partial(_dropout, {4: 2}.get), F.dropout2d)
-stand_in(partial(_dropout, {4: 1, 5: 2}.get), F.dropout3d)
-stand_in(_leaky_relu, F.leaky_relu)
-stand_in(_attention, F.scaled_dot_product_attention)
-stand_in(_run_converted, F.multi_head_attention_forward)
+overload(partial(_dropout, lambda rank: rank), F.dropout)
+overload(partial(_dropout, {2: 1, 3: 2}.get), F.dropout1d)
+overload(partial(_dropout, {4: 2}.get), F.dropout2d)
+overload(partial(_dropout, {4: 1, 5: 2}.get), F.dropout3d)
+overload(_leaky_relu, F.leaky_relu)
+overload(_attention, F.scaled_dot_product_attention)
+overload(_run_converted, F.multi_head_attention_forward)

@@ -151,22 +151,22 @@ def _all_match(compare: Any, function: Any, a: Any, b: Any, *rest: Any, **option
     return calls.trusted(function, a, b, *rest, **options)
 
 
-def stand_in(replacement: Callable[..., Any], *functions: Any) -> None:
+def overload(replacement: Callable[..., Any], *functions: Any) -> None:
     """Registers an overload, which is given the function that was called, then its arguments."""
     calls.OVERLOADS.update({function: partial(replacement, function) for function in functions})
 
 
-stand_in(_via_dunder, int, float, complex, len, abs, str, repr, hash, round)
-stand_in(lambda function, value: pure(function, calls.as_integer(value)), operator.index)
-stand_in(_type_query, isinstance, callable, type)
-stand_in(_structural, list, tuple, dict, set, frozenset)
-stand_in(_structural, zip, enumerate, reversed, iter, map, filter)
-stand_in(_structural, collections.deque, collections.OrderedDict, collections.defaultdict)
-stand_in(_structural, itertools.chain, itertools.count, itertools.islice, itertools.product)
-stand_in(pure, sorted, divmod, pow, format, ascii, ord, chr, issubclass)
-stand_in(calls.output, print, warnings.warn)
-stand_in(_copied, copy.copy, dataclasses.replace)
-stand_in(lambda function, *args, **kwargs: function(*args, **kwargs), slice, super, object, partial)
+overload(_via_dunder, int, float, complex, len, abs, str, repr, hash, round)
+overload(lambda function, value: pure(function, calls.as_integer(value)), operator.index)
+overload(_type_query, isinstance, callable, type)
+overload(_structural, list, tuple, dict, set, frozenset)
+overload(_structural, zip, enumerate, reversed, iter, map, filter)
+overload(_structural, collections.deque, collections.OrderedDict, collections.defaultdict)
+overload(_structural, itertools.chain, itertools.count, itertools.islice, itertools.product)
+overload(pure, sorted, divmod, pow, format, ascii, ord, chr, issubclass)
+overload(calls.output, print, warnings.warn)
+overload(_copied, copy.copy, dataclasses.replace)
+overload(lambda function, *args, **kwargs: function(*args, **kwargs), slice, super, object, partial)
 calls.OVERLOADS |= {
     bool: lambda value=False: to_bool(value),
     id: partial(specialize, _id),

@@ -174,21 +174,12 @@ class Run:
 
 
 # On a GPU, the hooks and `backward` methods of a run are called on the device's thread.
-_current = C.Carried("torchext.run")
+class _Thread(C.Carried):
+    # The converted run, or None: a converted generator may be resumed after its run.
+    run: Run | None = property(C.Carried.get, C.Carried.set)  # type: ignore[assignment]
 
 
-class _Thread:
-    @property
-    def run(self) -> Run | None:
-        """The converted run, or None: a converted generator may be resumed after its run."""
-        return _current.get()
-
-    @run.setter
-    def run(self, run: Run | None) -> None:
-        _current.set(run)
-
-
-thread = _Thread()
+thread = _Thread("torchext.run")
 
 
 def new(made: T) -> T:

@@ -82,6 +82,10 @@ class Differentiated:
         C.unshare(leaves, others)
         return self.shaped(leaves)
 
+    def flatten_tangents(self, tangents: Any) -> list[Tensor]:
+        like = self.leaves, self.structure, "primals"
+        return flatten_matching(self._name, "tangents", tangents, *like)
+
     def path(self, leaf: int) -> str:
         return argument_paths(self._func, self.structure, self._positions)[leaf]
 

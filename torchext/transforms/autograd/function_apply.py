@@ -42,9 +42,8 @@ def apply(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any
     if cls is CHECKPOINT_INPUTS:
         with _torch.set_fwd_grad_enabled(False):
             return C.run_with_adapted_hooks(lambda: C.unhooked_apply(cls, args))
-    if cls is CheckpointFunction and (
-        frames.levels(C.DerivativeLevel) or any(map(_requires_grad, args))
-    ):
+    is_recorded = (isinstance(x, Tensor) and x.requires_grad for x in args)
+    if cls is CheckpointFunction and (frames.levels(C.DerivativeLevel) or any(is_recorded)):
         # The reentrant form sends its parameters' gradients only to `.grad`, so use the other.
         function, preserve, *inputs = args
         options = {"use_reentrant": False, "preserve_rng_state": preserve}
@@ -52,13 +51,8 @@ def apply(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any
     if kwargs or _has_setup_context(cls):
         args = _by_position(cls, args, kwargs or {})
     application = _Application(cls, C.current_frame(), args)
-    return (
-        application.subsets.run(application.run, ()) if application.subsets else application.run()
-    )
-
-
-def _requires_grad(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
+    subsets = application.subsets
+    return subsets.run(application.run, ()) if subsets else application.run()
 
 
 def _by_position(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -236,13 +230,9 @@ class _Application:
         return [*(None if x is below else x for x, below in pairs), *anchor]
 
     def _has_tangents_at(self, depth: int) -> bool:
-        return (
-            self.modes[depth][1]
-            and not self._is_transparent(depth)
-            and any(
-                x is not None and C.tangent_of(x) is not None for x in self._variables_at(depth)
-            )
-        )
+        if not self.modes[depth][1] or self._is_transparent(depth):
+            return False
+        return any(x is not None and C.tangent_of(x) is not None for x in self._variables_at(depth))
 
     def _records_at(self, depth: int) -> bool:
         reverse = any(x is not None and x.requires_grad for x in self._variables_at(depth))
@@ -254,16 +244,12 @@ class _Application:
         saved = _Peeled.of([*context.to_save, *context.saved_for_forward, *outputs], self.levels)
 
         owned = [self._own(output, saved, has_tangents) for output in outputs]
-        new = {
-            id(old): now for old, now in zip(outputs, owned) if all(old is not x for x in self.args)
-        }
+        pairs, inputs = list(zip(outputs, owned)), set(map(id, self.args))
+        new = {id(old): now for old, now in pairs if id(old) not in inputs}
         context.to_save = [new.get(id(x), x) for x in context.to_save]
         context.saved_for_forward = [new.get(id(x), x) for x in context.saved_for_forward]
-        context.non_differentiable = [
-            now
-            for old, now in zip(outputs, owned)
-            if any(old is x for x in context.non_differentiable)
-        ]
+        constant = set(map(id, context.non_differentiable))
+        context.non_differentiable = [now for old, now in pairs if id(old) in constant]
         return owned
 
     def _own(self, output: Any, saved: _Peeled, has_tangents: bool) -> Any:
@@ -297,12 +283,8 @@ class _Application:
         # From here on the nodes hold these, and release them after the backward pass.
         context.to_save = context.saved_for_forward = ()
         context.dirty_tensors = context.non_differentiable = ()
-        mappings = [
-            Mapping(
-                level, *(peeled.batched[d] for peeled in (self.inputs, results, saved, for_forward))
-            )
-            for d, level in enumerate(self.levels)
-        ]
+        columns = (each.batched for each in (self.inputs, results, saved, for_forward))
+        mappings = list(map(Mapping, self.levels, *columns))
         # Outermost first: an inner level's jvp may use an output, with its outer tangents.
         for depth in reversed(depths):
             if not self._records_at(depth):

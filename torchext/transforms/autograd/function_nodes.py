@@ -129,9 +129,8 @@ class Node:
         if self.converted or entry.is_running():
             method = functools.partial(entry.call_converted, method)
         call = functools.partial(self.forward_state.call, lambda: method(context, *grads), context)
-        results = as_tuple(
-            C.run_watching(call, (), self._check_lost)[0] if self.derivative else call()
-        )
+        found = C.run_watching(call, (), self._check_lost)[0] if self.derivative else call()
+        results = as_tuple(found)
         if len(results) < len(needs) or any(x is not None for x in results[len(needs) :]):
             raise RuntimeError(
                 f"{cls.__name__}.backward returned {len(results)} gradients for {len(needs)} inputs"
@@ -197,9 +196,8 @@ class Node:
         live = [is_differentiable(y) and not c for y, c in zip(self.outputs, self.constant)]
 
         def own(saved: Any, tangents: Any) -> Any:
-            return as_tuple(
-                entry.converted(self.cls.jvp)(self._context_with(saved, needs, primals), *tangents)
-            )
+            context = self._context_with(saved, needs, primals)
+            return as_tuple(entry.converted(self.cls.jvp)(context, *tangents))
 
         def derived(saved: Any, tangents: Any, outputs: Any) -> Any:
             context = self._context_with(saved, needs, primals)
@@ -211,9 +209,8 @@ class Node:
                 return self._user_backward(copy.copy(context), grads)
 
             roots = [y for y, alive in zip(outputs, live) if alive]
-            pushed = iter(
-                transpose(self.cls.__name__, backward, roots, tangents, self.crossed_no_grad)
-            )
+            name = self.cls.__name__
+            pushed = iter(transpose(name, backward, roots, tangents, self.crossed_no_grad))
             return [next(pushed) if alive else None for alive in live]
 
         # torch switches tangents off here, but the levels below need theirs.

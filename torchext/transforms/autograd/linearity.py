@@ -79,11 +79,8 @@ class _Watcher(_torch.EagerDispatchMode):
         self.read |= kind >= _Kind.LINEAR and isinstance(result, int | float | complex)
         for output in outputs:
             # A write may be to a part of the memory, and leave the rest as it was.
-            old = (
-                self.kind_of(output)
-                if _torch.schema_of(op).is_mutable and _torch.is_view(output)
-                else kind
-            )
+            is_partial = _torch.schema_of(op).is_mutable and _torch.is_view(output)
+            old = self.kind_of(output) if is_partial else kind
             self._kinds[_memory(output)] = _sum([old, kind])
         return result
 

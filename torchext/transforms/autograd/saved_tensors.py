@@ -31,9 +31,8 @@ def push_adapted_hooks(frame: C.Frame, owner: C.Frame | None) -> None:
     def unpack(packed: tuple[Any, bool, Any]) -> Tensor:
         layers, hooked, payload = packed
         if hooked:
-            payload = rerun.bind(_run_in_frame, recomputation.state())(
-                owner, user_unpack, (payload,)
-            )
+            run_in_frame = rerun.bind(_run_in_frame, recomputation.state())
+            payload = run_in_frame(owner, user_unpack, (payload,))
         return layers.around(payload)
 
     _torch.push_saved_tensors_hooks(pack, unpack)

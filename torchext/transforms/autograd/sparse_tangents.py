@@ -26,9 +26,8 @@ _copied_at = WeakIdKeyDictionary()
 
 
 def check_unwritten(primal: Tensor, tangent: Tensor) -> None:
-    if is_sparse(primal) and _copied_at.get(
-        tangent, _torch.version_of(primal)
-    ) != _torch.version_of(primal):
+    version = _copied_at.get(tangent) if is_sparse(primal) else None
+    if version is not None and version != _torch.version_of(primal):
         raise RuntimeError(
             "jvp: the values() of a sparse tensor were written, and its tangent has other entries "
             "and cannot follow. Make a new sparse tensor from the new values."
@@ -68,9 +67,8 @@ def _with_values(like: Tensor, values: Tensor) -> Tensor:
 def _zeros_like(x: Tensor) -> Tensor:
     if not is_sparse(x):
         return torch.zeros_like(x)
-    return _with_values(
-        x, torch.zeros_like(_torch.raw_values(x) if x.is_sparse else x.detach().values())
-    )
+    values = _torch.raw_values(x) if x.is_sparse else x.detach().values()
+    return _with_values(x, torch.zeros_like(values))
 
 
 def _has_pattern_of(x: Tensor, places: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Tangents for what has only a backward. A backward is linear, and its own backward is the jvp."""
 
 from collections.abc import Callable, Container, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -62,13 +63,9 @@ def asymmetric_like(tensor: Tensor) -> Tensor:
 
 def _has_own_tangent(value: Any) -> bool:
     """Whether `value` is a dual tensor of the innermost level."""
-    frame = C.current_frame()
-    return (
-        frame is not None
-        and is_differentiable(value)
-        and frame.level.peel(value)[0] is not value
-        and C.tangent_of(value) is not None
-    )
+    if (frame := C.current_frame()) is None or not is_differentiable(value):
+        return False
+    return frame.level.peel(value)[0] is not value and C.tangent_of(value) is not None
 
 
 def tangent_from_backward(name: str, arguments: tuple[Any, ...]) -> Any:
@@ -107,13 +104,9 @@ def tangent_from_backward(name: str, arguments: tuple[Any, ...]) -> Any:
                 "their values(), or use reverse mode (grad, vjp or jacrev)."
             )
     if live:
-        pushed = transpose(
-            name,
-            lambda seeds: recording.pull_back(roots, seeds, retain_graph=True),
-            [results[i] for i in live],
-            list(tangents.values()),
-            crossed,
-        )
+        backward = partial(recording.pull_back, roots, retain_graph=True)
+        outputs = [results[i] for i in live]
+        pushed = transpose(name, backward, outputs, list(tangents.values()), crossed)
         for i, tangent in zip(live, pushed):
             results[i] = _torch.make_dual(results[i], tangent, 0).clone()
     return trees.unflatten(result_structure, results)

@@ -28,12 +28,18 @@ class Outputs:
     leaves: list[Any]
     dims: list[int | None]
     structure: trees.Structure
-    level: C.VmapLevel | None = None
+
+    def as_batch_of_one(self, copy: bool = False) -> "Outputs":
+        """For an example that ran alone, and so has no batch dimension."""
+        for i, (leaf, dim) in enumerate(zip(self.leaves, self.dims)):
+            if dim is not None and isinstance(leaf, Tensor):
+                self.leaves[i] = leaf.unsqueeze(0).clone() if copy else leaf.unsqueeze(0)
+        return self
 
     def placed(self) -> Any:
         """The function's result, with each batch dimension where `out_dims` puts it."""
         leaves = self.leaves
-        for i, dim in enumerate(self.dims):
+        for i, dim in enumerate(self.dims) if any(self.dims) else ():
             if dim and isinstance(leaf := leaves[i], Tensor):
                 if not -leaf.dim() <= dim < leaf.dim():
                     raise errors.ValueError(
@@ -114,13 +120,9 @@ class Batch:
             self.generators.rewind()
         if self.other_answers:
             level.other_answers = list(self.other_answers)
-        if self.has_lazy:
-            inputs = [
-                map_lazily(x, partial(_wrap, level, dim))
-                if type(x) is Lazy and dim is not None
-                else x
-                for x, dim in zip(inputs, self.dims)
-            ]
+        for i, dim in enumerate(self.dims) if self.has_lazy else ():
+            if dim is not None and type(inputs[i]) is Lazy:
+                inputs[i] = map_lazily(inputs[i], partial(_wrap, level, dim))
         args, grad_mode = trees.unflatten(self.structure, inputs), torch.is_grad_enabled()
         try:
             if options is None:
@@ -128,14 +130,21 @@ class Batch:
             else:
                 result = self._rerun(level, args, options)
         except (errors.AbandonRun, Exception) as error:
-            outcome = _divergence(level, error, options, self.report)
-            if outcome is None and not self._answer_otherwise(level, error):
-                raise
-            torch.set_grad_enabled(grad_mode)
-            level.undo_writes()
+            outcome = self.recover(level, error, grad_mode, options)
         else:
-            return self._outputs(result, level, inputs)
+            return self.outputs(result, level, inputs)
         return outcome or self.run(leaves, size, seeds, options)
+
+    def recover(
+        self, level: C.VmapLevel, error: BaseException, grad_mode: bool, options: RunOptions | None
+    ) -> Divergence | None:
+        """Undoes a run that raised, or re-raises. None means that it is to be repeated as it is."""
+        outcome = _divergence(level, error, options, self.report)
+        if outcome is None and not self._answer_otherwise(level, error):
+            raise
+        torch.set_grad_enabled(grad_mode)
+        level.undo_writes()
+        return outcome
 
     def _answer_otherwise(self, level: C.VmapLevel, error: BaseException) -> bool:
         """For an empty batch that raised: prepares a retry that answers its last read anew."""
@@ -150,15 +159,23 @@ class Batch:
             raise self.earlier_error
         return False
 
-    def _outputs(self, result: Any, level: C.VmapLevel, inputs: list[Any]) -> Outputs:
-        outputs = self._flatten(result, level)
+    def outputs(self, result: Any, level: C.VmapLevel, inputs: list[Any]) -> Outputs:
+        outputs = self._flatten(result)
         for i in level.peel_batched(outputs.leaves, outputs.dims):
             leaf = outputs.leaves[i]
             if outputs.dims[i] is None:
                 outputs.leaves[i] = _shared(level, leaf, outputs, i)
             elif isinstance(leaf, Tensor):
                 outputs.leaves[i] = _stacked(level, leaf)
-        self._unshare(outputs, inputs)
+        # As after `stack`, no output shares memory with an input or with another output.
+        others = results.used(inputs) if self.has_lazy else inputs
+        if None not in outputs.dims:
+            C.unshare(outputs.leaves, others)
+            return outputs
+        places = [i for i, dim in enumerate(outputs.dims) if dim is not None]
+        C.unshare(stacked := [outputs.leaves[i] for i in places], others)
+        for i, leaf in zip(places, stacked):
+            outputs.leaves[i] = leaf
         return outputs
 
     def _rerun(self, level: C.VmapLevel, args: Any, options: RunOptions) -> Any:
@@ -173,10 +190,8 @@ class Batch:
             if options.records:
                 level.split("its random numbers have been recorded", "")
             if options.on_copies and level.has_written:
-                level.split(
-                    "the function writes to an argument or an outside tensor",
-                    "Write to a clone(), and return that",
-                )
+                reason = "the function writes to an argument or an outside tensor"
+                level.split(reason, "Write to a clone(), and return that")
             return result
 
         try:
@@ -196,26 +211,16 @@ class Batch:
         args, func = trees.unflatten(self.structure, leaves), entry.converted(self.func)
         return self._flatten(C.run_alone(self.randomness != "error", func, args, self.kwargs))
 
-    def _unshare(self, outputs: Outputs, inputs: list[Any]) -> None:
-        """As after `stack`, no output shares memory with an input or with another output."""
-        others = results.used(inputs) if self.has_lazy else inputs
-        if None not in outputs.dims:
-            return C.unshare(outputs.leaves, others)
-        places = [i for i, dim in enumerate(outputs.dims) if dim is not None]
-        C.unshare(stacked := [outputs.leaves[i] for i in places], others)
-        for i, leaf in zip(places, stacked):
-            outputs.leaves[i] = leaf
-
-    def _flatten(self, result: Any, level: C.VmapLevel | None = None) -> Outputs:
+    def _flatten(self, result: Any) -> Outputs:
         dims = self.out_dims
         if type(result) is Tensor and type(dims) is int:
-            return Outputs([result], [dims], None, level)
+            return Outputs([result], [dims], None)
         if isinstance(result, Tensor) and isinstance(dims, tuple) and len(dims) == 1:
             dims = dims[0]
         try:
-            outputs = Outputs(*trees.flatten_beside(result, dims), level)
+            outputs = Outputs(*trees.flatten_beside(result, dims))
             if Lazy in map(type, outputs.leaves):
-                outputs = Outputs(*trees.flatten_beside(result := built(result), dims), level)
+                outputs = Outputs(*trees.flatten_beside(result := built(result), dims))
             outputs.structure = trees.with_rank_changed(1, result, outputs.structure, outputs.dims)
             return outputs
         except trees.Mismatch as error:

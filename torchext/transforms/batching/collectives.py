@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 
+from torchext.control.eager.run import thread
 from torchext.core import frames
 from torchext.core.native import C
 
@@ -34,8 +35,8 @@ def is_in_transform() -> bool:
     return _thread.in_groups or C.current_frame() is not None
 
 
-def note_collective(in_branch: bool) -> None:
-    if _thread.in_groups or in_branch:
+def note_collective() -> None:
+    if _thread.in_groups or (thread.run and thread.run.innermost_branch()):
         frames.refuse(
             "vmap: a module under fully_shard is called where the examples have taken different "
             f"paths, so the other processes may not gather its parameters. {_ADVICE}"

@@ -25,21 +25,11 @@ class Results:
         first = each[0]
         if None not in first.dims and all(x.structure == first.structure for x in each):
             columns = list(zip(*(x.leaves for x in each)))
-            if all(
-                type(x) is Tensor and x.shape == column[0].shape
-                for column in columns
-                for x in column
-            ):
-                return self.add(
-                    examples, Outputs(list(map(torch.stack, columns)), first.dims, first.structure)
-                )
+            if all(type(x) is Tensor and x.shape == ys[0].shape for ys in columns for x in ys):
+                stacked = list(map(torch.stack, columns))
+                return self.add(examples, Outputs(stacked, first.dims, first.structure))
         for example, outputs in zip(examples, each):
-            for i, (leaf, dim) in enumerate(zip(outputs.leaves, outputs.dims)):
-                if dim is not None and isinstance(leaf, Tensor):
-                    outputs.leaves[i] = (
-                        leaf.unsqueeze(0).clone() if len(each) == 1 else leaf.unsqueeze(0)
-                    )
-            self.add([example], outputs)
+            self.add([example], outputs.as_batch_of_one(copy=len(each) == 1))
 
     def joined(self) -> Outputs:
         """All the parts as one, in the examples' order. A single part is handed over, not kept."""
@@ -68,17 +58,14 @@ class Results:
         def show(value: Any) -> str:
             if stacked and isinstance(value, Tensor):
                 return f"has shape {list(value.shape[1:])}"
-            return (
-                f"is {value!r}"
-                if isinstance(value, int | float | str | None)
-                else f"is one {type(value).__name__}"
-            )
+            is_scalar = isinstance(value, int | float | str | None)
+            return f"is {value!r}" if is_scalar else f"is one {type(value).__name__}"
 
         shape = values[0].shape[1:] if stacked else None
         for (examples, _), value in zip(self._done, values):
             if isinstance(value, Tensor) and value.shape[1:] == shape:
                 continue
-            if stacked or not _same(value, values[0]):
+            if stacked or not trees.are_same(value, values[0], _same_leaf):
                 fix = "Pad them to one shape." if stacked else "Return a tensor, with an out_dim."
                 raise errors.ValueError(
                     f"vmap: {trees.paths(first.structure, 'output')[position]} "
@@ -89,11 +76,6 @@ class Results:
             return values[0]
         whole = torch.cat(values)
         return whole if places is None else whole.index_select(0, places.to(whole.device))
-
-
-def _same(one: Any, other: Any) -> bool:
-    (ours, structure), (theirs, their_structure) = trees.flatten(one), trees.flatten(other)
-    return structure == their_structure and all(map(_same_leaf, ours, theirs))
 
 
 def _same_leaf(a: Any, b: Any) -> bool:

@@ -70,8 +70,12 @@ def _examples(batch: Batch) -> Iterator[Outputs]:
     single = dataclasses.replace(batch, dims=dims, size=1, has_lazy=False)
     # Only a level rewinds the generators.
     seeds = C.Seeds() if batch.randomness == "same" else None
-    for leaves in zip(*columns):
-        yield _in_level(single, leaves, seeds) if seeds else _alone(single, leaves)
+    for leaves in map(list, zip(*columns)):
+        yield (
+            _in_level(single, leaves, seeds)
+            if seeds
+            else single.run_alone(leaves).as_batch_of_one()
+        )
     loops.conclude(event)
 
 
@@ -80,15 +84,6 @@ def _cut(leaf: Any, dim: int, size: int) -> list[Any]:
     if isinstance(tree, Tensor) and tree.is_nested:
         return list(tree.unbind())
     return [trees.map_tensors(methodcaller("select", dim, i), tree) for i in range(size)]
-
-
-def _alone(single: Batch, leaves: Any) -> Outputs:
-    outputs = single.run_alone(leaves)
-    outputs.leaves = [
-        x[None] if dim is not None and isinstance(x, Tensor) else x
-        for x, dim in zip(outputs.leaves, outputs.dims)
-    ]
-    return outputs
 
 
 def _in_level(single: Batch, leaves: Any, seeds: C.Seeds) -> Outputs:
@@ -114,8 +109,6 @@ def _nested(parts: list[Tensor], layout: torch.layout, path: str) -> Tensor:
             f"vmap: {path} would be a nested tensor, which the enclosing transform cannot hold. "
             "Loop over the argument's unbind(), or pad it with to_padded_tensor."
         )
-    if layout is torch.jagged and not (
-        first.dim() and all(x.shape[1:] == first.shape[1:] for x in parts)
-    ):
+    if not (first.dim() and all(x.shape[1:] == first.shape[1:] for x in parts)):
         layout = torch.strided
     return torch.nested.as_nested_tensor(parts, layout=layout)

@@ -1,5 +1,6 @@
 """Runs a batch to its end: as it is, converted if its examples disagree, or else in parts."""
 
+import functools
 import weakref
 from collections.abc import Iterator
 from types import CodeType
@@ -27,19 +28,17 @@ _EXAMPLES_PER_ABANDONED_RUN = 64
 _diverging: dict[int, weakref.ref[CodeType]] = {}
 
 
-def run(batch: Batch, chunk_size: int | None) -> Any:
+def run(batch: Batch, chunk_size: int | None, first: Outputs | Divergence | None = None) -> Any:
+    """`first` is the outcome of a plain run of the whole batch, if there has been one."""
     seeds = C.Seeds() if batch.randomness == "same" else None
     whole = chunk_size is None or batch.size <= chunk_size
-    if whole and not _starts_converted(batch):
+    if first is None and whole and not starts_converted(batch.func):
         first = batch.run(batch.leaves, batch.size, seeds)
-        if isinstance(first, Outputs):
-            return first.placed()
-        parts = _Parts(batch, seeds)
-        parts.run_chunk(range(batch.size), batch.leaves, first)
-        return parts.results.joined().placed()
+    if isinstance(first, Outputs):
+        return first.placed()
     parts = _Parts(batch, seeds)
     for examples, leaves in _chunks(batch, chunk_size):
-        parts.run_chunk(examples, leaves)
+        parts.run_chunk(examples, leaves, first)
     return parts.results.joined().placed()
 
 
@@ -68,12 +67,12 @@ def _code_of(func: Any) -> CodeType | None:
     return getattr(innermost_function(func), "__code__", None)
 
 
-def _starts_converted(batch: Batch) -> bool:
+def starts_converted(func: Any) -> bool:
     # Inside converted code, whatever the function changes must be noted.
     return thread.run is not None or (
         bool(_diverging)
         and _shortcuts.rejoins
-        and id(_code_of(batch.func)) in _diverging
+        and id(_code_of(func)) in _diverging
         # A checkpoint counts what is saved, so its two runs must abandon the same.
         and not C.saved_tensor_hook_count()
     )
@@ -98,7 +97,7 @@ class _Parts:
     ) -> None:
         self._batch = batch
         self._seeds = seeds
-        self._converted = _starts_converted(batch)
+        self._converted = starts_converted(batch.func)
         self._runs_to_spare = 0
         self._in_levels = in_levels
         self.results = results or Results()
@@ -161,13 +160,11 @@ class _Parts:
             if self._runs_to_spare < 0:
                 alone += group
                 continue
-            options = RunOptions(self._converted, on_copies=True)
-            outcome = self._batch.run(leaves, len(group), self._seeds, options)
+            run_group = functools.partial(self._batch.run, leaves, len(group), self._seeds)
+            outcome = run_group(RunOptions(self._converted, on_copies=True))
             if self._batch.report.hit_unconvertible and isinstance(outcome, Divergence):
                 self._converted = False
-                outcome = self._batch.run(
-                    leaves, len(group), self._seeds, RunOptions(on_copies=True)
-                )
+                outcome = run_group(RunOptions(on_copies=True))
             if isinstance(outcome, Outputs):
                 self.results.add(group, outcome)
             else:
@@ -202,9 +199,8 @@ class _Parts:
     def _replay_draws(self, examples: Examples, leaves: list[Any]) -> None:
         """See Note [Reading draws]."""
         tape = C.Tape()
-        self._batch.run(
-            leaves, len(examples), self._seeds, RunOptions(self._converted, tape=tape, records=True)
-        )
+        recording = RunOptions(self._converted, tape=tape, records=True)
+        self._batch.run(leaves, len(examples), self._seeds, recording)
         self._run_in_levels(examples, tape)
 
     def _run_in_levels(self, examples: Examples, tape: C.Tape | None) -> None:

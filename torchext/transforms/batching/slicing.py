@@ -23,12 +23,8 @@ def _views(tensor: Tensor, dim: int, spans: Sequence[Span], offset: int = 0) -> 
     `split` and `unbind` would have one backward for all, but autograd forbids writing to those.
     """
     if len(spans) <= _FAN_OUT or not tensor.requires_grad:
-        return [
-            tensor.select(dim, start - offset)
-            if size is None
-            else tensor.narrow(dim, start - offset, size)
-            for start, size in spans
-        ]
+        select, narrow = tensor.select, tensor.narrow
+        return [narrow(dim, i - offset, n) if n else select(dim, i - offset) for i, n in spans]
     views, step = [], -(-len(spans) // _FAN_OUT)
     for some in (spans[i : i + step] for i in range(0, len(spans), step)):
         start, end = some[0][0], some[-1][0] + (some[-1][1] or 1)
@@ -47,16 +43,11 @@ def _parts(
             done[id(tensor), dim] = tensor, cut(tensor, dim)
         return done[id(tensor), dim][1][i]
 
+    pairs = list(zip(batch.leaves, batch.dims))
     if not batch.has_lazy:
-        columns = [
-            [x] * count if dim is None else cut(x, dim) for x, dim in zip(batch.leaves, batch.dims)
-        ]
-        return map(list, zip(*columns))
+        return map(list, zip(*([x] * count if dim is None else cut(x, dim) for x, dim in pairs)))
     return (
-        [
-            x if dim is None else map_leaf(x, functools.partial(part, i, dim))
-            for x, dim in zip(batch.leaves, batch.dims)
-        ]
+        [x if dim is None else map_leaf(x, functools.partial(part, i, dim)) for x, dim in pairs]
         for i in range(count)
     )
 

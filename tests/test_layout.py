@@ -12,6 +12,7 @@ import torch
 
 import torchext
 from torchext.build import fingerprint
+from torchext.control.eager import trust
 
 PACKAGE = Path(torchext.__file__).parent
 CSRC = fingerprint.source_root()
@@ -115,6 +116,11 @@ def test_no_module_of_ours_is_reached_by_its_name_in_a_string():
                 r"\S*(import_module|__import__|sys\.modules)", text := ast.unparse(node)
             ):
                 assert "'torchext" not in text, name
+
+
+def test_the_modules_that_are_converted_exist():
+    names = {name.removeprefix("torchext.").replace(".", "/") for name in trust._CONVERTED}
+    assert names - modules().keys() == {"torch/autograd/functional"}
 
 
 def test_the_converter_needs_only_python():

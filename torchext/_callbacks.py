@@ -50,7 +50,7 @@ def call_eagerly(function: Callable[[], None]) -> None:
 
 
 def _load_compiling() -> Any:
-    """Dynamo really makes the imports that it traces."""
+    """Imports it at first need. Dynamo executes an import statement while it traces."""
     import torchext.compiling as compiling
     import torchext.patches.tracing  # noqa: F401
 

@@ -1,7 +1,7 @@
 """The adapter for `TensorDict`, a container with a shape of its own.
 
-Indexing one takes a dimension from its `batch_size`, and stacking adds one. Rebuilt from other
-leaves, it could only guess that, so its structure is told.
+Indexing one takes a dimension from its `batch_size`, and stacking adds one. Unflattening cannot
+infer that from the leaves, so the structure carries the new rank.
 """
 
 import sys

@@ -100,21 +100,27 @@ class MethodHook {
 // Set once, with the GIL.
 py::handle python_apply, python_backward, python_get, python_set, python_draw;
 
+std::vector<Tensor> tensors_among(py::handle items) {
+  std::vector<Tensor> found;
+  for (const py::handle item : items) {
+    if (THPVariable_Check(item.ptr())) {
+      found.push_back(THPVariable_Unpack(item.ptr()));
+    }
+  }
+  return found;
+}
+
 py::object apply(PyObject* cls, PyObject* args, PyObject* kwargs) {
   if (current_frame()) {
     return python_apply(py::handle(cls), py::handle(args),
                         kwargs ? py::handle(kwargs) : py::none());
   }
-  for (const py::handle argument : py::handle(args)) {
-    if (THPVariable_Check(argument.ptr())) {
-      Captures::note_use(THPVariable_Unpack(argument.ptr()));
-    }
-  }
+  std::ranges::for_each(tensors_among(args), OperatorWatch::note_use);
   return {};
 }
 
 bool is_in_transform_or_watched() {
-  return current_frame() || Captures::any();
+  return current_frame() || OperatorWatch::innermost();
 }
 
 using ApplyHook = MethodHook<apply, is_in_transform_or_watched>;
@@ -258,8 +264,8 @@ py::object run_backward(PyObject* engine, PyObject* args, PyObject* kwargs) {
               "would be lost. If an autograd.Function's backward computes its forward again, let "
               "it use `x = x.detach().requires_grad_()` of its saved inputs, or a module whose "
               "parameters functional_call has set, and not tensors from a closure.");
-  if (py::len(inputs) == 0) {
-    Captures::will_accumulate();
+  if (const OperatorWatch* watch = OperatorWatch::innermost(); watch && py::len(inputs) == 0) {
+    watch->will_accumulate(tensors_among(roots));
   }
   if (!any_wrapper_in(roots, std::mem_fn(&Level::running))) {
     return {};

@@ -25,7 +25,7 @@ Tensor in_open_subset(Level& level, Tensor wrapped) {
 }
 
 Tensor as_argument(Tensor tensor) {
-  Captures::note_use(tensor);
+  OperatorWatch::note_use(tensor);
   Frame* frame = current_frame();
   drop_ended_levels(tensor, frame);
   DerivativeLevel::replace_if_adopted(tensor, frame);
@@ -155,8 +155,8 @@ void bind_vmap(py::module_& m) {
       .def_property_readonly("randomness", [](VmapLevel& self) { return self.randomness; })
       .def_readonly("has_read_draws", &VmapLevel::has_read_draws)
       .def_property_readonly("narrowed", [](VmapLevel& self) { return self.narrowed.load(); })
-      .def_readonly("reads_of_nothing", &VmapLevel::reads_of_nothing)
-      .def_readwrite("other_answers", &VmapLevel::other_answers)
+      .def_readonly("placeholder_reads", &VmapLevel::placeholder_reads)
+      .def_readwrite("flipped_reads", &VmapLevel::flipped_reads)
       .def_readwrite("tape", &VmapLevel::tape)
       .def_property_readonly("has_written", [](VmapLevel& self) { return !self.undo_log.empty(); })
       .def_property_readonly("irreversible_write",

@@ -71,15 +71,17 @@ void bind_scopes(py::module_& m) {
           AutogradCall::run_without_autograd([&] { result = function(); });
           return result;
         }));
-  // Returns the result, and what it has captured. See Note [Captured tensors].
-  m.def(
-      "run_watching", raising([](py::object function, const std::vector<Tensor>& inputs,
-                                 py::object before_accumulating) {
-        const auto callback = [&](const std::vector<Tensor>& found) { before_accumulating(found); };
-        Captures captures(inputs, before_accumulating.is_none() ? Captures::Callback() : callback);
-        const py::object result = function();
-        return py::make_tuple(result, captures.found);
-      }));
+  // See Note [Captured tensors]. The first returns the result, and what the forward has captured.
+  m.def("watch_forward", raising([](py::object function, const std::vector<Tensor>& inputs) {
+          ForwardWatch watch(inputs);
+          const py::object result = function();
+          return py::make_tuple(result, watch.captured);
+        }));
+  m.def("watch_backward",
+        raising([](py::object function, const Level& level, std::string name, bool has_captured) {
+          BackwardWatch watch(level, std::move(name), has_captured);
+          return function();
+        }));
   m.def("saved_tensor_hook_count",
         [] { return at::SavedTensorDefaultHooks::get_tls_state().stack.size(); });
   py::class_<CarriedObject>(m, "Carried", py::module_local())

@@ -11,7 +11,7 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
-from torchext import debug, grad, loop_fallback, vmap
+from torchext import Ensemble, debug, grad, loop_fallback, vmap
 from torchext.control.convert.source import converted, converted_source
 
 
@@ -238,6 +238,14 @@ def scopes(x):
     return if_body, running, LAST, [y for y in range(if_body)]
 
 
+def defaults(x):
+    y = 1
+    if x:
+        get = lambda a=(y := x + 1): a  # noqa: E731
+        return get() * y
+    return y
+
+
 def asserts(x):
     assert x != 3, "three"
     if x == 4:
@@ -259,7 +267,8 @@ class Derived(Base):
 
 
 @pytest.mark.parametrize(
-    "func", [branch, halving, search, nested_exits, guarded, scopes, asserts, Derived.method]
+    "func",
+    [branch, halving, search, nested_exits, guarded, scopes, defaults, asserts, Derived.method],
 )
 def test_it_means_the_same(func):
     def outcome(function, x):
@@ -284,7 +293,37 @@ def test_deep_recursion_is_left_to_plain_python():
         assert vmap(down, (0, None))(x, sys.getrecursionlimit() // 2).tolist() == [1, 2]
 
 
+@pytest.mark.parametrize("handler", [NameError, KeyError])
+def test_an_unbound_variable_raises_as_in_plain_python(handler, may_loop):
+    def unbound(flag):
+        if flag:
+            value = 2
+        if not flag:
+            return value
+
+    def func(x):
+        x = x if x > 0 else -x
+        try:
+            return unbound(False)
+        except UnboundLocalError:
+            return x
+        except handler:
+            return -x
+
+    for x in ([1.0, -2.0], [1.0, 2.0]):
+        assert vmap(func)(torch.tensor(x)).tolist() == [1, 2]
+
+
 class TestDebugSource:
+    def test_it_looks_through_decorators_and_ensembles(self):
+        class Layer(torch.nn.Linear):
+            @torch.no_grad()
+            def forward(self, x, scale=2, *, shift=3):
+                return x
+
+        text = debug.source(Ensemble([Layer(1, 1)]))
+        assert text == "def forward(self, x, scale=2, *, shift=3):\n    return x"
+
     def test_it_looks_through_wrappers(self):
         class Layer(torch.nn.Module):
             forward = staticmethod(branch)

@@ -521,7 +521,7 @@ class TestReentrantCheckpoint:
         [
             lambda x, w: x * torch.zeros(3).index_put_((torch.arange(3),), w),
             lambda x, w: OpaqueProduct.apply(x, w),
-            lambda x, w: torch.ops.aten.mul(x, w),
+            lambda x, w: (x * w).sin().cos(),
             lambda x, w: vmap(torch.mul)(x, w),
         ],
     )
@@ -531,6 +531,35 @@ class TestReentrantCheckpoint:
     def test_another_librarys_however_it_reaches_the_tensor(self, use, given):
         with pytest.raises(RuntimeError, match="would be lost"):
             grad(lambda w: OwnCheckpoint.apply(lambda x: use(x, w), given(w)).sum())(torch.ones(3))
+
+    @pytest.mark.parametrize(
+        "start",
+        [
+            lambda x: x.clone().detach().requires_grad_(),
+            lambda x: (x.detach() + torch.zeros_like(x) * x.new_ones(())).requires_grad_(),
+            lambda x: (x.detach() * x.isfinite()).requires_grad_(),
+        ],
+    )
+    def test_a_nested_pass_that_loses_nothing(self, start):
+        class Sine(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.save_for_backward(x)
+                return x.sin() + torch.zeros_like(outer[-1])
+
+            @staticmethod
+            def backward(ctx, gradient):
+                with torch.enable_grad():
+                    (leaf := start(*ctx.saved_tensors)).sin().backward(gradient)
+                return leaf.grad
+
+        def func(x):
+            outer.append(x * 2)
+            return Sine.apply(x).sum()
+
+        outer, x = [], torch.randn(4, 3)
+        assert_close(grad(func)(x), x.cos())
+        assert_close(vmap(grad(func))(x), x.cos())
 
     def test_another_librarys_that_captures_nothing(self):
         x = torch.randn(4, 3)

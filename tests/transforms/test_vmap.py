@@ -232,3 +232,14 @@ def test_any_mapping_is_a_container():
     assert type(doubled) is Encoding
     assert_close(doubled["y"], x * 2)
     assert "Odd(a_dict) does not make another" in message_of(vmap(len), Odd())
+
+
+def test_a_flat_call_checks_as_any_other(each_way):
+    def frees_an_argument(x, y):
+        second.data = torch.empty(0)
+        return x, x
+
+    with pytest.raises(ValueError, match="out_dims is False"):
+        vmap(torch.sin, out_dims=False)(torch.ones(2))
+    second = torch.ones(2)
+    assert vmap(frees_an_argument)(torch.ones(2), second)[0].shape == (2,)

@@ -33,12 +33,12 @@ def pre_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_pre_hooks
 
 
-def is_compiled(module: nn.Module) -> bool:
+def is_optimized_module(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules
 
 
-def what_is_called(module: nn.Module) -> Callable[..., Any]:
-    """By `Module.__call__`, if it is not compiled."""
+def call_target(module: nn.Module) -> Callable[..., Any]:
+    """What calling an uncompiled module runs: `forward`, or `_call_impl` if there are hooks."""
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks
     hooked = any(hooks) or module._backward_pre_hooks or nn.modules.module._has_any_global_hook()
     return module._call_impl if hooked else module.forward

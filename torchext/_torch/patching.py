@@ -63,7 +63,7 @@ class Patch:
         return declare
 
     def names(self) -> list[str]:
-        """Of the targets, each with its class, or else with its module."""
+        """Short names of the targets, for display: `Class.name` or `module.name`."""
         parts = (target.partition(":") for target in self.targets)
         return [x if "." in x else f"{module.rpartition('.')[2]}.{x}" for module, _, x in parts]
 

@@ -61,7 +61,7 @@ def is_same(holder: Any, before: Any) -> bool:
 
 
 class Snapshot:
-    """Of some containers. Iterating gives each, with its old contents."""
+    """The contents of some containers. Iterating gives each, with what it held."""
 
     def __init__(self, holders: Iterable[Any]) -> None:
         self._before = {id(x): (x, contents(x)) for x in holders if not isinstance(x, tuple)}

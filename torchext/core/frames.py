@@ -30,7 +30,7 @@ def refuse(message: str) -> NoReturn:
 
 @contextlib.contextmanager
 def errors_are_refusals() -> Iterator[None]:
-    """Around work that only the transform needs."""
+    """Marks errors raised inside as the transform's own, to be raised again if they are caught."""
     try:
         yield
     except Exception as error:

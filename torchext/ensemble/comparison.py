@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils.hooks import RemovableHandle
 
-from torchext._torch.modules import FIELDS, TABLES, children, is_compiled, pre_hooks
+from torchext._torch.modules import FIELDS, TABLES, children, is_optimized_module, pre_hooks
 from torchext.core import errors, swaps, trees
 from torchext.core.transformed import describe, overlapping
 from torchext.ensemble import holders, hooks, state
@@ -98,7 +98,7 @@ def _path(root: str, name: str) -> str:
 def _problems(member: nn.Module, root: str) -> Iterator[str]:
     for name, module in member.named_modules():
         wrapped = (torch.jit.ScriptModule, nn.DataParallel, nn.parallel.DistributedDataParallel)
-        if isinstance(module, wrapped) or is_compiled(module):
+        if isinstance(module, wrapped) or is_optimized_module(module):
             yield (
                 f"{_path(root, name)} is a {type(module).__name__}. Pass plain modules, and wrap "
                 "or compile the ensemble."

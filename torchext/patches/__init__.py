@@ -1,7 +1,7 @@
 """Every patch of torch or CPython, with its reason and a probe. See `_torch/patching.py`.
 
-Outside our transforms and regions, each only calls what it replaced. `tracing` is imported with
-`compiling/`, since it needs Dynamo.
+None changes a result for code that does not use torchext. `tracing` is imported with `compiling/`,
+since it needs Dynamo.
 """
 
 from torchext.patches import (  # noqa: F401

@@ -72,7 +72,7 @@ class _Lock:
 
 numpy_draws = Patch(
     "transform",
-    reason="So must draws from NumPy's, which take this lock",
+    reason="Draws from NumPy's global generator must follow `randomness`, and each takes this lock",
     probe=lambda: _is_refused(sys.modules["numpy"].random.rand),
 )
 

@@ -38,7 +38,7 @@ def _intercept_calls() -> None:
     @inline_only
     def _call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = super(mixin, self)._call_impl
-        if torch.compiler.is_dynamo_compiling() or not collectives.is_in_transform():
+        if torch.compiler.is_dynamo_compiling() or not collectives.must_keep_in_step():
             return call(*args, **kwargs)
         return _call_gathered(self, call, args, kwargs)
 

@@ -55,7 +55,7 @@ def _asked_with_our_keys_off(row: Any) -> Any:
 
 @Patch(
     "transform",
-    reason="Inside a subclass's own, our keys are off, and torch asks any wrapper for this",
+    reason="In a subclass's `__torch_dispatch__` our keys are off, so torch calls a wrapper's",
     probe=lambda: in_vmap(_asked_with_our_keys_off) is subclasses.dispatch_on_values,
 ).installs("torch:Tensor.__torch_dispatch__")
 def _install_dispatch() -> None:

@@ -36,8 +36,8 @@ def _register_intrinsics() -> None:
 
 subgraphs = Patch(
     "compilation",
-    reason="A subgraph must read no integer subscript, share a changing float with the others, "
-    "and may change an attribute that it puts back",
+    reason="In a transform's body, do not specialize on a tensor index, lift symbolic floats to "
+    "the root graph, and allow a write to an attribute that is restored",
     probe=lambda: _is_one_graph(lambda row: row[row.argmax()]),
 )
 

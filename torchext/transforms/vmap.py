@@ -65,7 +65,8 @@ class Mapped(Transformed):
         self._out_dims = out_dims
         self._randomness = randomness
         self._chunk_size = chunk_size
-        self._is_simple = type(in_dims) is int and chunk_size is None and randomness != "same"
+        has_defaults = type(out_dims) is int and not out_dims and chunk_size is None
+        self._is_simple = has_defaults and type(in_dims) is int and randomness != "same"
 
     @transform
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -81,15 +82,19 @@ class Mapped(Transformed):
         try:
             result = level.run(self._func, tuple(inputs), kwargs)
         except (errors.AbandonRun, Exception) as error:
-            batch = self.batch(args, kwargs)
+            batch = self._flat_batch(args, kwargs, size)
             first = batch.recover(level, error, grad_mode, None)
         else:
-            outputs, is_flat = [result], type(result) is Tensor and self._out_dims == 0
-            if not is_flat or level.peel_batched(outputs, dims):
-                return self.batch(args, kwargs).outputs(result, level, inputs).placed()
+            outputs = [result]
+            if type(result) is not Tensor or level.peel_batched(outputs, dims):
+                return self._flat_batch(args, kwargs, size).outputs(result, level, inputs).placed()
             C.unshare(outputs, inputs)
             return outputs[0]
         return regroup.run(batch, None, first)
+
+    def _flat_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any], size: int) -> Batch:
+        flat = trees.flatten_beside(args, self._in_dims)
+        return Batch(self._func, *flat, kwargs, size, 0, self._randomness, False)
 
     def batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         try:

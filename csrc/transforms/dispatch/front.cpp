@@ -117,8 +117,8 @@ Detours::Detours(DispatchKeySet ks)
       saved_tensor_hooks(AdaptedHooks::are_needed()) {}
 
 void front_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
-  if (C10_UNLIKELY(Captures::any())) {
-    return Captures::watch(op, Operator::of(op).schema, *stack, [&] { route(op, ks, stack); });
+  if (C10_UNLIKELY(OperatorWatch::innermost())) {
+    return OperatorWatch::watch(op, Operator::of(op).schema, *stack, [&] { route(op, ks, stack); });
   }
   route(op, ks, stack);
 }

@@ -2,6 +2,7 @@
 
 #include "core/keys.h"
 #include "core/operators.h"
+#include "transforms/autograd/captures.h"
 #include "transforms/autograd/inner_tracers.h"
 #include "transforms/dispatch/front.h"
 #include "transforms/vmap/alone.h"
@@ -79,7 +80,7 @@ template <class... Args>
 bool is_plain_call(const OperatorHandle& op, const Args&... args) {
   const Operator& known = Operator::of(op);
   return !(is_wrapper(args) || ...) && known.rules.faulty == Faulty::kNever &&
-         !ExampleAlone::cares_about(known.schema);
+         !ExampleAlone::cares_about(known.schema) && !OperatorWatch::innermost();
 }
 
 template <class... Args>

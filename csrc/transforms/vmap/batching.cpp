@@ -249,7 +249,7 @@ void apply_rule(const Step& step, VmapLevel& level, bool drawing, Call& call) {
     const Tensor source = call.arity() == 1 && call.is_tensor(0) ? call[0].toTensor() : Tensor();
     Loop(step, call).run_on_nothing();
     if (call.results().size() == 1 && call.results()[0].isScalar()) {
-      level.answer_for_nobody(call.results()[0], source);
+      level.make_placeholder(call.results()[0], source);
     }
     return;
   }

@@ -93,14 +93,14 @@ void VmapLevel::check_view_copies(const Tensor& target) {
   }
 }
 
-void VmapLevel::answer_for_nobody(IValue& value, const Tensor& source) {
+void VmapLevel::make_placeholder(IValue& value, const Tensor& source) {
   constexpr int64_t kSteadyAnswers = 1000;
-  reads_of_nothing += !source.defined() || last_read_.lock() != source.getIntrusivePtr();
+  placeholder_reads += !source.defined() || last_read_.lock() != source.getIntrusivePtr();
   last_read_ = source.getIntrusivePtr();
-  const int64_t read = reads_of_nothing - 1;
+  const int64_t read = placeholder_reads - 1;
   // A loop may be waiting for another answer. This sequence has no period for it to fall in with.
   const bool varies = read >= kSteadyAnswers && std::popcount(static_cast<uint64_t>(read)) % 2;
-  if (varies != (std::ranges::find(other_answers, read) != other_answers.end())) {
+  if (varies != (std::ranges::find(flipped_reads, read) != flipped_reads.end())) {
     value = value.isBool() ? IValue(!value.toBool()) : value.isInt() ? IValue(1) : IValue(1.0);
   }
 }

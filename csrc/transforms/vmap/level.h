@@ -97,11 +97,11 @@ class VmapLevel final : public TransparentLevel {
   }
 
   // An empty batch has no values, so any will do with which the function returns. A read gives
-  // what zeros would, unless its number is among `other_answers`. `source` is what it reads, if
+  // what zeros would, unless its number is among `flipped_reads`. `source` is what it reads, if
   // that is one tensor: reading it again, as `and` does, is no new read.
-  void answer_for_nobody(IValue& value, const Tensor& source);
-  int64_t reads_of_nothing = 0;
-  std::vector<int64_t> other_answers;
+  void make_placeholder(IValue& value, const Tensor& source);
+  int64_t placeholder_reads = 0;
+  std::vector<int64_t> flipped_reads;
 
   // The conditions under which an operator goes to its rule with no more ado.
   bool is_empty() const { return batch_size == 0; }

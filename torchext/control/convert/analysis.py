@@ -22,11 +22,19 @@ class Live(NamedTuple):
 
 
 def walk_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """Like `ast.walk`, but not into the functions and classes that it finds."""
+    """Like `ast.walk`, but not into the bodies of the functions and classes that it finds."""
     for node in nodes:
         yield node
-        if not isinstance(node, SCOPES):
-            yield from walk_scope(ast.iter_child_nodes(node))
+        yield from walk_scope(_children_in_scope(node))
+
+
+def _children_in_scope(node: ast.AST) -> Iterable[ast.AST]:
+    """The defaults, decorators and bases of a definition are evaluated where it stands."""
+    if not isinstance(node, SCOPES):
+        return ast.iter_child_nodes(node)
+    body = node.body if isinstance(node.body, list) else [node.body]
+    inner = [*body, *getattr(node, "type_params", ())]
+    return (child for child in ast.iter_child_nodes(node) if child not in inner)
 
 
 def declared(body: Iterable[ast.AST]) -> dict[str, type]:
@@ -72,8 +80,7 @@ def assigned(nodes: Iterable[ast.AST]) -> Variables:
             found.add(node.asname or node.name.partition(".")[0])
         elif isinstance(name := getattr(node, "name", None), str):
             found.add(name)
-        if not isinstance(node, SCOPES):
-            found |= assigned(ast.iter_child_nodes(node))
+        found |= assigned(_children_in_scope(node))
     return frozenset(found)
 
 

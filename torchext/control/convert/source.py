@@ -154,12 +154,12 @@ def _compile(found: _Located, original: CodeType, flags: int) -> tuple[ast.Funct
     unseen = (x for x in inside if isinstance(x, (ast.NamedExpr, ast.alias, *analysis.SCOPES)))
     if names := analysis.declared(body).keys() & analysis.assigned(unseen):
         raise Unconvertible(f"it binds the outer name {min(names)} other than by assignment")
-    node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
     for argument in ast.walk(node.args):
         if isinstance(argument, ast.arg):
             argument.annotation = None
     function = at(node, definition("function", body))
-    function.args = node.args
+    function.args = copy.copy(node.args)
+    function.args.defaults, function.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
     own = Names(function, owner, [*original.co_freevars, owner])
     function.body = statements.Statements(function, own).body_of(function)
     # Compiled inside a function for its free variables, and inside a class for name mangling.
@@ -176,4 +176,5 @@ def _compile(found: _Located, original: CodeType, flags: int) -> tuple[ast.Funct
     for each in inner:
         _checked.add(id(each))
         weakref.finalize(each, _checked.discard, id(each)).atexit = False
+    function.args = node.args  # With its defaults, for `converted_source`.
     return function, code.replace(co_name=original.co_name, co_qualname=original.co_qualname)

@@ -1,4 +1,4 @@
-"""Branches and loops whose condition may differ between the examples. See Note [Rejoining]."""
+"""Branches whose condition may differ between the examples. See Note [Rejoining]."""
 
 import time
 from collections.abc import Callable, Sequence

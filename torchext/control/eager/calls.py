@@ -111,7 +111,7 @@ def _method(method: MethodType) -> Any:
         abandon_if_in_branch(f"calls ctx.{method.__name__}")
     if method.__func__ is not nn.Module.__call__ or not isinstance(owner, nn.Module):
         return MethodType(callee(method.__func__), owner)
-    return callee(modules.what_is_called(owner))
+    return callee(modules.call_target(owner))
 
 
 def _instantiate(cls: Any, *args: Any, **kwargs: Any) -> Any:

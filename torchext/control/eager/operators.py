@@ -152,5 +152,8 @@ def note_caught(error: BaseException | None = None) -> None:
     """Notes that `error` was handled. It defaults to that of the running `except` block."""
     error = sys.exception() if error is None else error
     # Unconverted code may have been given a value that differs, and refused it for its type.
-    if (run := thread.run) and run.has_per_example and isinstance(error, TypeError):
+    # A `NameError` may stand for an `UnboundLocalError`, which another handler would have taken.
+    if (run := thread.run) and (
+        (run.has_per_example and isinstance(error, TypeError)) or type(error) is NameError
+    ):
         run.level.note_error()

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import Function
+from torch.nn import Parameter
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from torchext import _torch
@@ -27,7 +28,7 @@ from torchext.transforms import subclasses
 from torchext.transforms.autograd.context import Context
 from torchext.transforms.autograd.function_nodes import (
     ForwardState,
-    Mapping,
+    InnerVmap,
     Node,
     as_tuple,
     named_like,
@@ -179,10 +180,12 @@ class _Application:
         forward = partial(C.run_without_autograd, self._call_forward)
         if torch.compiler.is_compiling() or not any(map(self._records_at, range(len(self.frames)))):
             return forward()
-        result, captured = C.run_watching(forward, self.tensors, None)
+        result, captured = C.watch_forward(forward, self.tensors)
         for tensor in captured:
             level = C.level_of(tensor)
-            if level is None and tensor.requires_grad:
+            # A subclass such as DTensor makes leaves by no operator, which would pass for older.
+            is_temporary = subclasses.dispatches(type(tensor)) and not isinstance(tensor, Parameter)
+            if level is None and tensor.requires_grad and not (is_temporary and tensor.is_leaf):
                 # Not the tensor itself, whose hooks would run once more.
                 self.anchors[len(self.levels)] = torch.empty(0, requires_grad=True)
             is_tracked = tensor.requires_grad or C.tangent_of(tensor) is not None
@@ -284,7 +287,7 @@ class _Application:
         context.to_save = context.saved_for_forward = ()
         context.dirty_tensors = context.non_differentiable = ()
         columns = (each.batched for each in (self.inputs, results, saved, for_forward))
-        mappings = list(map(Mapping, self.levels, *columns))
+        mappings = list(map(InnerVmap, self.levels, *columns))
         # Outermost first: an inner level's jvp may use an output, with its outer tangents.
         for depth in reversed(depths):
             if not self._records_at(depth):

@@ -29,7 +29,7 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
 
 
 @dataclass(frozen=True)
-class Mapping:
+class InnerVmap:
     """A vmap level between a node and the user's code, and what it had batched."""
 
     level: Any
@@ -98,7 +98,7 @@ class Node:
     crossed_no_grad: list[int]
 
     def __init__(
-        self, cls: Any, context: Context, between: list[Mapping], inputs: list[Any]
+        self, cls: Any, context: Context, between: list[InnerVmap], inputs: list[Any]
     ) -> None:
         self.cls = cls
         self.context = context
@@ -129,23 +129,14 @@ class Node:
         if self.converted or entry.is_running():
             method = functools.partial(entry.call_converted, method)
         call = functools.partial(self.forward_state.call, lambda: method(context, *grads), context)
-        found = C.run_watching(call, (), self._check_lost)[0] if self.derivative else call()
-        results = as_tuple(found)
+        if level := self.derivative:
+            call = functools.partial(C.watch_backward, call, level, cls.__name__, self.has_captured)
+        results = as_tuple(call())
         if len(results) < len(needs) or any(x is not None for x in results[len(needs) :]):
             raise RuntimeError(
                 f"{cls.__name__}.backward returned {len(results)} gradients for {len(needs)} inputs"
             )
         return context._outgoing(list(results[: len(needs)]), incoming)
-
-    def _check_lost(self, used: list[Tensor]) -> None:
-        """Called when the user's backward starts a nested pass. It has `used` these tensors."""
-        ours = (x for x in used if C.level_of(x) is self.derivative)
-        if self.has_captured or any(x.requires_grad for x in ours):
-            raise RuntimeError(
-                f"torchext: {self.cls.__name__} calls backward() for a tensor that is being "
-                "differentiated and is not one of its inputs, so that derivative would be "
-                "lost. Pass the tensor to apply, detach it, or use torch.utils.checkpoint."
-            )
 
     def backward(self, ctx: Any, grads: Any) -> list[Any]:
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad[1 : 1 + len(self.has_edge)]
@@ -253,9 +244,9 @@ def _not_kept(grads: list[Any], kept: list[Any]) -> list[Any]:
 
 @eagerly
 def _inside(
-    between: list[Mapping], groups: dict[str, Any], result_group: str, body: Callable[..., Any]
+    between: list[InnerVmap], groups: dict[str, Any], result_group: str, body: Callable[..., Any]
 ) -> list[Any]:
-    """Calls `body` on logical values. Each group is batched as the `Mapping` field of its name."""
+    """Calls `body` on logical values. Each group is batched as the field of its name says."""
     if not between:
         return list(body(*groups.values()))
     mapping, level = between[0], between[0].level

@@ -39,7 +39,7 @@ def push_adapted_hooks(frame: C.Frame, owner: C.Frame | None) -> None:
 
 
 def _is_below_jvp(tensor: Tensor, frame: C.Frame | None) -> bool:
-    """If so, its backward runs when the tangents are gone, too late to recompute them."""
+    """Whether it is saved below a `jvp`, whose tangents a checkpoint could not recompute."""
     level = C.level_of(tensor)
     above = takewhile(lambda each: each.level is not level, frames.outward_from(frame))
     return any(isinstance(each.level, C.JvpLevel) for each in above)
@@ -54,7 +54,7 @@ class _Recomputation:
 
     @staticmethod
     def of(pack_hook: Any) -> "_Recomputation":
-        """That of the checkpoint whose hook this is. For any other hook, an empty one."""
+        """The state cached on a checkpoint's pack hook. For any other hook, an empty one."""
         if getattr(pack_hook, "__module__", None) != checkpoint.__name__:
             return _Recomputation(None)
         # On the hook, since what it holds may lead back there through a graph.

@@ -17,8 +17,8 @@ from torchext.transforms import results, subclasses
 from torchext.transforms.batching import collectives, draws, loops
 from torchext.transforms.lazy_inputs import built, map_lazily
 
-# The retries for an empty batch. Without a limit, a loop before a real error would never end.
-_MOST_OTHER_ANSWERS = 256
+# Without a limit, an empty batch would retry without end at a real error after a loop.
+_MAX_EMPTY_RETRIES = 256
 
 
 @dataclass(slots=True)
@@ -105,7 +105,7 @@ class Batch:
     # Under `randomness="same"`, from the first run.
     generators: draws.States | None = None
     # For an empty batch: the reads that are not to give what zeros would.
-    other_answers: tuple[int, ...] = ()
+    flipped_reads: tuple[int, ...] = ()
     earlier_error: Exception | None = None
     # Of the latest run that had options.
     report: RunReport = _NO_REPORT
@@ -118,8 +118,8 @@ class Batch:
         if seeds is not None:
             self.generators = self.generators or draws.States()
             self.generators.rewind()
-        if self.other_answers:
-            level.other_answers = list(self.other_answers)
+        if self.flipped_reads:
+            level.flipped_reads = list(self.flipped_reads)
         for i, dim in enumerate(self.dims) if self.has_lazy else ():
             if dim is not None and type(inputs[i]) is Lazy:
                 inputs[i] = map_lazily(inputs[i], partial(_wrap, level, dim))
@@ -140,19 +140,19 @@ class Batch:
     ) -> Divergence | None:
         """Undoes a run that raised, or re-raises. None means that it is to be repeated as it is."""
         outcome = _divergence(level, error, options, self.report)
-        if outcome is None and not self._answer_otherwise(level, error):
+        if outcome is None and not self._flip_last_read(level, error):
             raise
         torch.set_grad_enabled(grad_mode)
         level.undo_writes()
         return outcome
 
-    def _answer_otherwise(self, level: C.VmapLevel, error: BaseException) -> bool:
-        """For an empty batch that raised: prepares a retry that answers its last read anew."""
-        last, answers = level.reads_of_nothing - 1, self.other_answers
-        if not isinstance(error, Exception) or len(answers) == _MOST_OTHER_ANSWERS:
+    def _flip_last_read(self, level: C.VmapLevel, error: BaseException) -> bool:
+        """For an empty batch that raised: prepares a retry in which its last read differs."""
+        last, answers = level.placeholder_reads - 1, self.flipped_reads
+        if not isinstance(error, Exception) or len(answers) == _MAX_EMPTY_RETRIES:
             return False
         if last > max(answers, default=-1):
-            self.other_answers, self.earlier_error = (*answers, last), error
+            self.flipped_reads, self.earlier_error = (*answers, last), error
             return True
         # Either answer fails, and so one of the two errors is real.
         if self.earlier_error and not isinstance(self.earlier_error, AssertionError | ValueError):
@@ -274,7 +274,7 @@ def _divergence(
         keys, places, reason, advice, site = split
     elif level.refused_memory and isinstance(error, RuntimeError):
         reason, advice = "a tensor's memory is read directly", "Use torch operators on it"
-    elif options and report.has_diverged and _is_failure(error) and not level.irreversible_write:
+    elif options and _is_suspect(error, options, report) and not level.irreversible_write:
         reason = f"{type(error).__name__} is raised after the examples have parted"
         advice, raised = "Give that line the same kinds of value in every example", True
     else:
@@ -292,9 +292,12 @@ def _divergence(
     return Divergence(keys, places, event, level, raised)
 
 
-def _is_failure(error: BaseException) -> bool:
-    """As opposed to a signal, such as the one by which a checkpoint stops recomputing."""
-    return isinstance(error, Exception) and not isinstance(error, StopRecomputation)
+def _is_suspect(error: BaseException, options: RunOptions, report: RunReport) -> bool:
+    """Whether the function as written might not have raised it."""
+    if not isinstance(error, Exception) or isinstance(error, StopRecomputation):
+        return False
+    # Converted code has a `NameError` in place of an `UnboundLocalError`.
+    return report.has_diverged or (options.converted and type(error) is NameError)
 
 
 def _site_of(error: BaseException) -> call_site.CallSite:

@@ -30,8 +30,8 @@ def in_groups() -> Iterator[None]:
         _thread.in_groups = before
 
 
-def is_in_transform() -> bool:
-    """Also true for an example that runs alone, with no level, as other ranks may be in one."""
+def must_keep_in_step() -> bool:
+    """True in a transform, and for an example that runs alone while other ranks may not."""
     return _thread.in_groups or C.current_frame() is not None
 
 

@@ -219,7 +219,7 @@ class _Parts:
 
 
 def _inside_same() -> bool:
-    """If so, the outer examples must draw alike, however differently each one regroups."""
+    """Whether an outer vmap wants the same draws, however each of its examples regroups."""
     return any(level.randomness == C.Randomness.same for level in frames.levels(C.VmapLevel))
 
 

@@ -89,7 +89,7 @@ _sparse_gradient = composite_kernel(
 def sparse_embedding(*arguments: Any) -> Tensor:
     """Factors are as small as a sparse tensor, and unlike it they can be batched."""
     by_frequency = arguments[4]  # torch refuses it.
-    if deferral.wants_dense() and not by_frequency:
+    if deferral.wants_dense.get() and not by_frequency:
         return aten.embedding_dense_backward(*arguments)
     return _sparse_gradient(*arguments)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchext import _torch
 from torchext.core import call_site, errors, trees
 from torchext.core.native import C
-from torchext.core.scopes import check_choice
+from torchext.core.scopes import check_choice, setting
 from torchext.core.transformed import Transformed, argument_name, check_chunk_size
 from torchext.gradients import uses
 from torchext.gradients.factors import deferral
@@ -150,7 +150,7 @@ class _OneExample(Gradient):
         _, recording, seed = self.record(args, kwargs)
         output, observed = recording.output, bool(loops.settings().observers)
         reasons = uses.reasons_to_build(recording, self.create_graph) if observed else []
-        with deferral.without_sparsity():
+        with setting(deferral.wants_dense, True):
             grads = recording.pull_back([output], [seed], False, self.create_graph, deferred=True)
         extras = unaliased((recording.taken_out(output), recording.aux), recording.inputs)
         return [x if used else None for x, used in zip(grads, recording.reached)], reasons, extras

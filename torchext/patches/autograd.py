@@ -99,9 +99,7 @@ def _grad_preprocess(inputs: Any, create_graph: bool, need_graph: bool) -> Any:
 @Patch(
     "transform",
     reason="`torch.func.jvp` must count our `jvp`, or it would open the dual level again",
-    probe=lambda: _has_a_tangent(
-        lambda x: x * torch.func.jvp(torch.neg, *[(rows()[0, 0],)] * 2)[1]
-    ),
+    probe=lambda: _has_a_tangent(lambda x: x * torch.func.jacfwd(torch.neg)(torch.ones(()))),
 ).replaces("torch._functorch.eager_transforms:jvp_increment_nesting")
 @contextlib.contextmanager
 def _jvp_nesting() -> Iterator[Any]:
@@ -154,7 +152,7 @@ def _outlasts_inference_mode() -> bool:
         autograd_fallback.set_autograd_fallback_mode(None)
         with torch.inference_mode():
             autograd_fallback.set_autograd_fallback_mode("warn")
-        return torch._C._dispatch_tls_is_dispatch_key_included(C.FALLBACK_KEY)
+        return autograd_fallback.get_autograd_fallback_mode() == "warn"
 
 
 # Not `torch.inference_mode`, whose `__exit__` an open block has already looked up.

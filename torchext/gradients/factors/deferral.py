@@ -1,7 +1,6 @@
 """Lets a backward pass under `vmap` keep its largest gradients as products. See `deferred.py`."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -11,22 +10,8 @@ from torchext.transforms.autograd import recording
 
 Gradients = Sequence[Tensor | None]
 
-_dense = C.Carried("torchext.dense")
-
-
-def wants_dense() -> bool:
-    """Whether the backward pass that is running may give a dense gradient for a sparse one."""
-    return _dense.get() is not None
-
-
-@contextlib.contextmanager
-def without_sparsity() -> Iterator[None]:
-    outer = _dense.get()
-    _dense.set(True)
-    try:
-        yield
-    finally:
-        _dense.set(outer)
+# Whether the backward pass that is running may give a dense gradient for a sparse one.
+wants_dense = C.Carried("torchext.dense")
 
 
 def _run_backward(backward: Callable[[], Gradients], keep_deferred: bool) -> Gradients:

@@ -6,7 +6,6 @@ other threads, and moves its memory at the next write. It is only for tensors th
 """
 
 import contextlib
-from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,19 +13,15 @@ import torch
 from torch import Tensor
 
 from torchext import _torch
+from torchext.core.scopes import setting
 
 _mapped_inputs: ContextVar[list[Tensor] | None] = ContextVar("mapped_inputs", default=None)
 
 
-@contextlib.contextmanager
-def copying_on_write(mapped_inputs: list[Any]) -> Iterator[None]:
+def copying_on_write(mapped_inputs: list[Any]) -> contextlib.AbstractContextManager[None]:
     """Lets `snapshot` use copy-on-write in a vmap, for batched tensors that alias no input."""
     known = all(type(x) is Tensor and x.layout is torch.strided for x in mapped_inputs)
-    token = _mapped_inputs.set(mapped_inputs if known else None)
-    try:
-        yield
-    finally:
-        _mapped_inputs.reset(token)
+    return setting(_mapped_inputs, mapped_inputs if known else None)
 
 
 def snapshot(value: Tensor) -> Tensor:

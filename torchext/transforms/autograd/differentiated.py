@@ -67,15 +67,16 @@ class Differentiated:
             self.has_lazy = False
         for i, leaf in enumerate(self.leaves):
             if type(leaf) is not Lazy:
-                self.check(leaf, i)
+                self.checked(leaf, i)
 
-    def check(self, leaf: Any, position: int) -> None:
+    def checked(self, leaf: Any, position: int) -> Tensor:
         if not is_differentiable(leaf):
             raise errors.TypeError(
                 f"{self._name}: {self.path(position)} is {describe(leaf)}, but only floating-point "
                 "and complex tensors have derivatives. Convert it, or pass it in an argument that "
                 "is not differentiated."
             )
+        return leaf
 
     def shaped_results(self, leaves: list[Any], others: Iterable[Any]) -> Any:
         """Like `shaped`, with a copy of each leaf that aliases another, or one of `others`."""

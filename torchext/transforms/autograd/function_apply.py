@@ -51,7 +51,7 @@ def apply(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any
         return entry.converted(checkpoint)(function, *inputs, **options)
     if kwargs or _has_setup_context(cls):
         args = _by_position(cls, args, kwargs or {})
-    application = _Application(cls, C.current_frame(), args)
+    application = _Application(cls, args)
     subsets = application.subsets
     return subsets.run(application.run, ()) if subsets else application.run()
 
@@ -95,15 +95,15 @@ class _Peeled:
 class _Application:
     """One call of `apply`. Depth 0 is the innermost level, and the last depth is plain autograd."""
 
-    def __init__(self, cls: Any, frame: Any, args: tuple[Any, ...]) -> None:
+    def __init__(self, cls: Any, args: tuple[Any, ...]) -> None:
         self.cls = cls
-        self.frames = [frame]
+        stack = frames.outward_from(C.current_frame())
+        self.frames = [*stack, None]
+        self.levels: list[Any] = [frame.level for frame in stack]
         self.modes = [(torch.is_grad_enabled(), _torch.is_fwd_grad_enabled())]
-        while frame is not None:
+        for frame in stack:
             grad, forward = self.modes[-1]
             self.modes.append((grad and frame.grad_mode, forward and frame.fw_grad_mode))
-            self.frames.append(frame := frame.parent)
-        self.levels = [frame.level for frame in self.frames[:-1]]
         self.args = tuple(C.as_argument(x) if isinstance(x, Tensor) else x for x in args)
         self.inputs = _Peeled.of(self.args, self.levels)
         self.tensors = [x for x in self.args if isinstance(x, Tensor)]

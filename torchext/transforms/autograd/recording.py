@@ -58,34 +58,29 @@ class Recording:
         has_aux: bool,
     ) -> None:
         self._level = level = C.GradLevel()
-        self._leaves = [
-            self._when_used(leaf, inputs, i) if type(leaf) is Lazy else level.wrap_input(leaf, None)
-            for i, leaf in enumerate(inputs.leaves)
+        leaves = [
+            self._wrap_lazily(x, inputs, i) if type(x) is Lazy else level.wrap_input(x, None)
+            for i, x in enumerate(inputs.leaves)
         ]
-        result = level.run(func, inputs.replaced(self._leaves), kwargs)
+        result = level.run(func, inputs.replaced(leaves), kwargs)
         # Kept for the backward pass, in which a checkpoint may need them.
         self._adopted = level.take_adopted()
         if self._adopted:
             result = level.run(with_adopted, (result,), {})
         self._sources = inputs.leaves if inputs.has_lazy else None
         # What is differentiated, without any `Lazy` that was never built.
-        self.inputs: tuple[Any, ...] = tuple(self._leaves)
+        self.inputs: tuple[Any, ...] = tuple(leaves)
         if self._sources:
             result = built(result)
-            used = [x.unwrap() if type(x) is Lazy else x for x in self._leaves]
+            used = [x.unwrap() if type(x) is Lazy else x for x in leaves]
             self._used, self._used_structure = trees.flatten(used)
             self.inputs = tuple(x for x in self._used if type(x) is not Lazy)
         self.output, aux = split_aux(name, result, has_aux)
         self.aux = trees.map_tensors(self.taken_out, aux) if has_aux else None
 
-    def _when_used(self, lazy: Lazy[Any], inputs: Differentiated, position: int) -> Lazy[Any]:
+    def _wrap_lazily(self, lazy: Lazy[Any], inputs: Differentiated, position: int) -> Lazy[Any]:
         level = self._level
-
-        def wrap(leaf: Any) -> Tensor:
-            inputs.check(leaf, position)
-            return level.wrap_input(leaf, None)
-
-        return map_lazily(lazy, wrap)
+        return map_lazily(lazy, lambda leaf: level.wrap_input(inputs.checked(leaf, position), None))
 
     def _with_lazy(self, grads: list[Tensor], sources: list[Any]) -> list[Any]:
         """Adds a gradient for each `Lazy` that was never built: a `Lazy` of zeros."""

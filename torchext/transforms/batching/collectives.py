@@ -1,9 +1,7 @@
 """Collectives inside `vmap`. Every process must make the same ones, whatever its examples do."""
 
-import contextlib
-import threading
 import weakref
-from collections.abc import Iterator
+from contextvars import ContextVar
 
 from torchext.control.eager.run import thread
 from torchext.core import frames
@@ -11,32 +9,18 @@ from torchext.core.native import C
 
 _ADVICE = "Choose with torch.where, or call the module outside vmap."
 
-
-class _Thread(threading.local):
-    in_groups = False
-
-
-_thread = _Thread()
+# Whether the function is running once for each group of examples.
+in_groups = ContextVar("in_groups", default=False)
 _communicated: weakref.WeakSet[C.Level] = weakref.WeakSet()
-
-
-@contextlib.contextmanager
-def in_groups() -> Iterator[None]:
-    """While the function runs once for each group of examples."""
-    before, _thread.in_groups = _thread.in_groups, True
-    try:
-        yield
-    finally:
-        _thread.in_groups = before
 
 
 def must_keep_in_step() -> bool:
     """True in a transform, and for an example that runs alone while other ranks may not."""
-    return _thread.in_groups or C.current_frame() is not None
+    return in_groups.get() or C.current_frame() is not None
 
 
 def note_collective() -> None:
-    if _thread.in_groups or (thread.run and thread.run.innermost_branch()):
+    if in_groups.get() or (thread.run and thread.run.innermost_branch()):
         frames.refuse(
             "vmap: a module under fully_shard is called where the examples have taken different "
             f"paths, so the other processes may not gather its parameters. {_ADVICE}"

@@ -10,6 +10,7 @@ from torchext import _shortcuts
 from torchext.control.eager.run import thread
 from torchext.core import frames
 from torchext.core.native import C
+from torchext.core.scopes import setting
 from torchext.core.transformed import innermost_function
 from torchext.transforms.batching import collectives, loops, slicing
 from torchext.transforms.batching.batch import Batch, Divergence, Outputs, RunOptions
@@ -127,7 +128,7 @@ class _Parts:
         self._runs_to_spare = 1 + size // _EXAMPLES_PER_ABANDONED_RUN
         self._regroup(examples or range(size), leaves, outcome, _LOPSIDED_SPLITS)
 
-    @collectives.in_groups()
+    @setting(collectives.in_groups, True)
     def _regroup(
         self, examples: Examples, leaves: list[Any], split: Divergence, patience: int
     ) -> None:

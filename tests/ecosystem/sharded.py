@@ -91,7 +91,7 @@ def hessian_vector_product(pair):
     want = torch.autograd.grad(torch.autograd.grad(loss, plain, create_graph=True), plain, vs)
     at = pair.parameters()
     tangents = {
-        name: distribute_tensor(v, p.device_mesh, p.placements)
+        name: distribute_tensor(v, p.device_mesh, p.placements, src_data_rank=None)
         for (name, p), v in zip(at.items(), vs)
     }
 

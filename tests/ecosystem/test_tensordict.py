@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from torchext import grad, vmap
+from torchext._torch.versions import FITS_DYNAMO
 
 
 @pytest.fixture(params=["eager", "compiled"])
@@ -18,7 +19,7 @@ def prepared(request):
     if request.param == "eager":
         return lambda func, **_: func
     return lambda func, fullgraph=True: torch.compile(
-        func, backend="aot_eager", fullgraph=fullgraph
+        func, backend="aot_eager", fullgraph=fullgraph and FITS_DYNAMO
     )
 
 

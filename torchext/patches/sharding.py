@@ -114,7 +114,7 @@ def _whole(held: Any, managed: Any, group: Any) -> Tensor:
                 held.grad_fn.register_prehook(lambda _: _reshard_after_this_pass(group))
         else:
             held = _Gather.apply(held, layout)
-    return _cast(held, group.mp_policy.param_dtype)
+    return _cast(held, managed.mp_policy.param_dtype)
 
 
 def _reshard_after_this_pass(group: Any) -> None:

@@ -21,6 +21,7 @@ from torchext.control.convert.nodes import Names, at, definition
 _converted: dict[int, CodeType | None] = {}
 # The ids of the inner functions of converted ones, which are compiled from source that was checked.
 _checked: set[int] = set()
+FRAME_GETTERS = frozenset(["_getframe", "currentframe"])
 
 
 class Unconvertible(Exception):
@@ -139,7 +140,7 @@ def _inspects_frame(node: ast.AST) -> bool:
         case ast.Name(name):
             return name in ("locals", "globals", "eval", "exec")
         case ast.Attribute(attr=name):
-            return name in ("_getframe", "currentframe")
+            return name in FRAME_GETTERS
         case ast.Call(ast.Name(name), []):
             return name in ("vars", "dir")
     return False

@@ -95,6 +95,10 @@ def _python(run: Run, function: FunctionType) -> Any:
     if function.__code__.co_qualname == "__create_fn__.<locals>.__init__":
         return partial(_fill_dataclass, function)
     name = function.__qualname__
+    if not source.FRAME_GETTERS.isdisjoint(function.__code__.co_names):
+        run.hit_unconvertible = True
+        reason = f"{name} reads the stack, where converted code has other frames"
+        run.regroup(reason, "Pass it what it looks for")
     # Unconverted code would mistake a per-example value in an object for a plain one.
     if run.has_per_example:
         run.hit_unconvertible = True

@@ -154,3 +154,20 @@ def check_transforms(func, x, reference=None):
     assert_close(tangent, difference(reference, x, direction), **roughly)
     curvature = torch.tensordot(torchext.hessian(ours)(x), direction, x.dim())
     assert_close(curvature, difference(gradient(theirs), x, direction), **roughly)
+
+
+class OwnCheckpoint(torch.autograd.Function):
+    """Another library's checkpoint, whose parameters are in no graph until its backward runs."""
+
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function = function
+        ctx.save_for_backward(x)
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.function(x).backward(gradient)
+        return None, x.grad

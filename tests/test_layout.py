@@ -19,7 +19,7 @@ CSRC = fingerprint.source_root()
 
 # A part may use itself, and those on the lines above its own.
 PYTHON_PARTS = [
-    {"build", "control/convert"},
+    {"_context", "build", "control/convert"},
     {"_torch"},
     {"core"},
     {"_shortcuts", "_tensordict", "amp", "autograd_fallback"},

@@ -10,6 +10,7 @@ import torch
 from ensemble import models
 from ensemble.models import assert_same_state, members_of, stacked, total
 from ensemble.race import SWEEPS, Race
+from oracles import OwnCheckpoint
 from torch import nn, optim
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -82,32 +83,14 @@ class Recomputed(models.Experts):
         return checkpoint(super().forward, x * self.gate.bias, use_reentrant=True)
 
 
-class Reentrant(torch.autograd.Function):
-    """Another library's checkpoint, whose parameters are in no graph until its backward runs."""
-
-    @staticmethod
-    def forward(ctx, func, x):
-        ctx.func = func
-        ctx.save_for_backward(x)
-        return func(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        x = ctx.saved_tensors[0].detach().requires_grad_()
-        with torch.enable_grad():
-            y = ctx.func(x)
-        torch.autograd.backward(y, grad)
-        return None, x.grad
-
-
 class Hidden(models.Experts):
     def forward(self, x):
-        return Reentrant.apply(super().forward, x * self.gate.bias)
+        return OwnCheckpoint.apply(super().forward, x * self.gate.bias)
 
 
 class HiddenInBranches(models.Experts):
     def forward(self, x):
-        return Reentrant.apply(self.left if self.route(x) else self.right, x * self.gate.bias)
+        return OwnCheckpoint.apply(self.left if self.route(x) else self.right, x * self.gate.bias)
 
 
 ROUTED = [models.Experts, Recomputed, Hidden, Added, Picked, Indexed, Silent]
@@ -165,7 +148,7 @@ def test_a_gradient_of_zero_in_another_librarys_checkpoint_is_still_one(chunk_si
     class Dead(models.Experts):
         def forward(self, x):
             block = lambda x: self.left(x) * self.route(x)  # noqa: E731
-            return Reentrant.apply(block, x * self.gate.bias)
+            return OwnCheckpoint.apply(block, x * self.gate.bias)
 
     Race(optim.AdamW, dict(lr=0.1, weight_decay=0.5), Dead, 7, chunk_size=chunk_size).run(3)
 

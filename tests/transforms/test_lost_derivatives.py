@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from oracles import gradient, loop, message_of, parameters_of
+from oracles import OwnCheckpoint, gradient, loop, message_of, parameters_of
 from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -414,23 +414,6 @@ class TestBackwardOnRowsWithHistory:
             return w.grad
 
         assert_close(total(vmap), total(loop))
-
-
-class OwnCheckpoint(torch.autograd.Function):
-    """As other libraries write it."""
-
-    @staticmethod
-    def forward(ctx, function, x):
-        ctx.function = function
-        ctx.save_for_backward(x)
-        return function(x)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        x = ctx.saved_tensors[0].detach().requires_grad_()
-        with torch.enable_grad():
-            ctx.function(x).backward(gradient)
-        return None, x.grad
 
 
 class OpaqueProduct(torch.autograd.Function):

@@ -71,10 +71,11 @@ is_key_included = _C._dispatch_tls_is_dispatch_key_included
 set_key_included = _C._dispatch_tls_set_dispatch_key_included
 excluded_keys = _C._dispatch_tls_local_exclude_set
 ExcludeKeys, PreserveKeys = _C._ExcludeDispatchKeyGuard, _C._PreserveDispatchKeyGuard
-_DEVICES = "CPU", "CUDA", "XPU", "MPS"
+AUTOCAST_DEVICES = "cpu", "cuda", "xpu", "mps"
 DisableAutocast = _C._DisableAutocast
 AUTOCAST_KEYS = functools.reduce(
-    or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, f"Autocast{x}")) for x in _DEVICES)
+    or_,
+    (_C.DispatchKeySet(getattr(_C.DispatchKey, f"Autocast{x.upper()}")) for x in AUTOCAST_DEVICES),
 )
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 is_in_functorch = _C._are_functorch_transforms_active

@@ -18,6 +18,8 @@ from torch._dynamo.variables.higher_order_ops import speculate_subgraph
 from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar
 from torch.types import py_sym_types
 
+from torchext._context import setting
+
 F = TypeVar("F", bound=Callable[..., Any])
 # A `VariableTracker`: Dynamo's symbolic form of a Python value.
 Variable = Any
@@ -31,15 +33,6 @@ is_in_body = ContextVar("is_in_body", default=False)
 is_discarding = ContextVar("is_discarding", default=False)
 # What to trace in place of `Function.apply`, and of some of torch's functions, by name.
 substitutes: ContextVar[dict[str, Callable[..., Any]] | None] = ContextVar("others", default=None)
-
-
-@contextlib.contextmanager
-def setting(flag: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = flag.set(value)
-    try:
-        yield
-    finally:
-        flag.reset(token)
 
 
 def translator() -> Any:

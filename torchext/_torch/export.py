@@ -10,6 +10,8 @@ from collections.abc import Iterator
 import torch
 from torch import _ops, fx, overrides
 
+from torchext._torch import AUTOCAST_DEVICES
+
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
 
 
@@ -22,7 +24,7 @@ def traced_below() -> Iterator[None]:
 
     with contextlib.ExitStack() as scopes:
         # The casts will be in the graph, so the program must make no more.
-        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu", "mps")):
+        for device in filter(torch.is_autocast_enabled, AUTOCAST_DEVICES):
             scopes.enter_context(torch.autocast(device, enabled=False))
             torch.set_autocast_enabled(device, True)
         scopes.enter_context(_ending_in_this_grad_mode(tracing.tracer.graph))

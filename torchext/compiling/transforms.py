@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from torchext._context import setting
 from torchext._torch import dynamo, pytree
 from torchext._torch.dynamo import Variable
 from torchext.compiling import regions
@@ -79,7 +80,7 @@ def _transform(
         parts = known | {id(leaves[i]): x for i, x in zip(places, examples)}
         rebuild = functools.partial(containers.variable, leaf=lambda x: parts[id(x)], known=parts)
         args, kwargs = map(rebuild, probe.arguments)
-        with dynamo.setting(_levels, levels):
+        with setting(_levels, levels):
             returned.append(Tree(trace_call(func, args, kwargs), containers))
         return returned[0].inputs
 
@@ -129,7 +130,7 @@ def _apply(function: Func, cls: Any, settings: dict[str, Any], arguments: Any, f
 
 def trace_call(func: Variable, args: Variable, kwargs: Variable) -> Variable:
     ours = {"functional_call": functional_call, "cond": cond, "while_loop": _while_loop}
-    with dynamo.setting(dynamo.substitutes, ours | {"apply": _function_apply}):
+    with setting(dynamo.substitutes, ours | {"apply": _function_apply}):
         return dynamo.inline(_call, func, args, kwargs)
 
 

@@ -1,8 +1,8 @@
 """Shared by the context managers: restoring a thread's state, and checking arguments."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ContextDecorator, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ContextDecorator
 from typing import Any, Self
 
 from torchext.core import compiler, errors
@@ -52,17 +52,6 @@ class Scope(ContextDecorator):
         if not waiting:
             del _thread.undo[id(self)]
         undo()
-
-
-@contextmanager
-def setting(variable: Any, value: object) -> Iterator[None]:
-    """For a `ContextVar` with a default, or a `C.Carried`."""
-    before = variable.get()
-    variable.set(value)
-    try:
-        yield
-    finally:
-        variable.set(before)
 
 
 def check_choice(caller: str, argument: str, value: Any, choices: Iterable[str]) -> None:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from torchext import _torch
+from torchext._context import setting
 from torchext.core import call_site, errors, trees
 from torchext.core.native import C
-from torchext.core.scopes import check_choice, setting
+from torchext.core.scopes import check_choice
 from torchext.core.transformed import Transformed, argument_name, check_chunk_size
 from torchext.gradients import uses
 from torchext.gradients.factors import deferral

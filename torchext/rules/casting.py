@@ -19,8 +19,6 @@ _CAST_WITHIN = {
     "aten::_euclidean_dist": "forward",
 }
 
-_DEVICES = ("cpu", "cuda", "xpu", "mps")
-
 
 def uncast(function: Function) -> Function:
     def run(*arguments: Any) -> Any:
@@ -40,7 +38,7 @@ def cast_like_kernel(op: OpOverload, function: Function) -> Function:
 
 def _differentiate_uncast(op: OpOverload, first: Tensor, *rest: Any) -> Any:
     device = first.device.type
-    if device not in _DEVICES or not torch.is_autocast_enabled(device):
+    if device not in _torch.AUTOCAST_DEVICES or not torch.is_autocast_enabled(device):
         return NotImplemented
     value = operators.call(op, detached(first, *rest))
     precise = uncast(operators.call)(op, (first, *rest))

@@ -1,5 +1,6 @@
 """`cond` and `while_loop`: branches and loops that each example takes for itself."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -157,4 +158,4 @@ def _rejoining(fork: C.Fork, body: Callable[[], Any]) -> Any:
 
 
 # Converted code calls them directly: they pass per-example operands on to converted code.
-overloads.overload(lambda function, *args, **kwargs: function(*args, **kwargs), cond, while_loop)
+overloads.overload(operator.call, cond, while_loop)

@@ -166,7 +166,7 @@ overload(_structural, itertools.chain, itertools.count, itertools.islice, iterto
 overload(pure, sorted, divmod, pow, format, ascii, ord, chr, issubclass)
 overload(calls.output, print, warnings.warn)
 overload(_copied, copy.copy, dataclasses.replace)
-overload(lambda function, *args, **kwargs: function(*args, **kwargs), slice, super, object, partial)
+overload(operator.call, slice, super, object, partial)
 calls.OVERLOADS |= {
     bool: lambda value=False: to_bool(value),
     id: partial(specialize, _id),

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchext import _torch
-from torchext.core.scopes import setting
+from torchext._context import setting
 
 _mapped_inputs: ContextVar[list[Tensor] | None] = ContextVar("mapped_inputs", default=None)
 

@@ -7,10 +7,10 @@ from types import CodeType
 from typing import Any
 
 from torchext import _shortcuts
+from torchext._context import setting
 from torchext.control.eager.run import thread
 from torchext.core import frames
 from torchext.core.native import C
-from torchext.core.scopes import setting
 from torchext.core.transformed import innermost_function
 from torchext.transforms.batching import collectives, loops, slicing
 from torchext.transforms.batching.batch import Batch, Divergence, Outputs, RunOptions

@@ -138,7 +138,7 @@ def _locate(code: CodeType, definitions: list[_Located]) -> _Located | None:
 def _inspects_frame(node: ast.AST) -> bool:
     match node:
         case ast.Name(name):
-            return name in ("locals", "globals", "eval", "exec")
+            return name in ("locals", "globals", "eval", "exec", *FRAME_GETTERS)
         case ast.Attribute(attr=name):
             return name in FRAME_GETTERS
         case ast.Call(ast.Name(name), []):

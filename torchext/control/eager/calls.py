@@ -86,7 +86,7 @@ def special_method(value: Any, name: str) -> Any:
 
 
 def _python(run: Run, function: FunctionType) -> Any:
-    if trust.is_trusted(function):
+    if trust.is_trusted(function) and function is not inspect.stack:
         return partial(trusted, function)
     if (converted := source.converted(function, RUNTIME)) is not None:
         if converted.__code__.co_flags & inspect.CO_GENERATOR:

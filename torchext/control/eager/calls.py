@@ -6,6 +6,7 @@ import enum
 import inspect
 import logging
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -95,7 +96,9 @@ def _python(run: Run, function: FunctionType) -> Any:
     if function.__code__.co_qualname == "__create_fn__.<locals>.__init__":
         return partial(_fill_dataclass, function)
     name = function.__qualname__
-    if not source.FRAME_GETTERS.isdisjoint(function.__code__.co_names):
+    # These only make text for a person to read, and `torch.manual_seed` calls the first.
+    is_display = function in (traceback.format_stack, traceback.print_stack)
+    if not (is_display or source.FRAME_GETTERS.isdisjoint(function.__code__.co_names)):
         run.hit_unconvertible = True
         reason = f"{name} reads the stack, where converted code has other frames"
         run.regroup(reason, "Pass it what it looks for")

@@ -7,6 +7,7 @@ from typing import Any
 
 from torchext import _tensordict, patches  # noqa: F401 (each registers itself)
 from torchext._torch import StopRecomputation, patching, versions
+from torchext.control.eager.rng import track as track_generator
 from torchext.core import call_site, compiler, errors, native
 from torchext.core.native import C
 from torchext.patches import probes
@@ -16,7 +17,13 @@ from torchext.transforms.autograd.tangents import tangent_from_backward
 from torchext.transforms.batching import loops
 from torchext.transforms.batching.loops import conclude as end_loop
 
-__all__ = ["end_loop", "find_recipes", "push_adapted_hooks", "tangent_from_backward"]
+__all__ = [
+    "end_loop",
+    "find_recipes",
+    "push_adapted_hooks",
+    "tangent_from_backward",
+    "track_generator",
+]
 
 _probed = threading.Lock()
 

@@ -42,6 +42,7 @@ py::object call_inside(Scope&& scope, py::handle function, py::handle args,
 py::object with_class_of(py::handle source, std::optional<int64_t> dim, const Tensor& wrapper);
 
 void bind_callbacks(py::module_& m);
+void bind_converted(py::module_& m);
 void bind_hooks(py::module_& m);
 void bind_levels(py::module_& m);
 void bind_subsets(py::module_& m);

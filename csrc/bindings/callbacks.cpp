@@ -188,6 +188,10 @@ void connect_transforms(py::object callbacks) {
     py::gil_scoped_acquire gil;
     python.attr("abandon_run")();
   };
+  host().track_generator = [](const at::Generator& generator) {
+    py::gil_scoped_acquire gil;
+    return python.attr("track_generator")(generator).cast<bool>();
+  };
   host().is_handling_signal = [] {
     py::gil_scoped_acquire gil;
     // A `python_error` may have left its exception with the interpreter, and must find it there.

@@ -165,7 +165,17 @@ py::object numpy(PyObject* self, PyObject* args, PyObject* kwargs) {
       Wrapper::of(layer)->level()->refuse(kLost);
     }
   });
-  return data_ptr(self, args, kwargs);
+  Wrapper* wrapper = Wrapper::of(tensor);
+  VmapLevel* level = wrapper && wrapper->batched() ? VmapLevel::of(*wrapper->level()) : nullptr;
+  if (!level || !level->running() || level->batch_size == 1 || Wrapper::of(wrapper->inner())) {
+    return data_ptr(self, args, kwargs);
+  }
+  level->disagree({{}, kMemoryIsRead, "Use torch operators on it"});
+  // A write to the array could not be undone, so it gets a copy.
+  level->is_first_spoiled = true;
+  Descend below_all;
+  const py::object first = py::cast(wrapper->inner().select(0, 0).clone());
+  return first.attr("numpy")(py::arg("force") = forced);
 }
 
 bool always() {
@@ -201,28 +211,46 @@ py::object is_of_type(PyObject* type, PyObject* value, PyObject*) {
 
 constexpr char kNew[] = "new", kNewTensor[] = "new_tensor";
 
-// A loop would seed it for each example, and so draw the same numbers for each.
-py::object manual_seed(PyObject* self, PyObject*, PyObject*) {
+// Calls `visit` with each running vmap, and the generator `self`.
+template <class Visitor>
+py::object with_each_vmap(PyObject* self, Visitor&& visit) {
+  const auto generator = py::handle(self).cast<at::Generator>();
   for (const Frame* frame = current_frame(); frame; frame = frame->parent.get()) {
-    VmapLevel* level = VmapLevel::of(*frame->level);
-    if (level && level->randomness == Randomness::kDifferent) {
-      level->note_seeding(py::handle(self).cast<at::Generator>());
+    if (VmapLevel* level = VmapLevel::of(*frame->level)) {
+      visit(*level, generator);
     }
   }
   return {};
 }
 
+py::object get_state(PyObject* self, PyObject*, PyObject*) {
+  return with_each_vmap(self, [](VmapLevel& level, const at::Generator& generator) {
+    if (level.shares_draws(generator)) {
+      level.will_use_shared(generator, /*is_narrowed=*/false);
+    }
+  });
+}
+
+// A loop would seed it for each example, and so draw the same numbers for each.
+py::object manual_seed(PyObject* self, PyObject*, PyObject*) {
+  with_each_vmap(self, [](VmapLevel& level, const at::Generator& generator) {
+    if (level.randomness == Randomness::kDifferent) {
+      level.note_seeding(generator);
+    }
+  });
+  return get_state(self, nullptr, nullptr);
+}
+
 // There is no telling whether that state comes from before the seeding.
 py::object set_state(PyObject* self, PyObject*, PyObject*) {
-  for (const Frame* frame = current_frame(); frame; frame = frame->parent.get()) {
-    VmapLevel* level = VmapLevel::of(*frame->level);
-    if (level && level->batch_size > 1 &&
-        level->was_seeded(py::handle(self).cast<at::Generator>())) {
-      level->splitter.split("the function seeds a generator, and then sets its state",
-                            "Use a torch.Generator of its own");
+  with_each_vmap(self, [](VmapLevel& level, const at::Generator& generator) {
+    if (level.batch_size > 1 && level.was_seeded(generator)) {
+      level.disagree({{},
+                      "the function seeds a generator, and then sets its state",
+                      "Use a torch.Generator of its own"});
     }
-  }
-  return {};
+  });
+  return get_state(self, nullptr, nullptr);
 }
 
 // Every draw from Python's `random` ends in one of two methods.
@@ -447,6 +475,7 @@ void bind_hooks(py::module_& m) {
   m.def("hook_seeding", raising([] {
           MethodHook<manual_seed>::install("Generator", "manual_seed");
           MethodHook<set_state>::install("Generator", "set_state");
+          MethodHook<get_state>::install("Generator", "get_state");
         }));
   // Inside a transform, `function(generator)` is then called before each draw.
   m.def("hook_python_draws", raising([](py::object function) {

@@ -1,5 +1,5 @@
 // The kinds of level, as Python sees them.
-#include <ATen/ops/empty.h>
+#include <ATen/ops/arange.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/bindings.h"
@@ -101,12 +101,12 @@ void check_whole(const Level& level, const Tensor& output) {
 
 // In `leaves`, each tensor that has a dimension in `dims` becomes its value, if that is batched.
 // Returns the positions of all the other leaves, and of subclasses.
-py::list peel_batched(const Level& level, py::list leaves, const py::list& dims) {
+py::list peel_batched(const VmapLevel& level, py::list leaves, const py::list& dims) {
   py::list others;
   for (size_t i = 0; i < leaves.size(); ++i) {
     const bool mapped = !dims[i].is_none() && THPVariable_Check(leaves[i].ptr());
     const Operand operand = mapped ? peel(level, THPVariable_Unpack(leaves[i].ptr())) : Operand();
-    if (operand.batched && level.narrowed) {
+    if (operand.batched && level.narrowed && !level.follows_first()) {
       check_whole(level, THPVariable_Unpack(leaves[i].ptr()));
     }
     if (operand.batched && THPVariable_CheckExact(leaves[i].ptr())) {
@@ -140,6 +140,22 @@ py::object take_split(VmapLevel& level) {
                         split->advice, py::make_tuple(split->site.file, split->site.line));
 }
 
+// If the pending split is local to a call in the open subset: forgets it, and returns its keys.
+Tensor take_local_split(VmapLevel& level) {
+  const std::optional<Split>& split = level.splitter.pending();
+  if (!split || !split->is_local || level.follows_first() || !level.is_open(split->keys.subset)) {
+    return {};
+  }
+  return in_open_subset(level, wrap_fresh(level.shared(), level.splitter.take()->keys.rows, true));
+}
+
+// Each example's place among those of the open subset.
+Tensor example_indices(VmapLevel& level) {
+  const SymInt size = level.size_of(level.subset_for({}));
+  Descend below_all;
+  return in_open_subset(level, wrap_fresh(level.shared(), at::arange(size, at::kCPU), true));
+}
+
 void bind_vmap(py::module_& m) {
   py::enum_<Randomness>(m, "Randomness", py::module_local())
       .value("error", Randomness::kError)
@@ -164,11 +180,26 @@ void bind_vmap(py::module_& m) {
       .def("undo_writes", raising([](VmapLevel& self) { self.undo_log.undo(); }))
       .def("rewind_generators", raising([](VmapLevel& self) { self.seeds->rewind(); }))
       .def("note_error", raising([](VmapLevel& self) { self.note_error(); }))
-      .def("each_example", raising([](VmapLevel& self) {
-             Descend below_all;
-             return wrap_fresh(self.shared(), at::empty_symint({self.batch_size}, at::kBool), true);
+      .def("example_indices", raising(example_indices))
+      .def_readonly("has_drawn", &VmapLevel::has_drawn)
+      .def_readonly("has_read", &VmapLevel::has_read)
+      .def_readonly("operators", &VmapLevel::operators)
+      .def_readonly("operators_of_loop", &VmapLevel::operators_of_loop)
+      .def_readwrite("may_follow_first", &VmapLevel::may_follow_first)
+      .def_readwrite("is_first_spoiled", &VmapLevel::is_first_spoiled)
+      .def_readonly("has_followed_to_end", &VmapLevel::has_followed_to_end)
+      .def_property_readonly("follows_first", &VmapLevel::follows_first)
+      .def("shares_draws", &VmapLevel::shares_draws)
+      .def("allow_split",
+           [](VmapLevel& self) {
+             self.splitter.reopen();
+             self.may_follow_first = false;
+           })
+      .def("disagree",
+           raising([](VmapLevel& self, const std::string& reason, const std::string& advice) {
+             self.disagree({{}, reason, advice});
            }))
-      .def("allow_split", [](VmapLevel& self) { self.splitter.reopen(); })
+      .def("take_local_split", raising(take_local_split))
       .def("split", raising([](VmapLevel& self, const std::string& reason,
                                const std::string& advice) { self.splitter.split(reason, advice); }))
       .def_readonly("refused_memory", &VmapLevel::refused_memory)

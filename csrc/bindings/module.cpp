@@ -104,6 +104,7 @@ PYBIND11_MODULE(_C, m) {
     reinterpret_cast<PyTypeObject*>(type.ptr())->tp_as_sequence->sq_item = nullptr;
   });
   bind_callbacks(m);
+  bind_converted(m);
   bind_hooks(m);
   bind_levels(m);
   bind_subsets(m);

@@ -1,4 +1,5 @@
 // Forks, and the subsets that they open, as Python sees them. See Note [Subsets].
+#include <ATen/EmptyTensor.h>
 #include <torch/csrc/autograd/python_cpp_function.h>
 
 #include <list>
@@ -41,13 +42,23 @@ struct Subsets {
 py::object read(const Examples& examples, size_t i) {
   examples.will_be_read();
   Descend below_all;
-  return py::cast(examples.values(i).reshape(-1)).attr("tolist")();
+  const Tensor& values = examples.values(i);
+  return py::cast(values.dim() == 1 ? values : values.flatten()).attr("tolist")();
 }
 
-// A tensor with one element for each example. `make` is called outside every level.
-Tensor wrap_made(const Examples& examples, py::object make) {
-  Descend below_all;
-  return examples.wrap(make().cast<Tensor>().view(examples.sizes));
+// A tensor that holds one Python number for each example: bools, ints or floats.
+Tensor wrap_numbers(const Examples& examples, const py::list& numbers) {
+  TORCH_CHECK(static_cast<int64_t>(numbers.size()) == c10::multiply_integers(examples.sizes));
+  const auto filled = [&]<class T>() {
+    const Tensor values = at::detail::empty_cpu(examples.sizes, c10::CppTypeToScalarType<T>());
+    std::transform(numbers.begin(), numbers.end(), values.mutable_data_ptr<T>(),
+                   [](py::handle number) { return number.cast<T>(); });
+    return examples.wrap(values);
+  };
+  const py::object first = numbers[0];
+  return PyBool_Check(first.ptr())   ? filled.operator()<bool>()
+         : PyLong_Check(first.ptr()) ? filled.operator()<int64_t>()
+                                     : filled.operator()<double>();
 }
 
 std::vector<Tensor> narrowed(const std::vector<Tensor>& tensors) {
@@ -70,6 +81,16 @@ bool is_wider(const Tensor& tensor) {
          });
 }
 
+// Whether that very object was there before some open subset was opened, as a new view was not.
+bool predates_branch(const Tensor& tensor) {
+  const std::optional<Subsets> open = Subsets::of({});
+  return open && std::ranges::any_of(open->axes, [&](const Examples::Axis& axis) {
+           const Wrapper* layer = layer_at(tensor, *axis.level);
+           return subset_of(tensor, *axis.level) != axis.subset &&
+                  (!layer || axis.level->predates_subset(*layer));
+         });
+}
+
 }  // namespace
 
 void bind_subsets(py::module_& m) {
@@ -83,8 +104,7 @@ void bind_subsets(py::module_& m) {
            }))
       .def("close", &Fork::close)
       .def("forget_narrowed", &Fork::forget_narrowed)
-      .def("widen",
-           raising([](Fork& self, const Tensor& t, bool side) { return self.widen(t, side); }))
+      .def_static("widen", raising(Fork::widen))
       .def("merge",
            raising([](Fork& self, const Tensor& a, const Tensor& b) { return self.merge(a, b); }))
       .def("split", raising([](Fork& self, const std::string& reason, const std::string& advice) {
@@ -105,7 +125,7 @@ void bind_subsets(py::module_& m) {
       .def_property_readonly("padded", &Examples::padded)
       .def("note_error", raising([](Examples& self) { self.note_error(); }))
       .def("read", raising(read))
-      .def("wrap", raising(wrap_made));
+      .def("wrap", raising(wrap_numbers));
   m.def("examples_of",
         raising([](const std::vector<Tensor>& tensors) { return Examples(tensors); }));
   m.def("varies", raising([](const Tensor& tensor) {
@@ -120,6 +140,7 @@ void bind_subsets(py::module_& m) {
   m.def("subsets_for", Subsets::of);
   m.def("narrowed", raising(narrowed));
   m.def("is_wider", raising(is_wider));
+  m.def("predates_branch", raising(predates_branch));
 
   m.def("run_alone",
         raising([](bool may_draw, py::object function, py::tuple args, py::dict kwargs) {

@@ -48,9 +48,11 @@ void allclose(Call& call) {
 }
 
 void nonzero(Call& call) {
-  const Tensor self = call.batched(0);
-  call.require_agreement(flatten_examples(self).ne(0).sum(1),
-                         "the examples differ in how many elements a mask selects");
+  Tensor self = call.batched(0);
+  if (!call.require_agreement(flatten_examples(self).ne(0).sum(1),
+                              "the examples differ in how many elements a mask selects")) {
+    self = self.narrow(0, 0, 1).expand_as(self);
+  }
   // Sorted by example, whose number is the first column: (B*N),(1+D) -> B,N,D
   call.returns(split_out(self.nonzero().slice(1, 1), 0, call.batch_size));
 }

@@ -67,8 +67,9 @@ class C10_EXPORT Call {
   virtual void loop() = 0;
   // Runs `body`, which replaces logical arguments with logical results, with batching still on.
   virtual void decompose(const std::function<void(const OperatorHandle&, Stack&)>& body) = 0;
-  // Carries on if every example has the same `keys`, and else reruns the function on groups.
-  virtual void require_agreement(const Tensor& keys, const char* reason) const = 0;
+  // Splits the batch unless every example has the same `keys`. If it returns false, only the first
+  // example's result matters. See Note [Following the first example].
+  virtual bool require_agreement(const Tensor& keys, const char* reason) const = 0;
   // Reruns the mapped function on each example alone.
   [[noreturn]] void separate(const char* reason) const;
   // Declares that `copy` is being returned where a loop would return a view of `source`.

@@ -71,6 +71,7 @@ is_key_included = _C._dispatch_tls_is_dispatch_key_included
 set_key_included = _C._dispatch_tls_set_dispatch_key_included
 excluded_keys = _C._dispatch_tls_local_exclude_set
 ExcludeKeys, PreserveKeys = _C._ExcludeDispatchKeyGuard, _C._PreserveDispatchKeyGuard
+DisableSubclasses = _C.DisableTorchFunctionSubclass
 AUTOCAST_DEVICES = "cpu", "cuda", "xpu", "mps"
 DisableAutocast = _C._DisableAutocast
 AUTOCAST_KEYS = functools.reduce(
@@ -135,3 +136,13 @@ def assume_constant_result(function: _F) -> _F:
 def skip_own_frame(code: CodeType) -> None:
     actions = eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
     eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(*actions))
+
+
+def thread_modes() -> tuple[Any, ...]:
+    """Whatever tells one state of this thread's dispatcher from another."""
+    keys = excluded_keys().raw_repr(), _C._dispatch_tls_local_include_set().raw_repr()
+    return keys, _C._len_torch_function_stack(), _C._len_torch_dispatch_stack()
+
+
+def has_accumulation_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._post_accumulate_grad_hooks)

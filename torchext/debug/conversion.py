@@ -5,7 +5,8 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from torchext.control.convert.source import Unconvertible, converted_source
+from torchext.control.convert.nodes import Unconvertible
+from torchext.control.convert.source import converted_source
 from torchext.control.eager import trust
 from torchext.core.scopes import check_callable
 from torchext.core.transformed import innermost_function

@@ -10,7 +10,7 @@ from torch.compiler import is_exporting
 
 from torchext import _torch
 from torchext.control.eager import branches, entry, overloads
-from torchext.control.eager.loops import while_stmt
+from torchext.control.eager.loops import Loop
 from torchext.control.eager.per_example import PerExampleValue
 from torchext.core import compiler, errors, trees
 from torchext.core.compiler import disable_dynamo, inline_only, is_compiled
@@ -105,9 +105,12 @@ def _while_loop(cond_fn: Function, body_fn: Function, state: tuple[Any, ...]) ->
         state = tuple(result)
 
     def finish(fork: C.Fork) -> tuple[Any, ...]:
-        known = [fork]
-        variables = lambda: state, ("state",), ()
-        while_stmt(None, lambda: known.pop() if known else test(), step, *variables, explicit=True)
+        loop = Loop(None, lambda: state, ["state"], explicit=True)  # type: ignore[arg-type]
+        loop.keeps(fork)
+        step()
+        while loop.resumes() and loop.keeps(test()):
+            step()
+        loop.join()
         return state
 
     while (fork := test()) is True:

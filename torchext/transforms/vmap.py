@@ -13,7 +13,7 @@ from torchext.core.native import C
 from torchext.core.scopes import check_choice
 from torchext.core.transformed import Transformed, argument_paths, check_chunk_size, describe
 from torchext.lazy import Lazy
-from torchext.transforms.batching import ragged, regroup
+from torchext.transforms.batching import history, ragged, regroup
 from torchext.transforms.batching.batch import Batch
 from torchext.transforms.lazy_inputs import built, map_lazily
 
@@ -71,7 +71,7 @@ class Mapped(Transformed):
     @transform
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         size, leaves, dims = None, list(args), [self._in_dims] * len(args)
-        if self._is_simple and C.takes(_FLAT_CALL) and not regroup.starts_converted(self._func):
+        if self._is_simple and C.takes(_FLAT_CALL) and not history.starts_converted(self._func):
             size = C.common_size(leaves, dims)
         if size is None:
             batch = self.batch(args, kwargs)
@@ -86,10 +86,12 @@ class Mapped(Transformed):
             first = batch.recover(level, error, grad_mode, None)
         else:
             outputs = [result]
-            if type(result) is not Tensor or level.peel_batched(outputs, dims):
-                return self._flat_batch(args, kwargs, size).outputs(result, level, inputs).placed()
-            C.unshare(outputs, inputs)
-            return outputs[0]
+            if type(result) is Tensor and not level.follows_first:
+                if not level.peel_batched(outputs, dims):
+                    C.unshare(outputs, inputs)
+                    return outputs[0]
+            batch = self._flat_batch(args, kwargs, size)
+            first = batch.outcome(result, level, inputs)
         return regroup.run(batch, None, first)
 
     def _flat_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any], size: int) -> Batch:

@@ -40,6 +40,12 @@ class TransparentLevel : public Level {
   // `leaf.grad` is about to be read or replaced, and must hold each example's own gradient.
   static void will_use_grad(const Tensor& leaf);
 
+ protected:
+  // Whether a backward pass inside has left gradients for the world outside.
+  bool holds_gradients() const {
+    return !held_.old_grads.empty() || !held_.input_grads.empty() || !held_.summed.empty();
+  }
+
  private:
   // A gradient for the rows of `input`, and what the leaves behind it get from all rows together.
   struct Summed {

@@ -116,6 +116,7 @@ class Kernel : public c10::OperatorKernel {
         auto& wrapper = static_cast<Wrapper&>(*result.unsafeGetTensorImpl());
         wrapper.subset = level->open_subset();
         wrapper.drawn = survey.drawn();
+        level->count_operator(wrapper.subset);
         return result;
       }
     }

@@ -1,6 +1,8 @@
 // What the transforms need from Python. The bindings fill this in.
 #pragma once
 
+#include <ATen/core/Generator.h>
+
 #include "transforms/value/frame.h"
 
 namespace torchext {
@@ -14,6 +16,8 @@ struct Host {
   std::function<void(const OperatorHandle&, Body loop)> run_loop;
   // Throws the signal that only `vmap` catches.
   std::function<void()> abandon_run;
+  // Has converted code keep each example's own state of a generator. False if none is running.
+  std::function<bool(const at::Generator&)> track_generator;
   // Whether the exception being handled is no error, but one that steers, as a checkpoint's does.
   std::function<bool()> is_handling_signal;
   // Computes an operator with no forward-mode formula, with tangents taken from its backward.

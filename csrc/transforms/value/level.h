@@ -109,6 +109,8 @@ class Level : public std::enable_shared_from_this<Level> {
   std::atomic<int> runs{0};
   // Whether any of its wrappers holds only some of the examples.
   std::atomic<bool> narrowed{false};
+  // How many subsets it has opened.
+  int64_t epoch = 0;
   // How often a wrapper of this level was asked for memory that it could not show.
   std::atomic<int> memory_refusals{0};
 

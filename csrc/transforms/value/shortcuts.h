@@ -26,6 +26,8 @@ enum class Shortcut {
   kLstmBackward,
   kFunctionalCall,
   kFlatCall,
+  kScatteredRows,
+  kPlainValues,
   kCount
 };
 

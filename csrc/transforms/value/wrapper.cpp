@@ -63,6 +63,7 @@ bool is_tracked(const c10::TensorImpl& impl) {
 
 Wrapper::Wrapper(LevelPtr level, Tensor value, bool batched)
     : TensorImpl(value.key_set() & kMirrored, value.dtype(), value.device()),
+      epoch(level->epoch),
       level_(std::move(level)),
       value_(std::move(value)),
       batched_(batched) {

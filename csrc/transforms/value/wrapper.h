@@ -54,6 +54,8 @@ class Wrapper final : public c10::TensorImpl {
   LineagePtr lineage;
   // The examples that it was made for; null for all.
   SubsetPtr subset;
+  // Its level's, when it was made. A view is newer than its `subset` says.
+  int64_t epoch;
   // Depends on random numbers that were drawn for each example.
   bool drawn = false;
   // Its tangent depends on one that was computed under `no_grad`.

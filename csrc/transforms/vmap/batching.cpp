@@ -1,5 +1,7 @@
 // The back of a vmap level: what an operator's writes and draws mean for the batch, and how it is
 // computed for every example.
+#include <c10/util/ScopeExit.h>
+
 #include "transforms/ops/back.h"
 #include "transforms/vmap/deferral.h"
 #include "transforms/vmap/fresh.h"
@@ -32,15 +34,12 @@ Randomness prepare_to_draw(const Step& step, VmapLevel& level, const SubsetPtr& 
   }
   const at::Generator generator = generator_of(step.arguments());
   level.seeds->remember(generator);
-  if (level.randomness == Randomness::kDifferent && !level.was_seeded(generator)) {
+  if (!level.shares_draws(generator)) {
     return Randomness::kDifferent;
   }
   TORCH_CHECK(level.randomness != Randomness::kSame || level.seeds->complete(),
               "vmap: randomness=\"same\" needs the generator's state, which cannot be read here.");
-  if (subset) {
-    // Each example's generator moves only with its own draws.
-    level.splitter.split("a branch draws random numbers that all examples share", kDoOutsideBranch);
-  }
+  level.will_use_shared(generator, subset != nullptr);
   return Randomness::kSame;
 }
 
@@ -86,11 +85,11 @@ class BatchedCall final : public Call {
   void loop() override { Loop(step_, *this).run(); }
   void decompose(const Decomposition& body) override;
 
-  void require_agreement(const Tensor& keys, const char* reason) const override {
+  bool require_agreement(const Tensor& keys, const char* reason) const override {
     if (dependence_.drawn) {
       level_.read_draws();
     }
-    level_.splitter.require_agreement(
+    return level_.require_agreement(
         {keys, dependence_.subset}, reason,
         op.hasTag(at::Tag::dynamic_output_shape)
             ? "Keep the shape fixed, for instance with torch.where or masked_fill"
@@ -138,6 +137,8 @@ void BatchedCall::decompose(const Decomposition& body) {
     if (level_.narrowed) {
       reopened.emplace(level_, dependence_.subset);
     }
+    ++level_.decomposing;
+    const auto finish = c10::make_scope_exit([&] { --level_.decomposing; });
     body(op, step_.stack);
   }
   for (size_t i = 0; i < results().size(); ++i) {
@@ -150,6 +151,7 @@ void BatchedCall::decompose(const Decomposition& body) {
       tensor = operand.batched || is_shared(i) ? operand.value : batched(operand).clone();
     });
   }
+  level_.narrow_to_first();
 }
 
 // The views of a tensor that is resized, and whatever `set_` joins, cannot be replayed.
@@ -319,6 +321,8 @@ void VmapLevel::back(const Step& step) {
   Back back(step);
   dependence.per_example ? compute_for_each(step, *this, dependence, back)
                          : compute_once(step, dependence.subset, back);
+  count_operator(dependence.subset);
+  effect_count += dependence.drawing || !step.schema.written.empty();
 }
 
 }  // namespace torchext

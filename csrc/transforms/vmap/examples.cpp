@@ -47,6 +47,7 @@ Tensor Examples::wrap(const Tensor& values) const {
 
 void Examples::will_be_read() const {
   for (const auto& [level, _] : axes) {
+    level->has_read = true;
     if (drawn_) {
       level->read_draws();
     }
@@ -73,7 +74,7 @@ Tensor agreed_value(const Tensor& tensor) {
     if (level->is_empty()) {
       level->splitter.split(reason, kComputeWithOperators);
     }
-    level->splitter.require_agreement({values, subset}, reason, kComputeWithOperators);
+    level->require_agreement({values, subset}, reason, kComputeWithOperators);
     values = values.select(0, 0);
   }
   return values;

@@ -104,35 +104,10 @@ void Fork::forget_narrowed() {
   }
 }
 
-Tensor Fork::take_out(Tensor tensor, bool side, bool constants_too) {
-  drop_ended_levels(tensor, current_frame());
-  const std::vector<SubsetPtr>& subsets = subsets_[side];
-  // Innermost first, since its rows are values of the outer subsets, which stay open until then.
-  for (size_t i = subsets.size(); i-- > 0;) {
-    const auto& [level, parent] = examples_.axes[i];
-    const Wrapper* layer = layer_at(tensor, *level);
-    if (!layer || layer->subset != subsets[i] ||
-        !(constants_too || layer->batched() || may_need_gradient(tensor) ||
-          any_layer(tensor, has_tangent))) {
-      continue;
-    }
-    std::list<VmapLevel::Reopened> outer;
-    for (size_t j = 0; j < i; ++j) {
-      outer.emplace_back(*examples_.axes[j].level, subsets[j]);
-    }
-    tensor = torchext::widen(tensor, *level, subsets[i], parent);
-  }
-  return tensor;
-}
-
-Tensor Fork::widen(const Tensor& tensor, bool side) {
+Tensor Fork::widen(const Tensor& tensor) {
   // The join may be under `no_grad`, but what the tensor was made from still counts.
   c10::AutoGradMode recording(true);
-  Tensor wide = take_out(tensor, side, /*constants_too=*/true);
-  if (!wide.is_same(tensor)) {
-    examples_.axes[0].level->view_copies.add(wide, tensor, keys());
-  }
-  return wide;
+  return extend(tensor, /*constants_too=*/true);
 }
 
 Tensor Fork::merge(const Tensor& if_true, const Tensor& if_false) {
@@ -143,10 +118,10 @@ Tensor Fork::merge(const Tensor& if_true, const Tensor& if_false) {
     both_sides.emplace_back(*level, parent);
   }
   // If either source is contiguous the result is, so that `reshape` aliases it wherever it would.
-  const Tensor first = take_out(if_true, true, false);
+  const Tensor first = extend(if_true, /*constants_too=*/false);
   Tensor merged =
       at::where(mask_.to(if_true.device()), if_false.is_contiguous() ? first.contiguous() : first,
-                take_out(if_false, false, false));
+                extend(if_false, /*constants_too=*/false));
   for (const Tensor* source : {&if_true, &if_false}) {
     examples_.axes[0].level->view_copies.add(merged, *source, keys());
   }

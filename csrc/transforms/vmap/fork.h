@@ -27,8 +27,8 @@ class Fork {
   // Frees the tensors that were narrowed for the open subset.
   void forget_narrowed();
 
-  // After `close`. A tensor that `side` used, for all examples: the others' rows mean nothing.
-  Tensor widen(const Tensor& tensor, bool side);
+  // After `close`. A tensor that a side used, for all examples: the others' rows mean nothing.
+  static Tensor widen(const Tensor& tensor);
   // Each example's own side's tensor, in new memory. See Note [Copies for views].
   Tensor merge(const Tensor& if_true, const Tensor& if_false);
 
@@ -41,7 +41,6 @@ class Fork {
   // For each axis: the side's subset there.
   const std::vector<SubsetPtr>& subsets_of(bool side);
   std::vector<SubsetPtr> nested_subsets(Tensor live) const;
-  Tensor take_out(Tensor tensor, bool side, bool constants_too);
   Keys keys() const;
 
   Examples examples_;

@@ -1,5 +1,6 @@
 #include "transforms/vmap/level.h"
 
+#include <ATen/ops/arange.h>
 #include <c10/util/ScopeExit.h>
 
 #include "transforms/value/host.h"
@@ -24,13 +25,21 @@ void VmapLevel::run(Frame& frame, c10::function_ref<void()> body) {
     const auto close = c10::make_scope_exit([&] { splitter.close(); });
     body();
     splitter.check_nothing_was_caught();
+    // The other examples have yet to run, and must find everything as it was.
+    is_first_spoiled |= has_drawn || !undo_log.empty() || holds_gradients();
+    if (follows_first() && is_first_spoiled) {
+      has_followed_to_end = true;
+      host().abandon_run();
+    }
+    has_followed_to_end = follows_first();
     undo_log = {};
   });
 }
 
 VmapLevel::OpenSubset VmapLevel::open(SubsetPtr subset) {
   narrowed = narrowed || subset;
-  return std::exchange(open_, {std::move(subset), torch::autograd::get_current_graph_task_id()});
+  const int pass = torch::autograd::get_current_graph_task_id();
+  return std::exchange(open_, {std::move(subset), pass, ++epoch});
 }
 
 bool VmapLevel::is_open(const SubsetPtr& subset) const {
@@ -50,6 +59,43 @@ SubsetPtr VmapLevel::subset_for(Values arguments) const {
     }
   });
   return narrowest;
+}
+
+bool VmapLevel::require_agreement(Keys keys, const char* reason, const char* advice) {
+  has_read = true;
+  if (all_agree(keys.rows)) {
+    return true;
+  }
+  disagree({{keys.rows.detach(), keys.subset}, reason, advice, {}, /*is_local=*/true});
+  return false;
+}
+
+void VmapLevel::disagree(Split split) {
+  const auto has_first = [&](const SubsetPtr& subset) { return !subset || subset == first_; };
+  // After its own run, a level is reopened only for code that can be repeated.
+  if (!may_follow_first || !splitter.can_split() || !has_first(open_.subset) ||
+      !has_first(split.keys.subset) || batch_size.maybe_as_int().value_or(0) < 2) {
+    splitter.split(std::move(split));
+  }
+  splitter.record(std::move(split));
+  if (!first_) {
+    Descend below_all;
+    const Tensor is_first = at::arange(batch_size.expect_int(), at::kCPU).eq(0);
+    first_ = std::make_shared<Subset>(nullptr, 1, is_first, /*side=*/true);
+  }
+  narrow_to_first();
+}
+
+void VmapLevel::narrow_to_first() {
+  if (first_ && !decomposing && !is_open(first_)) {
+    open(first_);
+  }
+}
+
+void VmapLevel::will_use_shared(const at::Generator& generator, bool is_narrowed) {
+  if (narrowed && !follows_first() && !host().track_generator(generator) && is_narrowed) {
+    splitter.split("a branch draws random numbers that all examples share", kDoOutsideBranch);
+  }
 }
 
 void VmapLevel::read_draws() {
@@ -81,7 +127,7 @@ bool VmapLevel::hides_memory(const Wrapper& wrapper) {
 void VmapLevel::will_lend_memory(Wrapper& wrapper) {
   // Whoever holds the memory can write to it, so examples that merely agree cannot share it.
   if (wrapper.batched() && batch_size != 1) {
-    splitter.split("its memory was read directly, as by numpy()", "Use torch operators on it");
+    splitter.split(kMemoryIsRead, "Use torch operators on it");
   }
   pin_lineage(wrapper);
 }

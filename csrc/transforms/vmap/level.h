@@ -36,6 +36,8 @@ class VmapLevel final : public TransparentLevel {
     SubsetPtr subset;
     // The backward pass that opened it. In any other, operators go by their arguments.
     int pass;
+    // The level's `epoch` when it was opened.
+    int64_t epoch = 0;
   };
 
   // Opens a subset for as long as it lives.
@@ -55,6 +57,8 @@ class VmapLevel final : public TransparentLevel {
   OpenSubset open(SubsetPtr subset);
   void go_back_to(OpenSubset subset) { open_ = std::move(subset); }
   const SubsetPtr& open_subset() const { return open_.subset; }
+  // Whether `wrapper` was made before the open subset was opened.
+  bool predates_subset(const Wrapper& wrapper) const { return wrapper.epoch < open_.epoch; }
   // Whether operators here and now run on `subset`, whatever their arguments.
   bool is_open(const SubsetPtr& subset) const;
   // The subset that an operator with these arguments runs on.
@@ -73,7 +77,31 @@ class VmapLevel final : public TransparentLevel {
     return std::ranges::find(seeded_, generator) != seeded_.end();
   }
 
+  // Whether all examples would draw the same numbers from it.
+  bool shares_draws(const at::Generator& generator) const {
+    return randomness == Randomness::kSame || was_seeded(generator);
+  }
+  // Before the state of such a generator is used, which each example's own draws alone must move.
+  void will_use_shared(const at::Generator& generator, bool is_narrowed);
+
   // ---- Abandoning a run
+
+  // Returns whether the examples agree. If they do not, the caller is to answer as if all were the
+  // first. The caller is below the level.
+  bool require_agreement(Keys keys, const char* reason, const char* advice);
+  // Abandons the run, unless it can follow its first example. See Note [Following the first
+  // example].
+  void disagree(Split split);
+  bool follows_first() const { return first_ != nullptr; }
+  // Opens the first example's subset, if that is due and no operator is half done.
+  void narrow_to_first();
+  // False while converted code runs.
+  bool may_follow_first = true;
+  // Whether the run must be undone even if it reaches its end.
+  bool is_first_spoiled = false;
+  bool has_followed_to_end = false;
+  // How many operators are being decomposed.
+  int decomposing = 0;
 
   // The function is about to be steered by random numbers. See Note [Reading draws].
   void read_draws();
@@ -116,6 +144,14 @@ class VmapLevel final : public TransparentLevel {
   // Whether any wrapper depends on numbers that were drawn for each example.
   bool has_drawn = false;
   bool has_read_draws = false;
+  // Whether Python has read any per-example value.
+  bool has_read = false;
+  // How many operators it has run, and how many a loop would have.
+  int64_t operators = 0, operators_of_loop = 0;
+  void count_operator(const SubsetPtr& subset) {
+    ++operators;
+    operators_of_loop += size_of(subset).maybe_as_int().value_or(0);
+  }
   // Null unless this run is to record or to replay its draws.
   std::shared_ptr<Tape> tape;
   // Whether a wrapper was asked for its memory since the last operator. If the run now raises, it
@@ -129,10 +165,15 @@ class VmapLevel final : public TransparentLevel {
   void note_thrown();
 
   OpenSubset open_;
+  SubsetPtr first_;
   std::vector<at::Generator> seeded_;
   // Weak, because a wrapper holds its level.
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> last_read_{
       Tensor().getIntrusivePtr()};
 };
+
+// How many writes and draws this thread has made under a vmap. A call that has made one cannot be
+// repeated.
+inline thread_local int64_t effect_count = 0;
 
 }  // namespace torchext

@@ -83,6 +83,7 @@ IValue Loop::gather(c10::ArrayRef<IValue> column) const {
         keys.push_back(shapes.try_emplace(tensor.sizes().vec(), shapes.size()).first->second);
       }
       call_.require_agreement(at::tensor(keys), "the shape of a result differs between examples");
+      tensors.assign(tensors.size(), Tensor(tensors[0]));
     }
     return at::stack(tensors).narrow_symint(0, 0, call_.batch_size);
   }

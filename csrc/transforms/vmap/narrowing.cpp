@@ -4,13 +4,14 @@
 #include <ATen/ops/ones.h>
 #include <ATen/ops/where.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
 #include <algorithm>
 #include <list>
 #include <numeric>
 
+#include "transforms/value/memory.h"
+#include "transforms/value/shortcuts.h"
 #include "transforms/vmap/fresh.h"
 
 namespace torchext {
@@ -18,12 +19,9 @@ namespace {
 
 using torch::autograd::variable_list;
 
-constexpr const char* kEscaped = "a tensor from one branch is used where other examples are";
-
-// The other examples would get a `.grad` of zeros, where they should keep the one that they have.
-[[noreturn]] void refuse_backward_out_of_subset(VmapLevel& level) {
-  level.splitter.split("a branch calls backward() through a tensor from before it",
-                       "Use torch.autograd.grad or torchext.grad");
+[[noreturn]] void refuse_escaped(VmapLevel& level) {
+  level.splitter.split("a tensor from one branch is used where other examples are",
+                       "Keep it in a variable, an attribute or a container");
 }
 
 // The batch dimension, and then the others from the longest stride to the shortest.
@@ -109,11 +107,6 @@ struct MoveBackward : torch::autograd::Node {
     }
     TORCH_CHECK(frame_of(*back.level),
                 "vmap: backward() was called on a tensor that escaped from its vmap.");
-    const auto* only_these = torch::autograd::get_current_graph_task_exec_info();
-    if ((!only_these || only_these->empty()) &&
-        !is_within(back.to.get(), back.level->open_subset().get())) {
-      refuse_backward_out_of_subset(*back.level);
-    }
     drop_ended_levels(grads[0], current_frame());
     return {back(grads[0])};
   }
@@ -165,27 +158,80 @@ Tensor move(const Tensor& tensor, VmapLevel& level, SubsetPtr from, SubsetPtr to
   return move_at(*current_frame(), tensor, {level.shared(), std::move(from), std::move(to)});
 }
 
-// A constant that a branch made, and something such as a cache kept, serves any example.
-void share_constant(const Tensor& tensor, VmapLevel& level) {
-  Wrapper& layer = *layer_at(tensor, level);
-  if (layer.batched() || any_layer(tensor, std::mem_fn(&Tensor::requires_grad))) {
-    level.splitter.split(kEscaped, "Keep it in a variable, an attribute or a container");
+// By way of their common ancestor, with zeros for any example that `tensor` lacks.
+Tensor carry(const Tensor& tensor, VmapLevel& level, const SubsetPtr& to) {
+  const SubsetPtr own = subset_of(tensor, level), common = common_ancestor(own, to);
+  const Tensor wide = own == common ? tensor : move(tensor, level, own, common);
+  return to == common ? wide : move(wide, level, common, to);
+}
+
+// Whether `outer` has all the examples of `inner`, though it need not be an ancestor.
+bool covers(VmapLevel& level, const SubsetPtr& outer, const SubsetPtr& inner) {
+  if (is_within(inner.get(), outer.get())) {
+    return true;
   }
-  pin_lineage(layer);
-  layer.subset.reset();
+  // What a padded subset has depends on the outer vmap's open subset.
+  if (outer->padded || (inner && inner->padded)) {
+    Tensor ones = wrap_fresh(
+        level.shared(),
+        [] {
+          Descend below_all;
+          return at::ones({}, at::kBool);
+        }(),
+        /*batched=*/false);
+    Wrapper::of(ones)->subset = outer;
+    const Tensor covered = innermost(carry(ones, level, inner));
+    Descend below_all;
+    return covered.all().item<bool>();
+  }
+  if (!inner) {
+    return outer->size == level.batch_size;
+  }
+  if (std::ranges::find(inner->covered_by, outer->id) != inner->covered_by.end()) {
+    return true;
+  }
+  Descend below_all;
+  const Tensor all = outer->places().cpu(), some = inner->places().cpu();
+  const bool covered =
+      std::ranges::includes(c10::IntArrayRef(all.const_data_ptr<int64_t>(), all.numel()),
+                            c10::IntArrayRef(some.const_data_ptr<int64_t>(), some.numel()));
+  if (covered) {
+    inner->covered_by.push_back(outer->id);
+  }
+  return covered;
+}
+
+// Splits the batch if `tensor` lacks any example of `subset`. But a constant that a branch made,
+// and something such as a cache kept, serves any example.
+void check_has_examples(const Tensor& tensor, VmapLevel& level, const SubsetPtr& subset) {
+  Wrapper* layer = layer_at(tensor, level);
+  if (!layer || is_within(subset.get(), layer->subset.get())) {
+    return;
+  }
+  const bool is_constant =
+      !layer->batched() && !any_layer(tensor, std::mem_fn(&Tensor::requires_grad));
+  // The rows of a padded subset are valid only in the outer one that a constant may have left.
+  if (!(is_constant && layer->subset->padded) && covers(level, layer->subset, subset)) {
+    return;
+  }
+  if (!is_constant) {
+    refuse_escaped(level);
+  }
+  pin_lineage(*layer);
+  layer->subset.reset();
 }
 
 // Loops and branches use the same wider tensors again and again.
 Tensor narrow_once(const Tensor& tensor, VmapLevel& level, const SubsetPtr& subset, Frame& frame) {
-  if (!level.is_open(subset)) {
-    return narrow(tensor, level, subset);
+  if (!subset || !level.is_open(subset)) {
+    return carry(tensor, level, subset);
   }
   const std::tuple now(frame.level->id, level.wide_writes, may_need_gradient(tensor));
   const auto known = subset->narrowed.find(tensor.unsafeGetTensorImpl());
   if (known != subset->narrowed.end() && known->second.circumstances == now) {
     return known->second.result;
   }
-  Tensor result = narrow(tensor, level, subset);
+  Tensor result = carry(tensor, level, subset);
   // Where tangents are switched off, the result has none.
   if (c10::AutogradState::get_tls_state().get_fw_grad_mode()) {
     subset->narrowed.insert_or_assign(tensor.unsafeGetTensorImpl(),
@@ -201,10 +247,8 @@ void narrow_all(Values values, VmapLevel& level, const SubsetPtr& subset, Frame&
       continue;
     }
     edit_tensors(value, [&](Tensor& tensor) {
+      check_has_examples(tensor, level, subset);
       const Wrapper* layer = layer_at(tensor, level);
-      if (layer && !is_within(subset.get(), layer->subset.get())) {
-        share_constant(tensor, level);
-      }
       if (differs(tensor) && ((layer && layer->batched()) || may_need_gradient(tensor))) {
         tensor = narrow_once(tensor, level, subset, frame);
       }
@@ -236,13 +280,33 @@ class SubsetsOf {
   std::list<VmapLevel::Reopened> subsets_;
 };
 
+// With no derivative to record and no other level, the rows can simply be copied.
+bool scatter_rows(const Tensor& target, const Tensor& part, VmapLevel& level,
+                  const SubsetPtr& subset, Frame& frame) {
+  const Wrapper *to = Wrapper::of(target, level), *from = Wrapper::of(part, level);
+  const auto is_tracked = [](const Tensor& t) { return may_need_gradient(t) || has_tangent(t); };
+  if (!takes(Shortcut::kScatteredRows) || frame.parent || !to || !from || !to->batched() ||
+      !to->fresh || from->drawn || !is_within(subset.get(), to->subset.get()) ||
+      any_layer(target, is_tracked) || any_layer(part, is_tracked) || may_overlap_itself(target)) {
+    return false;
+  }
+  level.check_view_copies(target);
+  torch::autograd::impl::bump_version(target);
+  Descend below(frame);
+  const Tensor rows = subset->rows_in(to->subset.get()).index.to(target.device());
+  to->value().index_put_({rows}, from->value());
+  return true;
+}
+
 void scatter_back(const Tensor& target, const Tensor& part, VmapLevel& level,
                   const SubsetPtr& subset, Frame& frame) {
-  const SubsetsOf subsets(target, frame);
-  const SubsetPtr whole = subset_of(target, level);
-  const Tensor chosen =
-      widen(at::ones({}, target.options().dtype(at::kBool)), level, subset, whole);
-  target.copy_(at::where(chosen, widen(part, level, subset, whole), target));
+  if (!scatter_rows(target, part, level, subset, frame)) {
+    const SubsetsOf subsets(target, frame);
+    const SubsetPtr whole = subset_of(target, level);
+    const Tensor chosen =
+        widen(at::ones({}, target.options().dtype(at::kBool)), level, subset, whole);
+    target.copy_(at::where(chosen, widen(part, level, subset, whole), target));
+  }
   ++level.wide_writes;
 }
 
@@ -258,15 +322,21 @@ bool write_to_wider(const Step& step, VmapLevel& level, const SubsetPtr& subset)
     if (own == subset || target.is_meta() || part_of(target) != parts.end()) {
       return;
     }
-    if (!is_within(subset.get(), own.get())) {
-      level.splitter.split(kEscaped, "Keep it in a variable, an attribute or a container");
+    if (!covers(level, own, subset)) {
+      refuse_escaped(level);
     }
     const Wrapper* layer = layer_at(target, level);
+    // No other example will read it. See Note [Following the first example].
+    const bool is_shared =
+        !layer || !layer->fresh || !any_layer_of_any(step.arguments(), is_batched);
+    if (level.follows_first() && is_shared && !(layer && layer->batched())) {
+      return;
+    }
     if (!layer || !(layer->fresh || layer->batched())) {
       level.splitter.split("a branch writes to a tensor that all examples share", kWriteToClone);
     }
-    Tensor part = narrow(target, level, subset);
-    if (!layer->batched()) {
+    Tensor part = carry(target, level, subset);
+    if (!layer_at(part, level)->batched()) {
       const SubsetsOf subsets(part, step.frame);
       part = part.clone();
     }
@@ -298,33 +368,38 @@ bool write_to_wider(const Step& step, VmapLevel& level, const SubsetPtr& subset)
   return true;
 }
 
-bool is_accumulating_outside_subset(const VmapLevel& level) {
-  if (!is_accumulating()) {
-    return false;
-  }
-  const auto node = torch::autograd::get_current_node();
-  const Tensor& leaf = static_cast<torch::autograd::AccumulateGrad&>(*node).variable;
-  return !is_within(subset_of(leaf, level).get(), level.open_subset().get());
-}
-
 }  // namespace
 
 Tensor narrow(const Tensor& tensor, VmapLevel& level, const SubsetPtr& subset) {
-  SubsetPtr own = subset_of(tensor, level);
   // A backward pass that was started inside a subset has gradients for its examples alone.
-  if (is_within(own.get(), subset.get())) {
-    return tensor;
-  }
-  if (!is_within(subset.get(), own.get())) {
-    share_constant(tensor, level);
-    own.reset();
-  }
-  return move(tensor, level, std::move(own), subset);
+  const bool is_narrower = is_within(subset_of(tensor, level).get(), subset.get());
+  return is_narrower ? tensor : carry(tensor, level, subset);
 }
 
 Tensor widen(const Tensor& tensor, VmapLevel& level, SubsetPtr from, const SubsetPtr& to) {
-  const Tensor part = narrow(tensor, level, from);
-  return move(part, level, subset_of(part, level), to);
+  return carry(narrow(tensor, level, from), level, to);
+}
+
+Tensor extend(Tensor tensor, bool constants_too) {
+  drop_ended_levels(tensor, current_frame());
+  // Innermost first, since its rows are values of the outer subsets.
+  for (Frame* frame = current_frame(); frame; frame = frame->parent.get()) {
+    const Wrapper* layer = layer_at(tensor, *frame->level);
+    if (!layer || !layer->subset) {
+      continue;
+    }
+    VmapLevel& level = *VmapLevel::of(*frame->level);
+    const SubsetPtr common = common_ancestor(layer->subset, level.open_subset());
+    if (common != layer->subset && (constants_too || layer->batched() ||
+                                    may_need_gradient(tensor) || any_layer(tensor, has_tangent))) {
+      std::optional<SubsetsOf> outer;
+      if (frame->parent) {
+        outer.emplace(tensor, *frame->parent);
+      }
+      tensor = carry(tensor, level, common);
+    }
+  }
+  return tensor;
 }
 
 Tensor places_widened_by(const torch::autograd::Node& node, const Level& level) {
@@ -351,13 +426,10 @@ bool narrow_arguments(const Step& step) {
   // A composite may return a view or its argument, and its parts come here anyway.
   const bool aliases = (schema.is_view() && schema.known != Schema::Known::kMakeDual) ||
                        (schema.composite && !step.rules.rule);
+  if (aliases) {
+    return false;
+  }
   for (VmapLevel* level : levels_with_subsets(&step.frame)) {
-    if (level->open_subset() && is_accumulating_outside_subset(*level)) {
-      refuse_backward_out_of_subset(*level);
-    }
-    if (aliases) {
-      continue;
-    }
     const SubsetPtr subset = level->subset_for(step.arguments());
     if (write_to_wider(step, *level, subset)) {
       return true;

@@ -6,11 +6,15 @@
 
 namespace torchext {
 
-// `tensor` for the examples of `subset`, which is within its own.
+// `tensor` for the examples of `subset`, with zeros for any that it lacks.
 Tensor narrow(const Tensor& tensor, VmapLevel& level, const SubsetPtr& subset);
 
 // `tensor` for the examples of `to`: its value for those of `from`, and zeros for the rest.
 Tensor widen(const Tensor& tensor, VmapLevel& level, SubsetPtr from, const SubsetPtr& to);
+
+// `tensor` for at least the examples of the open subsets, with zeros for any that it lacks. A
+// constant has no rows to fill.
+Tensor extend(Tensor tensor, bool constants_too);
 
 // If `node` records a widening at `level`: the places in the batch of the examples that it widens.
 Tensor places_widened_by(const torch::autograd::Node& node, const Level& level);

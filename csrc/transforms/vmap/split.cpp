@@ -4,27 +4,32 @@
 
 namespace torchext {
 
-void Splitter::split(std::string reason, std::string advice, Keys keys) {
-  TORCH_CHECK(can_split_, "vmap: cannot go on, because ", reason,
+bool all_agree(const Tensor& rows) {
+  const auto all_alike = [](const Tensor& t) { return t.equal(t.narrow(0, 0, 1).expand_as(t)); };
+  return rows.sym_size(0) <= 1 ||
+         (all_alike(rows) && (!rows.is_floating_point() || all_alike(rows.signbit())));
+}
+
+void Splitter::record(Split split) {
+  TORCH_CHECK(can_split_, "vmap: cannot go on, because ", split.reason,
               ", and this code runs after the mapped function has returned (in a backward pass, "
               "or on a tensor that escaped). Compute the value with torch operators such as "
               "torch.where, or give the autograd.Function a vmap staticmethod.");
   if (!split_) {
-    split_ = Split{std::move(keys), std::move(reason), std::move(advice), find_call_site()};
+    split_ = std::move(split);
+    split_->site = find_call_site();
   }
+}
+
+void Splitter::split(Split split) {
+  record(std::move(split));
+  signalled_ = true;
   host().abandon_run();
   throw std::logic_error("abandon_run returned");
 }
 
-void Splitter::require_agreement(Keys keys, const char* reason, const char* advice) {
-  const Tensor& rows = keys.rows;
-  if (rows.sym_size(0) <= 1) {
-    return;
-  }
-  const auto all_alike = [](const Tensor& t) { return t.equal(t.narrow(0, 0, 1).expand_as(t)); };
-  if (!all_alike(rows) || (rows.is_floating_point() && !all_alike(rows.signbit()))) {
-    split(reason, advice, {rows.detach(), keys.subset});
-  }
+void Splitter::split(std::string reason, std::string advice, Keys keys) {
+  split({std::move(keys), std::move(reason), std::move(advice)});
 }
 
 void Splitter::note_error() {
@@ -41,7 +46,7 @@ void Splitter::check_nothing_was_caught() {
         "Test for the case with `if`, or use an operator that reports it, such as cholesky_ex",
         *error_};
   }
-  if (split_) {
+  if (signalled_ || error_) {
     host().abandon_run();
   }
 }

@@ -72,6 +72,14 @@ bool is_within(const Subset* inner, const Subset* outer) {
   return !outer || inner == outer;
 }
 
+SubsetPtr common_ancestor(SubsetPtr a, SubsetPtr b) {
+  while (a != b) {
+    SubsetPtr& deeper = depth_of(a.get()) > depth_of(b.get()) ? a : b;
+    deeper = SubsetPtr(deeper->parent);
+  }
+  return a;
+}
+
 bool has_values(const Tensor& tensor) {
   const Tensor plain = innermost(tensor);
   return !plain.is_meta() && !plain.key_set().has(DispatchKey::Python) &&

@@ -9,7 +9,8 @@
 //   widens with zeros, so no example's gradient is touched by a branch that it did not take.
 // - A view is taken of the wider tensor itself, and so stays a view.
 // - A write to a wider tensor is a gather, the write, and a scatter.
-// - Only a merge takes a value out of a subset. Any other that is met outside splits the batch.
+// - A value stays in its subset until it is merged or used. Any later subset may use it, if it has
+//   all of that one's examples. If not, it has escaped from its branch, and the batch splits.
 //
 // Under an outer vmap, each outer example has its own number of inner ones in a branch. The subset
 // is then padded to the largest, with copies of a live example, which are dropped on the way out.
@@ -46,6 +47,10 @@ struct Subset {
   };
   std::unordered_map<const c10::TensorImpl*, Narrowed> narrowed;
 
+  // The ids of subsets, other than its ancestors, that are known to have all of its examples.
+  std::vector<int64_t> covered_by;
+
+  const int64_t id = next_id_++;
   SubsetPtr parent;
   const int depth;
   const SymInt size;
@@ -53,6 +58,7 @@ struct Subset {
   const bool padded;
 
  private:
+  static inline std::atomic<int64_t> next_id_{0};
   std::mutex mutex_;
   Tensor mask_;
   bool side_ = true;
@@ -65,6 +71,8 @@ inline int depth_of(const Subset* subset) {
 
 // Whether `inner` is `outer`, or a part of it.
 bool is_within(const Subset* inner, const Subset* outer);
+
+SubsetPtr common_ancestor(SubsetPtr a, SubsetPtr b);
 
 // The layer of `tensor` that belongs to `level`; null if there is none.
 Wrapper* layer_at(const Tensor& tensor, const Level& level);

@@ -2,23 +2,28 @@
 
 A back end is a namespace, which converted code has as `rt`. `control/eager/runtime.py` is one.
 
-    if x > 0:             def if_body():
-        y = f(x)              nonlocal y
-                              y = rt.callee(f)(x)
-                          rt.if_stmt(rt.binary('gt', x, 0), if_body, None, lambda: (y,), ('y',))
+    if x > 0:            branch = rt.if_stmt(rt.gt(x, 0), lambda: (y,), ('y',))
+        y = f(x)         if branch.taken:
+    else:                    y = rt.callee(f)(x)
+        y = x            if branch.orelse():
+                             y = x
+                         branch.join()
 
-| Statement | Call |
-|---|---|
-| `if` | `if_stmt(test, body, orelse, state, live)` |
-| `while` | `while_stmt(guard, test, body, state, live, carried)` |
-| `for` | `for_stmt(guard, items, body, state, live, carried)` |
+    while x > 1:         loop = rt.Loop(None, lambda: (x,), ('x',), ('x',))
+        x = x / 2        while loop.resumes() and loop.keeps(rt.gt(x, 1)):
+                             x = rt.truediv(x, 2)
+                         loop.join()
 
-An empty block is None. `state` is never called: its closure has the cells of the variables that
-the statement assigns. `live` names those that are read after it, and `carried` those that a later
-iteration reads. `break`, `continue` and `return` become flags, which are ordinary variables, and
-what follows them becomes an `if` on the flag. A loop's `guard`, unless None, returns its flag.
+So a back end may run both sides of a branch, and yet every statement stays in its own frame: scopes,
+generators and the depth of recursion are Python's own.
+
+The lambda is never called: its closure has the cells of the variables that the statement assigns.
+Next come the names of those that are read after it and, for a loop, those that a later iteration
+reads. `break`, `continue` and `return` become flags, which are ordinary variables, and what follows
+them runs only while the flag is true. A loop's first argument, unless None, returns its flag.
 
     source          finds a function's source, and compiles the result
+    lowering        `match`, comprehensions and other syntax, in terms of plainer Python
     statements      control flow, with the liveness that `analysis` computes
     expressions     expressions, and all other statements
 """

@@ -8,6 +8,7 @@ Variables = frozenset[str]
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 EXITS = (ast.Return, ast.Break, ast.Continue)
+APPENDS = ("append", "extend")
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -89,6 +90,30 @@ def captured(body: Sequence[ast.AST]) -> Variables:
     return used(*(x for x in walk_scope(body) if isinstance(x, (*SCOPES, ast.GeneratorExp))))
 
 
+def assigned_by_inner(body: Sequence[ast.AST]) -> Variables:
+    """The variables that inner functions and comprehensions may assign."""
+    inside = [x for node in body for x in ast.walk(node)]
+    declared = (name for x in inside if isinstance(x, ast.Nonlocal) for name in x.names)
+    return assigned(x for x in inside if isinstance(x, _COMPREHENSIONS)).union(declared)
+
+
+def inspects_frame(body: Sequence[ast.AST]) -> bool:
+    """Whether it may read any of its variables without naming them."""
+    return bool(used(*body) & {"locals", "vars", "dir", "eval", "exec"})
+
+
+def appends_to_outside(function: ast.AST) -> bool:
+    inside = list(ast.walk(function))
+    own = {x.id for x in inside if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
+    for node in (x for x in inside if isinstance(x, ast.Attribute) and x.attr in APPENDS):
+        root: ast.expr = node
+        while isinstance(root, ast.Attribute | ast.Subscript):
+            root = root.value
+        if isinstance(root, ast.Name) and root.id not in own:
+            return True
+    return False
+
+
 def _certainly_assigned(target: ast.expr) -> Variables:
     if isinstance(target, ast.Tuple | ast.List):
         return frozenset().union(*map(_certainly_assigned, target.elts))
@@ -117,7 +142,7 @@ def _live_in_statement(node: ast.stmt, live: Live) -> Variables:
             return live.on_break
         case ast.Continue():
             return live.on_continue
-        case ast.With() | ast.Try():
+        case ast.With() | ast.Try() | ast.TryStar():
             return live.after | live.on_break | live.on_continue | used(node)
     return live.after | used(node)
 

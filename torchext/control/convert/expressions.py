@@ -1,20 +1,37 @@
-"""Rewrites expressions, and the statements that are not control flow."""
+"""Rewrites expressions, and the statements that are not control flow.
+
+A kind of node that has no method here is refused, so that new syntax cannot run unconverted.
+"""
 
 import ast
+import contextlib
+from collections.abc import Callable, Iterator, Set
 from typing import Any
 
-from torchext.control.convert import analysis
-from torchext.control.convert.nodes import Names, assign, at, cells, load, thunk
+from torchext.control.convert import analysis, lowering
+from torchext.control.convert.nodes import (
+    Names,
+    Unconvertible,
+    assign,
+    at,
+    call,
+    cells,
+    delete,
+    expression,
+    load,
+    member,
+    store,
+)
 
 _OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.MatMult: "matmul", ast.Pow: "pow"},
     **{ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.LShift: "lshift"},
-    **{ast.RShift: "rshift", ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor"},
+    **{ast.RShift: "rshift", ast.BitAnd: "and_", ast.BitOr: "or_", ast.BitXor: "xor"},
     **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
-    **{ast.Is: "is", ast.IsNot: "is not", ast.In: "in", ast.NotIn: "not in"},
+    **{ast.Is: "is_", ast.IsNot: "is_not", ast.In: "in_", ast.NotIn: "not_in"},
     **{ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"},
 }
-_SCOPE_BOUND = (ast.NamedExpr, ast.Yield, ast.YieldFrom)
+ConvertBody = Callable[[ast.FunctionDef, Names, str | None], list[ast.stmt]]
 
 
 def _is_load(node: ast.AST) -> bool:
@@ -22,33 +39,66 @@ def _is_load(node: ast.AST) -> bool:
 
 
 class Expressions(ast.NodeTransformer):
-    def __init__(self, function: ast.FunctionDef, names: Names) -> None:
-        positional = [*function.args.posonlyargs, *function.args.args]
-        self._self = positional[0].arg if positional else None
-        self._declared = analysis.declared(function.body)
-        self._names, self._call = names, names.call
+    def __init__(
+        self,
+        function: ast.FunctionDef,
+        names: Names,
+        local: Set[str],
+        receiver: str | None,
+        convert_body: ConvertBody,
+    ) -> None:
+        self._names, self._call, self._convert_body = names, names.call, convert_body
+        self._locals, self._declared = local, analysis.declared(function.body)
+        positional = [x.arg for x in (*function.args.posonlyargs, *function.args.args)]
+        self._outer_receiver, self._receiver = receiver, [*positional, ""][0]
+        # After a join, reading a variable that only some examples have assigned raises nothing.
+        self._checks_reads = bool(analysis.used(function) & {"NameError", "UnboundLocalError"})
+        self._is_guarded = False
+        self._definitions: list[ast.stmt] = []
 
     def visit(self, node: ast.AST) -> Any:
-        # An inner function is converted when it is called.
-        if isinstance(node, ast.Lambda):
-            return at(node, self._call("new", node))
-        if isinstance(node, ast.FunctionDef) and not node.decorator_list:
-            return [node, at(node, ast.Expr(self._call("new", load(node.name))))]
-        if isinstance(node, analysis.SCOPES):
+        if self._names.is_of_back_end(node):
             return node
-        result = super().visit(node)
-        return at(node, result) if isinstance(result, ast.AST) else result
+        if (method := getattr(Expressions, f"visit_{type(node).__name__}", None)) is None:
+            raise Unconvertible(f"it has syntax of the kind {type(node).__name__}")
+        result = method(self, node)
+        return (
+            at(node, result) if isinstance(result, ast.AST) and hasattr(node, "lineno") else result
+        )
 
-    def block(self, body: list[ast.stmt]) -> list[ast.stmt]:
-        return self.generic_visit(ast.Module(body, [])).body  # type: ignore[attr-defined]
+    def statement(self, node: ast.stmt) -> list[ast.stmt]:
+        before = self.before_assigning(analysis.assigned([node]))
+        result = self.visit(node)
+        steps = result if isinstance(result, list) else [result]
+        return [at(node, x) for x in (*self.take_definitions(), *before, *steps)]
+
+    def take_definitions(self) -> list[ast.stmt]:
+        """The functions of the comprehensions that have been visited, to go before their use."""
+        definitions, self._definitions = self._definitions, []
+        return definitions
+
+    def before_assigning(self, names: Set[str]) -> list[ast.stmt]:
+        return [ast.Expr(self._will_assign(x)) for x in sorted(names & self._declared.keys())]
+
+    def _will_assign(self, name: str, *value: ast.expr) -> ast.expr:
+        return self._call("will_assign", cells([name]), self._names.mangled(name), *value)
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """For the inside of a `try` or a `with`."""
+        outer, self._is_guarded = self._is_guarded, True
+        yield
+        self._is_guarded = outer
 
     def test(self, node: ast.expr) -> ast.expr:
         """Rewrites a condition: an expression of which only the truth matters."""
-        if isinstance(node, ast.BoolOp) and self._can_defer(node):
-            name = "all_of" if isinstance(node.op, ast.And) else "any_of"
-            first, *rest = map(self.test, node.values)
-            return at(node, self._call(name, first, *map(thunk, rest)))
-        return self.visit(node)
+        if not isinstance(node, ast.BoolOp):
+            return self.visit(node)
+        first, *rest = node.values
+        others = at(node, ast.BoolOp(node.op, rest)) if len(rest) > 1 else rest[0]
+        is_or = isinstance(node.op, ast.Or)
+        sides = [lambda: self._call("to_bool", self.test(others)), lambda: is_or]
+        return at(node, self._choice(self.test(first), rest, *(sides[::-1] if is_or else sides)))
 
     def items_of(self, node: ast.expr) -> ast.expr:
         """Rewrites the iterable of a `for`, where a `range` may have per-example bounds."""
@@ -57,26 +107,71 @@ class Expressions(ast.NodeTransformer):
                 return at(node, self._call("loop_range", function, *map(self.visit, arguments)))
         return self.visit(node)
 
-    def _can_defer(self, node: ast.expr) -> bool:
-        """Whether the operands of `node` would mean the same inside lambdas."""
-        return not any(isinstance(x, _SCOPE_BOUND) for x in analysis.walk_scope([node]))
+    # ---- Branches
+
+    def _choice(
+        self, test: ast.expr, inside: list[ast.expr], body: Callable[[], Any], orelse: Any
+    ) -> ast.expr:
+        """`body() if test else orelse()`, where those two are made from the nodes `inside`."""
+        names = analysis.assigned(inside) & self._locals
+        state = (cells(names), self._names.listed(names)) if names else ()
+        with self._names.temporary("branch") as branch:
+            start = ast.NamedExpr(store(branch), self._call("if_stmt", test, *state))
+            tests = member(load(branch), "taken"), call(member(load(branch), "orelse"))
+            sides = [
+                ast.IfExp(is_open, expression(side()), ast.Constant(None))
+                for is_open, side in zip(tests, (body, orelse))
+            ]
+        return call(member(start, "pick"), *sides)
+
+    def _short_circuit(
+        self, first: ast.expr, is_or: bool, inside: list[ast.expr], rest: Callable[[], Any]
+    ) -> ast.expr:
+        with self._names.temporary("value") as value:
+            sides = [rest, lambda: load(value)]
+            test = ast.NamedExpr(store(value), first)
+            return self._choice(test, inside, *(sides[::-1] if is_or else sides))
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        sides = lambda: self.visit(node.body), lambda: self.visit(node.orelse)
+        return self._choice(self.test(node.test), [node.body, node.orelse], *sides)
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        first, *rest = node.values
+        others = at(node, ast.BoolOp(node.op, rest)) if len(rest) > 1 else rest[0]
+        is_or = isinstance(node.op, ast.Or)
+        return self._short_circuit(self.visit(first), is_or, rest, lambda: self.visit(others))
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        (op, *ops), (right, *rest) = node.ops, node.comparators
+        name, left = _OPERATORS[type(op)], self.visit(node.left)
+        if not ops:
+            return self._call(name, left, self.visit(right))
+        with self._names.temporary("middle") as middle:
+            first = self._call(name, left, ast.NamedExpr(store(middle), self.visit(right)))
+            others = at(node, ast.Compare(load(middle), ops, rest))
+            return self._short_circuit(first, False, rest, lambda: self.visit(others))
+
+    # ---- Variables, attributes and subscripts
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        if isinstance(node.ctx, ast.Load) or node.id not in self._declared:
-            return node
-        owner = "globals_of" if self._declared[node.id] is ast.Global else "Nonlocal"
-        place = self._call(owner, cells([node.id]))
-        return ast.Subscript(place, ast.Constant(self._names.mangled(node.id)), node.ctx)
+        is_checked = self._checks_reads and _is_load(node) and node.id in self._locals
+        return self._call("if_bound", node) if is_checked else node
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
+        name, value = node.target.id, self.visit(node.value)
+        node.value = self._will_assign(name, value) if name in self._declared else value
+        return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
         owner, name = self.visit(node.value), self._names.mangled(node.attr)
-        if isinstance(node.ctx, ast.Load):
+        if _is_load(node):
             return self._call("attribute", owner, name)
         return ast.Subscript(self._call("Attributes", owner), ast.Constant(name), node.ctx)
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
         owner, key = self.visit(node.value), self.visit(node.slice)
-        if isinstance(node.ctx, ast.Load):
+        if _is_load(node):
             return self._call("item", owner, key)
         return ast.Subscript(self._call("Items", owner), key, node.ctx)
 
@@ -84,124 +179,161 @@ class Expressions(ast.NodeTransformer):
         bounds = node.lower, node.upper, node.step
         return self._call("slice", *(x and self.visit(x) for x in bounds))
 
+    # ---- Calls and operators
+
     def visit_Call(self, node: ast.Call) -> ast.expr:
-        if isinstance(node.func, ast.Name) and node.func.id == "super":
-            # A bare `super()` reads its caller's frame, which may now be a lambda's.
-            if node.args or not self._self:
-                return node
-            return ast.Call(node.func, [load("__class__"), load(self._self)], [])
+        if isinstance(node.func, ast.Name) and node.func.id == "super" and not node.args:
+            # It reads its caller's frame, which may now be a comprehension's.
+            node.args = [load("__class__"), load(x)] if (x := self._outer_receiver) else []
+            return node
+        is_ours = self._names.is_of_back_end(node.func)
         self.generic_visit(node)
-        node.func = at(node.func, self._call("callee", node.func))
+        node.func = node.func if is_ours else at(node.func, self._call("callee", node.func))
+        return node
+
+    def visit_keyword(self, node: ast.keyword) -> ast.AST:
+        self.generic_visit(node)
+        node.value = node.value if node.arg else self._call("mapping", node.value)
+        return node
+
+    def visit_Starred(self, node: ast.Starred | ast.YieldFrom) -> ast.expr:
+        node.value = self.visit(node.value)
+        node.value = self._call("iterable", node.value) if _is_load(node) else node.value
         return node
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
-        operands = self.visit(node.left), self.visit(node.right)
-        return self._call("binary", _OPERATORS[type(node.op)], *operands)
+        return self._call(_OPERATORS[type(node.op)], self.visit(node.left), self.visit(node.right))
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
         if isinstance(node.op, ast.Not):
             return self._call("not_", self.test(node.operand))
         if isinstance(node.operand, ast.Constant):
             return node
-        return self._call("unary", _OPERATORS[type(node.op)], self.visit(node.operand))
-
-    def visit_Compare(self, node: ast.Compare) -> ast.expr:
-        names = tuple(_OPERATORS[type(op)] for op in node.ops)
-        can_defer = self._can_defer(node)
-        left, *rest = map(self.visit, [node.left, *node.comparators])
-        if len(rest) == 1:
-            return self._call("binary", names[0], left, rest[0])
-        if can_defer:
-            return self._call("compare_chain", names, left, *map(thunk, rest))
-        left, *rest = (self._call("concretize", x) for x in (left, *rest))
-        return ast.Compare(left, node.ops, [*rest])
-
-    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
-        if not self._can_defer(node):
-            return self.generic_visit(node)
-        first, *rest = map(self.visit, node.values)
-        return self._call("short_circuit", isinstance(node.op, ast.Or), first, *map(thunk, rest))
-
-    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
-        if not self._can_defer(node):
-            return self.generic_visit(node)
-        sides = thunk(self.visit(node.body)), thunk(self.visit(node.orelse))
-        return self._call("if_exp", self.test(node.test), *sides)
+        return self._call(_OPERATORS[type(node.op)], self.visit(node.operand))
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
         return self._call("join_strings", *map(self.visit, node.values))
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
+        value = self.visit(node.value)
         spec = self.visit(node.format_spec) if node.format_spec else ""
-        return self._call("format_field", self.visit(node.value), node.conversion, spec)
+        return self._call("format_field", value, node.conversion, spec)
 
-    def _allocates(self, node: ast.expr) -> ast.AST:
-        self.generic_visit(node)
-        return self._call("new", node) if _is_load(node) else node
+    def visit_Yield(self, node: ast.Yield) -> ast.expr:
+        node.value = node.value and self.visit(node.value)
+        return self._suspends(node)
 
-    visit_List = visit_Dict = visit_Set = _allocates
-    visit_ListComp = visit_DictComp = visit_SetComp = visit_GeneratorExp = _allocates
+    def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.expr:
+        return self._suspends(self.visit_Starred(node))
 
-    def _iterates(self, node: ast.comprehension | ast.For) -> ast.AST:
-        self.generic_visit(node)
-        node.iter = self._call("iterable", node.iter)
+    def _suspends(self, node: ast.expr) -> ast.expr:
+        """A generator's clean-up is due for every example that has started it."""
+        return self._call("resumed", self._call("open_side"), node) if self._is_guarded else node
+
+    # ---- New objects
+
+    def visit_Tuple(self, node: ast.Tuple | ast.List) -> ast.expr:
+        node.elts = list(map(self.visit, node.elts))
         return node
 
-    visit_comprehension = visit_For = _iterates
+    def visit_List(self, node: ast.List) -> ast.expr:
+        return (
+            self._call("new", self.visit_Tuple(node)) if _is_load(node) else self.visit_Tuple(node)
+        )
 
-    def _unpacks(self, node: Any) -> ast.AST:
-        self.generic_visit(node)
-        if _is_load(node):
-            node.value = self._call("iterable", node.value)
+    def visit_Set(self, node: ast.Set) -> ast.expr:
+        return self._call("set_of", self.visit_Tuple(ast.Tuple(node.elts, ast.Load())))
+
+    def visit_Dict(self, node: ast.Dict) -> ast.expr:
+        for i, (key, value) in enumerate(zip(node.keys, node.values)):
+            if key and not isinstance(key, ast.Constant):
+                node.keys[i] = self._call("as_key", self.visit(key))
+            node.values[i] = self.visit(value) if key else self._call("mapping", self.visit(value))
+        return self._call("new", node)
+
+    def _comprehends(self, node: lowering.Comprehension) -> ast.expr:
+        items = self.items_of(node.generators[0].iter)
+        outer = sorted(analysis.assigned([node]))
+        function = lowering.as_function(node, self._names)
+        function.body[:0] = [self._declared.get(name, ast.Nonlocal)([name]) for name in outer]
+        receiver = self._receiver if self._outer_receiver is None else self._outer_receiver
+        function.body = self._convert_body(function, self._names, receiver)
+        self._definitions.append(function)
+        if isinstance(node, ast.GeneratorExp):
+            return self._call("new", call(load(function.name), self._call("started", items)))
+        return call(load(function.name), items)
+
+    visit_ListComp = visit_DictComp = visit_SetComp = visit_GeneratorExp = _comprehends
+
+    def _visit_defaults(self, node: ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef) -> None:
+        """The function's body is converted when it is called."""
+        node.args.defaults = list(map(self.visit, node.args.defaults))
+        node.args.kw_defaults = [x and self.visit(x) for x in node.args.kw_defaults]
+
+    def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
+        self._visit_defaults(node)
+        return self._call("new", node)
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> ast.stmt:
+        decorators = [at(x, self._call("callee", self.visit(x))) for x in node.decorator_list]
+        last = node.decorator_list[-1] if decorators else node
+        node.decorator_list = [*decorators, at(last, self._names.of_back_end("new"))]
+        self._visit_defaults(node)
         return node
 
-    visit_Starred = visit_YieldFrom = _unpacks
+    visit_AsyncFunctionDef = visit_FunctionDef
 
-    def visit_Assign(self, node: ast.Assign) -> Any:
+    def visit_ClassDef(self, node: ast.ClassDef) -> list[ast.stmt]:
+        return [ast.Expr(self._call("unconverted", f"the class {node.name} is defined")), node]
+
+    # ---- Statements
+
+    def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
+        is_display = isinstance(node.value, ast.Tuple)
         self.generic_visit(node)
-        if len(node.targets) == 1 and isinstance(node.targets[0], ast.Tuple | ast.List):
-            node.value = self._call("iterable", node.value)
-            for target in node.targets[0].elts:
-                if isinstance(target, ast.Starred) and isinstance(target.value, ast.Name):
-                    made = ast.Expr(self._call("new", load(target.value.id)))
-                    return [node, at(node, made)]
-        return node
+        if not isinstance(target := node.targets[0], ast.Tuple | ast.List):
+            return [node]
+        node.value = node.value if is_display else self._call("iterable", node.value)
+        starred = [x.value for x in target.elts if isinstance(x, ast.Starred)]
+        lists = [load(x.id) for x in starred if isinstance(x, ast.Name)]
+        return [node, *(ast.Expr(self._call("new", x)) for x in lists)]
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
         if node.value:
-            return self.visit_Assign(at(node, ast.Assign([node.target], node.value)))
+            return self.visit_Assign(ast.Assign([node.target], node.value))
         return ast.Pass() if isinstance(node.target, ast.Name) else node
 
-    def visit_Global(self, node: ast.AST) -> ast.stmt:
-        return ast.Pass()  # Declarations are hoisted to the top of each function.
-
-    visit_Nonlocal = visit_Global
-
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
-        target, steps = self.visit(node.target), []
+        name, target = "i" + _OPERATORS[type(node.op)].rstrip("_"), self.visit(node.target)
         if isinstance(target, ast.Name):
-            old: ast.expr = load(target.id)
-        else:
-            owner, key = self._names.fresh("owner"), self._names.fresh("key")
-            steps = [assign(owner, target.value), assign(key, target.slice)]
-            target.value, target.slice = load(owner), load(key)
-            old = ast.Subscript(load(owner), load(key), ast.Load())
-        new = self._call("in_place", _OPERATORS[type(node.op)], old, self.visit(node.value))
-        return [at(node, x) for x in [*steps, ast.Assign([target], new)]]
+            old = self.visit(load(target.id))
+            return [ast.Assign([target], self._call(name, old, self.visit(node.value)))]
+        with self._names.temporary("place") as place, self._names.temporary("key") as key:
+            target.value.args.append(ast.Constant(name in ("iadd", "isub")))
+            steps = assign(place, target.value), assign(key, target.slice)
+            old, new = (ast.Subscript(load(place), load(key), x) for x in (ast.Load(), ast.Store()))
+            update = ast.Assign([new], self._call(name, old, self.visit(node.value)))
+        return [*steps, update, delete(place, key)]
+
+    def visit_Assert(self, node: ast.Assert) -> ast.stmt:
+        node.msg = node.msg and self._call("of_first", self.visit(node.msg))
+        return node
+
+    def visit_Raise(self, node: ast.Raise) -> ast.stmt:
+        parts = (x and self._call("as_exception", self.visit(x)) for x in (node.exc, node.cause))
+        return ast.Raise(*parts)
 
     def visit_withitem(self, node: ast.withitem) -> ast.AST:
         self.generic_visit(node)
-        node.context_expr = self._call("context_manager", node.context_expr)
+        node.context_expr = at(node.context_expr, self._call("context_manager", node.context_expr))
         return node
 
-    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
-        self.generic_visit(node)
-        node.body.insert(0, ast.Expr(self._call("note_caught")))
+    def visit_Global(self, node: ast.AST) -> ast.stmt:
+        return ast.Pass()  # Declarations are hoisted to the top of the function.
+
+    def _unchanged(self, node: ast.AST) -> ast.AST:
         return node
 
-    def visit_Match(self, node: ast.Match) -> ast.AST:
-        node.subject = self._call("concretize", self.visit(node.subject))
-        for case in node.cases:
-            case.guard = case.guard and self.visit(case.guard)
-            case.body = self.block(case.body)
-        return node
+    visit_Nonlocal = visit_Global
+    visit_Expr = visit_Return = visit_Delete = ast.NodeTransformer.generic_visit
+    visit_Constant = visit_Pass = visit_Import = visit_ImportFrom = visit_TypeAlias = _unchanged  # type: ignore[assignment]

@@ -3,83 +3,114 @@
 import __future__
 
 import ast
+import contextlib
 import copy
 import functools
 import inspect
 import linecache
+import re
 import sys
 import warnings
 import weakref
-from collections.abc import Iterator
-from types import CellType, CodeType, FunctionType
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from torchext.control.convert import analysis, statements
-from torchext.control.convert.nodes import Names, at, definition
+from torchext.control.convert.nodes import BACK_END, Names, Unconvertible, at, definition, load
 
-# By the id of a code object, which is quicker to hash than the object. None if it has no source.
-_converted: dict[int, CodeType | None] = {}
 # The ids of the inner functions of converted ones, which are compiled from source that was checked.
 _checked: set[int] = set()
-FRAME_GETTERS = frozenset(["_getframe", "currentframe"])
-
-
-class Unconvertible(Exception):
-    """A function cannot be converted. The message says why."""
 
 
 class _Located(NamedTuple):
     node: ast.FunctionDef | ast.Lambda
+    # Of the innermost class around it, or empty.
     class_name: str
 
 
-def converted(function: FunctionType, back_end: CellType) -> FunctionType | None:
-    """The converted function, with the same globals and closure; None if there can be none."""
-    original = function.__code__
-    if id(original) not in _converted:
-        try:
-            _converted[id(original)] = _convert(function)[1]
-        except Unconvertible:
-            _converted[id(original)] = None
-        weakref.finalize(original, _converted.pop, id(original), None).atexit = False
-    if (code := _converted[id(original)]) is None:
-        return None
-    cells = dict(zip(original.co_freevars, function.__closure__ or ()))
-    closure = tuple([cells.get(name, back_end) for name in code.co_freevars])
-    result = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
-    result.__kwdefaults__ = function.__kwdefaults__
-    return result
+class Converter:
+    """Converts functions for one back end, and remembers the results."""
+
+    def __init__(self, back_end: Any) -> None:
+        self._back_end = back_end
+        # By the id of a code object, which is quicker to hash than the object. A string says why
+        # there is none.
+        self._codes: dict[int, CodeType | str] = {}
+
+    def converted(self, function: FunctionType) -> FunctionType:
+        """With the same globals and closure. Raises `Unconvertible` if there can be none."""
+        original = function.__code__
+        if (code := self._codes.get(id(original))) is None:
+            try:
+                with _converting():
+                    code = _compiled(function, self._back_end)
+            except Unconvertible as reason:
+                code = str(reason)
+            self._codes[id(original)] = code
+            when_freed(original, self._codes.pop, id(original), None)
+        if isinstance(code, str):
+            raise Unconvertible(code)
+        defaults, closure = function.__defaults__, function.__closure__
+        result = FunctionType(code, function.__globals__, None, defaults, closure)
+        result.__kwdefaults__ = function.__kwdefaults__
+        return result
+
+
+def when_freed(code: CodeType, *call: Any) -> None:
+    weakref.finalize(code, *call).atexit = False
 
 
 def converted_source(function: FunctionType) -> str:
     """The source of the converted function. Raises `Unconvertible` if there is none."""
-    tree = _convert(function)[0]
-    tree.name = function.__name__.replace("<lambda>", "lambda_")
-    why = statements.obstacle(tree)
-    return (f"# Its statements are not converted, as {why}.\n" if why else "") + ast.unparse(tree)
+    with _converting():
+        found = _find(function)
+        tree = _rewritten(found, readable=True)
+        tree.name, tree.args = function.__name__.replace("<lambda>", "lambda_"), found.node.args
+        return ast.unparse(ast.fix_missing_locations(tree))
 
 
-def _convert(function: FunctionType) -> tuple[ast.FunctionDef, CodeType]:
+def appends_to_outside(function: FunctionType) -> bool:
+    """Whether its own source appends to something that is not one of its variables."""
+    codes = function.__code__, *_inner_codes(function.__code__)
+    if not any(name in code.co_names for code in codes for name in analysis.APPENDS):
+        return False
+    try:
+        with _converting():
+            return analysis.appends_to_outside(_find(function).node)
+    except Unconvertible:
+        return False
+
+
+@contextlib.contextmanager
+def _converting() -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python gave them when it first compiled the file.
+            yield
+    except (SyntaxError, RecursionError) as error:
+        # The file is no longer Python, or the rewritten function is nested too deeply.
+        raise Unconvertible(f"its source does not compile ({error})") from None
+
+
+def _future_flags(code: CodeType) -> int:
+    return code.co_flags & __future__.annotations.compiler_flag
+
+
+def _find(function: FunctionType) -> _Located:
     code, namespace = function.__code__, function.__globals__
     # Some of Python's own modules, such as `collections.abc`, are frozen but have their file too.
     is_frozen = code.co_filename.startswith("<frozen ")
     path = namespace.get("__file__", "") if is_frozen else code.co_filename
-    flags = code.co_flags & __future__.annotations.compiler_flag
     if not (text := "".join(linecache.getlines(path, namespace))):
         raise Unconvertible("it has no source file")
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise Unconvertible("it is asynchronous")
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Python gave them when it first compiled the file.
-            definitions, codes = _parsed(text, code.co_filename, flags, "@pytest_ar" in namespace)
-            written = code if id(code) in _checked else codes.get(_unnamed(code))
-            if not (found := written and _locate(written, definitions)):
-                raise Unconvertible("its file does not hold the code that it runs")
-            return _compile(found, code, flags)
-    except (SyntaxError, RecursionError) as error:
-        # The file is no longer Python, or the rewritten function is nested too deeply.
-        raise Unconvertible(f"its source does not compile ({error})") from None
+    file = _parsed(text, code.co_filename, _future_flags(code), "@pytest_ar" in namespace)
+    written = code if id(code) in _checked else file.original_of(code)
+    if not (found := written and _locate(written, file.definitions)):
+        raise Unconvertible("its file does not hold the code that it runs")
+    return found
 
 
 def _inner_codes(code: CodeType) -> Iterator[CodeType]:
@@ -89,28 +120,42 @@ def _inner_codes(code: CodeType) -> Iterator[CodeType]:
             yield from _inner_codes(constant)
 
 
-@functools.lru_cache(maxsize=16)
-def _parsed(
-    text: str, filename: str, flags: int, under_pytest: bool
-) -> tuple[list[_Located], dict[CodeType, CodeType]]:
-    """The file's functions, and the code objects that they compile to."""
-    definitions: list[_Located] = []
+class _File:
+    """A file's functions, and the code objects that they compile to."""
 
-    def collect(node: ast.AST, class_name: str) -> None:
+    def __init__(self, text: str, filename: str, flags: int, under_pytest: bool) -> None:
+        self._filename, self._flags = filename, flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        self._tree = ast.parse(text, filename)
+        self.definitions = list(_definitions(self._tree.body, ""))
+        if under_pytest:
+            # pytest rewrites a test module's assertions, so the code objects must be made likewise.
+            self._tree = ast.parse(text, filename)
+            rewrite = sys.modules["_pytest.assertion.rewrite"].rewrite_asserts
+            rewrite(self._tree, text.encode(), filename)
+        self._codes = self._compile(self._tree.body)
+
+    def _compile(self, body: list[ast.stmt]) -> dict[CodeType, CodeType]:
+        module = compile(ast.Module(body, []), self._filename, "exec", self._flags, True)
+        return {_unnamed(code): code for code in _inner_codes(module)}
+
+    def original_of(self, code: CodeType) -> CodeType | None:
+        if found := self._codes.get(_unnamed(code)):
+            return found
+        # A notebook compiles each statement by itself, and Python's code depends on the imports
+        # that it has seen.
+        around = [x for x in self._tree.body if (x.end_lineno or 0) >= code.co_firstlineno]
+        return self._compile(around[:1]).get(_unnamed(code))
+
+
+_parsed = functools.lru_cache(maxsize=64)(_File)
+
+
+def _definitions(nodes: Iterable[ast.AST], class_name: str) -> Iterator[_Located]:
+    for node in nodes:
         if isinstance(node, ast.FunctionDef | ast.Lambda):
-            definitions.append(_Located(node, class_name))
-        for child in ast.iter_child_nodes(node):
-            collect(child, node.name if isinstance(node, ast.ClassDef) else class_name)
-
-    tree = ast.parse(text, filename)
-    collect(tree, "_")
-    if under_pytest:
-        # pytest rewrites a test module's assertions, so the code objects must be made likewise.
-        tree = ast.parse(text, filename)
-        sys.modules["_pytest.assertion.rewrite"].rewrite_asserts(tree, text.encode(), filename)
-    flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    module = compile(tree, filename, "exec", flags, dont_inherit=True)
-    return definitions, {_unnamed(code): code for code in _inner_codes(module)}
+            yield _Located(node, class_name)
+        owner = node.name if isinstance(node, ast.ClassDef) else class_name
+        yield from _definitions(ast.iter_child_nodes(node), owner)
 
 
 def _unnamed(code: CodeType) -> CodeType:
@@ -135,47 +180,53 @@ def _locate(code: CodeType, definitions: list[_Located]) -> _Located | None:
     return next((each for each in reversed(definitions) if matches(each.node)), None)
 
 
-def _inspects_frame(node: ast.AST) -> bool:
-    match node:
-        case ast.Name(name):
-            return name in ("locals", "globals", "eval", "exec", *FRAME_GETTERS)
-        case ast.Attribute(attr=name):
-            return name in FRAME_GETTERS
-        case ast.Call(ast.Name(name), []):
-            return name in ("vars", "dir")
-    return False
-
-
-def _compile(found: _Located, original: CodeType, flags: int) -> tuple[ast.FunctionDef, CodeType]:
-    node, owner = copy.deepcopy(found.node), found.class_name
+def _rewritten(found: _Located, readable: bool) -> ast.FunctionDef:
+    node = copy.deepcopy(found.node)
     body = node.body if isinstance(node.body, list) else [at(node.body, ast.Return(node.body))]
-    inside = list(analysis.walk_scope(body))
-    if any(map(_inspects_frame, inside)):
-        raise Unconvertible("it uses `locals`, `eval` or the like")
-    unseen = (x for x in inside if isinstance(x, (ast.NamedExpr, ast.alias, *analysis.SCOPES)))
-    if names := analysis.declared(body).keys() & analysis.assigned(unseen):
-        raise Unconvertible(f"it binds the outer name {min(names)} other than by assignment")
-    for argument in ast.walk(node.args):
+    function = at(node, definition(".function", body))
+    function.args = node.args
+    function.args.defaults, function.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
+    for argument in ast.walk(function.args):
         if isinstance(argument, ast.arg):
             argument.annotation = None
-    function = at(node, definition("function", body))
-    function.args = copy.copy(node.args)
-    function.args.defaults, function.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
-    own = Names(function, owner, [*original.co_freevars, owner])
-    function.body = statements.Statements(function, own).body_of(function)
-    # Compiled inside a function for its free variables, and inside a class for name mangling.
-    free = [*original.co_freevars, own.back_end]
-    shell: Any = ast.parse(
-        f"def shell({', '.join(free)}):\n"
-        f" {'pass' if owner in free else f'global {owner}'}\n"
-        f" class {owner}: pass"
+    names = Names(function, found.class_name, readable)
+    function.body = statements.converted_body(function, names, None)
+    return function
+
+
+def _compiled(function: FunctionType, back_end: Any) -> CodeType:
+    original, found = function.__code__, _find(function)
+    tree, owner, free = _rewritten(found, readable=False), found.class_name, original.co_freevars
+    # Never run, but it keeps every free variable, and so the closure fits.
+    tree.body.append(
+        ast.If(ast.Constant(False), [*(ast.Expr(load(x)) for x in free), ast.Pass()], [])
     )
-    shell.body[0].body[1].body = [function]
-    ast.fix_missing_locations(shell)
-    module = compile(shell, original.co_filename, "exec", flags, dont_inherit=True)
-    _, _, code, *inner = _inner_codes(module)
-    for each in inner:
+    # Compiled inside a function for its free variables, and inside a class for name mangling.
+    inside: list[Any] = [tree]
+    if owner:
+        inside = ast.parse(
+            f"{'pass' if owner in free else f'global {owner}'}\nclass {owner}: 0"
+        ).body
+        inside[1].body = [tree]
+    shell = ast.fix_missing_locations(ast.Module([definition(".shell", inside, *free)], []))
+    module = compile(shell, original.co_filename, "exec", _future_flags(original), True)
+    code = next(x for x in _inner_codes(module) if x.co_name == tree.name)
+    if code.co_freevars != free:
+        raise Unconvertible("its closure is not that of its source")
+
+    def finished(inner: CodeType) -> CodeType:
+        """With the back end among its constants, and the name that it had."""
+        name = inner.co_qualname.replace(code.co_qualname, original.co_qualname, 1)
+        name = re.sub(r"\.\.comprehension\w*\.<locals>", "", name)
+        swaps = {BACK_END: back_end, inner.co_qualname: name}
+        constants = tuple(
+            finished(x) if type(x) is CodeType else swaps.get(x, x) if type(x) is str else x
+            for x in inner.co_consts
+        )
+        return inner.replace(co_consts=constants, co_qualname=name)
+
+    result = finished(code).replace(co_name=original.co_name)
+    for each in _inner_codes(result):
         _checked.add(id(each))
-        weakref.finalize(each, _checked.discard, id(each)).atexit = False
-    function.args = node.args  # With its defaults, for `converted_source`.
-    return function, code.replace(co_name=original.co_name, co_qualname=original.co_qualname)
+        when_freed(each, _checked.discard, id(each))
+    return result

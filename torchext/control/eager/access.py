@@ -4,132 +4,285 @@ Each may call the user's Python, which must be converted too, or change an objec
 recorded first. See Note [Rejoining].
 """
 
-import collections
 import operator
+from collections.abc import Hashable
 from functools import partial
-from types import FunctionType, ModuleType
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchext._torch.modules import BUFFERS
-from torchext.control.eager import calls, logs, numbers, per_example
-from torchext.control.eager.branches import specialize
-from torchext.control.eager.calls import callee, special_method
-from torchext.control.eager.merging import GRAPH_ATTRIBUTES
-from torchext.control.eager.per_example import PerExampleChoice, PerExampleScalar, PerExampleValue
-from torchext.control.eager.run import abandon_if_in_branch, new, thread
-from torchext.control.eager.trust import is_users_python
+from torchext._torch import modules
+from torchext.control.eager import autograd, containers, foreign, numbers, per_example, trust
+from torchext.control.eager.branches import specialize, specialize_choice, specialize_deep
+from torchext.control.eager.changes import Contents, Entry, Field
+from torchext.control.eager.containers import RESET, is_partial, will_set
+from torchext.control.eager.merging import attributes_of, partial_dicts
+from torchext.control.eager.per_example import (
+    KINDS,
+    SCALARS,
+    TENSORS,
+    PerExampleChoice,
+    PerExampleScalar,
+)
+from torchext.control.eager.run import Run, active, new
+from torchext.control.eager.trust import is_users_method, on_class, special_method
 from torchext.core.containers import UNBOUND
+from torchext.core.native import C
 
-# Reading an attribute of these types runs no user code.
-_PLAIN = {*per_example.TENSORS, *per_example.SCALARS, tuple, torch.Size, ModuleType, FunctionType}
-
-# The attributes that a merged tensor answers as its sources would.
-_SAFE_ON_MERGED = frozenset(dir(Tensor)) - GRAPH_ATTRIBUTES - {"requires_grad", "__class__"}
-
-# ---- Attributes
+# ---- Reading attributes
 
 
-def _on_class(kind: type, name: str) -> Any:
-    return next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), None)
-
-
-def _runs_python(kind: type, name: str) -> bool:
-    found, missing = _on_class(kind, name), _on_class(kind, "__getattr__")
-    getter = found.fget if type(found) is property else getattr(type(found), "__get__", None)
-    missing = None if missing is nn.Module.__getattr__ else missing
-    return any(map(is_users_python, (getter, kind.__getattribute__, missing)))
-
-
-def attribute(owner: Any, name: str) -> Any:
+def attribute(owner: Any, name: str, default: Any = UNBOUND) -> Any:
     kind = type(owner)
-    if kind in per_example.TENSORS and name not in _SAFE_ON_MERGED and (run := thread.run):
-        run.check_attribute(owner, name)
-    if kind in _PLAIN or (run := thread.run) is None:
-        return getattr(owner, name)
-    if kind is PerExampleChoice or kind is PerExampleScalar:
-        return specialize(attribute, owner, name)
-    bases = owner.__self_class__.__mro__ if kind is super else ()
-    if bases and any(type(vars(x).get(name)) is property for x in bases):
-        run.abandon_if_in_branch(f"reads the property {name} of a base class")
-    if (runs_python := run.lookups.get((kind, name))) is None:
-        runs_python = run.lookups[kind, name] = _runs_python(kind, name)
-    if not runs_python:
-        return getattr(owner, name)
+    if kind in TENSORS and name not in vars(owner):
+        if name == "grad":
+            return autograd.grad_of(owner)
+        active().check_attribute(owner, name)
+        return getattr(owner, name) if default is UNBOUND else getattr(owner, name, default)
+    if kind in KINDS:
+        return _of_per_example(owner, name, default)
+    active().reads.add(name)
+    for table in _tables_of(owner) if partial_dicts else ():
+        if is_partial(dict.get(table, name)):
+            return containers.with_key(table, name, owner, partial(attribute, owner, name, default))
     try:
-        return _look_up(owner, name)
+        try:
+            own = special_method(owner, "__getattribute__")
+            return own(name) if own else look_up(owner, name)
+        except AttributeError:
+            if (missing := _missing_of(owner)) is None:
+                raise
+        return missing(name)
     except AttributeError:
-        if (missing := _on_class(kind, "__getattr__")) is None:
+        if default is UNBOUND:
             raise
-    return callee(missing)(owner, name)
+        return default
 
 
-def _look_up(owner: Any, name: str) -> Any:
+def _of_per_example(owner: Any, name: str, default: Any) -> Any:
+    if type(owner) is PerExampleChoice and all(type(x) in TENSORS for x in owner.options):
+        # These need no fork, as they compute nothing.
+        if name in ("shape", "dtype", "device", "ndim") or callable(getattr(Tensor, name, None)):
+            return per_example.selected(owner.which, [attribute(x, name) for x in owner.options])
+    if type(owner) is PerExampleScalar and name != "__class__":
+        kinds = {owner.kind} if owner.kind else set(map(type, owner.table or ()))
+        if len(kinds) == 1 and callable(method := getattr(*kinds, name, None)):
+            return partial(foreign.pure, method, owner)
+    return specialize(lambda x: attribute(x, name, default), owner)
+
+
+def _tables_of(owner: Any) -> list[dict[str, Any]]:
+    if (table := attributes_of(owner)) is None:
+        return []
+    more = (table.get(x) for x in modules.TABLES) if issubclass(type(owner), nn.Module) else ()
+    return [table, *(x for x in more if x is not None)]
+
+
+def _missing_of(owner: Any) -> Any:
+    """What Python calls with a name that it has not found, converted."""
     kind = type(owner)
-    found = _on_class(kind, name)
-    if is_users_python(kind.__getattribute__):
-        abandon_if_in_branch(f"reads an attribute of a {kind.__name__}")
-    elif type(found) is property:
-        return callee(found.fget)(owner)
-    elif is_users_python(getter := getattr(type(found), "__get__", None)) and (
-        hasattr(found, "__set__") or name not in getattr(owner, "__dict__", ())
-    ):
-        return callee(getter)(found, owner, kind)
-    return owner.__getattribute__(name)
+    found = on_class(kind, "__getattr__")
+    if found is nn.Module.__getattr__:
+        return partial(found, owner)
+    return None if found is None else C.callee(trust.bound(found, owner, kind))
 
 
-class Attributes:
-    """`Attributes(x)["name"]` replaces `x.name` where that is assigned or deleted."""
+def look_up(owner: Any, name: str) -> Any:
+    """The `__getattribute__` of `owner`'s base in C, with any descriptor converted."""
+    kind = type(owner)
+    if kind is super and owner.__self_class__ and name != "__class__":
+        bases, instance = owner.__self_class__.__mro__, owner.__self__
+        for base in bases[bases.index(owner.__thisclass__) + 1 :]:
+            if name in base.__dict__:
+                instance = None if instance is owner.__self_class__ else instance
+                return _described(base.__dict__[name], instance, owner.__self_class__)
+    found = on_class(kind, name)
+    is_class = issubclass(kind, type)
+    if found is not None and _is_described(found):
+        is_data = any(hasattr(type(found), x) for x in ("__set__", "__delete__"))
+        own = on_class(owner, name) if is_class else (attributes_of(owner) or {}).get(name)
+        if is_data or own is None:
+            return _described(found, owner, kind)
+    elif is_class and not hasattr(type(found), "__set__"):
+        if _is_described(own := on_class(owner, name)):
+            return _described(own, None, owner)
+    elif issubclass(kind, Tensor) and hasattr(type(found), "__set__"):
+        return (
+            autograd.grad_of(owner) if name == "grad" else numbers.call(found.__get__, (owner,), {})
+        )
+    elif kind is ModuleType and name not in (table := vars(owner)) and "__getattr__" in table:
+        return foreign.call(getattr, owner, name)  # It only imports.
+    base = next(x for x in kind.__mro__ if not is_users_method(x.__getattribute__))
+    return base.__getattribute__(owner, name)
 
-    def __init__(self, owner: Any) -> None:
-        self._owner = owner
+
+def _is_described(found: Any) -> bool:
+    """Whether reading it through an instance may run Python."""
+    return isinstance(found, property) or is_users_method(on_class(type(found), "__get__"))
+
+
+def _described(found: Any, instance: Any, kind: type) -> Any:
+    is_property = on_class(type(found), "__get__") is property.__get__
+    if is_property and instance is not None and found.fget is not None:
+        return C.callee(found.fget)(instance)
+    return trust.bound(found, instance, kind)
+
+
+def get_attribute(owner: Any, name: Any, /, *default: Any) -> Any:
+    if type(name) is not str:
+        is_valid = type(name) in KINDS or isinstance(name, str)
+        use = lambda x: get_attribute(owner, str(x), *default)  # noqa: E731
+        return specialize(use, name) if is_valid else getattr(owner, name, *default)
+    return attribute(owner, name, *default) if default else C.attribute(owner, name)
+
+
+def has_attribute(owner: Any, name: Any, /) -> Any:
+    def is_there(owner: Any) -> Any:
+        found = get_attribute(owner, name, missing := object())
+        if type(found) is not PerExampleChoice:
+            return found is not missing
+        return per_example.selected(found.which, [x is not missing for x in found.options])
+
+    return specialize_choice(is_there, owner)
+
+
+# ---- Changing attributes
+
+
+def set_attribute(owner: Any, name: Any, value: Any, /) -> None:
+    if type(owner) in KINDS or type(name) in KINDS:
+        return specialize(lambda x, y: set_attribute(x, y, value), owner, name)
+    found = on_class(type(owner), "__setattr__")
+    is_plain = not is_users_method(found) and found.__name__ == "__setattr__"
+    if is_plain or found is nn.Module.__setattr__:
+        return set_plainly(owner, name, value, partial(found, owner))
+    C.callee(trust.bound(found, owner, type(owner)))(name, value)
+
+
+def delete_attribute(owner: Any, name: Any, /) -> None:
+    if type(owner) in KINDS or type(name) in KINDS:
+        return specialize(delete_attribute, owner, name)
+    C.callee(trust.bound(on_class(type(owner), "__delattr__"), owner, type(owner)))(name)
+
+
+def set_plainly(owner: Any, name: str, value: Any, store: Any = None) -> None:
+    """`store` is the `__setattr__` of `owner`'s base in C, or that of modules."""
+    store = store or partial(object.__setattr__, owner)
+    found = on_class(type(owner), name)
+    if (setter := _setter(found, "__set__", "fset")) is not None:
+        setter(owner, value)
+        return None
+    is_tensor = issubclass(type(owner), Tensor)
+    if is_tensor and name == "grad":
+        return autograd.set_grad(owner, value)
+    if is_tensor and name == "requires_grad" and attribute(owner, name) is value:
+        return None
+    if not _will_change(owner, name, found):
+        value = per_example.concretize(value)
+    elif issubclass(type(owner), nn.Module) and type(value) in KINDS:
+        # A module would refuse it for a buffer.
+        if holders := [x for x in _tables_of(owner)[1:] if name in x]:
+            return holders[0].__setitem__(name, value)
+    store(name, value)
+
+
+def delete_plainly(owner: Any, name: str, delete: Any) -> None:
+    found = on_class(type(owner), name)
+    if (deleter := _setter(found, "__delete__", "fdel")) is not None:
+        deleter(owner)
+        return
+
+    def remove() -> None:
+        _will_change(owner, name, found)
+        delete(name)
+
+    containers.with_key(attributes_of(owner) or {}, name, owner, remove)
+
+
+def _setter(found: Any, method: str, part: str) -> Any:
+    if found is None or type(found) is FunctionType:
+        return None
+    if (own := special_method(found, method)) is None and isinstance(found, property):
+        return getattr(found, part) and C.callee(getattr(found, part))
+    return own
+
+
+def _will_change(owner: Any, name: str, found: Any) -> bool:
+    """Records the change, and returns whether the attribute can hold a per-example value."""
+    run, kind = active(), type(owner)
+    is_described = hasattr(type(found), "__set__")
+    if not is_described and (tables := _tables_of(owner)):
+        for table in tables:
+            will_set(run, table, name, owner)
+        return True
+    is_slot = type(found) is MemberDescriptorType and per_example.has_slots(kind)
+    if is_slot or (issubclass(kind, type) and not is_described):
+        run.will_change(Field(owner, name))
+        return True
+    if issubclass(kind, Tensor):
+        run.check_attribute(owner, name)
+        will_change_tensor(owner, f"sets `{name}` of")
+    elif run.records(owner):
+        run.abandon_if_in_branch(f"sets an attribute of a {kind.__name__}")
+    return False
+
+
+def will_change_tensor(tensor: Tensor, how: str) -> None:
+    if C.predates_branch(tensor):
+        active().abandon_if_in_branch(f"{how} a tensor from before it")
+
+
+def will_change_attributes(owner: Any) -> None:
+    """Before trusted code changes any of them."""
+    if (run := active()).records(owner):
+        run.abandon_if_in_branch(f"changes a {type(owner).__name__} from before it")
+
+
+class _Place:
+    """Stands for an owner in an assignment or a `del`. `is_sum` is for `+=` and `-=`."""
+
+    __slots__ = ("_is_sum", "_old", "_owner")
+
+    def __init__(self, owner: Any, is_sum: bool = False) -> None:
+        self._owner, self._is_sum = owner, is_sum
+
+    def _read_unnoticed(self, get: Any, key: Any, mark: Any) -> Any:
+        """A running total is only added to, and so no example's result depends on it."""
+        reads = active().reads
+        was_read = mark in reads
+        self._old = get(self._owner, key)
+        if self._is_sum and not was_read and per_example.is_scalar(self._old):
+            reads.discard(mark)
+        return self._old
+
+    def _note_write(self, run: Run, key: Hashable, mark: Any) -> None:
+        """See `outside.py`."""
+        if self._is_sum:
+            run.writes.setdefault(key, (mark, self._old))
+        elif run.writes.get(key) is not RESET:
+            is_reset = key not in run.writes and mark not in run.reads
+            run.writes[key] = RESET if is_reset and not run.innermost_branch() else None
+
+
+class Attributes(_Place):
+    """`Attributes(x)["name"]` replaces `x.name`."""
+
+    __slots__ = ()
 
     def __getitem__(self, name: str) -> Any:
-        return attribute(self._owner, name)
+        return self._read_unnoticed(C.attribute, name, name)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        owner = self._owner
-        kind = type(owner)
-        if kind is PerExampleChoice:
-            return specialize(lambda x: Attributes(x).__setitem__(name, value), owner)
-        found = _on_class(kind, name)
-        if kind.__setattr__ is not nn.Module.__setattr__ and is_users_python(kind.__setattr__):
-            return callee(kind.__setattr__)(owner, name, value)
-        if type(found) is property and is_users_python(found.fset):
-            return callee(found.fset)(owner, value)
-        if is_users_python(setter := getattr(type(found), "__set__", None)):
-            return callee(setter)(found, owner, value)
-        calls.will_set_attribute(owner)
-        if isinstance(owner, Tensor) and (run := thread.run):
-            if name == "grad":
-                run.partly_reached.pop(id(owner), None)
-            run.check_attribute(owner, name)
-        is_buffer = isinstance(owner, nn.Module) and name in vars(owner).get(BUFFERS, ())
-        if is_buffer or isinstance(owner, Tensor):
-            value = per_example.concretize(value)
-        return setattr(owner, name, value)
+        owner, run = self._owner, active()
+        if type(owner) not in KINDS and not run.is_newer(owner, run.sides[0]):
+            table = attributes_of(owner)
+            self._note_write(run, (id(owner if table is None else table), name), name)
+        set_attribute(owner, name, value)
 
     def __delitem__(self, name: str) -> None:
-        owner = per_example.resolve_choice(self._owner)
-        calls.will_set_attribute(owner)
-        delattr(owner, name)
-
-
-def get_attribute(owner: Any, name: str, *default: Any) -> Any:
-    if type(owner) is PerExampleChoice or type(name) is PerExampleScalar:
-        return specialize(lambda x, y: get_attribute(x, y, *default), owner, name)
-    try:
-        return attribute(owner, name)
-    except AttributeError:
-        if not default:
-            raise
-        return default[0]
-
-
-def has_attribute(owner: Any, name: str) -> Any:
-    return specialize(lambda x: get_attribute(x, name, UNBOUND) is not UNBOUND, owner)
+        delete_attribute(self._owner, name)
 
 
 # ---- Subscripts
@@ -150,100 +303,113 @@ def _as_index(key: Any, in_tuple: bool = False) -> Any:
     return key
 
 
-def item(owner: Any, key: Any) -> Any:
-    kind, run = type(owner), thread.run
-    if run is None or (type(key) is int and (kind is tuple or kind is Tensor)):
-        return owner[key]
-    if kind is PerExampleChoice or kind is PerExampleScalar:
+def item(owner: Any, key: Any, /) -> Any:
+    kind = type(owner)
+    if kind in KINDS:
+        if kind is PerExampleScalar and per_example.is_data(key):
+            return foreign.pure(operator.getitem, owner, key)
         return specialize(lambda x: item(x, key), owner)
-    if (method := special_method(owner, "__getitem__") or _missing(owner, key)) is not None:
+    if kind not in TENSORS and (method := special_method(owner, "__getitem__")) is not None:
         return method(key)
-    if isinstance(owner, Tensor):
-        logs.check_unread(run, key)
-        if not run.has_per_example:
-            return owner[key]
-        return specialize(operator.getitem, owner, _as_index(key), deep=True)
-    logs.check_item_is_own(run, owner, key)
-    if isinstance(owner, dict):
-        run.check_keys(key)
-    if isinstance(owner, list | tuple):
-        key = calls.as_integer(key)
-        if type(key) is PerExampleScalar and all(isinstance(x, per_example.SCALARS) for x in owner):
-            return per_example.apply(owner.__getitem__, key)
-    if per_example.occurs_in(key):
-        return specialize(partial(item, owner), key, deep=True)
-    return new(owner[key]) if kind is list and type(key) is slice else owner[key]
+    if issubclass(kind, Tensor):
+        return numbers.call(operator.getitem, (owner, _as_index(key)), {})
+    if issubclass(kind, dict):
+        return containers.call_method(containers.base_of(owner).__getitem__.__get__(owner), key)
+    if issubclass(kind, type) and not hasattr(kind, "__getitem__"):
+        return (
+            C.callee(own)(key)
+            if (own := attribute(owner, "__class_getitem__", None))
+            else owner[key]
+        )
+    if kind is list and type(key) is int and key < 0:
+        is_own = per_example.is_ragged(owner) or -key <= containers.appended_count(owner)
+        if is_own and (last := containers.last_items(owner, -key)):
+            return last[0]
+    if issubclass(kind, containers.CONTAINERS):
+        return containers.reading(owner, lambda items: _element(items, key))
+    return _element(owner, key)
 
 
-def _missing(owner: Any, key: Any) -> Any:
-    """The converted `__missing__` of a dict that lacks `key`, or None. It may add the key."""
-    if not isinstance(owner, dict) or isinstance(key, PerExampleValue) or key in owner:
-        return None
-    if isinstance(owner, collections.defaultdict) and owner.default_factory:
-        return lambda key: callee(owner.setdefault)(key, callee(owner.default_factory)())
-    return special_method(owner, "__missing__")
+def _element(items: Any, key: Any) -> Any:
+    if type(key) is int:
+        return items[key]
+    if isinstance(items, list | tuple):
+        key = C.callee(operator.index)(key) if hasattr(type(key), "__index__") else key
+        if type(key) is PerExampleScalar and all(isinstance(x, SCALARS) for x in items):
+            return per_example.apply(items.__getitem__, key)
+
+    def get(key: Any) -> Any:
+        for leaf in per_example.leaves_of(key):
+            trust.check_methods(leaf, "__index__")
+        return C.retried(operator.getitem, items, key)
+
+    return specialize_deep(get, key)
 
 
-class Items:
-    """`Items(x)[key]` replaces `x[key]` where that is assigned or deleted."""
+class Items(_Place):
+    """`Items(x)[key]` replaces `x[key]`."""
 
-    def __init__(self, owner: Any) -> None:
-        self._owner = owner
+    __slots__ = ()
 
     def __getitem__(self, key: Any) -> Any:
-        return item(self._owner, key)
+        if isinstance(self._owner, dict) and type(key) in SCALARS:
+            return self._read_unnoticed(C.item, key, id(self._owner))
+        self._is_sum = False
+        return C.item(self._owner, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        owner = self._owner
-        if isinstance(owner, Tensor) and not special_method(owner, "__setitem__"):
-            if type(value) is PerExampleScalar and value.kind and owner.is_floating_point():
-                value = numbers.as_tensor(value, owner.dtype, owner.device)
-            return specialize(operator.setitem, owner, _as_index(key), value, deep=True)
-        return self._change("__setitem__", key, value)
+        owner, run = self._owner, active()
+        if (
+            isinstance(owner, dict)
+            and type(key) in SCALARS
+            and not run.is_newer(owner, run.sides[0])
+        ):
+            self._note_write(run, (id(owner), key), id(owner))
+        set_item(owner, key, value)
 
     def __delitem__(self, key: Any) -> None:
-        self._change("__delitem__", key)
-
-    def _change(self, name: str, key: Any, *value: Any) -> None:
-        owner = self._owner
-        if type(owner) is PerExampleChoice:
-            return specialize(lambda x: getattr(Items(x), name)(key, *value), owner)
-        if (method := special_method(owner, name)) is not None:
-            return method(key, *value)
-        key = calls.as_integer(key) if isinstance(owner, list) else key
-        if per_example.occurs_in(key):
-            return specialize(lambda k: self._change(name, k, *value), key, deep=True)
-        if not hasattr(type(owner), name):
-            return operator.setitem(owner, key, None)  # Raises Python's own error.
-        return callee(getattr(owner, name))(key, *value)
+        delete_item(self._owner, key)
 
 
-class Nonlocal:
-    """`Nonlocal(lambda: x)["x"]` replaces a nonlocal `x` where that is assigned or deleted."""
-
-    def __init__(self, variable: Any) -> None:
-        self._cell = variable.__closure__[0]
-
-    def __getitem__(self, name: str) -> Any:
-        return self._cell.cell_contents
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self._will_change()
-        self._cell.cell_contents = value
-
-    def __delitem__(self, name: str) -> None:
-        self._will_change()
-        del self._cell.cell_contents
-
-    def _will_change(self) -> None:
-        if run := thread.run:
-            run.will_change(self._cell, self._cell)
+def set_item(owner: Any, key: Any, value: Any, /) -> None:
+    if isinstance(owner, Tensor) and not special_method(owner, "__setitem__"):
+        if type(value) is PerExampleScalar and value.kind and owner.is_floating_point():
+            value = numbers.as_tensor(value, owner.dtype, owner.device)
+        return numbers.call(operator.setitem, (owner, _as_index(key), value), {})
+    _change_item(operator.setitem, owner, key, value)
 
 
-def globals_of(variable: Any) -> Items:
-    return Items(variable.__globals__)
+def delete_item(owner: Any, key: Any, /) -> None:
+    _change_item(operator.delitem, owner, key)
 
 
-def new_cells(variables: Any) -> None:
-    for cell in variables.__closure__:
+def _change_item(change: Any, owner: Any, key: Any, *value: Any) -> None:
+    kind = type(owner)
+    if kind in KINDS:
+        again = set_item if value else delete_item
+        return specialize(lambda x: again(x, key, *value), owner)
+    if (found := on_class(kind, f"__{change.__name__}__")) is None:
+        return change(owner, key, *value)  # Raises Python's own error.
+    key = foreign.as_integer(key) if issubclass(kind, list) else key
+    C.callee(trust.bound(found, owner, kind))(key, *value)
+
+
+# ---- Variables
+
+
+def will_assign(variable: FunctionType, name: str, value: Any = None) -> Any:
+    """Before a nonlocal or a global is assigned or deleted. `variable` is a lambda that reads it."""
+    if variable.__closure__:
+        active().will_change(Contents(variable.__closure__[0]))
+    else:
+        active().will_change(Entry(variable.__globals__, name, variable.__globals__))
+    return value
+
+
+def new_cells(variables: FunctionType) -> None:
+    for cell in variables.__closure__ or ():
         new(cell)
+
+
+def if_bound(value: Any) -> Any:
+    return value.concretize() if is_partial(value) else value

@@ -3,19 +3,26 @@
 A merged tensor is a node of its own, where a loop has one of its sources. That shows in two ways: a
 gradient with respect to it misses the other uses of the source, and a leaf that only some examples
 reach gets zeros in the rest, where a loop leaves None.
+
+A leaf's `.grad` is a place that a branch may change, like any attribute.
 """
 
 import inspect
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
-from torchext.control.eager import calls
-from torchext.control.eager.run import MERGE, Run, thread
-from torchext.core.graphs import children, leaf_of, nodes_of, reachable_nodes
+from torchext import _torch
+from torchext.control.eager import numbers
+from torchext.control.eager.branches import specialize, specialize_deep
+from torchext.control.eager.changes import Change
+from torchext.control.eager.per_example import PerExampleChoice
+from torchext.control.eager.run import MERGE, Run, active, thread
+from torchext.core.graphs import children, leaf_of, leaves_of, nodes_of, reachable_nodes
 from torchext.core.native import C
 
 # The nodes that a join may put between a merged tensor and a source.
@@ -108,15 +115,113 @@ def _check(run: Run, outputs: Any, inputs: Any, gives: str) -> None:
         if not by_all and (gives == "None" or leaf is None):
             reason = "a gradient is None for only some examples"
             run.regroup(reason, "Pass materialize_grads=True, or use torchext.grad")
-        if leaf is not None and gives == "grad" and not by_all and leaf.grad is None:
-            run.partly_reached[id(leaf)] = leaf
+        if (
+            leaf is not None
+            and gives == "grad"
+            and not by_all
+            and not isinstance(Grad(leaf).old, Tensor)
+        ):
+            run.objects.partly_reached[id(leaf)] = leaf
 
 
-def differentiate(function: Any, *args: Any, **kwargs: Any) -> Any:
+def differentiate(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The overload of `autograd.grad`, `autograd.backward` and `Tensor.backward`."""
-    if (run := thread.run) and run.has_joins():
-        given = inspect.signature(function).bind(*args, **kwargs).arguments
-        unused = "zeros" if given.get("materialize_grads") else "None"
-        gives = unused if function is torch.autograd.grad else "grad"
-        _check(run, next(iter(given.values())), given.get("inputs"), gives)
-    return calls.trusted(function, *args, **kwargs)
+
+    def call(args: Any, kwargs: dict[str, Any]) -> Any:
+        if (run := active()).has_joins():
+            given = dict(zip(_PARAMETERS[function], args)) | kwargs
+            unused = "zeros" if given.get("materialize_grads") else "None"
+            gives = unused if function is torch.autograd.grad else "grad"
+            _check(run, given.get(_PARAMETERS[function][0]), given.get("inputs"), gives)
+        return numbers.call(function, args, kwargs, False)
+
+    return specialize_deep(call, args, kwargs)
+
+
+DIFFERENTIATING = torch.autograd.grad, torch.autograd.backward, Tensor.backward
+_PARAMETERS = {x: list(inspect.signature(x).parameters) for x in DIFFERENTIATING}
+
+
+# ---- `.grad`
+
+
+class Grad(Change):
+    """torch holds a tensor or None. A choice between those is kept beside it."""
+
+    __slots__ = ()
+    is_undone_with_run = False
+
+    def get(self) -> Any:
+        shadow = active().objects.shadows.get(id(self.owner))
+        with _torch.DisableSubclasses():
+            return shadow[1] if shadow else self.owner.grad
+
+    def set(self, value: Any) -> None:
+        shadows = active().objects.shadows
+        if type(value) is PerExampleChoice:
+            shadows[id(self.owner)], value = (self, value), None
+        else:
+            shadows.pop(id(self.owner), None)
+        with _torch.DisableSubclasses():
+            self.owner.grad = value
+
+    def finish(self, choice: PerExampleChoice) -> None:
+        """The level adds up the examples' gradients of a leaf from outside."""
+        zeros = torch.zeros_like
+        self.set(specialize(lambda x: zeros(self.owner) if x is None else x, choice))
+
+    def is_per_example(self) -> bool:
+        """If not, it is what a leaf from outside had before the function."""
+        return not isinstance(self.old, Tensor) or C.level_of(self.old) is not None
+
+
+def grad_of(tensor: Tensor) -> Any:
+    run = active()
+    run.check_attribute(tensor, "grad")
+    grad = Grad(tensor).old
+    if id(tensor) in run.objects.partly_reached and grad is not None:
+        run.regroup("a `.grad` is None for only some examples", "Use torchext.grad")
+    return grad
+
+
+def set_grad(tensor: Tensor, value: Any) -> None:
+    run, change = active(), Grad(tensor)
+    run.check_attribute(tensor, "grad")
+    if not run.innermost_branch():
+        run.objects.partly_reached.pop(id(tensor), None)
+    elif not change.is_per_example():
+        run.abandon_if_in_branch("replaces a `.grad` from outside the function")
+    run.will_change(change)
+    change.set(value)
+
+
+def accumulate(backward: Callable[[tuple[Any, ...]], Any], args: tuple[Any, ...]) -> Any:
+    """Runs a pass that adds to `.grad`, for the open examples. `args` are the engine's."""
+    if C.subsets_for([]) is None:
+        return backward(args)
+    # The other examples' gradients are then zeros, so that every node has all its rows.
+    roots = tuple(C.narrowed([x])[0] if isinstance(x, Tensor) else x for x in args[0])
+    _, seeds, keeps_graph, creates_graph, inputs, *rest = args
+    run = thread.run
+    is_in_branch = bool(run and run.innermost_branch())
+    # The other side may need the graph too.
+    args = roots, seeds, keeps_graph or is_in_branch, creates_graph, inputs, *rest
+    if not (run and (is_in_branch or run.objects.shadows)):
+        return backward(args)
+    leaves = leaves_of(nodes_of(inputs) if inputs else reachable_nodes(nodes_of(roots)))
+    changes = [x for x in map(Grad, leaves) if x.is_per_example()]
+    for change in changes:
+        if _torch.has_accumulation_hooks(change.owner):
+            run.abandon_if_in_branch("calls backward() for a leaf that has a hook on its `.grad`")
+        run.will_change(change)
+        change.set(None)
+    result = backward(args)
+    for change in changes:
+        if (own := change.get()) is not None:
+            with torch.set_grad_enabled(creates_graph):
+                add = torch.add if creates_graph else Tensor.add_
+                own = specialize(
+                    lambda x, y=own, add=add: y if x is None else add(x, y), change.old
+                )
+        change.set(change.old if own is None else own)
+    return result

@@ -6,109 +6,123 @@ from types import CellType, FunctionType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchext import _torch
-from torchext.control.eager import logs, per_example
+from torchext.control.eager import per_example
+from torchext.control.eager.changes import in_order
 from torchext.control.eager.merging import Join
-from torchext.control.eager.per_example import PerExampleChoice, PerExampleScalar, PerExampleValue
-from torchext.control.eager.run import DEAD, Run, Side, thread
-from torchext.core import call_site
+from torchext.control.eager.per_example import KINDS, PerExampleChoice, PerExampleScalar
+from torchext.control.eager.run import DEAD, Run, Side, active, thread
+from torchext.control.eager.trust import special_method
+from torchext.core import call_site, errors, frames
 from torchext.core.containers import UNBOUND, contents, refill
 from torchext.core.native import C
 
 Thunk = Callable[[], Any]
 
-# A call that needs concrete values is specialized for at most this many.
-_MAX_CASES = 8
-
 
 def _modes() -> tuple[Any, ...]:
-    return torch.is_grad_enabled(), _torch.excluded_keys().raw_repr()
+    return torch.is_grad_enabled(), torch.get_default_dtype(), _torch.thread_modes()
 
 
 class BranchScope:
-    """A fork, from the opening of its first side to its join."""
+    """A fork, from the opening of its true side to its join. `if_stmt` returns one."""
 
-    def __init__(self, fork: C.Fork, cells: Sequence[CellType], explicit: bool = False) -> None:
-        assert thread.run
-        self._run: Run = thread.run
-        self.fork, self._cells = fork, cells
-        outer = self._run.innermost_branch()
+    taken = True
+
+    def __init__(
+        self,
+        fork: C.Fork,
+        cells: Sequence[CellType] = (),
+        live: Sequence[bool] = (),
+        explicit: bool = False,
+    ) -> None:
+        self._run = run = active()
+        self.fork, self._cells, self._live = fork, cells, live
+        outer = run.innermost_branch()
         self._explicit = explicit and (outer is None or outer.explicit)
         self._before = list(map(contents, cells))
         self._modes = _modes()
-        # For each side that has run: the side, and the final contents of its containers and cells.
-        self._ran: dict[bool, tuple[Side, dict[int, Any], list[Any]]] = {}
-        self._open: Side | None = None
-        self._run.has_forked = True
+        # For each side that has run: the side, and the final contents of the cells.
+        self._ran: list[tuple[Side, list[Any]]] = []
+        run.has_forked = True
         if outer is None:
-            self._run.last_fork = fork
-        if self._run.rejoined is not None:
-            self._site = call_site.find()
+            run.last_fork = fork
+        run.cost.note_fork()
+        self._site = None if run.cost.rejoined is None else call_site.find()
+        self._open(True)
 
-    def open(self, taken: bool) -> None:
-        self._taken = taken
-        self._open = Side(self.fork, next(Run.clock), self._explicit)
-        self._run.sides.append(self._open)
+    def _open(self, taken: bool) -> None:
+        self.side = Side(self.fork, next(Run.clock), self._explicit)
+        self._run.sides.append(self.side)
         self.fork.open(taken)
 
-    def _leave(self) -> Side:
-        side, self._open = self._run.sides.pop(), None
-        side.is_open = False
-        self.fork.close()
-        return side
-
-    def close(self) -> None:
+    def _close(self) -> None:
         """Keeps the side's state for the join, and puts back the one from before it."""
-        side = self._leave()
-        held = {key: contents(change.container) for key, change in side.changes.items()}
-        self._ran[self._taken] = side, held, list(map(contents, self._cells))
-        side.undo()
+        self._run.check_is_innermost(side := self.side)
+        self._run.sides.pop().is_open = False
+        self.fork.close()
+        self._ran.append((side, list(map(contents, self._cells))))
+        if side.changes:
+            side.undo()
         for cell, old in zip(self._cells, self._before):
             refill(cell, old)
         if _modes() != self._modes:
-            reason = "a branch switches autograd or autocast, and does not switch back"
+            reason = "a branch switches one of torch's modes, and does not switch back"
             self.fork.split(reason, "Use a `with` block")
 
-    def abort(self) -> None:
-        """Closes the side on an exception. A handler would run for too many examples."""
-        if self._open and self._open is self._run.sides[-1]:
-            self._run.adopt(self._leave())
-            self.fork.note_error()
+    def orelse(self) -> bool:
+        self._close()
+        self._open(False)
+        return True
 
-    def join(self, live: Sequence[bool] = (), carried: Sequence[bool] = ()) -> Join:
-        """Merges the state, and the cells that are `live`. A side that has not run did nothing.
+    def join(self) -> None:
+        self.pick(None, None)
+
+    def pick(self, if_true: Any, if_false: Any, carried: Sequence[bool] = ()) -> Any:
+        """Merges those two, the state, and the live cells. A side that has not run did nothing.
 
         The cells that are `carried` will be read only by the true side's examples.
         """
+        self._close()
         started = time.perf_counter()
-        first, held, values = self._ran[True]
-        second, their_held, their_values = self._ran.get(False) or (first, {}, self._before)
+        (first, values), *rest = self._ran
+        theirs, their_values = (rest[0][0].changes, rest[0][1]) if rest else ({}, self._before)
         join = Join(self._run, self.fork, first)
-        for key, (container, owner, old) in (second.changes | first.changes).items():
-            pair = held.get(key, old), their_held.get(key, old)
-            is_cell = type(container) is CellType
-            merged = join.merge(*pair) if is_cell else join.merge_contents(*pair, owner)
-            self._run.will_change(container, owner)
-            refill(container, merged)
+        for key, change in in_order(theirs | first.changes):
+            if key in theirs:
+                theirs[key].cover(change)
+                change.cover(theirs[key])
+            pair = (x[key].left if key in x else change.old for x in (first.changes, theirs))
+            join.merge_into(change, *pair)
         for i, cell in enumerate(self._cells):
-            if live[i] or (carried and carried[i]):
-                refill(cell, join.merge(values[i], their_values[i] if live[i] else DEAD))
+            if self._live[i] or (carried and carried[i]):
+                refill(cell, join.merge(values[i], their_values[i] if self._live[i] else DEAD))
             else:
                 refill(cell, UNBOUND)
-        if self._run.rejoined is not None:
-            count, seconds = self._run.rejoined.get(self._site, (0, 0.0))
-            self._run.rejoined[self._site] = count + 1, seconds + time.perf_counter() - started
-        return join
+        # A variable of converted code holds this scope, which must keep no value alive.
+        self._ran, self._before, self._cells, first.changes = [], [], (), {}
+        self.side.changes = {}
+        merged = join.merge(if_true, if_false)
+        self._run.objects.aliases.sweep_if_due()
+        if self._site and (rejoined := self._run.cost.rejoined) is not None:
+            count, seconds = rejoined.get(self._site, (0, 0.0))
+            rejoined[self._site] = count + 1, seconds + time.perf_counter() - started
+        return merged
 
 
-def _plain_truth(value: Any) -> bool:
-    if (run := thread.run) and value is not None:
-        logs.check_unread(run, value, deep=False)
-        asked = getattr(type(value), "__bool__", None) or getattr(type(value), "__len__", None)
-        if type(asked) is FunctionType and not asked.__module__.startswith(("torch.", "enum")):
-            run.abandon_if_in_branch(f"asks for the truth of a {type(value).__name__}")
-    return bool(value)
+class Agreed:
+    """Stands for a `BranchScope` where all the examples take one side. Its methods are C's."""
+
+    __slots__ = ("join", "orelse", "pick", "taken")
+
+    def __init__(self, taken: bool) -> None:
+        self.taken, self.orelse, self.join = taken, (not taken).__bool__, taken.__bool__
+        self.pick = (lambda a, _: a) if taken else lambda _, b: b
+
+
+ALWAYS, NEVER = Agreed(True), Agreed(False)
 
 
 def to_bool(value: Any) -> Any:
@@ -116,18 +130,31 @@ def to_bool(value: Any) -> Any:
     kind = type(value)
     if kind is bool or (kind is PerExampleScalar and value.kind is bool):
         return value
-    if kind in per_example.TENSORS:
-        if value.numel() != 1 or not thread.run or not C.varies(value):
-            return bool(value)
-        return PerExampleScalar((value.reshape(()) if value.dim() else value).ne(0).cpu())
     if kind is PerExampleScalar:
         return per_example.apply(bool, value)
-    return specialize(to_bool, value) if kind is PerExampleChoice else _plain_truth(value)
+    if kind is PerExampleChoice:
+        return specialize(to_bool, value)
+    if kind in per_example.SCALARS or kind is tuple:
+        return bool(value)
+    if (method := special_method(value, "__bool__")) is not None:
+        return _checked_truth(method())
+    if issubclass(kind, Tensor):
+        return to_bool(per_example.read(value)) if value.numel() == 1 else bool(value)
+    if hasattr(kind, "__len__") and not hasattr(kind, "__bool__"):
+        return to_bool(C.callee(len)(value))
+    return bool(value)
+
+
+def _checked_truth(result: Any) -> Any:
+    if type(result) is bool or (type(result) is PerExampleScalar and result.kind is bool):
+        return result
+    raise TypeError(f"__bool__ should return bool, returned {type(result).__name__}")
 
 
 def not_(value: Any) -> Any:
-    value = to_bool(value)
-    return not value if type(value) is bool else PerExampleScalar(value.tensor.logical_not())
+    if value is True or value is False or type(value := to_bool(value)) is bool:
+        return not value
+    return PerExampleScalar(value.tensor.logical_not())
 
 
 def truth(value: Any) -> bool | C.Fork:
@@ -144,111 +171,78 @@ def cells_of(variables: FunctionType, live: Sequence[str]) -> tuple[Sequence[Cel
     return variables.__closure__ or (), [name in live for name in variables.__code__.co_freevars]
 
 
-def _run_both(scope: BranchScope, if_true: Thunk | None, if_false: Thunk | None) -> list[Any]:
-    results = []
-    try:
-        for taken, side in ((True, if_true), (False, if_false)):
-            scope.open(taken)
-            results.append(side and side())
-            scope.close()
-    finally:
-        scope.abort()
-    return results
-
-
-def if_stmt(
-    test: Any, body: Thunk | None, orelse: Thunk | None, state: Any, live: Sequence[str]
-) -> None:
+def if_stmt(test: Any, *state: Any) -> BranchScope | Agreed:
     """`control/convert/` explains the arguments."""
-    if not isinstance(fork := truth(test), bool):
-        cells, is_live = cells_of(state, live)
-        _run_both(scope := BranchScope(fork, cells), body, orelse)
-        scope.join(is_live)
-    elif taken := body if fork else orelse:
-        taken()
+    if type(fork := truth(test)) is bool:
+        return ALWAYS if fork else NEVER
+    return BranchScope(fork, *cells_of(*state)) if state else BranchScope(fork)  # type: ignore[arg-type]
 
 
 def if_exp(test: Any, if_true: Thunk, if_false: Thunk, explicit: bool = False) -> Any:
-    fork = test if isinstance(test, C.Fork) else truth(test)
+    fork = test if type(test) is C.Fork else truth(test)
     if isinstance(fork, bool):
         return if_true() if fork else if_false()
-    results = _run_both(scope := BranchScope(fork, (), explicit), if_true, if_false)
-    return scope.join().merge(*results)
+    scope = BranchScope(fork, explicit=explicit)
+    return scope.pick(if_true(), scope.orelse() and if_false())
 
 
-def all_of(test: Any, *rest: Thunk) -> Any:
-    """`and`, where only the truth of the result matters."""
-    if not rest:
-        return test
-    return if_exp(test, lambda: to_bool(all_of(rest[0](), *rest[1:])), lambda: False)
+# ---- Running something once for each case
 
 
-def any_of(test: Any, *rest: Thunk) -> Any:
-    if not rest:
-        return test
-    return if_exp(test, lambda: True, lambda: to_bool(any_of(rest[0](), *rest[1:])))
+def by_cases(which: Any, cases: Sequence[Any], use: Callable[[Any], Any]) -> Any:
+    """Calls `use(cases[which])`, in a subset for each case. Every case has an example."""
+
+    def among(start: int, stop: int) -> Any:
+        if stop - start == 1:
+            return use(cases[start])
+        # By halves, so that no example is merged more than a few times.
+        middle = (start + stop) // 2
+        return if_exp(
+            which.tensor < middle, lambda: among(start, middle), lambda: among(middle, stop)
+        )
+
+    return among(0, len(cases))
 
 
-def short_circuit(wanted: bool, value: Any, *rest: Thunk) -> Any:
-    """`or` if `wanted` is true, and `and` if it is false."""
-    if not rest:
-        return value
-    thunks = lambda: value, lambda: short_circuit(wanted, rest[0](), *rest[1:])
-    return if_exp(value, thunks[not wanted], thunks[wanted])
-
-
-def specialize(function: Callable[..., Any], *args: Any, deep: bool = False) -> Any:
-    """Calls `function` on the concrete values of `PerExampleValue`s, once for each that occurs.
-
-    With `deep`, that includes those nested inside an argument.
-    """
-    if deep:
-        found = per_example.per_example_in(args)
-    else:
-        found = (x for x in args if isinstance(x, PerExampleValue))
-    if (chosen := next(found, None)) is None:
+def specialize(function: Callable[..., Any], *args: Any, kinds: Any = KINDS) -> Any:
+    """Calls `function` on the concrete values of the per-example ones of those `kinds`."""
+    if (chosen := next((x for x in args if type(x) in kinds), None)) is None:
         return function(*args)
 
     def given(value: Any) -> Any:
-        if value is UNBOUND:
-            assert thread.run
-            reason = "a variable is read that only some examples have assigned"
-            thread.run.regroup(reason, "Assign it before the branch")
-        if not deep:
-            return specialize(function, *(value if x is chosen else x for x in args))
-        replaced = per_example.substituted(args, lambda x: value if x is chosen else x)
-        return specialize(function, *replaced, deep=True)
+        own = (per_example.bound(value) if x is chosen else x for x in args)
+        return specialize(function, *own, kinds=kinds)
 
-    return by_cases(chosen, given)
+    return by_cases(*per_example.cases_of(chosen), given)
 
 
 def specialize_choice(function: Callable[..., Any], *args: Any) -> Any:
-    """Like `specialize`, but on the first `PerExampleChoice` only, so that scalars stay batched."""
-    choice = next(x for x in args if type(x) is PerExampleChoice)
-    return specialize(lambda value: function(*(value if x is choice else x for x in args)), choice)
+    """Like `specialize`, but scalars stay batched."""
+    return specialize(function, *args, kinds=(PerExampleChoice,))
 
 
-def by_cases(value: Any, use: Callable[[Any], Any]) -> Any:
-    """Forks on the concrete value of `value`, and calls `use` with it in each subset."""
-    if type(value) is PerExampleChoice:
-        return by_cases(value.which, lambda i: use(value.options[i]))
-    if type(value) is not PerExampleScalar:
-        return use(value)
-    if is_exact := value.kind in (int, bool):
-        cases = list(dict.fromkeys(value.values()))
-    else:
-        cases = list({per_example.identity(x): x for x in value.values()}.values())
-    if len(cases) > _MAX_CASES or not thread.run:
-        return use(value.concretize())
+def specialize_deep(function: Callable[..., Any], *args: Any, kinds: Any = KINDS) -> Any:
+    """Like `specialize`, but also on those inside an argument, of which it then gets a copy."""
+    if (chosen := next((x for x in per_example.leaves_of(args) if type(x) in kinds), None)) is None:
+        return function(*args)
 
-    def from_case(i: int) -> Any:
-        if i == len(cases) - 1:
-            return use(cases[i])
-        if is_exact:
-            is_it = value.tensor.eq(cases[i])
-        else:
-            key = per_example.identity(cases[i])
-            is_it = per_example.apply(lambda x: per_example.identity(x) == key, value)
-        return if_exp(is_it, lambda: use(cases[i]), lambda: from_case(i + 1))
+    def given(value: Any) -> Any:
+        own = per_example.substituted(args, lambda x: value if x is chosen else x)
+        return specialize_deep(function, *own, kinds=kinds)
 
-    return from_case(0)
+    return by_cases(*per_example.cases_of(chosen), given)
+
+
+def retry(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Repeats a call that has split the batch, for each group that agrees. See `C.retried`."""
+    for level in frames.levels(C.VmapLevel) if thread.run else ():
+        if (keys := level.take_local_split()) is not None:
+            examples = C.examples_of([keys])
+            flat, width = examples.read(0), keys.numel()
+            rows = [repr(flat[i : i + width]) for i in range(0, len(flat), width)]
+            which, cases = per_example.numbered(examples, rows)
+            # Not even NaN agrees with itself.
+            if len(cases) == 1:
+                which, cases = per_example.indices(examples), rows
+            return by_cases(which, cases, lambda _: C.retried(function, *args, **kwargs))
+    raise errors.AbandonRun

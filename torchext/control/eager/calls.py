@@ -1,16 +1,13 @@
 """What converted code calls in place of a function. See Note [Rejoining]."""
 
-import collections
 import copy
-import enum
+import copyreg
 import inspect
 import logging
-import sys
-import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -19,130 +16,131 @@ from torch import Tensor, nn
 from torchext import _torch
 from torchext._torch import modules
 from torchext.control.convert import source
-from torchext.control.eager import logs, numbers, per_example, trust
-from torchext.control.eager.branches import specialize
-from torchext.control.eager.per_example import SCALARS, TENSORS, PerExampleChoice, PerExampleValue
-from torchext.control.eager.run import Run, abandon_if_in_branch, new, thread
+from torchext.control.convert.nodes import Unconvertible
+from torchext.control.eager import (
+    access,
+    containers,
+    foreign,
+    iteration,
+    numbers,
+    per_example,
+    py_builtins,
+    rng,
+    trust,
+)
+from torchext.control.eager.branches import not_, specialize
+from torchext.control.eager.foreign import Converted
+from torchext.control.eager.merging import attributes_of
+from torchext.control.eager.per_example import KINDS, TENSORS
+from torchext.control.eager.run import active, new
 from torchext.core.native import C
 from torchext.core.transformed import Transformed
 
-# The cell of `rt` in every converted function. `runtime.py` fills it.
-RUNTIME = types.CellType()
-# Replacements for functions, and for methods of tensors. `overloads.py` fills both.
-OVERLOADS: dict[Any, Callable[..., Any]] = {}
+# What converted code has as `rt`. `runtime.py` fills it.
+BACK_END = types.ModuleType("rt")
+converter = source.Converter(BACK_END)
+
+# For `C.callee`, which asks here only about the rest: what to call for these functions and classes,
+KNOWN: dict[Any, Callable[..., Any]] = {}
+# and the converted code for these ids of code objects.
+CONVERTED_CODES: dict[int, CodeType] = {}
+# Replacements for methods of tensors. `overloads.py` fills it, and adds to `KNOWN`.
 TENSOR_OVERLOADS: dict[str, Callable[..., Any]] = {}
 
-CONTAINERS = (list, dict, set, collections.deque)
-_IMMUTABLE = (*SCALARS, bytes, tuple, frozenset, range, slice, torch.dtype, torch.device, enum.Enum)
-_LEAVES = frozenset((*TENSORS, *SCALARS, torch.dtype, torch.Size))
-
-
-class Converted:
-    """Wraps a callback, so that it runs converted even when unconverted code calls it."""
-
-    def __init__(self, function: Any) -> None:
-        self.__wrapped__ = function
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return callee(self.__wrapped__)(*args, **kwargs)
+# These change a tensor's autograd state or its storage, for all the examples that share it.
+TENSOR_MUTATORS = frozenset(
+    """requires_grad_ detach_ retain_grad register_hook register_post_accumulate_grad_hook
+    share_memory_ apply_""".split()  # noqa: SIM905
+)
+# Trusted Python that only calls operators, so that a call of it can be repeated.
+_OPERATORS = ("torch.functional", "torch.nn.functional", "torch._tensor", "torch._jit_internal")
+_C_METHODS = (types.BuiltinFunctionType, types.MethodWrapperType)
+_UNBOUND_C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
 def callee(function: Any) -> Any:
     """What to call in place of `function`: its converted form, an overload or a guarded call."""
-    run, kind = thread.run, type(function)
-    if run is None:
-        return function
-    if kind is types.BuiltinFunctionType or kind is types.MethodWrapperType:
-        return _builtin(run, function)
+    kind = type(function)
+    if kind in (FunctionType, types.BuiltinFunctionType, type) and function in KNOWN:
+        return KNOWN[function]
+    if kind in _C_METHODS:
+        return _builtin(function)
     if kind is FunctionType:
-        return OVERLOADS.get(function) or _python(run, function)
+        return _python(function)
     if kind is MethodType:
-        return _method(function)
-    if kind is Converted:
-        return callee(function.__wrapped__)
-    if kind is partial:
-        return partial(callee(function.func), *function.args, **function.keywords)
-    if kind is types.MethodDescriptorType or kind is types.WrapperDescriptorType:
+        return _method(function.__func__, function.__self__)
+    if kind in _UNBOUND_C_METHODS:
         return partial(_unbound, function)
-    if kind is PerExampleChoice:
-        return lambda *args, **kwargs: specialize(lambda f: callee(f)(*args, **kwargs), function)
-    if isinstance(function, Transformed):
+    if kind in (Converted, staticmethod):
+        return C.callee(function.__wrapped__)
+    if kind is partial:
+        return partial(C.callee(function.func), *function.args, **function.keywords)
+    if kind in KINDS:
+        return lambda *args, **kwargs: specialize(lambda f: C.callee(f)(*args, **kwargs), function)
+    if issubclass(kind, Transformed):
         copied = copy.copy(function)
         copied._func = Converted(function._func)
         return copied
-    if type(method := kind.__call__) is FunctionType:
-        return _method(MethodType(method, function))
-    if isinstance(function, type):
-        return OVERLOADS.get(function) or partial(_instantiate, function)
-    return partial(unknown, function) if callable(function) else function
-
-
-def special_method(value: Any, name: str) -> Any:
-    """`value`'s method of that name, converted, if it is the user's Python; otherwise None."""
-    method = getattr(type(value), name, None)
-    return MethodType(callee(method), value) if trust.is_users_python(method) else None
+    if type(method := trust.on_class(kind, "__call__")) is FunctionType:
+        return _method(method, function)
+    if trust.is_users_method(method):
+        return C.callee(trust.bound(method, function, kind))
+    if issubclass(kind, type):
+        return partial(_instantiate, function)
+    return partial(foreign.call, function) if callable(function) else function
 
 
 # ---- Python
 
 
-def _python(run: Run, function: FunctionType) -> Any:
-    if trust.is_trusted(function) and function is not inspect.stack:
-        return partial(trusted, function)
-    if (converted := source.converted(function, RUNTIME)) is not None:
-        if converted.__code__.co_flags & inspect.CO_GENERATOR:
-            return lambda *args, **kwargs: new(converted(*args, **kwargs))
+def _python(function: FunctionType) -> Any:
+    if not trust.is_trusted(function):
+        converted, code = _converted(function), function.__code__
+        # A trusted module's code is converted only for what some of its closures hold.
+        is_always = not trust.is_in_trusted_module(function) and id(code) not in CONVERTED_CODES
+        if is_always and type(converted) is FunctionType and converted.__code__ is not code:
+            CONVERTED_CODES[id(code)] = converted.__code__
+            source.when_freed(code, CONVERTED_CODES.pop, id(code), None)
         return converted
-    if function.__code__.co_qualname == "__create_fn__.<locals>.__init__":
-        return partial(_fill_dataclass, function)
-    name = function.__qualname__
-    # These only make text for a person to read, and `torch.manual_seed` calls the first.
-    is_display = function in (traceback.format_stack, traceback.print_stack)
-    if not (is_display or source.FRAME_GETTERS.isdisjoint(function.__code__.co_names)):
-        run.hit_unconvertible = True
-        reason = f"{name} reads the stack, where converted code has other frames"
-        run.regroup(reason, "Pass it what it looks for")
-    # Unconverted code would mistake a per-example value in an object for a plain one.
-    if run.has_per_example:
-        run.hit_unconvertible = True
-        run.regroup(f"{name} is called, which cannot be converted", "Define it in a file")
-    run.abandon_if_in_branch(f"calls {name}, which cannot be converted")
+    is_operator = trust.module_of(function) in _OPERATORS and not _is_special(function.__name__)
+    guarded = C.guarded(function, call_torch) if is_operator else partial(call_trusted, function)
+    if function.__closure__ is None and "<locals>" not in function.__code__.co_qualname:
+        KNOWN[function] = guarded
+    return guarded
+
+
+def _converted(function: FunctionType) -> Any:
+    try:
+        converted = converter.converted(function)
+    except Unconvertible as reason:
+        return _without_source(function, str(reason))
+    if converted.__code__.co_flags & inspect.CO_GENERATOR:
+        return partial(_started, converted)
+    return converted
+
+
+def _started(generator_function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return new(generator_function(*args, **kwargs))
+
+
+def _without_source(function: FunctionType, reason: str) -> Any:
+    if trust.module_of(function).startswith("namedtuple_"):
+        return function
+    if trust.is_generated(function):
+        if function.__name__ == "__init__":
+            return partial(_fill_dataclass, function)
+        if function.__name__ == "__eq__":
+            return Converted(py_builtins.dataclass_eq)
+        return partial(_on_fields, function)
+    what = f"{function.__qualname__} is called, which cannot be converted, as {reason}"
+    active().unconverted(what, "Define it in a file, or call it before the examples part")
     return function
 
 
-def _method(method: MethodType) -> Any:
-    owner = method.__self__
-    if isinstance(owner, logging.Logger):
-        return partial(output, method)
-    if isinstance(owner, torch.autograd.function.FunctionCtx):
-        abandon_if_in_branch(f"calls ctx.{method.__name__}")
-    if method.__func__ is not nn.Module.__call__ or not isinstance(owner, nn.Module):
-        return MethodType(callee(method.__func__), owner)
-    return callee(modules.call_target(owner))
-
-
-def _instantiate(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    if issubclass(cls, BaseException):
-        return cls(*per_example.of_first(args), **per_example.of_first(kwargs))
-    if cls is types.SimpleNamespace or (issubclass(cls, tuple) and hasattr(cls, "_make")):
-        return new(cls(*args, **kwargs))
-    if trust.is_trusted(cls) or cls.__module__ in ("torch", "torch._C"):
-        logs.check_unread(thread.run, args)
-        return new(numbers.call(cls, args, kwargs))
-    if cls.__new__ is object.__new__:
-        made = new(object.__new__(cls))
-    elif type(cls.__new__) is FunctionType:
-        made = callee(cls.__new__)(cls, *args, **kwargs)
-    elif issubclass(cls, CONTAINERS):
-        made = new(cls.__new__(cls))
-    else:
-        return new(unknown(cls, *args, **kwargs))
-    if not isinstance(made, cls):
-        return made
-    init = type(made).__init__
-    if init is not object.__init__ or cls.__new__ is object.__new__:
-        callee(init)(made, *args, **kwargs)
-    return made
+def _on_fields(method: FunctionType, /, *args: Any) -> Any:
+    for each in args:
+        trust.check_methods(each, method.__name__)
+    return method(*args)
 
 
 def _fill_dataclass(init: FunctionType, made: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -153,255 +151,221 @@ def _fill_dataclass(init: FunctionType, made: Any, /, *args: Any, **kwargs: Any)
         def __post_init__(self, *given: Any) -> None:
             finishing.append(given)
 
-    init(blank := Blank(), *args, **kwargs)
-    given, fields = set(map(id, (*args, *kwargs.values()))), made.__dataclass_fields__
-    assign = set_attribute if made.__dataclass_params__.frozen else callee(setattr)
+    # It has each field's default factory in its closure or its globals.
+    fields = made.__dataclass_fields__
+    factories = [x.default_factory for x in fields.values() if callable(x.default_factory)]
+    swapped = {id(x): Converted(x) for x in factories}
+    held = (swapped.get(id(x.cell_contents), x.cell_contents) for x in init.__closure__ or ())
+    closure = tuple(map(types.CellType, held)) if swapped else init.__closure__
+    own = FunctionType(init.__code__, init.__globals__, init.__name__, init.__defaults__, closure)
+    own.__kwdefaults__, own.__qualname__ = init.__kwdefaults__, init.__qualname__
+    own(blank := Blank(), *args, **kwargs)
+    assign = access.set_plainly if made.__dataclass_params__.frozen else access.set_attribute
     for name, value in vars(blank).items():
-        is_new = fields[name].default_factory in CONTAINERS and id(value) not in given
-        assign(made, name, new(value) if is_new else value)
+        assign(made, name, value)
     for arguments in finishing:
-        callee(made.__post_init__)(*arguments)
+        C.callee(made.__post_init__)(*arguments)
 
 
-def trusted(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Calls, unconverted, a function that `trust.py` lists."""
-    run, name = thread.run, getattr(function, "__name__", "")
-    if name in trust.TENSOR_MUTATORS and args and isinstance(args[0], Tensor):
-        will_change_tensor(args[0], f"calls {name} on")
-    if name.endswith("_hook") and len(args) == 2 and isinstance(args[0], Tensor):
-        return function(args[0], Converted(args[1]))
-    # torch would read a tensor `alpha` or `value` with `item()`, and so split the batch.
-    if isinstance(scale := kwargs.get(key := numbers.scale_of(name)), Tensor):
-        kwargs[key] = scale if scale.requires_grad or scale.dim() else as_number(scale)
-    if name in ("vjp", "jvp") and function.__module__.startswith("torchext.transforms") and args:
-        return function(Converted(args[0]), *args[1:], **kwargs)
-    if run is None or not run.has_per_example:
-        return function(*args, **kwargs)
-    if not kwargs and _LEAVES.issuperset(map(type, args)):
-        return function(*args)
-    logs.check_unread(run, (*args, *kwargs.values()))
-    return numbers.call(function, args, kwargs)
+def _method(function: Any, owner: Any) -> Any:
+    kind = type(owner)
+    if function is nn.Module.__call__ and issubclass(kind, nn.Module):
+        return C.callee(modules.call_target(owner))
+    if (
+        type(function) is FunctionType
+        and function.__name__ == "__call__"
+        and trust.is_inert(function)
+    ):
+        # One of our own objects that stands for a function of the user's.
+        if any(map(trust.is_users_callable, (attributes_of(owner) or {}).values())):
+            return MethodType(_converted(function), owner)
+    return MethodType(C.callee(function), owner)
+
+
+def _is_special(name: str) -> bool:
+    return name in TENSOR_MUTATORS or name in numbers.TAKE_NUMBERS or name == "backward"
+
+
+def call_trusted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls, unconverted, a function that `trust.py` lists, or one of torch's C."""
+    name, first = getattr(function, "__name__", ""), args[0] if args else None
+    if name in TENSOR_MUTATORS and isinstance(first, Tensor):
+        if not (name == "requires_grad_" and _changes_nothing(*args, **kwargs)):
+            access.will_change_tensor(first, f"calls {name} on")
+    elif isinstance(first, logging.Logger):
+        return foreign.output(function, *args, **kwargs)
+    elif isinstance(first, torch.autograd.function.FunctionCtx):
+        access.will_change_attributes(first)
+    elif (
+        name in ("vjp", "jvp", "linearize") and function.__module__.startswith("torchext") and args
+    ):
+        return function(Converted(first), *args[1:], **kwargs)
+    is_repeatable = type(function) is not FunctionType or trust.module_of(function) in _OPERATORS
+    return _call(function, args, kwargs, is_repeatable and name not in ("apply", "backward"))
+
+
+def call_torch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The same, for one of torch's operators."""
+    if isinstance(owner := getattr(function, "__self__", None), Tensor):
+        function, args = getattr(_torch.TensorBase, function.__name__), (owner, *args)
+    return _call(function, args, kwargs, True)
+
+
+def _call(function: Any, args: Any, kwargs: dict[str, Any], is_repeatable: bool) -> Any:
+    if (
+        type(function) is FunctionType
+        and function.__name__ != "apply"
+        and not trust.is_inert(function)
+    ):
+        given = (x for x in (*args, *kwargs.values()) if type(x) not in TENSORS)
+        if any(map(trust.is_users_callable, given)):
+            return _converted(function)(*args, **kwargs)
+    return numbers.call(function, args, kwargs, is_repeatable)
+
+
+def _changes_nothing(tensor: Tensor, requires_grad: Any = True) -> bool:
+    return access.attribute(tensor, "requires_grad") is requires_grad
+
+
+# ---- Classes
+
+
+def _instantiate(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    create, init = cls.__new__, trust.on_class(cls, "__init__")
+    if issubclass(cls, BaseException):
+        args, kwargs = per_example.of_first((args, kwargs))
+    elif trust.is_trusted(cls) or cls.__module__ in ("torch", "torch._C"):
+        return new(numbers.call(cls, args, kwargs, False))
+    if create is object.__new__ and init is not object.__init__:
+        made = new(create(cls))
+    elif type(create) is FunctionType:
+        made = C.callee(create)(cls, *args, **kwargs)
+    elif issubclass(cls, (*containers.CONTAINERS, BaseException, types.SimpleNamespace)):
+        made = new(create(cls, *args, **kwargs))
+    elif trust.is_users_method(init):
+        made = new(C.callee(create)(cls, *args, **kwargs))
+    else:
+        return foreign.call(cls, *args, **kwargs)
+    return specialize(lambda x: _initialized(cls, x, args, kwargs), made)
+
+
+def _initialized(cls: type, made: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    kind, run = type(made), active()
+    if not type.__subclasscheck__(cls, kind):
+        return made
+    if run.is_newer(made, run.sides[-1]) and (table := attributes_of(made)) is not None:
+        run.mark_new(table)
+    if (init := trust.on_class(kind, "__init__")) is not object.__init__:
+        method = trust.bound(init, made, kind)
+        is_plain = type(init) in _UNBOUND_C_METHODS and not isinstance(made, containers.CONTAINERS)
+        if (result := (method if is_plain else C.callee(method))(*args, **kwargs)) is not None:
+            raise TypeError(f"__init__() should return None, not '{type(result).__name__}'")
+    return made
 
 
 # ---- C
 
 
-def _builtin(run: Run, function: Any) -> Any:
+def _builtin(function: Any) -> Any:
     owner, name = function.__self__, function.__name__
-    # Evaluating the arguments may yet make the first per-example value. Most of torch's
-    # functions then reach its `__torch_function__`, but not these.
-    is_direct = not (run.has_per_example or name in numbers.FROM_DATA or numbers.scale_of(name))
-    if isinstance(owner, Tensor):
-        if name in TENSOR_OVERLOADS:
-            return partial(TENSOR_OVERLOADS[name], owner)
-        if is_direct and name not in trust.TENSOR_MUTATORS:
-            return function
-        return partial(trusted, getattr(_torch.TensorBase, name), owner)
-    module = getattr(function, "__module__", None) or ""
-    if name in trust.OPTIMIZER_INTERNALS:
-        return function
-    if owner is None or type(owner) is types.ModuleType or module.startswith("torchext"):
-        if overload := OVERLOADS.get(function):
-            return overload
-        if trust.is_trusted_builtin(module, name):
-            return function if is_direct else partial(trusted, function)
-        if module in ("math", "cmath"):
-            return lambda *args, **kwargs: pure(function, *map(as_number, args), **kwargs)
-    elif name == "apply" and isinstance(owner, torch.autograd.function.FunctionMeta):
-        return partial(trusted, function)
-    elif name == "__new__":
-        return lambda *args, **kwargs: new(function(*args, **kwargs))
-    elif getattr(function, "__objclass__", None) is object:
-        return partial(set_attribute, owner) if name == "__setattr__" else function
-    elif isinstance(owner, CONTAINERS):
-        return partial(_container_method, run, function)
-    elif isinstance(owner, _IMMUTABLE):
-        return partial(pure, function)
-    elif isinstance(owner, Iterator):
-        run.will_advance(owner)
-        return function
-    return partial(unknown, function)
-
-
-def _unbound(method: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
-    return specialize(lambda x: callee(method.__get__(x))(*args, **kwargs), owner)
-
-
-def unknown(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Calls code with unknown effects: on concrete values, and never inside a branch."""
-    is_bound = type(function) is types.BuiltinFunctionType  # pybind11 mangles the full name.
-    name = getattr(function, "__name__" if is_bound else "__qualname__", type(function).__name__)
-    abandon_if_in_branch(f"calls {name}, which may change something")
-    if not (run := thread.run):
-        return function(*args, **kwargs)
-    given = (*args, *kwargs.values())
-    logs.check_unread(run, given)
-    for value in given:
-        if isinstance(value, Iterator):
-            run.will_advance(value)
-        elif isinstance(value, CONTAINERS):
-            run.will_change(value, value)
-        is_object = not isinstance(value, PerExampleValue)
-        if run.has_per_example and is_object and _may_hold_per_example(value):
-            hint = "Give it tensors, or compute it with torch operators"
-            run.hit_unconvertible = True
-            run.regroup(f"{name} is given an object in which values may differ", hint)
-    args, kwargs = per_example.concretize((args, kwargs))
-    # What it returns may keep an iterator, and advance it later.
-    keeps = isinstance(function, type) and issubclass(function, Iterator)
-    return function(*(map(iterable, args) if keeps else args), **kwargs)
-
-
-def _may_hold_per_example(value: Any) -> bool:
-    inside = getattr(value, "__dict__", None) if not isinstance(value, type | Tensor) else None
-    is_callback = type(value) in (FunctionType, MethodType)
-    return is_callback or per_example.occurs_in((value, inside))
-
-
-def _has_users_methods(value: Any) -> bool:
-    """Whether `value` has a user's special method, which a builtin would call unconverted."""
-    if isinstance(value, (*TENSORS, *SCALARS, PerExampleValue)):
-        return False
-    if isinstance(value, (tuple, *CONTAINERS)):
-        return any(map(_has_users_methods, value))
-    names = "__lt__", "__gt__", "__format__", "__str__", "__float__", "__index__"
-    return any(trust.is_users_python(getattr(type(value), name, None)) for name in names)
-
-
-def pure(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Calls a builtin that has no side effects, and needs concrete values."""
-    run = thread.run
-    assert run
-    args = tuple(list(iterable(x)) if isinstance(x, Iterator) else x for x in args)
-    logs.check_unread(run, args)
-    if run.innermost_branch() and not kwargs.get("key") and any(map(_has_users_methods, args)):
-        abandon_if_in_branch(f"calls {function.__name__} on an object with methods of its own")
-    if kwargs.get("key"):
-        kwargs["key"] = Converted(kwargs["key"])
-    if not (run.has_per_example and per_example.occurs_in((args, kwargs))):
-        result = function(*args, **kwargs)
-    elif "key" in kwargs or not per_example.is_data((args, kwargs), type):
-        return specialize(lambda a, k: pure(function, *a, **k), args, kwargs, deep=True)
-    elif not kwargs and all(map(per_example.is_scalar, args)):
-        result = per_example.apply(function, *args)
-    else:
-        examples, given = per_example.unbatch((args, kwargs))
-        indices = per_example.indices(examples)
-        result = per_example.apply(lambda i: function(*given[i][0], **given[i][1]), indices)
-    return new(result) if type(result) is list and all(result is not x for x in args) else result
-
-
-def as_number(value: Any) -> Any:
-    """A per-example tensor of one element as a `PerExampleScalar`; anything else as it is."""
-    varies = type(value) in TENSORS and value.numel() == 1 and C.varies(value)
-    return per_example.read(value) if varies else value
-
-
-def as_integer(value: Any) -> Any:
-    is_integral = isinstance(value, Tensor) and not value.is_floating_point()
-    return as_number(value) if is_integral else value
-
-
-def output(function: Any, *args: Any, **kwargs: Any) -> None:
-    """`print` or a logger: once for each example if its arguments differ, and otherwise once."""
-    if kwargs.get("file") not in (None, sys.stdout, sys.stderr):
-        return unknown(function, *args, **kwargs)
-    found = list(per_example.per_example_in(args))
-    if PerExampleChoice in map(type, found):
-        return specialize(lambda given: output(function, *given, **kwargs), args, deep=True)
-    for given in per_example.unbatch(args)[1] if found else [args]:
-        function(*given, **kwargs)
-
-
-# ---- Changes
-
-
-def _container_method(run: Run, method: Any, *args: Any, **kwargs: Any) -> Any:
-    owner, name = method.__self__, method.__name__
-    is_append = name == "append" and type(owner) is list and len(args) == 1
-    if is_append and logs.try_to_log(run, owner, *args):
-        return None
-    logs.check_unread(run, owner, deep=False)
-    if args and (isinstance(owner, dict | set) or name in ("index", "count", "remove")):
-        run.check_keys(args[0])
-        if name == "get" and isinstance(args[0], PerExampleValue):
-            return specialize(lambda key: method(key, *args[1:]), args[0])
-    may_insert = name == "__getitem__" and hasattr(owner, "__missing__")
-    if may_insert or name not in trust.CONTAINER_READERS:
-        run.will_change(owner, owner)
-    if name in ("__init__", "extend", "extendleft", "update"):
-        args = tuple(map(items_or_mapping, args))
-    if kwargs.get("key"):
-        kwargs["key"] = Converted(kwargs["key"])
-    result = method(*args, **kwargs)
-    return new(result) if name == "copy" else result
-
-
-def will_change_tensor(tensor: Tensor, how: str) -> None:
-    if C.is_wider(tensor):
-        abandon_if_in_branch(f"{how} a tensor from before it")
-
-
-def will_set_attribute(owner: Any) -> None:
-    if (run := thread.run) is None:
-        return
     kind = type(owner)
-    if isinstance(owner, Tensor):
-        will_change_tensor(owner, "sets an attribute of")
-    elif type(held := getattr(owner, "__dict__", None)) is dict and not per_example.has_slots(kind):
-        tables = modules.TABLES if isinstance(owner, nn.Module) else ()
-        for container in (held, *(held[name] for name in tables if name in held)):
-            run.will_change(container, owner)
-    elif not run.is_newer(owner, run.sides[-1]):
-        run.abandon_if_in_branch(f"sets an attribute of a {kind.__name__}")
-        if run.has_per_example and not run.is_newer(owner, run.sides[0]):
-            reason = f"an attribute of a {kind.__name__} from outside is set"
-            run.regroup(reason, "Return the value")
+    if issubclass(kind, Tensor) and hasattr(_torch.TensorBase, name) and name != "__setattr__":
+        if name in TENSOR_OVERLOADS and (kind in TENSORS or not numbers.is_overridden(owner)):
+            return partial(TENSOR_OVERLOADS[name], owner)
+        if name != "__getattribute__":
+            return partial(call_trusted, getattr(_torch.TensorBase, name), owner)
+    module = getattr(function, "__module__", None) or ""
+    if module.startswith("torchext"):
+        return partial(call_trusted, function)
+    if owner is None or kind is types.ModuleType or kind.__name__ == "PyCapsule":
+        if module.partition(".")[0] == "torch":
+            is_special = _is_special(name)
+            known = (
+                partial(call_trusted, function) if is_special else C.guarded(function, call_torch)
+            )
+        else:
+            known = partial(foreign.math if module in ("math", "cmath") else foreign.call, function)
+        return KNOWN.setdefault(function, known) if kind is types.ModuleType or module else known
+    if name in _OF_OBJECTS and not (issubclass(kind, containers.CONTAINERS) and name == "__ne__"):
+        if not issubclass(kind, foreign.IMMUTABLE) or name.endswith(("attr__", "attribute__")):
+            return partial(_OF_OBJECTS[name], function, owner)
+    if issubclass(kind, type):
+        if name == "__call__":
+            return partial(_instantiate, owner)
+        if name == "apply" and issubclass(kind, torch.autograd.function.FunctionMeta):
+            return partial(call_trusted, function)
+        if name == "__new__":
+            return partial(_create, function)
+    elif issubclass(kind, containers.CONTAINERS):
+        return partial(containers.call_method, function)
+    elif issubclass(kind, foreign.IMMUTABLE):
+        return partial(foreign.pure, function)
+    elif name in ("__init__", "__hash__", "__repr__") and function.__objclass__ is object:
+        return function
+    elif issubclass(kind, BaseException) and name in ("__init__", "with_traceback"):
+        return function
+    elif kind is torch.Generator:
+        return partial(rng.call_method, function)
+    elif iteration.is_iterator(owner) and not hasattr(kind, "write"):
+        active().will_advance(owner)
+        return partial(iteration.whole_step, function)
+    return partial(foreign.call, function)
 
 
-def set_attribute(owner: Any, name: str, value: Any) -> None:
-    """`object.__setattr__`, with the change recorded."""
-    will_set_attribute(owner)
-    object.__setattr__(owner, name, value)
+def _unbound(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not args:
+        return method(**kwargs)
+    bind = lambda owner: C.callee(method.__get__(owner, type(owner)))(*args[1:], **kwargs)  # noqa: E731
+    return method(*args, **kwargs) if args[0] is None else specialize(bind, args[0])
 
 
-# ---- Iteration
+def _create(create: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The `__new__` of a class that is written in C."""
+    base = create.__self__
+    if base is tuple and len(args) == 2:
+        return new(create(args[0], iteration.iterable(args[1])))
+    if issubclass(base, (*containers.CONTAINERS, BaseException)) or base is object:
+        return new(create(*args, **kwargs))
+    return foreign.call(create, *args, **kwargs)
 
 
-class _TrackedIterator:
-    """Wraps an iterator, and reports each `next` to the run."""
-
-    def __init__(self, iterator: Any) -> None:
-        self._iterator = iterator
-
-    def __iter__(self) -> "_TrackedIterator":
-        return self
-
-    def __next__(self) -> Any:
-        if (advance := special_method(self._iterator, "__next__")) is not None:
-            return advance()
-        if run := thread.run:
-            run.will_advance(self._iterator)
-        return next(self._iterator)
-
-    def __getattr__(self, name: str) -> Any:
-        return callee(getattr(self._iterator, name))
+def _not_equal(method: Any, owner: Any, other: Any) -> Any:
+    if method.__objclass__ is not object:
+        return foreign.pure(method, other)
+    is_equal = C.callee(type(owner).__eq__)(owner, other)
+    return specialize(lambda x: x if x is NotImplemented else not_(x), is_equal, kinds=_CHOICES)
 
 
-def iterable(value: Any) -> Any:
-    """What to iterate over in place of `value`."""
-    kind, run = type(value), thread.run
-    if run is None or kind is tuple or kind is range or kind is _TrackedIterator:
-        return value
-    if kind is PerExampleChoice:
-        return iter(specialize(lambda x: tuple(iterable(x)), value))
-    logs.check_unread(run, value, deep=False)
-    if (start := special_method(value, "__iter__")) is not None:
-        value = start()
-    elif not hasattr(kind, "__iter__") and special_method(value, "__getitem__"):
-        run.abandon_if_in_branch(f"iterates over a {kind.__name__}")
-    return _TrackedIterator(value) if isinstance(value, Iterator) else value
+def _equal(method: Any, owner: Any, other: Any) -> Any:
+    if isinstance(owner, containers.CONTAINERS):
+        return containers.call_method(method, other)
+    if owner is not other and type(owner) is type(other):
+        active().check_identity(owner, other)
+    return specialize(method, other)
 
 
-def items_or_mapping(value: Any) -> Any:
-    return value if hasattr(type(value), "keys") else iterable(value)
+def _reduce(method: Any, owner: Any, protocol: int) -> Any:
+    """`object.__reduce_ex__`, on which `copy` relies."""
+    if (own := trust.special_method(owner, "__reduce__")) is not None:
+        return own()
+    get_state = trust.special_method(owner, "__getstate__")
+    if get_state and type(owner).__new__ is object.__new__ and protocol >= 2:
+        return copyreg.__newobj__, (type(owner),), get_state(), None, None  # type: ignore[attr-defined]
+    trust.check_methods(owner, "__getstate__", "__getnewargs__", "__getnewargs_ex__")
+    for holder in (owner, attributes_of(owner)):
+        if containers.is_uneven(holder):
+            return containers.settled(holder, partial(_reduce, method, owner, protocol))
+    active().reads.update(attributes_of(owner) or (), [id(owner)])
+    return tuple(new(x) if iteration.is_iterator(x) else x for x in method(protocol))
+
+
+_CHOICES = (per_example.PerExampleChoice,)
+# The C methods that every object has, and that may call the user's Python.
+_OF_OBJECTS: dict[str, Callable[..., Any]] = {
+    "__getattribute__": lambda _, owner, name: access.look_up(owner, name),
+    "__setattr__": lambda method, owner, name, x: access.set_plainly(owner, name, x, method),
+    "__delattr__": lambda method, owner, name: access.delete_plainly(owner, name, method),
+    "__eq__": _equal,
+    "__ne__": _not_equal,
+    "__reduce_ex__": _reduce,
+}

@@ -4,20 +4,29 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from torchext.control.eager import autograd, layers, logs, overloads, per_example, runtime  # noqa: F401
-from torchext.control.eager.merging import state_of
-from torchext.control.eager.per_example import PerExampleValue
+from torchext.control.eager import (  # noqa: F401 (some register their overloads)
+    access,
+    autograd,
+    layers,
+    outside,
+    overloads,
+    per_example,
+    runtime,
+)
+from torchext.control.eager.changes import Change
+from torchext.control.eager.cost import Cost
+from torchext.control.eager.per_example import PerExampleScalar
 from torchext.control.eager.run import Run, thread
 from torchext.core import frames
-from torchext.core.call_site import CallSite
-from torchext.core.containers import contents
 from torchext.core.native import C
 
-# A function as converted code would call it; outside a converted run, the function itself.
-converted = runtime.callee
+
+def converted(function: Any) -> Any:
+    """A function as converted code would call it; outside a converted run, the function itself."""
+    return C.callee(function) if thread.run else function
 
 
 def is_running() -> bool:
@@ -27,9 +36,13 @@ def is_running() -> bool:
 class Attempt:
     """One converted run of a function, inside `level`."""
 
-    def __init__(self, level: C.VmapLevel, observed: bool = False) -> None:
+    def __init__(self, level: C.VmapLevel) -> None:
         self._run = Run(level, thread.run)
-        self._run.rejoined = {} if observed else None
+        self._final_values: list[tuple[Change, Any]] = []
+
+    @property
+    def cost(self) -> Cost:
+        return self._run.cost
 
     @property
     def has_diverged(self) -> bool:
@@ -41,69 +54,77 @@ class Attempt:
         """Whether regrouping should do without conversion. Inside converted code it cannot."""
         return self._run.hit_unconvertible and self._run.outer is None
 
-    def call_mapped(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call_mapped(self, body: Callable[[], Any], may_log: bool, repeats_first: bool) -> Any:
         """Calls the whole mapped function. Only then can a list get each example's appends."""
-        if self._run.outer is None:
-            self._run.logs = {}
-        return self.call(lambda: converted(function)(*args, **kwargs))
-
-    def call(self, body: Callable[[], Any]) -> Any:
-        """Calls `body` in this run. Its result is made concrete."""
         run = self._run
-        thread.run = run
+        if repeats_first:
+            run.repeats_first, run.is_due = True, PerExampleScalar(run.level.example_indices() > 0)
+        return self.call(body, is_mapped=True, may_log=may_log)
+
+    def call(self, body: Callable[[], Any], is_mapped: bool = False, may_log: bool = False) -> Any:
+        """Calls `body` in this run. Its result is made concrete."""
+        run, level = self._run, self._run.level
+        thread.run, reads = run, C.record_reads(run.reads)
+        may_follow, level.may_follow_first = level.may_follow_first, False
         try:
             result = body()
-            if run.has_per_example:
-                logs.check_unread(run, (result,))
-                result = per_example.concretize(result)
-                self._check_nothing_outlives(result)
+            run.check_is_innermost(run.sides[0])
+            result = per_example.concretize(result)
+            if run.has_per_example and outside.holds_per_example(run, result):
+                level.split("an object is returned in which values differ", "Return tensors")
+            # Where nothing was read, Python has run once for the batch, as under any vmap.
+            keeps_logs = is_mapped and level.has_read
+            if keeps_logs or run.has_per_example:
+                self._final_values = list(outside.final_values(run, keeps_logs, may_log))
+            for change, choice in [] if run.outer else list(run.objects.shadows.values()):
+                change.finish(choice)
             return result
         except RecursionError:
             run.hit_unconvertible = True
-            reason = "converted code, which has more frames, recurses too deeply"
-            run.level.split(reason, "Use a loop")
+            level.split(
+                "converted code, which needs more frames, recurses too deeply", "Use a loop"
+            )
         finally:
-            thread.run = run.outer
+            while (side := run.sides[-1]).fork:
+                run.sides.pop().undo()
+                side.fork.close()
+                # The caller may catch the exception, which only these examples have raised.
+                side.fork.note_error()
+            thread.run, level.may_follow_first = run.outer, may_follow
+            C.record_reads(reads)
 
-    def _check_nothing_outlives(self, result: Any) -> None:
+    def keep(self) -> None:
         run = self._run
-        root = run.sides[0]
-        waiting, seen = [result, *(contents(x.container) for x in root.changes.values())], {}
-        while waiting:
-            value = waiting.pop()
-            if isinstance(value, PerExampleValue):
-                # A loop would leave the last example's there, or what all of them added up to.
-                reason = "a Python value that differs is left in an object from outside"
-                run.level.split(reason, "Return it, or append it to a list")
-            if id(value) in seen:
-                continue
-            seen[id(value)] = value
-            if isinstance(value, tuple | list | set | dict):
-                waiting += value.values() if isinstance(value, dict) else value
-            elif run.is_newer(value, root) and (container := state_of(value)) is not None:
-                waiting.append(contents(container))
-
-    def keep(self) -> dict[CallSite, tuple[int, float]]:
-        """Commits the run. If observed, returns each line's count of joins, and their time."""
-        run = self._run
-        logs.finish(run, keep=True)
+        for change, value in self._final_values:
+            change.set(value)
         if run.outer:
-            run.outer.adopt(run.sides[0])
             run.outer.has_per_example |= run.has_per_example
-        return run.rejoined or {}
+            run.outer.has_forked |= run.has_forked
+            for change in run.sides[0].changes.values():
+                run.outer.will_change(change)
 
     def discard(self) -> None:
         """Puts Python's state back as the run found it."""
-        logs.finish(self._run, keep=False)
-        for side in reversed(self._run.sides):
-            side.undo()
+        self._run.sides[0].undo()
 
 
-def call_converted(function: Any, *args: Any, **kwargs: Any) -> Any:
+def call_converted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls `function` in this thread's converted run, or else in a new one."""
     if is_running() or not (levels := frames.levels(C.VmapLevel)):
         return converted(function)(*args, **kwargs)
-    return attempt(levels[0], lambda: converted(function)(*args, **kwargs))
+    return attempt(levels[0], lambda: C.callee(function)(*args, **kwargs))
+
+
+def call_later(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The same for a hook, a backward or a recomputation, which may hold an earlier run's values."""
+
+    def body() -> Any:
+        if run := thread.run:
+            run.has_per_example = True
+        return converted(function)(*args, **kwargs)
+
+    levels = frames.levels(C.VmapLevel)
+    return body() if is_running() or not levels else attempt(levels[0], body)
 
 
 def attempt(level: C.VmapLevel, body: Callable[[], Any]) -> Any:
@@ -118,18 +139,20 @@ def attempt(level: C.VmapLevel, body: Callable[[], Any]) -> Any:
     return result
 
 
-def _checkpoint(checkpoint: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-    """The overload of `checkpoint`, which must recompute converted, and on the same subset."""
-    subsets, had_per_example = C.subsets_for([]), thread.run and thread.run.has_per_example
+def later(function: Any) -> Any:
+    """`function`, to run converted after this run if that leaves any per-example value."""
+    run = thread.run
+    return lambda *args, **kwargs: (call_later if run and run.has_per_example else call_converted)(
+        function, *args, **kwargs
+    )
 
-    def body(*args: Any, **kwargs: Any) -> Any:
-        # The recomputation may capture per-example values that the forward pass made.
-        if had_per_example and thread.run:
-            thread.run.has_per_example = True
-        return converted(function)(*args, **kwargs)
+
+def _checkpoint(checkpoint: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The overload of `checkpoint`, which must recompute converted, and on the same subset."""
+    subsets, body = C.subsets_for([]), later(function)
 
     def again(*args: Any, **kwargs: Any) -> Any:
-        call = partial(call_converted, lambda: body(*args, **kwargs))
+        call = partial(body, *args, **kwargs)
         return subsets.run(call, ()) if subsets else call()
 
     # A checkpoint stops early by raising, which would leave a branch unfinished.
@@ -137,6 +160,11 @@ def _checkpoint(checkpoint: Any, function: Any, *args: Any, **kwargs: Any) -> An
         return checkpoint(again, *args, **kwargs)
 
 
+def _register_hook(register: Any, tensor: Tensor, hook: Any) -> Any:
+    access.will_change_tensor(tensor, "registers a hook on")
+    return register(tensor, later(hook))
+
+
 overloads.overload(_checkpoint, checkpoint)
-overloads.overload(autograd.differentiate, torch.autograd.grad, torch.autograd.backward)
-overloads.overload(autograd.differentiate, torch.Tensor.backward)
+overloads.overload(_register_hook, Tensor.register_hook, Tensor.register_post_accumulate_grad_hook)
+overloads.overload(autograd.differentiate, *autograd.DIFFERENTIATING)

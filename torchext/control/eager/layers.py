@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchext import _torch
-from torchext.control.convert import source
-from torchext.control.eager import calls, numbers, per_example
+from torchext.control.eager import calls, foreign, numbers, per_example
 from torchext.control.eager.overloads import overload
 from torchext.control.eager.per_example import TENSORS, PerExampleScalar
 
@@ -44,9 +43,9 @@ def _dropout(
     training: Any = True,
     inplace: Any = False,
 ) -> Any:
-    p = calls.as_number(p)
+    p = foreign.as_number(p)
     if not _differs(p, input) or (drawn := drawn_dims(input.dim())) is None:
-        return calls.trusted(function, input, p, training, inplace)
+        return calls.call_torch(function, input, p, training, inplace)
     per_example.apply(_check_probability, p)
     if not training:
         return input
@@ -55,9 +54,9 @@ def _dropout(
 
 
 def _leaky_relu(function: Any, input: Any, negative_slope: Any = 0.01, inplace: Any = False) -> Any:
-    slope = calls.as_number(negative_slope)
+    slope = foreign.as_number(negative_slope)
     if not _differs(slope, input):
-        return calls.trusted(function, input, slope, inplace)
+        return calls.call_torch(function, input, slope, inplace)
     output = torch.where(input > 0, input, input * slope)
     return input.copy_(output) if inplace else output
 
@@ -72,9 +71,9 @@ def _attention(
     is_causal: Any = False,
     **options: Any,
 ) -> Any:
-    p, rest = calls.as_number(dropout_p), (query, key, value, attn_mask, is_causal, options)
+    p, rest = foreign.as_number(dropout_p), (query, key, value, attn_mask, is_causal, options)
     if not _differs(p, query) or per_example.occurs_in(rest):
-        return calls.trusted(function, query, key, value, attn_mask, p, is_causal, **options)
+        return calls.call_torch(function, query, key, value, attn_mask, p, is_causal, **options)
     per_example.apply(_check_probability, p)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, 0, -torch.inf).to(query.dtype)
@@ -87,9 +86,9 @@ def _attention(
 def _run_converted(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Converts a function of torch's that passes the rate on to the layers above."""
     differs = PerExampleScalar in map(type, (*args, *kwargs.values()))
-    if differs and (converted := source.converted(function, calls.RUNTIME)):
-        return converted(*args, **kwargs)
-    return calls.trusted(function, *args, **kwargs)
+    if differs:
+        return calls.converter.converted(function)(*args, **kwargs)
+    return calls.call_torch(function, *args, **kwargs)
 
 
 overload(partial(_dropout, lambda rank: rank), F.dropout)

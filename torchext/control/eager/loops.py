@@ -1,12 +1,15 @@
 """Loops that the examples leave at different iterations. See Note [Rejoining]."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
+from torchext.control.eager import iteration
 from torchext.control.eager.branches import BranchScope, Thunk, cells_of, truth
-from torchext.control.eager.calls import iterable
-from torchext.control.eager.per_example import PerExampleScalar
+from torchext.control.eager.changes import Contents
+from torchext.control.eager.per_example import OptionalItems
+from torchext.control.eager.run import Run, Side, active
 from torchext.core.containers import UNBOUND
 from torchext.core.native import C
 
@@ -22,76 +25,130 @@ class Range(NamedTuple):
     step: int
 
 
-def while_stmt(
-    guard: Thunk | None, test: Thunk, body: Thunk | None, *variables: Any, explicit: bool = False
-) -> None:
-    """`control/convert/` explains the arguments."""
-    with _Loop(guard, variables, explicit=explicit) as loop:
-        while loop.is_running() and loop.keeps(test()):
-            if body:
-                body()
+class Loop:
+    """A running loop. Whenever some examples leave it, a subset opens inside the last one.
 
+    `control/convert/` explains the arguments.
+    """
 
-def for_stmt(guard: Thunk | None, items: Any, body: Callable[[Any], None], *variables: Any) -> None:
-    items = items if type(items) is Range else iterable(items)
-    # An iterator or a per-example counter could keep a value from a subset that is collapsed.
-    can_collapse = not isinstance(items, Iterator) and type(getattr(items, "start", 0)) is int
-    with _Loop(guard, variables, can_collapse=can_collapse) as loop:
-        if type(items) is Range:
-            index, stop, step = items
-            is_short_of = operator.lt if step > 0 else operator.gt
-            while loop.is_running() and loop.keeps(is_short_of(index, stop)):
-                item, index = index, index + step
-                body(item)
-        else:
-            rest = iter(items)
-            while loop.is_running() and (item := next(rest, UNBOUND)) is not UNBOUND:
-                body(item)
-
-
-class _Loop:
-    """A running loop. Whenever some examples leave it, a subset opens inside the last one."""
+    # The scopes that last until the loop ends, and until this iteration does.
+    _scopes: Sequence[BranchScope] = ()
+    _iteration: Sequence[BranchScope] = ()
+    # Whether this iteration runs inside a branch of the generator that gave its item.
+    _is_inside_generator = False
 
     def __init__(
-        self, guard: Thunk | None, variables: Any, explicit: bool = False, can_collapse: bool = True
+        self,
+        guard: Thunk | None,
+        state: FunctionType | None = None,
+        live: Sequence[str] = (),
+        carried: Sequence[str] = (),
+        explicit: bool = False,
     ) -> None:
-        state, live, carried = variables
-        self._cells, self._live = cells_of(state, live)
-        self._carried = cells_of(state, carried)[1]
-        self._guard, self._explicit, self._can_collapse = guard, explicit, can_collapse
-        self._scopes: list[BranchScope] = []
+        self._guard, self._state, self._explicit = guard, state, explicit
+        self._live, self._carried = live, carried
 
-    def is_running(self) -> bool:
-        return self._guard is None or self.keeps(self._guard())
+    def _cells(self, names: Sequence[str]) -> Any:
+        return cells_of(self._state, names) if self._state else ((), ())
+
+    def resumes(self) -> bool:
+        """Ends an iteration, and returns whether any example starts another."""
+        while self._iteration:
+            *self._iteration, scope = self._iteration
+            scope.join()
+        if len(self._scopes) >= _MAX_DEPTH and not self._is_inside_generator:
+            self._collapse()
+        if self._guard is None or (is_running := self._guard()) is True:
+            return True
+        if self._is_inside_generator and truth(is_running) is not True:
+            reason = "a loop is left while its generator is inside a branch"
+            active().regroup(reason, "Collect its items in a list first")
+        return self.keeps(is_running)
 
     def keeps(self, test: Any) -> bool:
         """Narrows to the examples for which `test` holds, and returns whether there are any."""
-        fork = test if isinstance(test, bool | C.Fork) else truth(test)
-        if isinstance(fork, bool):
+        if test is True or self._iteration or self._is_inside_generator:
+            return self.goes_on(test)
+        if type(fork := test if type(test) is C.Fork else truth(test)) is bool:
             return fork
-        if len(self._scopes) == _MAX_DEPTH and self._can_collapse:
-            return self.keeps(self._collapse(PerExampleScalar(fork.mask)))
         if self._scopes:
             self._scopes[-1].fork.forget_narrowed()
-        self._scopes.append(BranchScope(fork, self._cells, self._explicit))
-        self._scopes[-1].open(True)
+        scope = BranchScope(fork, *self._cells(self._live), explicit=self._explicit)  # type: ignore[arg-type, misc]
+        self._scopes = [*self._scopes, scope]
         return True
 
-    def _collapse(self, continues: Any) -> Any:
-        """Joins all open subsets, so that later iterations need only one. Returns its mask."""
+    def goes_on(self, test: Any) -> bool:
+        """The same, but only for the rest of this iteration."""
+        if type(fork := test is True or truth(test)) is bool:
+            return fork
+        scope = BranchScope(fork, *self._cells([*self._live, *self._carried]))  # type: ignore[arg-type]
+        self._iteration = [*self._iteration, scope]
+        return True
+
+    def _collapse(self) -> None:
+        """Joins all open subsets, so that later iterations need only one."""
+        continues, carried = True, self._cells(self._carried)[1]
+        sides = {scope.side for scope in self._scopes}
         while self._scopes:
-            self._scopes[-1].close()
-            continues = self._scopes.pop().join(self._live, self._carried).merge(continues, False)
-        return continues
+            *self._scopes, scope = self._scopes
+            continues = scope.pick(continues, False, carried)
+        self.keeps(continues)
+        # The examples that go on have advanced whatever any of those subsets did.
+        advanced = active().objects.advanced
+        advanced |= {key: self._scopes[0].side for key, side in advanced.items() if side in sides}
 
-    def __enter__(self) -> "_Loop":
-        return self
+    def join(self) -> None:
+        while self._scopes:
+            *self._scopes, scope = self._scopes
+            scope.join()
 
-    def __exit__(self, failure: object, *details: object) -> None:
-        try:
-            while self._scopes and failure is None:
-                self._scopes[-1].close()
-                self._scopes.pop().join(self._live)
-        finally:
-            while self._scopes:
-                self._scopes.pop().abort()
+    # ---- `for`
+
+    def over(self, items: Any) -> Iterator[Any]:
+        if type(items) is Range:
+            return self._over_range(*items)
+        if type(items) is tuple or type(items) is range:
+            return self._over_sequence(items)
+        source = iteration.started(items)
+        return self._over_sequence(source) if type(source) is list else self._over_iterator(source)
+
+    def _over_range(self, index: Any, stop: Any, step: int) -> Iterator[Any]:
+        is_short_of = operator.lt if step > 0 else operator.gt
+        while self.resumes() and self.keeps(is_short_of(index, stop)):
+            item, index = index, index + step
+            yield item
+
+    def _over_sequence(self, items: Sequence[Any]) -> Iterator[Any]:
+        rest = iter(items)
+        while self.resumes() and (item := next(rest, UNBOUND)) is not UNBOUND:
+            if type(item) is not OptionalItems:
+                yield item
+                continue
+            for has_it, each in item.entries:
+                if self.goes_on(has_it):
+                    yield each
+                if not self.resumes():
+                    return
+            if items[-1] is not item:
+                reason = "a list whose length differs is changed by the loop over it"
+                active().regroup(reason, "Loop over a copy")
+
+    def _over_iterator(self, iterator: Any) -> Iterator[Any]:
+        while self.resumes():
+            run = active()
+            if not self._is_inside_generator:
+                own = run.sides[-1]
+            item = iteration.advanced(iterator, UNBOUND)
+            self._is_inside_generator = run.sides[-1] is not own
+            if item is UNBOUND:
+                return run.check_is_innermost(own)
+            if self._is_inside_generator:
+                self._lend_variables(run, own)
+            yield item
+
+    def _lend_variables(self, run: Run, own: Side) -> None:
+        """The body is about to run in a generator's branch, whose join must merge its variables."""
+        first = run.sides[run.sides.index(own) + 1]
+        for cell in self._cells(())[0]:
+            run.objects.created_at[id(cell)] = first.started
+            run.record(Contents(cell))

@@ -1,27 +1,30 @@
 """The join of a fork: one value from the two that its sides have left. See Note [Rejoining]."""
 
 import copy
-import enum
 import weakref
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Hashable
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchext.control.eager import per_example
-from torchext.control.eager.per_example import SCALARS, TENSORS, PerExampleChoice, PerExampleScalar
+from torchext.control.eager.changes import Change, Contents, Entry, Order, Tail
+from torchext.control.eager.per_example import TENSORS, PerExampleChoice, PerExampleScalar
 from torchext.control.eager.run import DEAD, MERGE, MergeInfo, Run, Side
-from torchext.core.containers import UNBOUND, contents, refill
+from torchext.core.containers import contents, refill
 from torchext.core.native import C
 
 _CONTAINERS = (list, dict, deque, OrderedDict, defaultdict)
-_MAX_OPTIONS = 4
-# Immutable, and with no references to anything mutable.
-_ATOMS = (*SCALARS, bytes, range, enum.Enum, torch.dtype, torch.device)
+# A choice with more options than this loses those that no example has.
+_MANY_OPTIONS = 4
 # The attributes that depend on a tensor's node in autograd's graph.
 GRAPH_ATTRIBUTES = {"grad", "grad_fn", "is_leaf", "retain_grad", "retains_grad", "register_hook"}
+# The ids of the dicts that may have a key which only some examples have. It outlives the run, as
+# those may for a backward pass. A stale id costs only a look at that dict.
+partial_dicts: set[int] = set()
 
 
 def state_of(value: Any) -> Any:
@@ -30,13 +33,28 @@ def state_of(value: Any) -> Any:
     if kind in _CONTAINERS:
         return value
     plain = kind.__new__ is object.__new__ and not per_example.has_slots(kind)
-    return getattr(value, "__dict__", None) if plain or kind is SimpleNamespace else None
+    return attributes_of(value) if plain or kind is SimpleNamespace else None
 
 
-def _describe(value: Any) -> str:
-    if isinstance(value, Tensor):
-        return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {list(value.shape)}"
-    return f"a {type(value).__name__}"
+def blank_like(value: Any) -> Any:
+    """An object of the type of one that has a `state_of`, for that to be filled in."""
+    is_builtin = type(value) in (*_CONTAINERS, SimpleNamespace)
+    return copy.copy(value) if is_builtin else object.__new__(type(value))
+
+
+def attributes_of(value: Any) -> dict[str, Any] | None:
+    """`vars(value)`, with no `__getattribute__` of the user's run."""
+    kind = type(value)
+    lookup = next(x for base in kind.__mro__ if _is_c(x := base.__getattribute__))
+    try:
+        found = lookup(value, "__dict__")
+    except AttributeError:
+        return None
+    return found if isinstance(found, dict) else None
+
+
+def _is_c(method: Any) -> bool:
+    return type(method) is type(object.__getattribute__)
 
 
 class Join:
@@ -47,100 +65,124 @@ class Join:
         self._run, self._fork, self._side = run, fork, side
         # By the ids of their sources, which are kept alive beside them. Aliases stay aliases.
         self._merged: dict[tuple[int, int], tuple[Any, Any, Any]] = {}
-        self._widened: dict[int, tuple[Any, Any]] = {}
-        # For each container that was merged, the result.
-        self._merged_into: dict[int, Any] = {}
-        # Whether a value that we cannot see into may still refer to one of those containers.
-        self._has_opaque = False
-
-    def _refuse(self, what: str) -> NoReturn:
-        reason = f"the branches leave {what}, which cannot be merged"
-        self._fork.split(reason, "Have both leave values of one structure, shape and dtype")
-
-    def _is_new(self, value: Any) -> bool:
-        return self._run.is_newer(value, self._side)
 
     def merge(self, a: Any, b: Any) -> Any:
-        if a is b:
+        if a is b or b is DEAD:
             return a
+        if a is DEAD:
+            return b
         if known := self._merged.get((id(a), id(b))):
             return known[0]
-        if a is DEAD or b is DEAD:
-            return self._widen(b if a is DEAD else a, b is DEAD)
         merged = self._merge_alike(a, b) if self._can_merge(a, b) else self._make_choice(a, b)
         self._merged[id(a), id(b)] = merged, a, b
         return merged
 
-    def merge_contents(self, a: Any, b: Any, owner: Any) -> Any:
-        """Merges two states of one container, as `contents` gives them."""
-        name = type(owner).__name__
-        if isinstance(a, set):
-            return a if a == b else self._refuse(f"a {name} with other members")
-        if isinstance(a, dict):
-            if _keys(a) != _keys(b):
-                what = "keys" if isinstance(owner, dict) else "attributes"
-                self._refuse(f"a {name} with other {what}")
-            return {key: self.merge(value, b[key]) for key, value in a.items()}
-        if len(a) != len(b):
-            self._refuse(f"a {name} with {len(a)} items and with {len(b)}")
-        return list(map(self.merge, a, b))
+    def merge_into(self, change: Change, a: Any, b: Any) -> None:
+        """Sets a place that either side has changed."""
+        kind = type(change.owner)
+        if type(change) is Order:
+            merged = self._merge_orders(a, b, change.owner)
+        elif type(change) is Tail or (type(change) is Contents and issubclass(kind, deque)):
+            merged = self._merge_items(a, b)
+        elif type(change) is Contents and issubclass(kind, set):
+            merged = a if a == b else self._refuse("a set with other members")
+        else:
+            merged = self.merge(a, b)
+            if type(change) is Entry and type(merged) is PerExampleChoice:
+                partial_dicts.add(id(change.table))
+        self._run.will_change(change)
+        change.left = change.old
+        change.set(merged)
+
+    def _refuse(self, what: str) -> Any:
+        reason = f"the branches leave {what}, which cannot be merged"
+        self._fork.split(reason, "Make a new one in each branch")
+
+    def _merge_orders(self, a: list[Any], b: list[Any], table: Any) -> list[Any]:
+        shorter, longer = sorted((a, b), key=len)
+        merged = list(dict.fromkeys([*longer, *shorter]))
+        places = list(map(dict(zip(merged, range(len(merged)))).get, shorter))
+        if places != sorted(places):  # type: ignore[type-var]
+            self._run.objects.unordered.add(id(table))
+        return merged
+
+    def _merge_items(self, a: list[Any], b: list[Any]) -> list[Any]:
+        """Each example sees only its own side's items, so any pairing of the two is right."""
+        ours, theirs = per_example.entries_of(a), per_example.entries_of(b)
+        missing = [(False, DEAD)] * abs(len(ours) - len(theirs))
+        shorter, longer = sorted((ours, theirs), key=len)
+        at_front = shorter and shorter[-1][1] is longer[-1][1] and shorter[0][1] is not longer[0][1]
+        shorter[:] = missing + shorter if at_front else shorter + missing
+        entries = [(self.merge(p, q), self.merge(x, y)) for (p, x), (q, y) in zip(ours, theirs)]
+        return per_example.from_entries(entries)
+
+    def _kind_of(self, value: Any) -> Hashable:
+        """Only values of one kind can be merged."""
+        kind = type(value)
+        if kind in TENSORS:
+            is_dense = value.layout is torch.strided and not value.is_nested
+            return (value.shape, value.dtype, value.device) if is_dense else id(value)
+        if per_example.is_scalar(value):
+            return PerExampleScalar
+        if kind in (torch.Size, bytes, range, torch.device):
+            return kind, value
+        if issubclass(kind, tuple):
+            return (kind, len(value)) if per_example.is_rebuilt(kind) else id(value)
+        if (state := state_of(value)) is None:
+            return id(value)
+        keys = tuple(map(_key_of, state)) if isinstance(state, dict) else len(state)
+        return kind, keys, getattr(state, "maxlen", None), id(getattr(state, "default_factory", 0))
 
     def _can_merge(self, a: Any, b: Any) -> bool:
-        if per_example.is_scalar(a):
-            return per_example.is_scalar(b)
-        if type(a) in TENSORS:
-            return type(b) in TENSORS and _metadata(a) == _metadata(b) and a.layout is torch.strided
-        if type(a) is not type(b):
+        if self._kind_of(a) != self._kind_of(b):
             return False
-        if isinstance(a, tuple):
-            return len(a) == len(b) and (type(a) is not torch.Size or a == b)
         # Two objects from before the fork each keep their identity.
-        if (first := state_of(a)) is None or not (self._is_new(a) or self._is_new(b)):
-            return False
-        return _structure(first) == _structure(state_of(b))
+        is_value = type(a) in TENSORS or per_example.is_scalar(a) or state_of(a) is None
+        return is_value or self._run.is_newer(a, self._side) or self._run.is_newer(b, self._side)
 
-    def _record_merge(self, made: Tensor, *sources: Tensor) -> None:
-        invalid = set(GRAPH_ATTRIBUTES) if made.requires_grad else set()
-        for source in sources:
-            earlier = self._run.merge_info(source)
-            invalid.update(vars(source), earlier.invalid if earlier else ())
-            if source.requires_grad != made.requires_grad:
-                invalid.add("requires_grad")
-            if type(source) is not Tensor:
-                invalid.add("__class__")
-        noncontiguous = [x for x in sources if not x.is_contiguous()] if len(sources) > 1 else []
-        self._run.merges[id(made)] = MergeInfo(weakref.ref(made), invalid, noncontiguous)
+    def _merge_alike(self, a: Any, b: Any) -> Any:
+        if type(a) in TENSORS:
+            return self._merge_tensors(a, b)
+        if per_example.is_scalar(a):
+            return self._merge_scalars(a, b)
+        if isinstance(a, tuple) and type(a) is not torch.Size:
+            return per_example.like(a, list(map(self.merge, a, b)))
+        return a if state_of(a) is None else self._merge_objects(a, b)
 
     def _merge_tensors(self, a: Tensor, b: Tensor) -> Tensor:
         merged = self._fork.merge(a, b)
         if merged.grad_fn:
             merged.grad_fn.metadata[MERGE] = self._fork  # type: ignore[index]
-        self._record_merge(merged, a, b)
-        return merged
-
-    def _merge_alike(self, a: Any, b: Any) -> Any:
-        if isinstance(a, Tensor):
-            return self._merge_tensors(a, b)
-        if isinstance(a, tuple):
-            return per_example.like(a, list(map(self.merge, a, b)))
-        if per_example.is_scalar(a):
-            return self._merge_scalars(a, b)
-        is_builtin = type(a) in (*_CONTAINERS, SimpleNamespace)
-        merged = copy.copy(a) if is_builtin else object.__new__(type(a))
-        self._run.mark_new(merged)
-        self._merged[id(a), id(b)] = merged, a, b
-        held = self.merge_contents(contents(state_of(a)), contents(state_of(b)), a)
-        refill(state_of(merged), held)
+        invalid = set(GRAPH_ATTRIBUTES) if merged.requires_grad else set()
         for source in (a, b):
-            self._freeze(source)
-            earlier = self._merged_into.setdefault(id(source), merged)
-            is_held = self._has_opaque or id(source) in self._widened or not self._is_new(source)
-            if is_held or earlier is not merged:
-                self._freeze(merged, earlier)
+            earlier = self._run.merge_info(source)
+            invalid.update(vars(source), earlier.invalid if earlier else ())
+            if source.requires_grad != merged.requires_grad:
+                invalid.add("requires_grad")
+            if type(source) is not Tensor:
+                invalid.add("__class__")
+        noncontiguous = [x for x in (a, b) if not x.is_contiguous()]
+        self._run.objects.merges[id(merged)] = MergeInfo(
+            weakref.ref(merged), invalid, noncontiguous
+        )
         return merged
 
-    def _freeze(self, *values: Any) -> None:
-        self._run.frozen.update(id(x) for value in values for x in (value, state_of(value)))
+    def _merge_objects(self, a: Any, b: Any) -> Any:
+        merged = blank_like(a)
+        self._merged[id(a), id(b)] = merged, a, b
+        ours, theirs, state = state_of(a), state_of(b), state_of(merged)
+        if isinstance(state, dict):
+            refill(state, {key: self.merge(value, theirs[key]) for key, value in ours.items()})
+            if PerExampleChoice in map(type, state.values()):
+                partial_dicts.add(id(state))
+        else:
+            refill(state, self._merge_items(contents(ours), contents(theirs)))
+        for group in ((merged, a, b), (state, ours, theirs)):
+            self._run.mark_new(group[0])
+            self._run.objects.aliases.add(*group)
+        if not self._run.objects.unordered.isdisjoint(map(id, (ours, theirs))):
+            self._run.objects.unordered.add(id(state))
+        return merged
 
     def _merge_scalars(self, a: Any, b: Any) -> Any:
         if type(a) is type(b) is bool:
@@ -151,71 +193,43 @@ class Join:
         a, b = (x if type(x) is PerExampleScalar else per_example.constant(x) for x in (a, b))
         if a.kind and a.kind is b.kind:
             return PerExampleScalar(self._fork.merge(a.tensor, b.tensor))
-        a, b = self._widen(a, True), self._widen(b, False)
         mask = PerExampleScalar(self._fork.mask)
-        return per_example.apply(lambda taken, x, y: x if taken else y, mask, a, b)
+        return per_example.apply(lambda taken, x, y: x if taken else y, mask, *map(widened, (a, b)))
 
     def _make_choice(self, a: Any, b: Any) -> Any:
         which, ours = (a.which, a.options) if type(a) is PerExampleChoice else (0, [a])
         their_which, theirs = (b.which, b.options) if type(b) is PerExampleChoice else (0, [b])
         pairs, places = [[option, DEAD] for option in ours], []
+        free: dict[Hashable, list[int]] = defaultdict(list)
+        for i, option in enumerate(ours):
+            free[self._kind_of(option)].append(i)
         for option in theirs:
-            free = ((i, x) for i, (x, y) in enumerate(pairs) if y is DEAD)
-            alike = (i for i, x in free if x is option or self._can_merge(x, option))
-            places.append(next(alike, len(pairs)))
-            if places[-1] == len(pairs):
-                pairs.append([DEAD, DEAD])
-            pairs[places[-1]][1] = option
-        if len(pairs) > _MAX_OPTIONS:
-            self._refuse(f"{_describe(ours[0])} and {_describe(theirs[0])} in one variable")
+            alike = free[self._kind_of(option)]
+            found = [i for i in alike if ours[i] is option or self._can_merge(ours[i], option)]
+            if found:
+                alike.remove(place := next((i for i in found if ours[i] is option), found[0]))
+                pairs[place][1] = option
+            else:
+                place = len(pairs)
+                pairs.append([DEAD, option])
+            places.append(place)
         if type(their_which) is int:
             their_which = places[their_which]
-        else:
-            their_which = per_example.apply(places.__getitem__, self._widen(their_which, False))
+        elif places != list(range(len(places))):
+            their_which = per_example.apply(places.__getitem__, widened(their_which))
         selector = self._merge_scalars(which, their_which)
+        if len(pairs) > _MANY_OPTIONS and type(selector) is not int:
+            selector, used = per_example.cases_of(widened(selector))
+            pairs = [pairs[i] for i in used]
+        if type(selector) is int:
+            return self.merge(*pairs[selector])
         return PerExampleChoice(selector, [self.merge(*pair) for pair in pairs])
 
-    def _widen(self, value: Any, side: bool) -> Any:
-        """Extends to the whole batch a value that only the examples of `side` will use."""
-        if value is DEAD or value is UNBOUND:
-            return value
-        if known := self._widened.get(id(value)):
-            return known[0]
-        wide = value
-        if type(value) in TENSORS:
-            wide = self._fork.widen(value, side)
-            if wide is not value:
-                self._record_merge(wide, value)
-        elif type(value) is PerExampleScalar:
-            wide = PerExampleScalar(self._fork.widen(value.tensor, side), value.table)
-        elif type(value) is PerExampleChoice:
-            which = self._widen(value.which, side)
-            wide = PerExampleChoice(which, self._widen(tuple(value.options), side))
-        elif isinstance(value, tuple):
-            wide = per_example.like(value, [self._widen(item, side) for item in value])
-        elif self._is_new(value) and (container := state_of(value)) is not None:
-            self._widened[id(value)] = value, value
-            if id(value) in self._merged_into:
-                self._freeze(self._merged_into[id(value)])
-            held = contents(container)
-            for key in list(held) if isinstance(held, dict) else range(len(held)):
-                held[key] = self._widen(held[key], side)
-            refill(container, held)
-        elif not isinstance(value, _ATOMS) and not self._has_opaque:
-            self._has_opaque = True
-            self._freeze(*self._merged_into.values())
-        self._widened[id(value)] = wide, value
-        return wide
+
+def _key_of(key: Any) -> Hashable:
+    return (type(key), key) if per_example.is_data(key) else id(key)
 
 
-def _keys(held: dict[Any, Any]) -> list[Any]:
-    return [(type(key), key) for key in held]
-
-
-def _structure(container: Any) -> tuple[Any, ...]:
-    keys = _keys(container) if isinstance(container, dict) else len(container)
-    return keys, getattr(container, "maxlen", None), getattr(container, "default_factory", None)
-
-
-def _metadata(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.layout, tensor.is_nested or tensor.shape, tensor.dtype, tensor.device
+def widened(scalar: PerExampleScalar) -> PerExampleScalar:
+    """For all the examples of the open subset. Those that lacked it get a value that is valid."""
+    return PerExampleScalar(C.Fork.widen(scalar.tensor), scalar.table)

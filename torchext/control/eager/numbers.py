@@ -6,10 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from torchext.control.eager import per_example
-from torchext.control.eager.branches import specialize, specialize_choice
-from torchext.control.eager.per_example import PerExampleChoice, PerExampleScalar, PerExampleValue
+from torchext.control.eager import per_example, trust
+from torchext.control.eager.branches import specialize, specialize_choice, specialize_deep
+from torchext.control.eager.per_example import (
+    SCALARS,
+    TENSORS,
+    OptionalItems,
+    PerExampleChoice,
+    PerExampleScalar,
+    PerExampleValue,
+)
+from torchext.core.native import C
 
 Args = tuple[Any, ...]
 
@@ -34,6 +43,9 @@ _WIDENING = frozenset("add iadd sub isub mul imul div truediv itruediv".split())
 _SCALES = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value", "addr": "alpha"}
 _FILLED = ("full", "full_like", "new_full")
 FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor", "scalar_tensor")
+# torch would read a tensor with `item()` where these take a number, and so split the batch.
+TAKE_NUMBERS = frozenset([*FROM_DATA, *_SCALES, *(f"{name}_" for name in _SCALES)])
+_PLAIN = frozenset((*TENSORS, *SCALARS, torch.dtype, torch.device, torch.Size))
 
 
 def scale_of(function_name: str) -> str:
@@ -49,6 +61,8 @@ def _representative(number: Any) -> Any:
 
 
 def as_tensor(number: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if isinstance(number, Tensor):
+        return number.detach().reshape(()).to(device, dtype)
     if type(number) is not PerExampleScalar:
         return torch.scalar_tensor(number, dtype=dtype, device=device)
     direct = number if number.table is None else per_example.apply(float, number)
@@ -89,10 +103,20 @@ def _from_data(function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
         is_nested = isinstance(data, list | tuple)
         return [x for part in data for x in elements(part)] if is_nested else [data]
 
+    def example_of(data: Any) -> Any:
+        if isinstance(data, list | tuple):
+            return list(map(example_of, data))
+        is_number = type(data) in TENSORS and data.numel() == 1
+        return torch.zeros((), dtype=data.dtype) if is_number else _representative(data)
+
     numbers = elements(args[-1]) if args else []
-    if not numbers or any(_representative(x) is None or getattr(x, "table", None) for x in numbers):
+    like = example_of(args[-1]) if numbers else None
+    if any(x is None for x in elements(like)):
         return NotImplemented
-    template = function(*args[:-1], per_example.substituted(args[-1], _representative), **kwargs)
+    template = function(*args[:-1], like, **kwargs)
+    is_mixed = any(type(x) is PerExampleScalar and x.table for x in numbers)
+    if is_mixed and not template.is_floating_point():
+        return NotImplemented
     values = [as_tensor(x, template.dtype, template.device) for x in numbers]
     return torch.stack(values).view(template.shape).detach().requires_grad_(template.requires_grad)
 
@@ -124,22 +148,50 @@ def _call_batched(function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     return NotImplemented
 
 
-def call(function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+def call(function: Any, args: Args, kwargs: dict[str, Any], is_repeatable: bool = True) -> Any:
     """Calls one of torch's functions on arguments that may hold per-example values."""
-    found = list(per_example.per_example_in((args, kwargs)))
-    if not found:
-        return function(*args, **kwargs)
-    if (choice := next((x for x in found if type(x) is PerExampleChoice), None)) is not None:
+    name = getattr(function, "__name__", "")
+    if type(scale := kwargs.get(key := scale_of(name))) in TENSORS and not scale.dim():  # type: ignore[union-attr]
+        kwargs = kwargs | {key: scale if scale.requires_grad else per_example.read(scale)}  # type: ignore[union-attr, arg-type]
+    given = [*args, *kwargs.values()]
+    leaves = given if _PLAIN.issuperset(map(type, given)) else list(per_example.leaves_of(given))
+    kinds = set(map(type, leaves))
+    again = lambda args, kwargs: call(function, args, kwargs, is_repeatable)  # noqa: E731
+    if PerExampleChoice in kinds or OptionalItems in kinds:
+        return specialize_deep(again, args, kwargs, kinds=(PerExampleChoice, OptionalItems))
+    has_tensors = name in FROM_DATA and leaves is not given and not kinds.isdisjoint(TENSORS)
+    if PerExampleScalar in kinds or (has_tensors and isinstance(args[-1], list | tuple)):
+        if (result := _call_batched(function, args, kwargs)) is not NotImplemented:
+            return result
+        if PerExampleScalar in kinds:
+            return specialize_deep(again, args, kwargs)
+    others = [x for x in leaves if type(x) not in _PLAIN] if kinds - _PLAIN else ()
+    if name != "__torch_function__" and any(map(is_overridden, others)):
+        with _Overrides():
+            return function(*args, **kwargs)
+    for each in others if is_repeatable else ():
+        trust.check_methods(each, "__index__", "__float__", "__getitem__", "__array__")
+    return C.retried(function, *args, **kwargs) if is_repeatable else function(*args, **kwargs)
 
-        def with_option(value: Any) -> Any:
-            given = per_example.substituted((args, kwargs), lambda x: value if x is choice else x)
-            return call(function, *given)
 
-        return specialize(with_option, choice)
-    result = _call_batched(function, args, kwargs)
-    if result is NotImplemented:
-        return specialize(lambda a, k: function(*a, **k), args, kwargs, deep=True)
-    return result
+def is_overridden(value: Any) -> bool:
+    """Whether torch would call a `__torch_function__` of the user's for it."""
+    return trust.is_users_method(trust.on_class(type(value), "__torch_function__"))
+
+
+class _Overrides(TorchFunctionMode):
+    """Calls each `__torch_function__` as torch would, but converted."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        leaves = list(per_example.leaves_of((args, kwargs))) if types else []
+        for first in (x for kind in types for x in [y for y in leaves if type(y) is kind][:1]):
+            method = C.callee(
+                trust.bound(trust.on_class(type(first), "__torch_function__"), first, type(first))
+            )
+            if (result := method(func, types, args, kwargs)) is not NotImplemented:
+                return result
+        return func(*args, **kwargs)
 
 
 def operate(function: Callable[..., Any], *operands: Any) -> Any:

@@ -1,29 +1,32 @@
 """Python values that differ between the examples. See Note [Rejoining]."""
 
-import array
+import copy
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchext.control.eager.run import thread
+from torchext.control.eager.changes import Entry
+from torchext.control.eager.run import active, new, thread
+from torchext.core.containers import UNBOUND
 from torchext.core.native import C
 
 # The types that a `PerExampleScalar` may hold.
 SCALARS = (bool, int, float, complex, str, type(None))
 TENSORS = (Tensor, nn.Parameter)
 
-_CODES = {bool: ("b", torch.bool), int: ("q", torch.int64), float: ("d", torch.float64)}
-_KINDS = {dtype: kind for kind, (_, dtype) in _CODES.items()}
+_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_KINDS = {dtype: kind for kind, dtype in _DTYPES.items()}
 
 
 class PerExampleValue:
     """A value that is not the same in every example. `numbers.py` gives it Python's operators.
 
-    Code that cannot be converted and asks for the value itself gets it if the examples agree, and
-    otherwise splits the batch.
+    C code that asks for the value itself gets it if the examples agree, and otherwise splits the
+    batch.
     """
 
     __slots__ = ()
@@ -60,31 +63,88 @@ class PerExampleScalar(PerExampleValue):
     def concretize(self) -> Any:
         if self.table is None:
             return self.tensor.item()
-        examples = C.examples_of([self.tensor])
-        firsts: dict[Any, int] = {}
-        values = self.column(examples, 0)
-        groups = [firsts.setdefault(identity(x), i) for i, x in enumerate(values)]
-        return values[int(_tensor_of(examples, int, groups))]
+        which, cases = cases_of(self)
+        return cases[int(which)]
 
     def __bool__(self) -> bool:
         return bool(self.tensor) if self.table is None else bool(apply(bool, self))
 
 
 class PerExampleChoice(PerExampleValue):
-    """One of a few values that cannot be merged. A use of it forks again."""
+    """One of some values that cannot be merged. Each is valid only for the examples that have it.
 
-    __slots__ = ("options", "which")
+    In a dict, an option of `UNBOUND` means that those examples lack the key.
+    """
+
+    __slots__ = ("is_partial", "options", "which")
 
     def __init__(self, which: PerExampleScalar, options: Sequence[Any]) -> None:
         self.which, self.options = which, options
+        self.is_partial = any(x is UNBOUND for x in options)
 
     def concretize(self) -> Any:
-        option = self.options[self.which.concretize()]
-        return option.concretize() if isinstance(option, PerExampleValue) else option
+        return resolved(bound(self.options[self.which.concretize()]))
+
+
+class OptionalItems(PerExampleValue):
+    """Stands last in a list for items that only some examples have. It is never changed."""
+
+    __slots__ = ("entries",)
+
+    def __init__(self, entries: Sequence[tuple[Any, Any]]) -> None:
+        """Each entry is whether an example has the item, and the item."""
+        self.entries = entries
+
+    def cases(self) -> tuple[Any, list[list[Any]]]:
+        """The distinct lists of items that the examples have, and each example's index in those."""
+        masks = list({id(x): x for x, _ in self.entries if x is not True}.values())
+        examples = C.examples_of([x.tensor for x in masks])
+        patterns = list(zip(*(examples.read(i) for i in range(len(masks)))))
+        which, distinct = numbered(examples, patterns)
+        having = ({id(x) for x, has in zip(masks, pattern) if has} for pattern in distinct)
+        return which, [[x for m, x in self.entries if m is True or id(m) in has] for has in having]
+
+    def concretize(self) -> Any:
+        which, cases = self.cases()
+        return cases[int(which)]
+
+
+KINDS = frozenset((PerExampleScalar, PerExampleChoice, OptionalItems))
+_LEAVES = frozenset((*KINDS, *SCALARS, *TENSORS))
+
+
+def bound(value: Any) -> Any:
+    if value is UNBOUND:
+        reason = "a variable is read that only some examples have assigned"
+        active().regroup(reason, "Assign it before the branch")
+    return value
+
+
+def is_ragged(value: Any) -> bool:
+    """Whether it is a list or a deque whose length differs between the examples."""
+    kind = type(value)
+    if kind is list:
+        return bool(value) and type(value[-1]) is OptionalItems
+    base: Any = list if issubclass(kind, list) else deque if issubclass(kind, deque) else None
+    return bool(base and base.__len__(value)) and type(base.__getitem__(value, -1)) is OptionalItems
+
+
+def entries_of(items: list[Any]) -> list[tuple[Any, Any]]:
+    """For each item that any example has: whether an example has it, and the item."""
+    if not is_ragged(items):
+        return [(True, item) for item in items]
+    return [*((True, item) for item in items[:-1]), *items[-1].entries]
+
+
+def from_entries(entries: list[tuple[Any, Any]]) -> list[Any]:
+    entries = [entry for entry in entries if entry[0] is not False]
+    certain = next((i for i, (has, _) in enumerate(entries) if has is not True), len(entries))
+    items = [item for _, item in entries[:certain]]
+    return [*items, OptionalItems(entries[certain:])] if entries[certain:] else items
 
 
 def is_scalar(value: Any) -> bool:
-    return type(value) is PerExampleScalar or isinstance(value, SCALARS)
+    return type(value) is PerExampleScalar or issubclass(type(value), SCALARS)
 
 
 def is_integer(value: Any) -> bool:
@@ -97,92 +157,150 @@ def identity(scalar: Any) -> Any:
 
 
 def read(tensor: Tensor) -> Any:
-    """`tensor.item()`, as a `PerExampleScalar` if it may differ between the examples."""
-    is_representable = not tensor.is_complex() and tensor.dtype is not torch.uint64
-    if tensor.numel() != 1 or not is_representable or not C.varies(tensor):
+    """`tensor.item()`, as a `PerExampleScalar` if it differs between the examples."""
+    if tensor.numel() != 1 or not C.varies(tensor) or not thread.run:
         return tensor.item()
-    kind = float if tensor.is_floating_point() else bool if tensor.dtype is torch.bool else int
-    constant = tensor.detach().reshape(()) if tensor.dim() else tensor.detach()
-    return PerExampleScalar(constant.to("cpu", _CODES[kind][1], copy=True))
+    examples = C.examples_of([tensor])
+    return gathered(examples, examples.read(0))
 
 
 def constant(scalar: Any) -> PerExampleScalar:
     """A `PerExampleScalar` that is `scalar` in every example."""
-    if (kind := type(scalar)) in _CODES and (kind is not int or abs(scalar) < 1 << 63):
-        return PerExampleScalar(torch.scalar_tensor(scalar, dtype=_CODES[kind][1], device="cpu"))
+    if (kind := type(scalar)) in _DTYPES and (kind is not int or abs(scalar) < 1 << 63):
+        return PerExampleScalar(torch.scalar_tensor(scalar, dtype=_DTYPES[kind], device="cpu"))
     return PerExampleScalar(torch.zeros((), dtype=torch.int64, device="cpu"), [scalar])
-
-
-def _tensor_of(examples: C.Examples, kind: type, values: Any) -> Tensor:
-    code, dtype = _CODES[kind]
-    return examples.wrap(lambda: torch.frombuffer(array.array(code, values), dtype=dtype))
 
 
 def gathered(examples: C.Examples, results: list[Any]) -> Any:
     """The value that is `results[i]` in example i."""
     first, kinds = results[0], set(map(type, results))
     kind = type(first) if len(kinds) == 1 else None
-    agree = (x is first or (kind in (int, str) and x == first) for x in results)
-    # A float stays per example, so that a log gets an entry from each.
-    if kind is not float and all(agree):
+    if kind in (bool, int, float, str, bytes):
+        is_signed_zero = kind is float and not first and len(set(map(repr, results))) > 1
+        if results.count(first) == len(results) and not is_signed_zero:
+            return first
+        if kind in _DTYPES and (kind is not int or max(map(abs, results)) < 1 << 63):
+            return PerExampleScalar(examples.wrap(results))
+    if all(x is first for x in results):
         return first
-    if kind in _CODES and (kind is not int or max(map(abs, results)) < 1 << 63):
-        return PerExampleScalar(_tensor_of(examples, kind, results))
     if all(issubclass(each, SCALARS) for each in kinds):
         return PerExampleScalar(indices(examples).tensor, results)
     if kind in (tuple, list) and len(set(map(len, results))) == 1:
-        return kind(gathered(examples, list(column)) for column in zip(*results))
-    assert thread.run
-    reason = f"a call gives another {type(first).__name__} in each example"
-    thread.run.regroup(reason, "Compute it with torch operators")
+        return new(kind(gathered(examples, list(column)) for column in zip(*results)))
+    which, options = numbered(examples, results, id)
+    return PerExampleChoice(which, options)
 
 
 def indices(examples: C.Examples) -> PerExampleScalar:
     """0 in the first example, 1 in the next, and so on."""
-    return PerExampleScalar(_tensor_of(examples, int, range(examples.count)))
+    return PerExampleScalar(examples.wrap(list(range(examples.count))))
+
+
+def numbered(examples: C.Examples, values: list[Any], key: Any = None) -> tuple[Any, list[Any]]:
+    """Each example's index among the distinct ones of `values`, and those."""
+    keys = list(map(key, values)) if key else values
+    distinct = dict(zip(keys, values))
+    if len(distinct) == 1:
+        return 0, values[:1]
+    places = dict(zip(distinct, itertools.count()))
+    which = PerExampleScalar(examples.wrap(list(map(places.__getitem__, keys))))
+    return which, list(distinct.values())
+
+
+def cases_of(value: Any) -> tuple[Any, list[Any]]:
+    """`numbered`, for what a `PerExampleValue` is in the examples of the open subset."""
+    if type(value) is OptionalItems:
+        return value.cases()
+    scalar = value.which if type(value) is PerExampleChoice else value
+    examples = C.examples_of([scalar.tensor])
+    key = None if scalar.kind in (int, bool) else identity
+    which, cases = numbered(examples, scalar.column(examples, 0), key)
+    return which, cases if scalar is value else [value.options[i] for i in cases]
+
+
+def selected(which: Any, options: list[Any]) -> Any:
+    """`options[which]`, where `which` may differ."""
+    if type(which) is int:
+        return options[which]
+    if all(issubclass(type(x), SCALARS) for x in options):
+        return apply(options.__getitem__, which)
+    return options[0] if all(x is options[0] for x in options) else PerExampleChoice(which, options)
 
 
 def has_slots(kind: type) -> bool:
     return any(vars(each).get("__slots__") for each in kind.__mro__)
 
 
-def is_data(value: Any, *other_kinds: type) -> bool:
-    """Whether `value` is made of scalars and `other_kinds`, in tuples, lists and dicts."""
-    if isinstance(value, tuple | list | dict):
-        items = value.values() if isinstance(value, dict) else value
-        return all(is_data(item, *other_kinds) for item in items)
-    return isinstance(value, (PerExampleScalar, *SCALARS, *other_kinds))
+def members_of(value: Any) -> Any:
+    """What a tuple, a list, a deque, a dict or a slice holds, with no method of a subclass run."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return value
+    if issubclass(kind, dict):
+        return dict.values(value)
+    if kind is slice:
+        return value.start, value.stop, value.step
+    base: Any = issubclass(kind, (tuple, list, deque)) and next(filter(_is_sequence, kind.__mro__))
+    return base.__iter__(value) if base else None
 
 
-def per_example_in(value: Any) -> Iterator[PerExampleValue]:
-    """Yields the per-example values in nested tuples, lists, dicts and slices."""
-    waiting, seen = [value], set()
+def _is_sequence(kind: type) -> bool:
+    return kind in (tuple, list, deque)
+
+
+def leaves_of(value: Any) -> Iterator[Any]:
+    """Yields all that `value` holds at any depth, other than containers. Those count as read."""
+    waiting, seen = [value], set[int]()
     while waiting:
         value = waiting.pop()
-        if isinstance(value, PerExampleValue):
+        if type(value) in _LEAVES or (members := members_of(value)) is None:
             yield value
-        elif isinstance(value, tuple | list | dict) and id(value) not in seen:
+        elif id(value) not in seen:
             seen.add(id(value))
-            waiting += reversed(value.values() if isinstance(value, dict) else value)
-        elif type(value) is slice:
-            waiting += (value.start, value.stop, value.step)
+            waiting += reversed(list(members))
+            if type(value) is not tuple:
+                active().reads.add(id(value))
+
+
+def is_data(value: Any, *other_kinds: type) -> bool:
+    """Whether `value` is made of scalars and `other_kinds`, in containers."""
+    kinds = PerExampleScalar, *SCALARS, *other_kinds
+    return all(issubclass(type(x), kinds) for x in leaves_of(value))
+
+
+def per_example_in(value: Any) -> list[PerExampleValue]:
+    return [x for x in leaves_of(value) if type(x) in KINDS]
 
 
 def occurs_in(value: Any) -> bool:
-    return next(per_example_in(value), None) is not None
+    return not KINDS.isdisjoint(map(type, leaves_of(value)))
 
 
 def substituted(value: Any, replace: Callable[[Any], Any]) -> Any:
-    """`value`, with `replace` applied to each `PerExampleValue`. Only their parents are copied."""
-    if isinstance(value, PerExampleValue):
-        return replace(value)
+    """`value`, with `replace` applied to each `PerExampleValue`. Only their parents are copied.
+
+    It may give a list of items for `OptionalItems`, and `UNBOUND` for a dict's missing entry.
+    """
+    if type(value) in KINDS:
+        return bound(replace(value))
     if not occurs_in(value):
         return value
-    if type(value) is slice:
-        return slice(*substituted((value.start, value.stop, value.step), replace))
     if isinstance(value, dict):
-        return {key: substituted(item, replace) for key, item in value.items()}
-    return like(value, [substituted(item, replace) for item in value])
+        copied = copy.copy(value)
+        for key, item in dict.items(value):
+            own = replace(item) if type(item) in KINDS else substituted(item, replace)
+            Entry(copied, key, copied).set(own)
+        return new(copied)
+    members = list(members_of(value))
+    items = [substituted(item, replace) for item in members]
+    if type(members[-1]) is OptionalItems and items[-1] is not members[-1]:
+        items[-1:] = items[-1]
+    return slice(*items) if type(value) is slice else like(value, items)
+
+
+def is_rebuilt(kind: type) -> bool:
+    """Whether `like` can make a tuple of this type."""
+    return kind is tuple or hasattr(kind, "_make") or hasattr(kind, "n_fields")
 
 
 def like(sequence: Any, items: list[Any]) -> Any:
@@ -192,7 +310,7 @@ def like(sequence: Any, items: list[Any]) -> Any:
 
 def unbatch(value: Any, *also: Tensor) -> tuple[C.Examples, list[Any]]:
     """The examples of `value` and `also`, and `value` in each. It must hold no choice."""
-    found: list[Any] = list(per_example_in(value))
+    found: list[Any] = per_example_in(value)
     examples = C.examples_of([*(x.tensor for x in found), *also])
     columns = {id(x): x.column(examples, i) for i, x in enumerate(found)}
 
@@ -220,11 +338,11 @@ def of_first(value: Any) -> Any:
     """`value` as the first example has it, for the message of an error."""
 
     def pick(x: Any) -> Any:
-        if type(x) is not PerExampleScalar:
-            return of_first(x.options[pick(x.which)])
-        # If the error is caught, each example must see its own.
-        C.examples_of([x.tensor]).note_error()
-        return x.values()[0]
+        which, cases = cases_of(x)
+        if type(which) is not int:
+            # If the error is caught, each example must see its own.
+            C.examples_of([which.tensor]).note_error()
+        return of_first(cases[0])
 
     return substituted(value, pick)
 
@@ -234,5 +352,6 @@ def concretize(value: Any) -> Any:
     return substituted(value, lambda x: concretize(x.concretize()))
 
 
-def resolve_choice(value: Any) -> Any:
-    return concretize(value) if type(value) is PerExampleChoice else value
+def resolved(value: Any) -> Any:
+    """The same, but not for what `value` holds."""
+    return value.concretize() if type(value) in KINDS else value

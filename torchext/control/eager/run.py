@@ -2,13 +2,16 @@
 
 import itertools
 import weakref
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from torch import Tensor
 
-from torchext.core.call_site import CallSite
-from torchext.core.containers import Marker, contents, refill
+from torchext.control.eager.aliases import Aliases
+from torchext.control.eager.changes import Change, in_order
+from torchext.control.eager.cost import Cost
+from torchext.core.containers import Marker
 from torchext.core.native import C
 
 T = TypeVar("T")
@@ -20,14 +23,7 @@ DEAD = Marker("anything")
 MERGE = Marker("merge")
 
 
-class Change(NamedTuple):
-    container: Any
-    # The object whose attributes `container` has, or else `container` itself.
-    owner: Any
-    old: Any
-
-
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Side:
     """A scope whose changes can be undone: one side of a fork, or the whole run."""
 
@@ -35,23 +31,14 @@ class Side:
     started: int
     # From `cond` or `while_loop`, whose functions the user promises to be pure.
     explicit: bool = False
-    # By the container's id.
-    changes: dict[int, Change] = field(default_factory=dict)
+    changes: dict[Hashable, Change] = field(default_factory=dict)
     is_open: bool = True
 
     def undo(self) -> None:
-        for container, _, old in self.changes.values():
-            refill(container, old)
-
-
-@dataclass
-class Log:
-    """A list from outside that the run appends to. It gets each example's entries at the end."""
-
-    target: list[Any]
-    length: int
-    # For each entry: the side that made it, and its value for each example there.
-    entries: list[tuple[Side, list[Any]]] = field(default_factory=list)
+        for change in self.changes.values():
+            change.left = change.get()
+        for _, change in in_order(self.changes):
+            change.set(change.old)
 
 
 class MergeInfo(NamedTuple):
@@ -64,131 +51,168 @@ class MergeInfo(NamedTuple):
     noncontiguous: list[Tensor]
 
 
+@dataclass
+class Objects:
+    """What is known of Python's objects, by their ids. A run shares it with those inside it."""
+
+    # An object that reuses a dead one's id is newer still, so there is no need to keep any alive.
+    created_at: dict[int, int] = field(default_factory=dict)
+    merges: dict[int, MergeInfo] = field(default_factory=dict)
+    aliases: Aliases = field(default_factory=Aliases)
+    # The leaves whose `.grad` a loop would have left None in some examples.
+    partly_reached: dict[int, Tensor] = field(default_factory=dict)
+    # State that torch has room for only one case of: a `.grad`, or a generator's. With its change.
+    shadows: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    # For each iterator that only some examples have advanced: the side that did so.
+    advanced: dict[int, Side] = field(default_factory=dict)
+    # The dicts whose keys are in another order in some examples.
+    unordered: set[int] = field(default_factory=set)
+    # The containers that have been read, and the names of the attributes that have.
+    reads: set[int | str] = field(default_factory=set)
+
+
 class Run:
     clock = itertools.count()
 
     def __init__(self, level: C.VmapLevel, outer: "Run | None") -> None:
         self.level, self.outer = level, outer
         self.sides = [Side(None, next(self.clock))]
-        # The creation time of each object that the run made, by id. An object that reuses a dead
-        # one's id is newer still, so there is no need to keep any alive.
-        self.created_at: dict[int, int] = outer.created_at if outer else {}
-        self.merges: dict[int, MergeInfo] = outer.merges if outer else {}
-        # The leaves, by id, whose `.grad` a loop would have left None in some examples.
-        self.partly_reached: dict[int, Tensor] = outer.partly_reached if outer else {}
-        # The ids of containers where a change would have to reach another: those that were merged,
-        # their sources, and a log's entries.
-        self.frozen: set[int] = outer.frozen if outer else set()
-        # By the list's id. None if appends are not logged in this run.
-        self.logs: dict[int, Log] | None = None
-        # For each iterator that only some examples have advanced, by id: the side that did so.
-        self.advanced: dict[int, Side] = outer.advanced if outer else {}
+        self.objects: Objects = outer.objects if outer else Objects()
+        self.reads, self._created_at = self.objects.reads, self.objects.created_at
+        # By a change's key: how the run has written to that place outside. See `outside.py`.
+        self.writes: dict[Hashable, Any] = {}
         self.has_per_example: bool = bool(outer and outer.has_per_example)
         self.has_forked = False
         # Whether it was abandoned at code that cannot be converted, as every rerun would be.
         self.hit_unconvertible = False
+        # Whether the first example has run already, and so has printed and logged.
+        self.repeats_first = False
+        # False for that example, if so.
+        self.is_due: Any = True
         # The latest fork of the whole batch.
         self.last_fork: C.Fork | None = None
-        # The count and the time of the joins at each line. None unless `explain` observes the run.
-        self.rejoined: dict[CallSite, tuple[int, float]] | None = None
-        # A cache of whether reading an attribute of a type runs the user's Python.
-        self.lookups: dict[tuple[type, str], Any] = {}
+        self.cost: Cost = outer.cost if outer else Cost(level)
 
     def mark_new(self, made: Any) -> None:
-        self.created_at[id(made)] = next(self.clock)
-        self.frozen.discard(id(made))
-        self.advanced.pop(id(made), None)
+        self._created_at[id(made)] = next(self.clock)
+        if self.objects.advanced:
+            self.objects.advanced.pop(id(made), None)
+
+    def is_newer(self, value: Any, than: Side) -> bool:
+        return self._created_at.get(id(value), -1) > than.started
 
     def merge_info(self, value: Any) -> MergeInfo | None:
-        found = self.merges.get(id(value))
+        found = self.objects.merges.get(id(value))
         return found if found and found.tensor() is value else None
 
     def has_joins(self) -> bool:
-        return bool(self.has_forked or self.merges or (self.outer and self.outer.has_joins()))
+        return self.has_forked or bool(self.outer and self.outer.has_joins())
 
     def check_attribute(self, tensor: Tensor, name: str) -> None:
         """Regroups if a join has made this attribute of `tensor` differ from a loop's."""
         if (found := self.merge_info(tensor)) and name in found.invalid:
             self.regroup(f"`{name}` of a tensor that was merged is used", "Use it in the branch")
-        if name == "grad" and id(tensor) in self.partly_reached and tensor.grad is not None:
-            self.regroup("a `.grad` is None for only some examples", "Use torchext.grad")
 
     def check_identity(self, *values: Any) -> None:
         """Regroups if any of `values` was merged, and so has lost its identity."""
         for value in values:
-            if self.merge_info(value) if isinstance(value, Tensor) else id(value) in self.frozen:
+            if self.merge_info(value) or self.objects.aliases.has_others(value):
                 reason = "the identity of a value that was merged is used"
                 self.regroup(reason, "Keep a flag that says which it is")
 
-    def check_keys(self, *values: Any) -> None:
-        """`check_identity` for those that hash and compare by identity, as tensors do."""
-        if self.merges or self.frozen:
-            plain = object.__eq__, Tensor.__eq__
-            self.check_identity(*(x for x in values if type(x).__eq__ in plain))
-
-    def is_newer(self, value: Any, than: Side) -> bool:
-        return self.created_at.get(id(value), -1) > than.started
-
-    def will_change(self, container: Any, owner: Any) -> None:
-        if id(owner) in self.frozen:
+    def records(self, owner: Any) -> bool:
+        """Whether a change to `owner`, which is about to be made, must be recorded."""
+        if self.objects.aliases.groups and self.objects.aliases.has_others(owner):
             reason = f"a {type(owner).__name__} that is another in each example is changed"
             self.regroup(reason, "Make a new one, and leave that as it is")
+        if issubclass(type(owner), Tensor):
+            return C.predates_branch(owner)
+        return self._created_at.get(id(owner), -1) <= self.sides[-1].started
+
+    def record(self, change: Change) -> None:
         side = self.sides[-1]
-        if id(container) not in side.changes and not self.is_newer(owner, side):
-            side.changes[id(container)] = Change(container, owner, contents(container))
+        if side.fork or change.is_undone_with_run or self.innermost_branch():
+            if (earlier := side.changes.setdefault(change.key(), change)) is not change:
+                earlier.cover(change)
+
+    def will_change(self, change: Change) -> None:
+        if self.records(change.owner):
+            self.record(change)
 
     def will_advance(self, iterator: Any) -> None:
         """Advancing cannot be undone, so an iterator that a side advances serves no other side."""
-        if (last := self.advanced.get(id(iterator))) and not last.is_open:
+        if (last := self.objects.advanced.get(id(iterator))) and not last.is_open:
             reason = "an iterator is used that only some examples have advanced"
             self.regroup(reason, "Index a list of its items")
         if (side := self.innermost_branch()) and not self.is_newer(iterator, side):
-            if not self.is_newer(iterator, self.sides[0]):
+            if not self.is_newer(iterator, self.outermost().sides[0]):
                 self.abandon_if_in_branch("advances an iterator from outside the function")
-            self.advanced[id(iterator)] = side
+            self.objects.advanced[id(iterator)] = side
 
-    def adopt(self, inner: Side) -> None:
-        """Makes what `inner` changed part of the side that is now the innermost."""
-        side = self.sides[-1]
-        for key, change in inner.changes.items():
-            if not self.is_newer(change.owner, side):
-                side.changes.setdefault(key, change)
+    def outermost(self) -> "Run":
+        return self.outer.outermost() if self.outer else self
 
     def innermost_branch(self) -> Side | None:
         """The innermost side of a fork, if any is open."""
         side = self.sides[-1]
         return side if side.fork else self.outer.innermost_branch() if self.outer else None
 
+    def check_is_innermost(self, side: Side | None) -> None:
+        """An exception leaves the sides that it passes open, and their other sides never run."""
+        if (last := self.sides[-1]) is not side and last.fork:
+            reason = "an exception from a branch is caught, or a generator stops inside one"
+            last.fork.split(reason, "Test for the case with `if`, and build a list")
+
     def abandon_if_in_branch(self, what: str) -> None:
         """`what` may change something unseen, which matters only if some examples skip it."""
         if (side := self.innermost_branch()) and side.fork and not side.explicit:
             side.fork.split(f"a branch {what}", "Do that before the branch, or after it")
 
-    def regroup(self, reason: str, hint: str, alone: bool = False) -> NoReturn:
-        if not alone and (side := self.innermost_branch()) and side.fork:
+    def unconverted(self, what: str, hint: str = "Do that outside the function") -> None:
+        """`what` runs the user's Python as it is, which would also mistake per-example values."""
+        side = self.innermost_branch()
+        if self.has_per_example or (side and not side.explicit):
+            self.hit_unconvertible = self.has_per_example
+            self.regroup(what, hint)
+
+    def regroup(self, reason: str, hint: str) -> NoReturn:
+        if (side := self.innermost_branch()) and side.fork:
             side.fork.split(reason, hint)
         # Examples that agreed there may have nothing to merge, and so stay together.
-        if self.last_fork and not alone:
+        if self.last_fork:
             self.last_fork.split(reason, hint)
         self.level.split(reason, hint)
 
 
+class _Idle(Run):
+    """For a converted generator that is resumed after its run. There is nothing to record."""
+
+    def mark_new(self, made: Any) -> None:
+        pass
+
+    def records(self, owner: Any) -> bool:
+        return False
+
+
 # On a GPU, the hooks and `backward` methods of a run are called on the device's thread.
 class _Thread(C.Carried):
-    # The converted run, or None: a converted generator may be resumed after its run.
     run: Run | None = property(C.Carried.get, C.Carried.set)  # type: ignore[assignment]
 
 
 thread = _Thread("torchext.run")
+_get_run = thread.get
+
+
+def active() -> Run:
+    return _get_run() or _Idle(None, None)  # type: ignore[arg-type]
 
 
 def new(made: T) -> T:
     """Records that the run created `made`, so that changes to it need no undoing."""
-    if run := thread.run:
+    if run := _get_run():
         run.mark_new(made)
     return made
 
 
 def abandon_if_in_branch(what: str) -> None:
-    if run := thread.run:
-        run.abandon_if_in_branch(what)
+    active().abandon_if_in_branch(what)

@@ -1,35 +1,95 @@
 """The back end: the names that `control/convert/` writes into converted code."""
 
-# ruff: noqa: F401
+import operator
+from functools import partial
+from typing import Any
 
-import sys
-from builtins import slice
+import torch
 
-from torchext.control.eager import calls
-from torchext.control.eager.access import (
-    Attributes,
-    Items,
-    Nonlocal,
-    attribute,
-    globals_of,
-    item,
-    new_cells,
+from torchext.control.eager import (
+    access,
+    branches,
+    calls,
+    containers,
+    iteration,
+    loops,
+    numbers,
+    operators,
+    overloads,
+    per_example,
+    py_builtins,
+    run,
 )
-from torchext.control.eager.branches import all_of, any_of, if_exp, if_stmt, not_, short_circuit
-from torchext.control.eager.calls import callee, iterable
-from torchext.control.eager.loops import for_stmt, while_stmt
-from torchext.control.eager.operators import (
-    binary,
-    compare_chain,
-    context_manager,
-    format_field,
-    in_place,
-    join_strings,
-    note_caught,
-    unary,
-)
-from torchext.control.eager.overloads import loop_range
-from torchext.control.eager.per_example import concretize, of_first
-from torchext.control.eager.run import DEAD, new
+from torchext.control.eager.foreign import Converted
+from torchext.control.eager.merging import GRAPH_ATTRIBUTES
+from torchext.core import errors
+from torchext.core.native import C
 
-calls.RUNTIME.cell_contents = sys.modules[__name__]
+# See Note [Plain values].
+C.connect_back_end(
+    # What the C++ hands over to.
+    attribute=access.attribute,
+    item=access.item,
+    callee=calls.callee,
+    if_stmt=branches.if_stmt,
+    call_torch=calls.call_torch,
+    retry=branches.retry,
+    mark_new=run.new,
+    # What it returns, or looks for.
+    always=branches.ALWAYS,
+    never=branches.NEVER,
+    abandon_run=errors.AbandonRun,
+    choice=per_example.PerExampleChoice,
+    converted_codes=calls.CONVERTED_CODES,
+    known_callees=calls.KNOWN,
+    # The attributes of a tensor that it must hand over.
+    special_methods={
+        *(*calls.TENSOR_OVERLOADS, *calls.TENSOR_MUTATORS, *numbers.TAKE_NUMBERS),
+        *(*GRAPH_ATTRIBUTES, "requires_grad", "__class__", "__setattr__"),
+    },
+    plain_types=[
+        *(*per_example.TENSORS, *per_example.SCALARS, type(...), torch.Size, torch.dtype),
+        *(torch.device, torch.layout, torch.memory_format, torch.Generator),
+    ],
+)
+
+
+def _names() -> dict[str, Any]:
+    modules = {
+        C: "attribute item callee if_stmt",
+        access: "Attributes Items if_bound new_cells will_assign",
+        branches: "not_ to_bool",
+        containers: "append as_key",
+        iteration: "iterable mapping started",
+        loops: "Loop",
+        operators: "is_ is_not in_ not_in format_field join_strings context_manager as_exception "
+        "open_side note_caught resumed",
+        overloads: "loop_range",
+        per_example: "of_first",
+        run: "DEAD new",
+    }
+    names = {x: getattr(module, x) for module, listed in modules.items() for x in listed.split()}
+    for name in numbers.BINARY:
+        function = numbers.OPERATORS[name]
+        names[function.__name__] = C.guarded(function, operators.binary)
+        if name in numbers.ARITHMETIC:
+            update = getattr(operator, f"i{name}")
+            names[f"i{name}"] = calls.KNOWN[update] = partial(operators.in_place, function, update)
+    for function in (operator.neg, operator.pos, operator.invert):
+        names[function.__name__] = C.guarded(function, operators.unary)
+    for name in ("match_sequence", "match_mapping", "match_class"):
+        names[name] = Converted(getattr(py_builtins, name))
+    return names | {
+        "slice": slice,
+        "put": access.set_item,
+        "set_of": partial(overloads.set_of, set),
+        "started": _started,
+        "unconverted": lambda what: run.active().unconverted(what),
+    }
+
+
+def _started(items: Any) -> Any:
+    return items if type(items) is loops.Range else iteration.started(items)
+
+
+vars(calls.BACK_END).update(_names())

@@ -4,11 +4,13 @@ Those are constants in the level's graph. Their history is in the graph of the v
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchext.control.eager.autograd import accumulate
 from torchext.core.graphs import grad_fns, leaves_of, nodes_of, reachable_nodes
 from torchext.core.native import C
 
@@ -25,7 +27,10 @@ def run_backward(engine: Any, args: tuple[Any, ...], options: dict[str, Any] | N
             _run_below(levels, frame, args, options)
     if levels and not inputs:
         _run_below(levels, frame, args, options)
-    return C.unhooked_backward(engine, args, options)
+    backward = partial(C.unhooked_backward, engine)
+    if options.get("accumulate_grad"):
+        return accumulate(lambda given: backward(given, options), args)
+    return backward(args, options)
 
 
 def _run_below(

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -106,6 +107,7 @@ class Node:
         self.inputs = inputs
         # If the forward was converted, `context` may hold values that only converted code can use.
         self.converted = entry.is_running()
+        self._later = entry.later(operator.call)
 
     def forget_tensors(self) -> None:
         del self.inputs, self.outputs, self.saved, self.saved_for_forward
@@ -127,7 +129,7 @@ class Node:
         if takes_boxed_grads(cls):
             grads = [list(grads)]
         if self.converted or entry.is_running():
-            method = functools.partial(entry.call_converted, method)
+            method = functools.partial(self._later, method)
         call = functools.partial(self.forward_state.call, lambda: method(context, *grads), context)
         if level := self.derivative:
             call = functools.partial(C.watch_backward, call, level, cls.__name__, self.has_captured)

@@ -63,6 +63,15 @@ class Divergence:
     level: C.VmapLevel
     # The run raised after its examples had diverged, which may or may not be what a loop does.
     raised: bool = False
+    # If the run went on to its end for the first example: its outputs, unless those are of no use.
+    first: Outputs | None = None
+    # The time of the reruns that it has caused.
+    seconds: float = 0.0
+
+    @property
+    def has_run_first(self) -> bool:
+        """See Note [Following the first example]."""
+        return self.level.has_followed_to_end
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +84,8 @@ class RunOptions:
     tape: C.Tape | None = None
     # The run is only to fill the tape, and must be abandoned however it ends.
     records: bool = False
+    # The first example has run already, and its changes to Python's objects stand.
+    repeats_first: bool = False
 
 
 class RunReport(NamedTuple):
@@ -82,6 +93,8 @@ class RunReport(NamedTuple):
     has_diverged: bool = False
     # Whether it was given up at code that cannot be converted.
     hit_unconvertible: bool = False
+    # If a loop would have been faster: why.
+    loss: loops.Event | None = None
 
 
 _NO_REPORT = RunReport()
@@ -132,7 +145,7 @@ class Batch:
         except (errors.AbandonRun, Exception) as error:
             outcome = self.recover(level, error, grad_mode, options)
         else:
-            return self.outputs(result, level, inputs)
+            return self.outcome(result, level, inputs)
         return outcome or self.run(leaves, size, seeds, options)
 
     def recover(
@@ -159,7 +172,18 @@ class Batch:
             raise self.earlier_error
         return False
 
-    def outputs(self, result: Any, level: C.VmapLevel, inputs: list[Any]) -> Outputs:
+    def outcome(self, result: Any, level: C.VmapLevel, inputs: list[Any]) -> Outputs | Divergence:
+        """Of a run that has returned."""
+        if not level.follows_first:
+            return self._outputs(result, level, inputs)
+        divergence = _divergence(level, errors.AbandonRun(), None, self.report)
+        assert divergence
+        first = divergence.first = self._outputs(result, level, inputs)
+        for i, (leaf, dim) in enumerate(zip(first.leaves, first.dims)):
+            first.leaves[i] = leaf[:1] if dim is not None and isinstance(leaf, Tensor) else leaf
+        return divergence
+
+    def _outputs(self, result: Any, level: C.VmapLevel, inputs: list[Any]) -> Outputs:
         outputs = self._flatten(result)
         for i in level.peel_batched(outputs.leaves, outputs.dims):
             leaf = outputs.leaves[i]
@@ -180,13 +204,20 @@ class Batch:
 
     def _rerun(self, level: C.VmapLevel, args: Any, options: RunOptions) -> Any:
         level.tape = options.tape
-        attempt = entry.Attempt(level, bool(loops.settings().observers))
+        attempt, settings = entry.Attempt(level), loops.settings()
+        cost, is_outermost = attempt.cost, not entry.is_running()
+        if is_outermost:
+            cost.rejoined = {} if settings.observers else None
+            cost.size = level.batch_size if settings.mode != "error" and options.converted else 0
+
+        def call() -> Any:
+            return entry.converted(self.func)(*args, **self.kwargs)
 
         def body() -> Any:
             if options.converted:
-                result = attempt.call_mapped(self.func, args, self.kwargs)
+                result = attempt.call_mapped(call, not options.on_copies, options.repeats_first)
             else:
-                result = self.func(*args, **self.kwargs)
+                result = call()
             if options.records:
                 level.split("its random numbers have been recorded", "")
             if options.on_copies and level.has_written:
@@ -196,14 +227,23 @@ class Batch:
 
         try:
             result = level.run(body, (), {})
-        except BaseException:
-            attempt.discard()
+        except BaseException as error:
+            # What a function has changed before it raises stays changed.
+            is_own = isinstance(error, Exception) and not (
+                attempt.has_diverged or level.refused_memory
+            )
+            attempt.keep() if is_own else attempt.discard()
             raise
         finally:
             self.report = RunReport(attempt.has_diverged, attempt.hit_unconvertible)
-        for site, (count, seconds) in attempt.keep().items():
-            cause = "the examples take different paths"
-            loops.report(loops.Event("split", cause, site, "They rejoin", rejoined=count), seconds)
+        attempt.discard() if options.repeats_first and level.batch_size == 1 else attempt.keep()
+        if is_outermost:
+            if verdict := cost.verdict():
+                self.report = self.report._replace(loss=loops.Event("split", *verdict))
+            for site, (count, seconds) in (cost.rejoined or {}).items():
+                cause = "the examples take different paths"
+                event = loops.Event("split", cause, site, "They rejoin", rejoined=count)
+                loops.report(event, seconds)
         return result
 
     def run_alone(self, leaves: list[Any]) -> Outputs:
@@ -274,7 +314,7 @@ def _divergence(
         keys, places, reason, advice, site = split
     elif level.refused_memory and isinstance(error, RuntimeError):
         reason, advice = "a tensor's memory is read directly", "Use torch operators on it"
-    elif options and _is_suspect(error, options, report) and not level.irreversible_write:
+    elif options and _is_suspect(error, report) and not level.irreversible_write:
         reason = f"{type(error).__name__} is raised after the examples have parted"
         advice, raised = "Give that line the same kinds of value in every example", True
     else:
@@ -292,12 +332,10 @@ def _divergence(
     return Divergence(keys, places, event, level, raised)
 
 
-def _is_suspect(error: BaseException, options: RunOptions, report: RunReport) -> bool:
+def _is_suspect(error: BaseException, report: RunReport) -> bool:
     """Whether the function as written might not have raised it."""
-    if not isinstance(error, Exception) or isinstance(error, StopRecomputation):
-        return False
-    # Converted code has a `NameError` in place of an `UnboundLocalError`.
-    return report.has_diverged or (options.converted and type(error) is NameError)
+    is_error = isinstance(error, Exception) and not isinstance(error, StopRecomputation)
+    return is_error and report.has_diverged
 
 
 def _site_of(error: BaseException) -> call_site.CallSite:

@@ -26,7 +26,7 @@ def will_draw(whose: str) -> None:
         )
     for level in reversed(levels):
         if level.randomness == C.Randomness.different and (level.narrowed or level.batch_size > 1):
-            level.split(f"{whose} global generator draws", "Draw with torch")
+            level.disagree(f"{whose} global generator draws", "Draw with torch")
 
 
 class States:

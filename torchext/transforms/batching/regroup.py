@@ -1,18 +1,19 @@
 """Runs a batch to its end: as it is, converted if its examples disagree, or else in parts."""
 
 import functools
-import weakref
+import itertools
+import time
 from collections.abc import Iterator
-from types import CodeType
 from typing import Any
+
+from torch import Tensor
 
 from torchext import _shortcuts
 from torchext._context import setting
 from torchext.control.eager.run import thread
 from torchext.core import frames
 from torchext.core.native import C
-from torchext.core.transformed import innermost_function
-from torchext.transforms.batching import collectives, loops, slicing
+from torchext.transforms.batching import collectives, history, loops, slicing
 from torchext.transforms.batching.batch import Batch, Divergence, Outputs, RunOptions
 from torchext.transforms.batching.joining import Examples, Results
 
@@ -25,15 +26,12 @@ _LOPSIDED_SPLITS = 3
 # that regrouping never costs much more than a loop.
 _EXAMPLES_PER_ABANDONED_RUN = 64
 
-# The functions whose examples diverged at the last call. They start out converted.
-_diverging: dict[int, weakref.ref[CodeType]] = {}
-
 
 def run(batch: Batch, chunk_size: int | None, first: Outputs | Divergence | None = None) -> Any:
     """`first` is the outcome of a plain run of the whole batch, if there has been one."""
     seeds = C.Seeds() if batch.randomness == "same" else None
     whole = chunk_size is None or batch.size <= chunk_size
-    if first is None and whole and not starts_converted(batch.func):
+    if first is None and whole and not history.starts_converted(batch.func):
         first = batch.run(batch.leaves, batch.size, seeds)
     if isinstance(first, Outputs):
         return first.placed()
@@ -64,30 +62,6 @@ def _chunks(batch: Batch, chunk_size: int | None) -> Iterator[tuple[Examples | N
     return zip(ranges, slicing.chunks(batch, ranges))
 
 
-def _code_of(func: Any) -> CodeType | None:
-    return getattr(innermost_function(func), "__code__", None)
-
-
-def starts_converted(func: Any) -> bool:
-    # Inside converted code, whatever the function changes must be noted.
-    return thread.run is not None or (
-        bool(_diverging)
-        and _shortcuts.rejoins
-        and id(_code_of(func)) in _diverging
-        # A checkpoint counts what is saved, so its two runs must abandon the same.
-        and not C.saved_tensor_hook_count()
-    )
-
-
-def _remember(func: Any, parts: bool) -> None:
-    if (code := _code_of(func)) is not None:
-        key = id(code)
-        if parts:
-            _diverging[key] = weakref.ref(code, lambda _: _diverging.pop(key, None))
-        else:
-            _diverging.pop(key, None)
-
-
 class _Parts:
     def __init__(
         self,
@@ -98,9 +72,14 @@ class _Parts:
     ) -> None:
         self._batch = batch
         self._seeds = seeds
-        self._converted = starts_converted(batch.func)
+        self._converted = history.starts_converted(batch.func)
         self._runs_to_spare = 0
         self._in_levels = in_levels
+        # The example that a plain run of this chunk has followed to its end, and that run's outcome.
+        self._first: tuple[int, Divergence] | None = None
+        # Whether the examples run alone because an earlier call's did.
+        self._has_recalled = False
+        self._started = time.perf_counter()
         self.results = results or Results()
 
     def run_chunk(
@@ -109,74 +88,125 @@ class _Parts:
         """`examples` is None for all. `first` is a plain run's outcome, if there was one."""
         batch = self._batch
         size = batch.size if examples is None else len(examples)
-        outcome: Outputs | Divergence | None = first
-        if outcome is None and not self._converted:
-            outcome = batch.run(leaves, size, self._seeds)
-        if outcome is None or (isinstance(outcome, Divergence) and _shortcuts.rejoins):
-            if outcome is not None:
-                outcome.level.rewind_generators()
-            plain = outcome
-            outcome = batch.run(leaves, size, self._seeds, RunOptions(converted=True))
-            self._converted = not batch.report.hit_unconvertible
-            _remember(batch.func, batch.report.has_diverged and self._converted)
-            if not self._converted and plain and isinstance(outcome, Divergence):
-                # The groups run as written, so they are those of the first disagreement.
-                outcome.keys, outcome.places = plain.keys, plain.places
+        plain: Outputs | Divergence | None = first
+        if plain is None and not self._converted:
+            plain = batch.run(leaves, size, self._seeds)
+        outcome = plain
+        if not isinstance(plain, Outputs) and (plain is None or _shortcuts.rejoins):
+            outcome = self._run_converted(leaves, size, plain)
         if isinstance(outcome, Outputs):
             # No `range(size)`, which would specialize a symbolic size.
             return self.results.add(examples or (), outcome)
+        assert outcome
+        examples = examples or range(size)
         self._runs_to_spare = 1 + size // _EXAMPLES_PER_ABANDONED_RUN
-        self._regroup(examples or range(size), leaves, outcome, _LOPSIDED_SPLITS)
+        self._first = (examples[0], plain) if plain and plain.has_run_first else None
+        self._finish(examples, leaves, outcome)
+
+    def _run_converted(
+        self, leaves: list[Any], size: int, plain: Divergence | None
+    ) -> Outputs | Divergence:
+        batch = self._batch
+        self._has_recalled = False
+        if plain is not None:
+            if not plain.level.has_drawn and (event := history.recall_loss(batch.func, size)):
+                self._has_recalled = True
+                return Divergence(None, None, event, plain.level)
+            plain.level.rewind_generators()
+        repeats_first = bool(plain and plain.has_run_first)
+        options = RunOptions(converted=True, repeats_first=repeats_first)
+        outcome = batch.run(leaves, size, self._seeds, options)
+        self._converted = not batch.report.hit_unconvertible
+        history.note_run(batch.func, batch.report.has_diverged and self._converted)
+        if isinstance(outcome, Outputs):
+            if batch.report.loss:
+                history.note_loss(batch.func, size, batch.report.loss)
+                loops.report(batch.report.loss, time.perf_counter() - self._started)
+        elif not self._converted and plain:
+            # The groups run as written, so they are those of the first disagreement.
+            outcome.keys, outcome.places = plain.keys, plain.places
+        return outcome
 
     @setting(collectives.in_groups, True)
+    def _finish(self, examples: Examples, leaves: list[Any], split: Divergence) -> None:
+        """Runs the examples of an abandoned run again: in groups that agree, or else alone."""
+        self._alone: list[tuple[list[int], Divergence]] = []
+        self._regroup(examples, leaves, split, _LOPSIDED_SPLITS)
+        # Last and in order, as only those that run alone may add to a log.
+        causes = {example: cause for some, cause in self._alone for example in some}
+        for _, run in itertools.groupby(sorted(causes), lambda x: id(causes[x])):
+            started, cause = time.perf_counter(), causes[(some := list(run))[0]]
+            # A read always agrees in a level of one example. Any other cause would split again.
+            self._run_alone(some, self._in_levels and cause.keys is not None)
+            cause.seconds += time.perf_counter() - started
+        for some, cause in self._alone:
+            if cause.raised:
+                # Had the error been the function's own, it would have come again by now.
+                loops.announce(cause.event)
+            cause.event.alone += len(some)
+            loops.report(cause.event, cause.seconds)
+        is_loop = 4 * len(causes) > 3 * len(examples) and len(examples) > 2 * _SMALLEST_GROUP
+        if is_loop and not self._has_recalled:
+            history.note_loss(self._batch.func, len(examples), split.event)
+
     def _regroup(
         self, examples: Examples, leaves: list[Any], split: Divergence, patience: int
     ) -> None:
-        """Runs the examples of an abandoned run again, in groups that agree."""
         if not split.raised:
             loops.announce(split.event)
         split.level.rewind_generators()
+        self._alone.append((alone := [], split))
+        started = time.perf_counter()
         if split.level.has_read_draws or (self._batch.randomness == "different" and _inside_same()):
             self._replay_draws(examples, leaves)
-            split.event.alone = len(examples)
-        else:
-            split.event.alone = self._run_groups(examples, split, patience)
-        if split.raised:
-            # Had the error been the function's own, it would have come again by now.
-            loops.announce(split.event)
-        loops.conclude(split.event)
-
-    def _run_groups(self, examples: Examples, split: Divergence, patience: int) -> int:
-        """Returns how many examples ran alone."""
-        groups, alone = [], []
+            split.event.alone, split.seconds = len(examples), time.perf_counter() - started
+            return
+        groups, first = [], self._first and self._first[0]
         for group in _groups(examples, split):
+            if group[0] == first and self._first:
+                alone.append(group.pop(0))
             left = patience - (4 * len(group) > 3 * len(examples))
             if len(group) < _SMALLEST_GROUP or left < 0:
                 alone += group
             else:
                 groups.append((group, left))
-        for (group, left), leaves in zip(
-            groups, slicing.groups(self._batch, [x for x, _ in groups])
-        ):
+        for (group, left), own in zip(groups, slicing.groups(self._batch, [x for x, _ in groups])):
             if self._runs_to_spare < 0:
                 alone += group
                 continue
-            run_group = functools.partial(self._batch.run, leaves, len(group), self._seeds)
+            started = time.perf_counter()
+            run_group = functools.partial(self._batch.run, own, len(group), self._seeds)
             outcome = run_group(RunOptions(self._converted, on_copies=True))
             if self._batch.report.hit_unconvertible and isinstance(outcome, Divergence):
                 self._converted = False
                 outcome = run_group(RunOptions(on_copies=True))
+            split.seconds += time.perf_counter() - started
             if isinstance(outcome, Outputs):
                 self.results.add(group, outcome)
             else:
                 self._runs_to_spare -= 1
-                self._regroup(group, leaves, outcome, left)
-        # A read always agrees in a level of one example. Any other cause would split again.
-        self._run_alone(sorted(alone), self._in_levels and split.keys is not None)
-        return len(alone)
+                self._regroup(group, own, outcome, left)
+
+    def _finish_first(self, example: int, plain: Divergence) -> bool:
+        """Gives the example that a plain run has followed its result, and no second effects."""
+        outputs = plain.first
+        # Its graph has rows for the others, and a hook need not make zeros of their zeros.
+        is_tracked = outputs and any(
+            isinstance(x, Tensor) and x.requires_grad for x in outputs.leaves
+        )
+        if outputs is None or is_tracked:
+            leaves = next(slicing.singles(self._batch, [example], keep_dim=True))
+            options = RunOptions(converted=True, repeats_first=True)
+            again = self._batch.run(leaves, 1, self._seeds, options)
+            outputs = again if isinstance(again, Outputs) else outputs
+        if outputs is not None:
+            self.results.add([example], outputs)
+        return outputs is not None
 
     def _run_alone(self, examples: Examples, in_levels: bool) -> None:
         batch = self._batch
+        if self._first and examples[0] == self._first[0] and self._finish_first(*self._first):
+            examples = examples[1:]
         if batch.randomness == "same":
             # Only a level rewinds the generators.
             return self._run_in_levels(examples, None)
@@ -209,7 +239,10 @@ class _Parts:
         for place, (example, leaves) in enumerate(zip(examples, each)):
             if tape:
                 tape.play(place)
-            options = RunOptions(thread.run is not None, tape=tape)
+            repeats = bool(self._first and example == self._first[0])
+            options = RunOptions(
+                repeats or thread.run is not None, tape=tape, repeats_first=repeats
+            )
             outcome = self._batch.run(leaves, 1, self._seeds, options)
             if isinstance(outcome, Divergence):
                 raise RuntimeError(

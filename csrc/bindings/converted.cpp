@@ -1,0 +1,310 @@
+// Note [Plain values]
+// Converted code calls its back end for every attribute, operator and call, and nearly all of those
+// are on *plain* values: tensors, numbers and the like, which run no Python of the user's and are
+// one object for all examples. The functions here deal with those, and hand the rest to the back
+// end's Python, which is complete without them.
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "bindings/bindings.h"
+#include "transforms/value/shortcuts.h"
+#include "transforms/vmap/level.h"
+
+// After Python.h, which it needs.
+#include <structmember.h>
+
+namespace torchext {
+namespace {
+
+// From `control/eager/runtime.py`, which describes each.
+struct BackEnd {
+  py::handle attribute, item, callee, if_stmt, retry, call_torch, mark_new;
+  py::handle always, never, abandon_run, choice, converted_codes, known_callees, special_methods;
+  std::vector<PyTypeObject*> plain_types;
+  PyTypeObject* guarded;
+} back_end;
+
+// The names of the attributes, and the ids of the containers, that this thread's run has read.
+thread_local PyObject* reads = nullptr;
+
+bool note_read(PyObject* container) {
+  return !reads || PySet_Add(reads, py::int_(reinterpret_cast<uintptr_t>(container)).ptr()) == 0;
+}
+
+bool is_plain_type(PyTypeObject* type) {
+  return std::ranges::find(back_end.plain_types, type) != back_end.plain_types.end();
+}
+
+bool is_plain(PyObject* value, int depth = 0) {
+  if (is_plain_type(Py_TYPE(value))) {
+    return true;
+  }
+  const auto item_is_plain = [&](PyObject* item) { return is_plain(item, depth + 1); };
+  if (PySlice_Check(value)) {
+    const auto* slice = reinterpret_cast<PySliceObject*>(value);
+    return std::ranges::all_of(std::array{slice->start, slice->stop, slice->step}, item_is_plain);
+  }
+  if (depth > 3 || !(PyTuple_CheckExact(value) || (PyList_CheckExact(value) && note_read(value)))) {
+    return false;
+  }
+  PyObject** items = PySequence_Fast_ITEMS(value);
+  return std::all_of(items, items + PySequence_Fast_GET_SIZE(value), item_is_plain);
+}
+
+// A call in Python's vectorcall convention.
+struct Arguments {
+  size_t total() const { return count + (names ? PyTuple_GET_SIZE(names) : 0); }
+
+  PyObject* pass_to(PyObject* function) const {
+    return PyObject_Vectorcall(function, values, count, names);
+  }
+
+  PyObject* pass_to(py::handle function, PyObject* first) const {
+    c10::SmallVector<PyObject*, 8> all{first};
+    all.append(values, values + total());
+    return PyObject_Vectorcall(function.ptr(), all.data(), count + 1, names);
+  }
+
+  PyObject* const* values;
+  size_t count;
+  PyObject* names = nullptr;
+};
+
+// If the call splits the batch before it has had any effect, the back end may repeat it in groups.
+PyObject* call_or_retry(PyObject* function, const Arguments& arguments) {
+  const int64_t effects = effect_count;
+  PyObject* result = arguments.pass_to(function);
+  // Nothing else refers to it, so the call has made it.
+  if (result && Py_REFCNT(result) == 1 && !is_plain_type(Py_TYPE(result)) &&
+      !PyTuple_Check(result)) {
+    const auto made = py::reinterpret_steal<py::object>(result);
+    return PyObject_CallOneArg(back_end.mark_new.ptr(), made.ptr());
+  }
+  if (result || effect_count != effects || !PyErr_ExceptionMatches(back_end.abandon_run.ptr())) {
+    return result;
+  }
+  PyErr_Clear();
+  return arguments.pass_to(back_end.retry, function);
+}
+
+// Calls `function` on plain arguments, and `otherwise(function, ...)` on any others.
+struct Guarded {
+  PyObject ob_base;
+  vectorcallfunc call;
+  PyObject *function, *otherwise;
+};
+
+PyObject* call_guarded(PyObject* self, PyObject* const* values, size_t count, PyObject* names) {
+  const auto& guarded = *reinterpret_cast<Guarded*>(self);
+  const Arguments arguments{values, static_cast<size_t>(PyVectorcall_NARGS(count)), names};
+  const auto value_is_plain = [](PyObject* value) { return is_plain(value); };
+  if (takes(Shortcut::kPlainValues) &&
+      std::all_of(values, values + arguments.total(), value_is_plain)) {
+    return call_or_retry(guarded.function, arguments);
+  }
+  return arguments.pass_to(guarded.otherwise, guarded.function);
+}
+
+PyObject* make_guarded(PyObject* function, PyObject* otherwise) {
+  Guarded* made = PyObject_New(Guarded, back_end.guarded);
+  if (made) {
+    made->call = call_guarded;
+    made->function = Py_NewRef(function);
+    made->otherwise = Py_NewRef(otherwise);
+  }
+  return reinterpret_cast<PyObject*>(made);
+}
+
+void free_guarded(PyObject* self) {
+  Py_DECREF(reinterpret_cast<Guarded*>(self)->function);
+  Py_DECREF(reinterpret_cast<Guarded*>(self)->otherwise);
+  PyObject_Free(self);
+  Py_DECREF(back_end.guarded);
+}
+
+PyTypeObject* make_guarded_type() {
+  static PyMemberDef members[] = {
+      {"__vectorcalloffset__", T_PYSSIZET, offsetof(Guarded, call), READONLY}, {}};
+  static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+                                {Py_tp_dealloc, reinterpret_cast<void*>(free_guarded)},
+                                {Py_tp_members, members},
+                                {}};
+  static PyType_Spec spec{
+      "torchext._C.Guarded", sizeof(Guarded), 0,
+      Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+  return reinterpret_cast<PyTypeObject*>(keep(steal_or_throw(PyType_FromSpec(&spec))).ptr());
+}
+
+// ---- The back end's entry points. Each has the signature of its namesake in Python.
+
+// Whether looking `name` up in the usual way runs only C.
+bool is_plain_lookup(PyTypeObject* type, PyObject* name) {
+  static PyObject* const getattribute = PyUnicode_InternFromString("__getattribute__");
+  static PyObject* const usual = _PyType_Lookup(&PyBaseObject_Type, getattribute);
+  if (type->tp_getattro != PyObject_GenericGetAttr && type != &PyModule_Type &&
+      _PyType_Lookup(type, getattribute) != usual) {
+    return false;
+  }
+  PyObject* found = _PyType_Lookup(type, name);
+  return !found || !Py_TYPE(found)->tp_descr_get || PyFunction_Check(found) ||
+         !(PyObject_TypeCheck(found, &PyProperty_Type) ||
+           (PyType_HasFeature(Py_TYPE(found), Py_TPFLAGS_HEAPTYPE) &&
+            !PyType_HasFeature(Py_TYPE(found), Py_TPFLAGS_IMMUTABLETYPE)));
+}
+
+PyObject* attribute(PyObject*, PyObject* const* values, Py_ssize_t count) {
+  const Arguments arguments{values, static_cast<size_t>(count)};
+  if (count != 2 || !takes(Shortcut::kPlainValues)) {
+    return arguments.pass_to(back_end.attribute.ptr());
+  }
+  PyObject *owner = values[0], *name = values[1];
+  const bool is_tensor = THPVariable_Check(owner);
+  const bool is_special = is_tensor && (!THPVariable_CheckExact(owner) ||
+                                        PySet_Contains(back_end.special_methods.ptr(), name));
+  if (is_special || !is_plain_lookup(Py_TYPE(owner), name) ||
+      (!is_tensor && reads && PySet_Add(reads, name) < 0)) {
+    return arguments.pass_to(back_end.attribute.ptr());
+  }
+  PyObject* found = PyObject_GenericGetAttr(owner, name);
+  if (found ? Py_TYPE(found) != reinterpret_cast<PyTypeObject*>(back_end.choice.ptr())
+            : !PyErr_ExceptionMatches(PyExc_AttributeError)) {
+    return found;
+  }
+  Py_XDECREF(found);
+  PyErr_Clear();
+  return arguments.pass_to(back_end.attribute.ptr());
+}
+
+PyObject* item(PyObject*, PyObject* const* values, Py_ssize_t count) {
+  static const py::handle getitem = keep(py::module_::import("operator").attr("getitem"));
+  const Arguments arguments{values, static_cast<size_t>(count)};
+  if (count == 2 && takes(Shortcut::kPlainValues)) {
+    PyObject *owner = values[0], *key = values[1];
+    if (PyTuple_CheckExact(owner) && PyLong_CheckExact(key)) {
+      return PyObject_GetItem(owner, key);
+    }
+    if (is_plain_type(Py_TYPE(owner)) && is_plain(key)) {
+      return call_or_retry(getitem.ptr(), arguments);
+    }
+    const bool is_lookup = PyDict_CheckExact(owner) && PyUnicode_CheckExact(key);
+    PyObject* found = is_lookup && note_read(owner) ? PyDict_GetItem(owner, key) : nullptr;
+    if (found && Py_TYPE(found) != reinterpret_cast<PyTypeObject*>(back_end.choice.ptr())) {
+      return Py_NewRef(found);
+    }
+  }
+  return arguments.pass_to(back_end.item.ptr());
+}
+
+// Null, with no error set, unless the back end has converted this function's code before.
+PyObject* converted_function(PyObject* function) {
+  const py::int_ key(reinterpret_cast<uintptr_t>(PyFunction_GET_CODE(function)));
+  PyObject* code = PyDict_GetItem(back_end.converted_codes.ptr(), key.ptr());
+  PyObject* made = code ? PyFunction_New(code, PyFunction_GET_GLOBALS(function)) : nullptr;
+  if (made) {
+    auto *to = reinterpret_cast<PyFunctionObject*>(made),
+         *from = reinterpret_cast<PyFunctionObject*>(function);
+    to->func_defaults = Py_XNewRef(from->func_defaults);
+    to->func_kwdefaults = Py_XNewRef(from->func_kwdefaults);
+    to->func_closure = Py_XNewRef(from->func_closure);
+  }
+  return made;
+}
+
+PyObject* callee(PyObject*, PyObject* function) {
+  if (!takes(Shortcut::kPlainValues)) {
+    return PyObject_CallOneArg(back_end.callee.ptr(), function);
+  }
+  PyObject* self = PyCFunction_Check(function) ? PyCFunction_GET_SELF(function) : nullptr;
+  if (self && THPVariable_CheckExact(self)) {
+    // By the address of a name, which is a constant of torch's.
+    static std::unordered_map<const char*, bool> is_special;
+    const char* name = reinterpret_cast<PyCFunctionObject*>(function)->m_ml->ml_name;
+    const auto [entry, is_new] = is_special.try_emplace(name);
+    if (is_new) {
+      entry->second = back_end.special_methods.contains(name);
+    }
+    if (!entry->second) {
+      return make_guarded(function, back_end.call_torch.ptr());
+    }
+  }
+  PyObject* plain = PyMethod_Check(function) ? PyMethod_GET_FUNCTION(function) : function;
+  // Any other kind might have a `__hash__` of the user's.
+  const bool may_be_known =
+      PyCFunction_Check(plain) || PyFunction_Check(plain) || PyType_CheckExact(plain);
+  auto converted = py::reinterpret_borrow<py::object>(
+      may_be_known ? PyDict_GetItem(back_end.known_callees.ptr(), plain) : nullptr);
+  if (!converted && PyFunction_Check(plain)) {
+    converted = py::reinterpret_steal<py::object>(converted_function(plain));
+  }
+  if (!converted) {
+    return PyErr_Occurred() ? nullptr : PyObject_CallOneArg(back_end.callee.ptr(), function);
+  }
+  return plain == function ? Py_NewRef(converted.ptr())
+                           : PyMethod_New(converted.ptr(), PyMethod_GET_SELF(function));
+}
+
+PyObject* if_stmt(PyObject*, PyObject* const* values, Py_ssize_t count) {
+  if (count > 0 && (PyBool_Check(values[0]) || values[0] == Py_None)) {
+    return Py_NewRef((values[0] == Py_True ? back_end.always : back_end.never).ptr());
+  }
+  return PyObject_Vectorcall(back_end.if_stmt.ptr(), values, count, nullptr);
+}
+
+PyObject* retried(PyObject*, PyObject* const* values, Py_ssize_t count, PyObject* names) {
+  if (count == 0) {
+    return PyErr_Format(PyExc_TypeError, "retried() needs a function");
+  }
+  return call_or_retry(values[0], {values + 1, static_cast<size_t>(count - 1), names});
+}
+
+template <class Function>
+PyCFunction untyped(Function function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
+void connect_back_end(const py::kwargs& given) {
+  const auto kept = [&](const char* name) { return keep(given[name]); };
+  back_end.attribute = kept("attribute");
+  back_end.item = kept("item");
+  back_end.callee = kept("callee");
+  back_end.if_stmt = kept("if_stmt");
+  back_end.retry = kept("retry");
+  back_end.call_torch = kept("call_torch");
+  back_end.mark_new = kept("mark_new");
+  back_end.always = kept("always");
+  back_end.never = kept("never");
+  back_end.abandon_run = kept("abandon_run");
+  back_end.choice = kept("choice");
+  back_end.converted_codes = kept("converted_codes");
+  back_end.known_callees = kept("known_callees");
+  back_end.special_methods = kept("special_methods");
+  for (const py::handle type : kept("plain_types")) {
+    back_end.plain_types.push_back(reinterpret_cast<PyTypeObject*>(type.ptr()));
+  }
+}
+
+}  // namespace
+
+void bind_converted(py::module_& m) {
+  // Not through pybind11, whose dispatch would cost more than these do.
+  static PyMethodDef functions[] = {{"attribute", untyped(attribute), METH_FASTCALL},
+                                    {"item", untyped(item), METH_FASTCALL},
+                                    {"callee", callee, METH_O},
+                                    {"if_stmt", untyped(if_stmt), METH_FASTCALL},
+                                    {"retried", untyped(retried), METH_FASTCALL | METH_KEYWORDS},
+                                    {}};
+  if (PyModule_AddFunctions(m.ptr(), functions) < 0) {
+    throw py::error_already_set();
+  }
+  back_end.guarded = make_guarded_type();
+  m.def("guarded", [](py::handle function, py::handle otherwise) {
+    return steal_or_throw(make_guarded(function.ptr(), otherwise.ptr()));
+  });
+  m.def("connect_back_end", connect_back_end);
+  // The caller keeps the set alive. Returns the one that it replaces.
+  m.def("record_reads", [](std::optional<py::set> into) {
+    PyObject* outer = std::exchange(reads, into ? into->ptr() : nullptr);
+    return py::reinterpret_borrow<py::object>(outer ? outer : Py_None);
+  });
+}
+
+}  // namespace torchext

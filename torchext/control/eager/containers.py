@@ -1,0 +1,324 @@
+"""Lists, deques, dicts and sets in converted code. Examples may differ in what those hold.
+
+A list whose length differs ends in `OptionalItems`. A key that only some examples have holds a
+choice with an `UNBOUND` option. Both keep their identity, so that every alias sees them.
+"""
+
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from torchext.control.eager import per_example, trust
+from torchext.control.eager.branches import Thunk, by_cases, specialize, specialize_deep
+from torchext.control.eager.changes import Contents, Entry, Order, Tail, base_of
+from torchext.control.eager.merging import partial_dicts
+from torchext.control.eager.per_example import (
+    KINDS,
+    OptionalItems,
+    PerExampleChoice,
+    PerExampleScalar,
+    is_ragged,
+)
+from torchext.control.eager.run import Run, active, new
+from torchext.core.containers import UNBOUND, contents
+from torchext.core.native import C
+
+CONTAINERS = (list, dict, set, deque)
+# In `Run.writes`: every example has overwritten the place before it read it.
+RESET = "reset"
+
+_READERS = frozenset(
+    """get keys values items index count copy union intersection difference symmetric_difference
+    issubset issuperset isdisjoint __getitem__ __len__ __contains__ __iter__ __reversed__ __eq__
+    __ne__ __repr__ __add__ __mul__ __or__ __reduce__ __reduce_ex__ __sizeof__""".split()  # noqa: SIM905
+)
+# Of a dict's methods, those whose first argument is the one key that they use.
+_KEYED = frozenset(
+    "get pop setdefault move_to_end __getitem__ __setitem__ __delitem__ __contains__".split()  # noqa: SIM905
+)
+_EXTENDING = frozenset(["__init__", "extend", "extendleft", "__iadd__"])
+_INDEXED = frozenset(["pop", "insert", "__setitem__", "__delitem__"])
+_COMPARING = frozenset(["index", "count", "remove", "__contains__", "__eq__", "__ne__"])
+
+
+# ---- Recording changes
+
+
+def will_change(container: Any, start: int = 0) -> None:
+    """Before any change, or one to a list's items from `start` on. A dict may gain no key."""
+    if not (run := active()).records(container):
+        return
+    if isinstance(container, list):
+        run.record(Tail(container, start))
+    elif isinstance(container, dict):
+        for change in (
+            Order(container),
+            *(Entry(container, x, container) for x in dict.keys(container)),
+        ):
+            run.record(change)
+    else:
+        run.record(Contents(container))
+
+
+def will_set(run: Run, table: dict[Any, Any], key: Any, owner: Any, reorders: bool = False) -> None:
+    if run.records(owner):
+        run.record(Entry(table, key, owner))
+        is_ordered = owner is table and id(table) not in run.sides[-1].changes
+        if is_ordered and (reorders or not dict.__contains__(table, key)):
+            run.record(Order(table))
+
+
+# ---- Members that differ
+
+
+def partial_keys(table: dict[Any, Any]) -> list[Any]:
+    entries = dict.items(table) if id(table) in partial_dicts else ()
+    return [key for key, value in entries if is_partial(value)]
+
+
+def is_partial(value: Any) -> bool:
+    return type(value) is PerExampleChoice and value.is_partial
+
+
+def is_uneven(value: Any) -> bool:
+    """Whether it is a container in which the examples have different members."""
+    if not issubclass(type(value), dict):
+        return is_ragged(value)
+    return bool(partial_keys(value)) or id(value) in active().objects.unordered
+
+
+def with_key(table: dict[Any, Any], key: Any, owner: Any, use: Thunk) -> Any:
+    """Calls `use` in subsets where all the examples have `key`, or none has."""
+    if not is_partial(choice := dict.get(table, key)):
+        return use()
+
+    def given(value: Any) -> Any:
+        will_set(active(), table, key, owner, reorders=value is UNBOUND)
+        Entry(table, key, owner).set(value)
+        return with_key(table, key, owner, use)
+
+    return by_cases(*per_example.cases_of(choice), given)
+
+
+def settled(container: Any, use: Thunk) -> Any:
+    """Calls `use` in subsets where `container` has the same members in all the examples."""
+    if isinstance(container, dict):
+        if id(container) in active().objects.unordered:
+            reason = "a dict is used whose keys are in another order in some examples"
+            active().regroup(reason, "Give it all its keys before the branch")
+        keys = partial_keys(container)
+        again = partial(settled, container, use)
+        return with_key(container, keys[0], container, again) if keys else use()
+    if not is_ragged(container):
+        return use()
+    held = contents(container)
+    return by_cases(*held[-1].cases(), lambda items: _replace_last(container, items) or use())
+
+
+def _replace_last(sequence: Any, items: list[Any]) -> None:
+    base: Any = list if isinstance(sequence, list) else deque
+    will_change(sequence, base.__len__(sequence) - 1)
+    base.pop(sequence)
+    base.extend(sequence, items)
+
+
+def reading(container: Any, use: Callable[[Any], Any]) -> Any:
+    """The same for a `use` that only reads, and so may be given a copy."""
+    active().reads.add(id(container))
+    if type(container) is not list or not is_ragged(container):
+        return settled(container, lambda: use(container))
+    which, cases = container[-1].cases()
+    if len(cases) == 1:
+        _replace_last(container, cases[0])
+        return use(container)
+    return by_cases(which, cases, lambda items: use(new([*container[:-1], *items])))
+
+
+def length(container: Any) -> Any:
+    active().reads.add(id(container))
+    if type(container) is not list or not is_ragged(container):
+        base = next(x for x in CONTAINERS if isinstance(container, x))
+        is_even = not (partial_keys(container) if base is dict else is_ragged(container))
+        return base.__len__(container) if is_even else settled(container, lambda: length(container))
+    which, cases = container[-1].cases()
+    if len(cases) == 1:
+        _replace_last(container, cases[0])
+        return len(container)
+    return per_example.selected(which, [len(container) - 1 + len(x) for x in cases])
+
+
+# ---- Keys
+
+
+def as_key(value: Any) -> Any:
+    """Checks a value that C is about to hash and compare."""
+    if type(value) in per_example.SCALARS:
+        return value
+    value, run = per_example.concretize(value), active()
+    for each in per_example.leaves_of(value):
+        if type(each).__eq__ in (object.__eq__, Tensor.__eq__):
+            run.check_identity(each)
+        trust.check_methods(each, "__hash__", "__eq__")
+    return value
+
+
+def _check_comparable(*values: Any) -> None:
+    run = active()
+    for each in per_example.leaves_of(values):
+        if type(each) not in per_example.SCALARS and type(each) not in KINDS:
+            run.check_identity(each)
+            trust.check_methods(each, "__eq__", "__lt__")
+
+
+# ---- Methods
+
+
+def append(items: list[Any], item: Any) -> None:
+    if not is_ragged(items):
+        will_change(items, list.__len__(items))
+        return list.append(items, item)
+    last = list.__getitem__(items, -1)
+    _replace_last(items, [OptionalItems([*last.entries, (True, item)])])
+
+
+def last_items(items: list[Any], count: int) -> list[Any] | None:
+    """The last `count` items, if every example has just those. Otherwise None."""
+    entries = per_example.entries_of(items[-count:])[-count:]
+    is_certain = len(entries) == count and all(has_it is True for has_it, _ in entries)
+    return [item for _, item in entries] if is_certain else None
+
+
+def call_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a C method of a list, a dict, a set or a deque."""
+    owner, name = method.__self__, method.__name__
+    if isinstance(owner, dict):
+        return _call_dict_method(method, owner, name, args, kwargs)
+    if isinstance(owner, list) and not kwargs:
+        if name == "append" and len(args) == 1:
+            return append(owner, *args)
+        if name in ("extend", "__iadd__") and len(args) == 1:
+            added = C.callee(list)(args[0])
+            start = list.__len__(owner) - is_ragged(owner)
+            will_change(owner, start)
+            tail = Tail(owner, start)
+            entries = per_example.entries_of(tail.old) + per_example.entries_of(added)
+            tail.set(per_example.from_entries(entries))
+            return owner if name == "__iadd__" else None
+        if name == "insert" and len(args) == 2 and type(args[0]) is int and args[0] == 0:
+            will_change(owner)
+            return method(*args)
+    if name == "sort" and not args:
+        ordered = C.callee(sorted)(owner, **kwargs)
+        return specialize(lambda x: will_change(owner) or Tail(owner, 0).set(x), ordered)
+    if name == "clear":
+        _note_reset(owner)
+        will_change(owner)
+        return method(*args, **kwargs)
+    if isinstance(owner, set) and name not in ("add", "remove", "discard", "__contains__"):
+        args = tuple(x if isinstance(x, set | frozenset) else C.callee(tuple)(x) for x in args)
+    elif name in _EXTENDING:
+        args = (*(C.callee(list)(x) for x in args[:1]), *args[1:])
+    elif name == "__setitem__" and args and type(args[0]) is slice:
+        args = args[0], *(C.callee(list)(x) for x in args[1:])
+    return settled(owner, lambda: _call_settled(method, owner, name, args, kwargs))
+
+
+def _note_reset(container: Any) -> None:
+    run = active()
+    if id(container) not in run.reads and not run.innermost_branch():
+        run.writes.setdefault(id(container), RESET)
+
+
+def appended_count(items: Any) -> int:
+    """How many of a list's last items the run has put there. Reading those shows no other's."""
+    starts = (x.start for side in active().sides if type(x := side.changes.get(id(items))) is Tail)
+    return len(items) - min(starts, default=len(items))
+
+
+def _call_settled(method: Any, owner: Any, name: str, args: Any, kwargs: Any) -> Any:
+    if name in _COMPARING and not isinstance(owner, set):
+        _check_comparable(args, owner)
+    # What is only stored may differ. A list of items to store must have one length.
+    is_last_stored = name in ("append", "appendleft", "insert", "__setitem__")
+    has_items = not isinstance(owner, set) and (name in _EXTENDING or slice in map(type, args[:1]))
+    keys, stored = (args[:-1], args[-1:]) if is_last_stored and not has_items else (args, ())
+
+    def call(*keys: Any) -> Any:
+        if isinstance(owner, set):
+            as_key(keys)
+        is_list = isinstance(owner, list)
+        pops_last = is_list and name == "pop" and not keys
+        if not (pops_last and appended_count(owner) and id(owner) not in active().reads):
+            active().reads.add(id(owner))
+        if name in _READERS:
+            return C.retried(method, *keys, **kwargs)
+        index = -1 if pops_last else keys[0] if keys and name in _INDEXED else 0
+        size = list.__len__(owner) if is_list else 0
+        will_change(owner, slice(index, None).indices(size)[0] if type(index) is int else 0)
+        return method(*keys, *stored, **kwargs)
+
+    return specialize_deep(call, *keys, kinds=(OptionalItems,) if has_items else KINDS)
+
+
+def _call_dict_method(method: Any, table: Any, name: str, args: Any, kwargs: Any) -> Any:
+    run = active()
+    if name in _KEYED and args:
+        if type(args[0]) not in per_example.SCALARS and per_example.occurs_in(args[0]):
+            return specialize_deep(
+                lambda key: call_method(method, key, *args[1:], **kwargs), args[0]
+            )
+        key = as_key(args[0])
+        if name != "__setitem__":
+            run.reads.add(id(table))
+
+        def call() -> Any:
+            if name == "__getitem__" and not dict.__contains__(table, key):
+                return _missing(method, table, key)
+            if name not in _READERS:
+                will_set(run, table, key, table, name not in ("__setitem__", "setdefault"))
+            return method(*args, **kwargs)
+
+        return with_key(table, key, table, call)
+    if name in ("update", "__init__", "__ior__"):
+        if name == "__init__" and isinstance(table, defaultdict):
+            method(*args[:1])
+            args = args[1:]
+        for key, value in C.callee(dict)(*args, **kwargs).items():
+            # An OrderedDict stores through its subclass's `__setitem__`.
+            is_virtual = isinstance(table, OrderedDict)
+            C.callee((type(table) if is_virtual else dict).__setitem__)(table, key, value)
+        return table if name == "__ior__" else None
+    if name == "clear":
+        _note_reset(table)
+        will_change(table)
+        return method()
+
+    def call_whole() -> Any:
+        if name not in _READERS:
+            before = set(dict.keys(table))
+            will_change(table)
+            result = method(*args, **kwargs)
+            for key in dict.keys(table) - before if run.records(table) else ():
+                (change := Entry(table, key, table)).old = UNBOUND
+                run.record(change)
+            return result
+        result = C.retried(method, *args, **kwargs)
+        # A view would show the dict as it is after the join.
+        return new(list(result)) if was_uneven and name in ("keys", "values", "items") else result
+
+    run.reads.add(id(table))
+    was_uneven = is_uneven(table)
+    return settled(table, call_whole)
+
+
+def _missing(method: Any, table: Any, key: Any) -> Any:
+    if (own := trust.special_method(table, "__missing__")) is not None:
+        return own(key)
+    if (factory := getattr(table, "default_factory", None)) and hasattr(table, "__missing__"):
+        value = C.callee(factory)()
+        C.callee(table.__setitem__)(key, value)
+        return value
+    return method(key)

@@ -1,0 +1,153 @@
+"""Iterators in converted code. Advancing one is a change that cannot be undone."""
+
+from collections.abc import Iterator
+from functools import partial
+from types import GeneratorType
+from typing import Any
+
+from torch import Tensor
+
+from torchext.control.eager import containers, per_example, py_builtins, trust
+from torchext.control.eager.branches import specialize
+from torchext.control.eager.per_example import PerExampleChoice, PerExampleScalar
+from torchext.control.eager.run import active, new
+from torchext.core.native import C
+
+_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+
+
+def is_iterator(value: Any) -> bool:
+    return hasattr(type(value), "__next__")
+
+
+def advanced(iterator: Any, *default: Any) -> Any:
+    """`next`. A converted generator may come back with a branch of its own still open."""
+    iterator = iterator.iterator if type(iterator) is Tracked else iterator
+    if type(iterator) is GeneratorType or not (own := trust.special_method(iterator, "__next__")):
+        active().will_advance(iterator)
+        return next(iterator, *default)
+    try:
+        return own()
+    except StopIteration:
+        if not default:
+            raise
+        return default[0]
+
+
+class Tracked:
+    """An iterator, for C code to advance."""
+
+    def __init__(self, iterator: Any) -> None:
+        self.iterator = iterator
+
+    def __iter__(self) -> "Tracked":
+        return self
+
+    def __next__(self) -> Any:
+        return whole_step(advanced, self.iterator)
+
+    def __getattr__(self, name: str) -> Any:
+        return C.callee(getattr(self.iterator, name))
+
+
+def whole_step(advance: Any, *args: Any) -> Any:
+    """Advances an iterator for a caller that needs an item for each open example."""
+    run = active()
+    side = run.sides[-1]
+    try:
+        return advance(*args)
+    finally:
+        run.check_is_innermost(side)
+
+
+def started(value: Any) -> Any:
+    """`iter(value)`. A list, whose length may differ, is returned as it is."""
+    kind = type(value)
+    if kind is list or kind is GeneratorType:
+        active().reads.add(id(value))
+        return value
+    if kind in (PerExampleChoice, PerExampleScalar):
+        items = new([])
+        specialize(lambda x: C.callee(items.extend)(x), value)
+        return items
+    if (own := trust.special_method(value, "__iter__")) is not None:
+        iterator = own()
+        if type(iterator) is PerExampleChoice or per_example.is_ragged(iterator):
+            return started(iterator)
+        return iterator if is_iterator(iterator) else iter(_Returns(iterator))
+    if not hasattr(kind, "__iter__") and trust.special_method(value, "__getitem__"):
+        return C.callee(py_builtins.by_index)(value)
+    if issubclass(kind, containers.CONTAINERS):
+        if containers.is_uneven(value):
+            return started(containers.reading(value, lambda x: new(list(x))))
+        active().reads.add(id(value))
+    elif kind in _VIEWS and any(map(containers.is_partial, value.mapping.values())):
+        reason = "a view is used of a dict whose keys have come to differ"
+        active().regroup(reason, "Take the view where it is used")
+    elif issubclass(kind, Tensor) and kind not in per_example.TENSORS:
+        return new(C.callee(kind.__iter__)(value))
+    iterator = iter(value)
+    return iterator if iterator is value else new(iterator)
+
+
+class _Returns:
+    """Has Python raise its own error for an `__iter__` that returns no iterator."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __iter__(self) -> Any:
+        return self._value
+
+
+def is_plain_iterable(value: Any) -> bool:
+    """Whether C can iterate over it to its end unwatched."""
+    kind = type(value)
+    if kind is tuple or kind is range or kind is str or kind in per_example.TENSORS:
+        return True
+    if kind in containers.CONTAINERS and not containers.is_uneven(value):
+        active().reads.add(id(value))
+        return True
+    return False
+
+
+def iterable(value: Any) -> Any:
+    """What C is to iterate over in place of `value`. The examples must agree on its length."""
+    if is_plain_iterable(value):
+        return value
+    if type(value) is PerExampleChoice:
+        return iterable(per_example.resolved(specialize(lambda x: tuple(iterable(x)), value)))
+    if not any(hasattr(type(value), name) for name in ("__iter__", "__getitem__")):
+        return value  # The caller has its own error for it.
+    if type(source := started(value)) is not list:
+        return source if type(source) is Tracked else Tracked(source)
+    return [*source[:-1], *source[-1].concretize()] if per_example.is_ragged(source) else source
+
+
+def mapping(value: Any) -> Any:
+    """What C is to read keys and values from in place of `value`, as for `**`."""
+    value = per_example.resolved(value)
+    if not hasattr(type(value), "keys"):
+        return value
+    if not isinstance(value, dict) or trust.special_method(value, "__iter__"):
+        value = per_example.resolved(C.callee(py_builtins.dict_of)(value))
+    active().reads.add(id(value))
+    if not containers.is_uneven(value):
+        return value
+    return per_example.resolved(containers.settled(value, partial(_copied, value)))
+
+
+def _copied(table: dict[Any, Any]) -> dict[Any, Any]:
+    return new(dict(table))
+
+
+def as_iterator(value: Any) -> Iterator[Any]:
+    """`iter(value)`. For a list whose length differs, a generator that branches."""
+    source = started(value)
+    if type(source) is not list:
+        return source
+    return (
+        C.callee(py_builtins.each_of)(source)
+        if per_example.is_ragged(source)
+        else new(iter(source))
+    )

@@ -5,6 +5,8 @@
 // end's Python, which is complete without them.
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <unordered_set>
+
 #include "bindings/bindings.h"
 #include "transforms/value/shortcuts.h"
 #include "transforms/vmap/level.h"
@@ -18,6 +20,7 @@ namespace {
 // From `control/eager/runtime.py`, which describes each.
 struct BackEnd {
   py::handle attribute, item, callee, if_stmt, retry, call_torch, mark_new;
+  py::handle look_up, chosen_attribute, missing_attribute, module_getattr, module_tables;
   py::handle always, never, abandon_run, choice, converted_codes, known_callees, special_methods;
   std::vector<PyTypeObject*> plain_types;
   PyTypeObject* guarded;
@@ -136,42 +139,120 @@ PyTypeObject* make_guarded_type() {
 
 // ---- The back end's entry points. Each has the signature of its namesake in Python.
 
-// Whether looking `name` up in the usual way runs only C.
-bool is_plain_lookup(PyTypeObject* type, PyObject* name) {
-  static PyObject* const getattribute = PyUnicode_InternFromString("__getattribute__");
-  static PyObject* const usual = _PyType_Lookup(&PyBaseObject_Type, getattribute);
-  if (type->tp_getattro != PyObject_GenericGetAttr && type != &PyModule_Type &&
-      _PyType_Lookup(type, getattribute) != usual) {
-    return false;
+PyObject* callee(PyObject*, PyObject* function);
+
+// Whether reading it through an instance may run Python.
+bool is_described(PyObject* found) {
+  PyTypeObject* type = found ? Py_TYPE(found) : nullptr;
+  return type && type->tp_descr_get &&
+         (PyType_IsSubtype(type, &PyProperty_Type) ||
+          !PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE));
+}
+
+bool is_choice(PyObject* value) {
+  return value && Py_IS_TYPE(value, reinterpret_cast<PyTypeObject*>(back_end.choice.ptr()));
+}
+
+PyObject* call_converted(PyObject* function, const Arguments& arguments) {
+  const auto converted = py::reinterpret_steal<py::object>(callee(nullptr, function));
+  return converted ? arguments.pass_to(converted.ptr()) : nullptr;
+}
+
+PyObject* interned(const char* name) {
+  return PyUnicode_InternFromString(name);
+}
+
+// Whether any class that `super()` may look in describes `name`.
+bool is_described_above(PyObject* proxy, PyObject* name) {
+  static PyObject* const self_class = interned("__self_class__");
+  const auto type = py::reinterpret_steal<py::object>(PyObject_GetAttr(proxy, self_class));
+  if (!type || !PyType_Check(type.ptr())) {
+    return true;
   }
-  PyObject* found = _PyType_Lookup(type, name);
-  return !found || !Py_TYPE(found)->tp_descr_get || PyFunction_Check(found) ||
-         !(PyObject_TypeCheck(found, &PyProperty_Type) ||
-           (PyType_HasFeature(Py_TYPE(found), Py_TPFLAGS_HEAPTYPE) &&
-            !PyType_HasFeature(Py_TYPE(found), Py_TPFLAGS_IMMUTABLETYPE)));
+  const py::handle bases = reinterpret_cast<PyTypeObject*>(type.ptr())->tp_mro;
+  return std::any_of(bases.begin(), bases.end(), [&](py::handle base) {
+    return is_described(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(base.ptr()), name));
+  });
+}
+
+PyObject* look_up(PyObject*, PyObject* const* values, Py_ssize_t count) {
+  static PyObject* const fget = interned("fget");
+  const Arguments arguments{values, static_cast<size_t>(count)};
+  if (count != 2 || !PyUnicode_CheckExact(values[1]) || !takes(Shortcut::kPlainValues)) {
+    return arguments.pass_to(back_end.look_up.ptr());
+  }
+  PyObject *owner = values[0], *name = values[1];
+  PyObject* found = _PyType_Lookup(Py_TYPE(owner), name);
+  if (found && Py_IS_TYPE(found, &PyProperty_Type)) {
+    const auto getter = py::reinterpret_steal<py::object>(PyObject_GetAttr(found, fget));
+    if (!getter.is_none()) {
+      return call_converted(getter.ptr(), {values, 1});
+    }
+  }
+  const bool is_class = PyType_Check(owner), is_proxy = Py_IS_TYPE(owner, &PySuper_Type);
+  if (is_described(found) || (THPVariable_Check(owner) && !THPVariable_CheckExact(owner)) ||
+      (is_class && is_described(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(owner), name))) ||
+      (is_proxy && is_described_above(owner, name))) {
+    return arguments.pass_to(back_end.look_up.ptr());
+  }
+  PyTypeObject* base = Py_TYPE(owner);
+  while (PyType_HasFeature(base, Py_TPFLAGS_HEAPTYPE) &&
+         !PyType_HasFeature(base, Py_TPFLAGS_IMMUTABLETYPE)) {
+    base = base->tp_base;
+  }
+  return base->tp_getattro(owner, name);
+}
+
+// A module's own attribute, parameter, buffer or child; null if it has none of that name.
+PyObject* in_tables(PyObject* module, PyObject* name) {
+  const auto own = py::reinterpret_steal<py::object>(PyObject_GenericGetDict(module, nullptr));
+  PyObject* found = PyDict_GetItem(own.ptr(), name);
+  for (const py::handle key : back_end.module_tables) {
+    PyObject* table = found ? nullptr : PyDict_GetItem(own.ptr(), key.ptr());
+    found = table && PyDict_Check(table) ? PyDict_GetItem(table, name) : found;
+  }
+  return Py_XNewRef(found);
 }
 
 PyObject* attribute(PyObject*, PyObject* const* values, Py_ssize_t count) {
+  static PyObject *const getattribute = interned("__getattribute__"), *const getattr =
+                                                                          interned("__getattr__");
   const Arguments arguments{values, static_cast<size_t>(count)};
+  const auto in_python = [&] { return arguments.pass_to(back_end.attribute.ptr()); };
   if (count != 2 || !takes(Shortcut::kPlainValues)) {
-    return arguments.pass_to(back_end.attribute.ptr());
+    return in_python();
   }
   PyObject *owner = values[0], *name = values[1];
-  const bool is_tensor = THPVariable_Check(owner);
-  const bool is_special = is_tensor && (!THPVariable_CheckExact(owner) ||
-                                        PySet_Contains(back_end.special_methods.ptr(), name));
-  if (is_special || !is_plain_lookup(Py_TYPE(owner), name) ||
-      (!is_tensor && reads && PySet_Add(reads, name) < 0)) {
-    return arguments.pass_to(back_end.attribute.ptr());
+  PyTypeObject* type = Py_TYPE(owner);
+  PyObject* found = nullptr;
+  if (THPVariable_CheckExact(owner)) {
+    // Anything that its class lacks may be one that a join has lost.
+    if (PySet_Contains(back_end.special_methods.ptr(), name) || !_PyType_Lookup(type, name)) {
+      return in_python();
+    }
+    return PyObject_GenericGetAttr(owner, name);
   }
-  PyObject* found = PyObject_GenericGetAttr(owner, name);
-  if (found ? Py_TYPE(found) != reinterpret_cast<PyTypeObject*>(back_end.choice.ptr())
-            : !PyErr_ExceptionMatches(PyExc_AttributeError)) {
+  PyObject *own = _PyType_Lookup(type, getattribute), *missing = _PyType_Lookup(type, getattr);
+  const bool is_in_c = Py_IS_TYPE(own, &PyWrapperDescr_Type);
+  if (type->tp_base == reinterpret_cast<PyTypeObject*>(back_end.choice.ptr())->tp_base ||
+      !(is_in_c || PyFunction_Check(own)) || (reads && PySet_Add(reads, name) < 0)) {
+    return in_python();
+  }
+  if (is_in_c && missing == back_end.module_getattr.ptr() && !_PyType_Lookup(type, name)) {
+    found = in_tables(owner, name);
+  }
+  if (!found) {
+    found = is_in_c ? look_up(nullptr, values, 2) : call_converted(own, arguments);
+  }
+  if (is_choice(found)) {
+    return Arguments{values, 2}.pass_to(back_end.chosen_attribute,
+                                        py::reinterpret_steal<py::object>(found).ptr());
+  }
+  if (found || !missing || !PyErr_ExceptionMatches(PyExc_AttributeError)) {
     return found;
   }
-  Py_XDECREF(found);
   PyErr_Clear();
-  return arguments.pass_to(back_end.attribute.ptr());
+  return arguments.pass_to(back_end.missing_attribute.ptr());
 }
 
 PyObject* item(PyObject*, PyObject* const* values, Py_ssize_t count) {
@@ -187,7 +268,7 @@ PyObject* item(PyObject*, PyObject* const* values, Py_ssize_t count) {
     }
     const bool is_lookup = PyDict_CheckExact(owner) && PyUnicode_CheckExact(key);
     PyObject* found = is_lookup && note_read(owner) ? PyDict_GetItem(owner, key) : nullptr;
-    if (found && Py_TYPE(found) != reinterpret_cast<PyTypeObject*>(back_end.choice.ptr())) {
+    if (found && !is_choice(found)) {
       return Py_NewRef(found);
     }
   }
@@ -256,6 +337,64 @@ PyObject* retried(PyObject*, PyObject* const* values, Py_ssize_t count, PyObject
   return call_or_retry(values[0], {values + 1, static_cast<size_t>(count - 1), names});
 }
 
+// ---- Looking into objects, with no method of the user's run
+
+PyObject* on_class(PyObject*, PyObject* const* values, Py_ssize_t count) {
+  if (count != 2 || !PyType_Check(values[0]) || !PyUnicode_Check(values[1])) {
+    return PyErr_Format(PyExc_TypeError, "attribute name must be string");
+  }
+  PyObject* found = _PyType_Lookup(reinterpret_cast<PyTypeObject*>(values[0]), values[1]);
+  return Py_NewRef(found ? found : Py_None);
+}
+
+PyObject* attributes_of(PyObject*, PyObject* value) {
+  const bool has_dict = Py_TYPE(value)->tp_dictoffset && !PyType_Check(value);
+  return has_dict ? PyObject_GenericGetDict(value, nullptr) : Py_NewRef(Py_None);
+}
+
+// What a tuple, a list, a deque, a dict or a slice holds. Null for any other value.
+py::object members_of(py::handle value) {
+  static const py::handle deque = keep(py::module_::import("collections").attr("deque"));
+  PyObject* object = value.ptr();
+  if (PyTuple_Check(object) || PyList_Check(object)) {
+    return py::reinterpret_borrow<py::object>(value);
+  }
+  if (PyDict_Check(object)) {
+    return steal_or_throw(PyDict_Values(object));
+  }
+  if (PySlice_Check(object)) {
+    return py::make_tuple(value.attr("start"), value.attr("stop"), value.attr("step"));
+  }
+  const bool is_deque = PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(deque.ptr()));
+  return is_deque ? py::list(deque.attr("__iter__")(value)) : py::object();
+}
+
+PyObject* leaves_of(PyObject*, PyObject* value) {
+  HANDLE_TH_ERRORS
+  py::list leaves;
+  c10::SmallVector<py::object, 16> waiting{py::reinterpret_borrow<py::object>(value)};
+  std::unordered_set<PyObject*> seen;
+  while (!waiting.empty()) {
+    const py::object next = waiting.pop_back_val();
+    const py::object members = is_plain_type(Py_TYPE(next.ptr())) ? py::object() : members_of(next);
+    if (!members) {
+      leaves.append(next);
+    } else if (PyTuple_Check(next.ptr()) ||
+               (seen.insert(next.ptr()).second && note_read(next.ptr()))) {
+      for (Py_ssize_t i = Py_SIZE(members.ptr()); i-- > 0;) {
+        waiting.push_back(
+            py::reinterpret_borrow<py::object>(PySequence_Fast_ITEMS(members.ptr())[i]));
+      }
+    }
+  }
+  return leaves.release().ptr();
+  END_HANDLE_TH_ERRORS
+}
+
+PyObject* note_read_of(PyObject*, PyObject* container) {
+  return note_read(container) ? Py_NewRef(container) : nullptr;
+}
+
 template <class Function>
 PyCFunction untyped(Function function) {
   return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
@@ -264,6 +403,11 @@ PyCFunction untyped(Function function) {
 void connect_back_end(const py::kwargs& given) {
   const auto kept = [&](const char* name) { return keep(given[name]); };
   back_end.attribute = kept("attribute");
+  back_end.look_up = kept("look_up");
+  back_end.chosen_attribute = kept("chosen_attribute");
+  back_end.missing_attribute = kept("missing_attribute");
+  back_end.module_getattr = kept("module_getattr");
+  back_end.module_tables = kept("module_tables");
   back_end.item = kept("item");
   back_end.callee = kept("callee");
   back_end.if_stmt = kept("if_stmt");
@@ -287,6 +431,11 @@ void connect_back_end(const py::kwargs& given) {
 void bind_converted(py::module_& m) {
   // Not through pybind11, whose dispatch would cost more than these do.
   static PyMethodDef functions[] = {{"attribute", untyped(attribute), METH_FASTCALL},
+                                    {"look_up", untyped(look_up), METH_FASTCALL},
+                                    {"on_class", untyped(on_class), METH_FASTCALL},
+                                    {"attributes_of", attributes_of, METH_O},
+                                    {"leaves_of", leaves_of, METH_O},
+                                    {"note_read", note_read_of, METH_O},
                                     {"item", untyped(item), METH_FASTCALL},
                                     {"callee", callee, METH_O},
                                     {"if_stmt", untyped(if_stmt), METH_FASTCALL},
@@ -298,6 +447,14 @@ void bind_converted(py::module_& m) {
   back_end.guarded = make_guarded_type();
   m.def("guarded", [](py::handle function, py::handle otherwise) {
     return steal_or_throw(make_guarded(function.ptr(), otherwise.ptr()));
+  });
+  m.def("members_of", [](py::handle value) -> py::object {
+    const py::object members = members_of(value);
+    PyObject** items = members ? PySequence_Fast_ITEMS(members.ptr()) : nullptr;
+    py::list copy;
+    std::for_each_n(items, members ? Py_SIZE(members.ptr()) : 0,
+                    [&](py::handle x) { copy.append(x); });
+    return members ? py::object(copy) : py::none();
   });
   m.def("connect_back_end", connect_back_end);
   // The caller keeps the set alive. Returns the one that it replaces.

@@ -107,7 +107,7 @@ void bind_shortcuts(py::module_& m) {
       .value("lstm_backward", Shortcut::kLstmBackward)
       .value("functional_call", Shortcut::kFunctionalCall)
       .value("flat_call", Shortcut::kFlatCall)
-      .value("scattered_rows", Shortcut::kScatteredRows)
+      .value("copied_rows", Shortcut::kCopiedRows)
       .value("plain_values", Shortcut::kPlainValues);
   py::enum_<Taken>(m, "Taken", py::module_local())
       .value("if_it_pays", Taken::kIfItPays)

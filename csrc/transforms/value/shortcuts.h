@@ -26,7 +26,7 @@ enum class Shortcut {
   kLstmBackward,
   kFunctionalCall,
   kFlatCall,
-  kScatteredRows,
+  kCopiedRows,
   kPlainValues,
   kCount
 };

@@ -1,10 +1,12 @@
 #include "transforms/vmap/fork.h"
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/where.h>
 
 #include <list>
 
+#include "transforms/value/shortcuts.h"
 #include "transforms/vmap/narrowing.h"
 
 namespace torchext {
@@ -110,8 +112,59 @@ Tensor Fork::widen(const Tensor& tensor) {
   return extend(tensor, /*constants_too=*/true);
 }
 
+// With no derivative to record and no other level, each side's rows can simply be copied.
+Tensor Fork::merge_rows(const Tensor& if_true, const Tensor& if_false) {
+  const auto& [level, parent] = examples_.axes[0];
+  Frame* frame = current_frame();
+  if (!takes(Shortcut::kCopiedRows) || frame->level != level || frame->parent ||
+      !is_plain_rows(if_true, *level) || !is_plain_rows(if_false, *level)) {
+    return {};
+  }
+  Descend below(*frame);
+  Shape shape(if_true.sym_sizes());
+  shape.insert(shape.begin(), level->size_of(parent));
+  const Tensor merged = at::empty_symint(shape, innermost(if_true).options());
+  // A side that has rows for both comes first, and is copied whole.
+  const bool first = is_within(parent.get(), subset_of(if_true, *level).get());
+  bool drawn = Wrapper::of(mask_)->drawn;
+  for (const bool side : {first, !first}) {
+    const Tensor& source = side ? if_true : if_false;
+    const auto [value, batched] = operand_of(source, *level);
+    const SubsetPtr own = batched ? subset_of(source, *level) : parent;
+    const SubsetPtr& subset = subsets_of(side)[0];
+    const auto rows_in = [&](const SubsetPtr& outer) {
+      return subset->rows_in(outer.get()).index.to(value.device());
+    };
+    if (own == parent && side == first) {
+      merged.copy_(value);
+    } else if (!batched || own == subset) {
+      merged.index_put_({rows_in(parent)}, value);
+    } else if (is_within(subset.get(), own.get())) {
+      merged.index_put_({rows_in(parent)}, value.index_select(0, rows_in(own)));
+    } else {
+      return {};
+    }
+    drawn |= batched && Wrapper::of(source)->drawn;
+  }
+  Tensor result = wrap_fresh(level, merged, /*batched=*/true);
+  Wrapper::of(result)->subset = parent;
+  Wrapper::of(result)->drawn = drawn;
+  return result;
+}
+
 Tensor Fork::merge(const Tensor& if_true, const Tensor& if_false) {
   c10::AutoGradMode recording(true);
+  Tensor merged = merge_rows(if_true, if_false);
+  if (!merged.defined()) {
+    merged = merge_by_mask(if_true, if_false);
+  }
+  for (const Tensor* source : {&if_true, &if_false}) {
+    examples_.axes[0].level->view_copies.add(merged, *source, keys());
+  }
+  return merged;
+}
+
+Tensor Fork::merge_by_mask(const Tensor& if_true, const Tensor& if_false) const {
   // In a backward pass an operator goes by its arguments, and a side's constant would narrow these.
   std::list<VmapLevel::Reopened> both_sides;
   for (const auto& [level, parent] : examples_.axes) {
@@ -119,13 +172,9 @@ Tensor Fork::merge(const Tensor& if_true, const Tensor& if_false) {
   }
   // If either source is contiguous the result is, so that `reshape` aliases it wherever it would.
   const Tensor first = extend(if_true, /*constants_too=*/false);
-  Tensor merged =
-      at::where(mask_.to(if_true.device()), if_false.is_contiguous() ? first.contiguous() : first,
-                extend(if_false, /*constants_too=*/false));
-  for (const Tensor* source : {&if_true, &if_false}) {
-    examples_.axes[0].level->view_copies.add(merged, *source, keys());
-  }
-  return merged;
+  return at::where(mask_.to(if_true.device()),
+                   if_false.is_contiguous() ? first.contiguous() : first,
+                   extend(if_false, /*constants_too=*/false));
 }
 
 Keys Fork::keys() const {

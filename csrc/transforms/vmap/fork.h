@@ -41,6 +41,9 @@ class Fork {
   // For each axis: the side's subset there.
   const std::vector<SubsetPtr>& subsets_of(bool side);
   std::vector<SubsetPtr> nested_subsets(Tensor live) const;
+  // Undefined if it cannot take this shortcut.
+  Tensor merge_rows(const Tensor& if_true, const Tensor& if_false);
+  Tensor merge_by_mask(const Tensor& if_true, const Tensor& if_false) const;
   Keys keys() const;
 
   Examples examples_;

@@ -10,7 +10,6 @@
 #include <list>
 #include <numeric>
 
-#include "transforms/value/memory.h"
 #include "transforms/value/shortcuts.h"
 #include "transforms/vmap/fresh.h"
 
@@ -284,10 +283,9 @@ class SubsetsOf {
 bool scatter_rows(const Tensor& target, const Tensor& part, VmapLevel& level,
                   const SubsetPtr& subset, Frame& frame) {
   const Wrapper *to = Wrapper::of(target, level), *from = Wrapper::of(part, level);
-  const auto is_tracked = [](const Tensor& t) { return may_need_gradient(t) || has_tangent(t); };
-  if (!takes(Shortcut::kScatteredRows) || frame.parent || !to || !from || !to->batched() ||
+  if (!takes(Shortcut::kCopiedRows) || frame.parent || !to || !from || !to->batched() ||
       !to->fresh || from->drawn || !is_within(subset.get(), to->subset.get()) ||
-      any_layer(target, is_tracked) || any_layer(part, is_tracked) || may_overlap_itself(target)) {
+      !is_plain_rows(target, level) || !is_plain_rows(part, level)) {
     return false;
   }
   level.check_view_copies(target);
@@ -400,6 +398,14 @@ Tensor extend(Tensor tensor, bool constants_too) {
     }
   }
   return tensor;
+}
+
+bool is_plain_rows(const Tensor& tensor, const Level& level) {
+  const Tensor value = operand_of(tensor, level).value;
+  const auto is_tracked = [](const Tensor& t) { return may_need_gradient(t) || has_tangent(t); };
+  return !is_tracked(tensor) && !is_tracked(value) && has_values(value) && !Wrapper::of(value) &&
+         value.is_contiguous() && !value.is_conj() && !value.is_neg() && !value._is_zerotensor() &&
+         !at::isBarebonesUnsignedType(value.scalar_type());
 }
 
 Tensor places_widened_by(const torch::autograd::Node& node, const Level& level) {

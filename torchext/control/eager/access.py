@@ -44,21 +44,34 @@ def attribute(owner: Any, name: str, default: Any = UNBOUND) -> Any:
     if kind in KINDS:
         return _of_per_example(owner, name, default)
     active().reads.add(name)
-    for table in _tables_of(owner) if partial_dicts else ():
-        if is_partial(dict.get(table, name)):
-            return containers.with_key(table, name, owner, partial(attribute, owner, name, default))
     try:
         try:
             own = special_method(owner, "__getattribute__")
-            return own(name) if own else look_up(owner, name)
+            found = own(name) if own else look_up(owner, name)
         except AttributeError:
-            if (missing := _missing_of(owner)) is None:
+            if on_class(kind, "__getattr__") is None:
                 raise
-        return missing(name)
+            found = missing_attribute(owner, name)
     except AttributeError:
         if default is UNBOUND:
             raise
         return default
+    return chosen_attribute(found, owner, name, default)
+
+
+def chosen_attribute(found: Any, owner: Any, name: str, default: Any = UNBOUND) -> Any:
+    """`found`, unless that stands for an attribute which only some examples have."""
+    for table in _tables_of(owner) if is_partial(found) else ():
+        if dict.get(table, name) is found:
+            return containers.with_key(table, name, owner, partial(attribute, owner, name, default))
+    return found
+
+
+def missing_attribute(owner: Any, name: str) -> Any:
+    found = on_class(type(owner), "__getattr__")
+    if found is nn.Module.__getattr__:
+        return found(owner, name)
+    return C.callee(trust.bound(found, owner, type(owner)))(name)
 
 
 def _of_per_example(owner: Any, name: str, default: Any) -> Any:
@@ -78,15 +91,6 @@ def _tables_of(owner: Any) -> list[dict[str, Any]]:
         return []
     more = (table.get(x) for x in modules.TABLES) if issubclass(type(owner), nn.Module) else ()
     return [table, *(x for x in more if x is not None)]
-
-
-def _missing_of(owner: Any) -> Any:
-    """What Python calls with a name that it has not found, converted."""
-    kind = type(owner)
-    found = on_class(kind, "__getattr__")
-    if found is nn.Module.__getattr__:
-        return partial(found, owner)
-    return None if found is None else C.callee(trust.bound(found, owner, kind))
 
 
 def look_up(owner: Any, name: str) -> Any:
@@ -135,7 +139,26 @@ def get_attribute(owner: Any, name: Any, /, *default: Any) -> Any:
         is_valid = type(name) in KINDS or isinstance(name, str)
         use = lambda x: get_attribute(owner, str(x), *default)  # noqa: E731
         return specialize(use, name) if is_valid else getattr(owner, name, *default)
-    return attribute(owner, name, *default) if default else C.attribute(owner, name)
+    if not default:
+        return C.attribute(owner, name)
+    # An error is for all the open examples only where those cannot differ in having it.
+    if (
+        type(owner) in KINDS
+        or id(attributes_of(owner)) in partial_dicts
+        or _is_uneven_module(owner)
+    ):
+        return attribute(owner, name, *default)
+    side = active().sides[-1]
+    try:
+        return C.attribute(owner, name)
+    except AttributeError:
+        active().check_is_innermost(side)
+        return default[0]
+
+
+def _is_uneven_module(owner: Any) -> bool:
+    is_module = partial_dicts and issubclass(type(owner), nn.Module)
+    return bool(is_module) and not partial_dicts.isdisjoint(map(id, _tables_of(owner)))
 
 
 def has_attribute(owner: Any, name: Any, /) -> Any:
@@ -155,6 +178,10 @@ def set_attribute(owner: Any, name: Any, value: Any, /) -> None:
     if type(owner) in KINDS or type(name) in KINDS:
         return specialize(lambda x, y: set_attribute(x, y, value), owner, name)
     found = on_class(type(owner), "__setattr__")
+    if found is object.__setattr__ and on_class(type(owner), name) is None:
+        if (table := attributes_of(owner)) is not None:
+            will_set(active(), table, name, owner)
+        return found(owner, name, value)
     is_plain = not is_users_method(found) and found.__name__ == "__setattr__"
     if is_plain or found is nn.Module.__setattr__:
         return set_plainly(owner, name, value, partial(found, owner))
@@ -275,8 +302,8 @@ class Attributes(_Place):
         return self._read_unnoticed(C.attribute, name, name)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        owner, run = self._owner, active()
-        if type(owner) not in KINDS and not run.is_newer(owner, run.sides[0]):
+        owner, run, kind = self._owner, active(), type(self._owner)
+        if kind not in KINDS and not run.is_newer(owner, run.sides[0]):
             table = attributes_of(owner)
             self._note_write(run, (id(owner if table is None else table), name), name)
         set_attribute(owner, name, value)

@@ -1,5 +1,6 @@
 """Branches whose condition may differ between the examples. See Note [Rejoining]."""
 
+import contextvars
 import time
 from collections.abc import Callable, Sequence
 from types import CellType, FunctionType
@@ -23,7 +24,8 @@ Thunk = Callable[[], Any]
 
 
 def _modes() -> tuple[Any, ...]:
-    return torch.is_grad_enabled(), torch.get_default_dtype(), _torch.thread_modes()
+    variables = list(map(id, contextvars.copy_context().values()))
+    return torch.is_grad_enabled(), torch.get_default_dtype(), _torch.thread_modes(), variables
 
 
 class BranchScope:
@@ -69,7 +71,7 @@ class BranchScope:
         for cell, old in zip(self._cells, self._before):
             refill(cell, old)
         if _modes() != self._modes:
-            reason = "a branch switches one of torch's modes, and does not switch back"
+            reason = "a branch switches one of torch's modes or a context variable, and does not switch back"
             self.fork.split(reason, "Use a `with` block")
 
     def orelse(self) -> bool:

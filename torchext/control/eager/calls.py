@@ -1,5 +1,6 @@
 """What converted code calls in place of a function. See Note [Rejoining]."""
 
+import contextvars
 import copy
 import copyreg
 import inspect
@@ -234,7 +235,7 @@ def _instantiate(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     create, init = cls.__new__, trust.on_class(cls, "__init__")
     if issubclass(cls, BaseException):
         args, kwargs = per_example.of_first((args, kwargs))
-    elif trust.is_trusted(cls) or cls.__module__ in ("torch", "torch._C"):
+    elif trust.is_in_trusted_module(cls) or cls.__module__ in ("torch", "torch._C"):
         return new(numbers.call(cls, args, kwargs, False))
     if create is object.__new__ and init is not object.__init__:
         made = new(create(cls))
@@ -246,7 +247,9 @@ def _instantiate(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         made = new(C.callee(create)(cls, *args, **kwargs))
     else:
         return foreign.call(cls, *args, **kwargs)
-    return specialize(lambda x: _initialized(cls, x, args, kwargs), made)
+    if type(made) in KINDS:
+        return specialize(lambda x: _initialized(cls, x, args, kwargs), made)
+    return _initialized(cls, made, args, kwargs)
 
 
 def _initialized(cls: type, made: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -256,7 +259,9 @@ def _initialized(cls: type, made: Any, args: Any, kwargs: dict[str, Any]) -> Any
     if run.is_newer(made, run.sides[-1]) and (table := attributes_of(made)) is not None:
         run.mark_new(table)
     if (init := trust.on_class(kind, "__init__")) is not object.__init__:
-        method = trust.bound(init, made, kind)
+        method = (
+            MethodType(init, made) if type(init) is FunctionType else trust.bound(init, made, kind)
+        )
         is_plain = type(init) in _UNBOUND_C_METHODS and not isinstance(made, containers.CONTAINERS)
         if (result := (method if is_plain else C.callee(method))(*args, **kwargs)) is not None:
             raise TypeError(f"__init__() should return None, not '{type(result).__name__}'")
@@ -269,15 +274,20 @@ def _initialized(cls: type, made: Any, args: Any, kwargs: dict[str, Any]) -> Any
 def _builtin(function: Any) -> Any:
     owner, name = function.__self__, function.__name__
     kind = type(owner)
+    if kind in containers.CONTAINERS and name not in _OF_OBJECTS:
+        return partial(containers.call_method, function)
+    if kind is str or kind is torch.Size:
+        return C.guarded(function, foreign.pure)
+    if name == "__getattribute__":
+        return partial(_OF_OBJECTS[name], function, owner)
     if issubclass(kind, Tensor) and hasattr(_torch.TensorBase, name) and name != "__setattr__":
         if name in TENSOR_OVERLOADS and (kind in TENSORS or not numbers.is_overridden(owner)):
             return partial(TENSOR_OVERLOADS[name], owner)
-        if name != "__getattribute__":
-            return partial(call_trusted, getattr(_torch.TensorBase, name), owner)
+        return partial(call_trusted, getattr(_torch.TensorBase, name), owner)
     module = getattr(function, "__module__", None) or ""
     if module.startswith("torchext"):
         return partial(call_trusted, function)
-    if owner is None or kind is types.ModuleType or kind.__name__ == "PyCapsule":
+    if owner is None or kind is types.ModuleType or module.partition(".")[0] == "torch":
         if module.partition(".")[0] == "torch":
             is_special = _is_special(name)
             known = (
@@ -287,7 +297,7 @@ def _builtin(function: Any) -> Any:
             known = partial(foreign.math if module in ("math", "cmath") else foreign.call, function)
         return KNOWN.setdefault(function, known) if kind is types.ModuleType or module else known
     if name in _OF_OBJECTS and not (issubclass(kind, containers.CONTAINERS) and name == "__ne__"):
-        if not issubclass(kind, foreign.IMMUTABLE) or name.endswith(("attr__", "attribute__")):
+        if not issubclass(kind, foreign.IMMUTABLE) or name.endswith("attr__"):
             return partial(_OF_OBJECTS[name], function, owner)
     if issubclass(kind, type):
         if name == "__call__":
@@ -304,6 +314,8 @@ def _builtin(function: Any) -> Any:
         return function
     elif issubclass(kind, BaseException) and name in ("__init__", "with_traceback"):
         return function
+    elif kind is contextvars.ContextVar:
+        return function  # A join checks those.
     elif kind is torch.Generator:
         return partial(rng.call_method, function)
     elif iteration.is_iterator(owner) and not hasattr(kind, "write"):
@@ -362,7 +374,9 @@ def _reduce(method: Any, owner: Any, protocol: int) -> Any:
 _CHOICES = (per_example.PerExampleChoice,)
 # The C methods that every object has, and that may call the user's Python.
 _OF_OBJECTS: dict[str, Callable[..., Any]] = {
-    "__getattribute__": lambda _, owner, name: access.look_up(owner, name),
+    "__getattribute__": lambda _, owner, name: access.chosen_attribute(
+        C.look_up(owner, name), owner, name
+    ),
     "__setattr__": lambda method, owner, name, x: access.set_plainly(owner, name, x, method),
     "__delattr__": lambda method, owner, name: access.delete_plainly(owner, name, method),
     "__eq__": _equal,

@@ -4,8 +4,9 @@ A list whose length differs ends in `OptionalItems`. A key that only some exampl
 choice with an `UNBOUND` option. Both keep their identity, so that every alias sees them.
 """
 
+import contextlib
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,7 @@ _READERS = frozenset(
 _KEYED = frozenset(
     "get pop setdefault move_to_end __getitem__ __setitem__ __delitem__ __contains__".split()  # noqa: SIM905
 )
+_VIEWING = frozenset(["get", "keys", "values", "items", "__contains__"])
 _EXTENDING = frozenset(["__init__", "extend", "extendleft", "__iadd__"])
 _INDEXED = frozenset(["pop", "insert", "__setitem__", "__delitem__"])
 _COMPARING = frozenset(["index", "count", "remove", "__contains__", "__eq__", "__ne__"])
@@ -61,6 +63,22 @@ def will_change(container: Any, start: int = 0) -> None:
             run.record(change)
     else:
         run.record(Contents(container))
+
+
+@contextlib.contextmanager
+def changing(held: list[Any]) -> Iterator[None]:
+    """Around C code that may change those containers in any way."""
+    run = active()
+    keys = [(x, set(dict.keys(x))) for x in held if isinstance(x, dict) and run.records(x)]
+    for container in held:
+        will_change(container)
+    try:
+        yield
+    finally:
+        for table, before in keys:
+            for key in dict.keys(table) - before:
+                (change := Entry(table, key, table)).old = UNBOUND
+                run.record(change)
 
 
 def will_set(run: Run, table: dict[Any, Any], key: Any, owner: Any, reorders: bool = False) -> None:
@@ -92,7 +110,7 @@ def is_uneven(value: Any) -> bool:
 
 def with_key(table: dict[Any, Any], key: Any, owner: Any, use: Thunk) -> Any:
     """Calls `use` in subsets where all the examples have `key`, or none has."""
-    if not is_partial(choice := dict.get(table, key)):
+    if id(table) not in partial_dicts or not is_partial(choice := dict.get(table, key)):
         return use()
 
     def given(value: Any) -> Any:
@@ -127,7 +145,7 @@ def _replace_last(sequence: Any, items: list[Any]) -> None:
 
 def reading(container: Any, use: Callable[[Any], Any]) -> Any:
     """The same for a `use` that only reads, and so may be given a copy."""
-    active().reads.add(id(container))
+    C.note_read(container)
     if type(container) is not list or not is_ragged(container):
         return settled(container, lambda: use(container))
     which, cases = container[-1].cases()
@@ -138,7 +156,7 @@ def reading(container: Any, use: Callable[[Any], Any]) -> Any:
 
 
 def length(container: Any) -> Any:
-    active().reads.add(id(container))
+    C.note_read(container)
     if type(container) is not list or not is_ragged(container):
         base = next(x for x in CONTAINERS if isinstance(container, x))
         is_even = not (partial_keys(container) if base is dict else is_ragged(container))
@@ -252,7 +270,7 @@ def _call_settled(method: Any, owner: Any, name: str, args: Any, kwargs: Any) ->
         is_list = isinstance(owner, list)
         pops_last = is_list and name == "pop" and not keys
         if not (pops_last and appended_count(owner) and id(owner) not in active().reads):
-            active().reads.add(id(owner))
+            C.note_read(owner)
         if name in _READERS:
             return C.retried(method, *keys, **kwargs)
         index = -1 if pops_last else keys[0] if keys and name in _INDEXED else 0
@@ -264,6 +282,10 @@ def _call_settled(method: Any, owner: Any, name: str, args: Any, kwargs: Any) ->
 
 
 def _call_dict_method(method: Any, table: Any, name: str, args: Any, kwargs: Any) -> Any:
+    is_even = id(table) not in partial_dicts and id(table) not in active().objects.unordered
+    if is_even and name in _VIEWING and (not args or type(args[0]) in per_example.SCALARS):
+        C.note_read(table)
+        return method(*args, **kwargs)
     run = active()
     if name in _KEYED and args:
         if type(args[0]) not in per_example.SCALARS and per_example.occurs_in(args[0]):
@@ -272,7 +294,7 @@ def _call_dict_method(method: Any, table: Any, name: str, args: Any, kwargs: Any
             )
         key = as_key(args[0])
         if name != "__setitem__":
-            run.reads.add(id(table))
+            C.note_read(table)
 
         def call() -> Any:
             if name == "__getitem__" and not dict.__contains__(table, key):
@@ -298,18 +320,13 @@ def _call_dict_method(method: Any, table: Any, name: str, args: Any, kwargs: Any
 
     def call_whole() -> Any:
         if name not in _READERS:
-            before = set(dict.keys(table))
-            will_change(table)
-            result = method(*args, **kwargs)
-            for key in dict.keys(table) - before if run.records(table) else ():
-                (change := Entry(table, key, table)).old = UNBOUND
-                run.record(change)
-            return result
+            with changing([table]):
+                return method(*args, **kwargs)
         result = C.retried(method, *args, **kwargs)
         # A view would show the dict as it is after the join.
         return new(list(result)) if was_uneven and name in ("keys", "values", "items") else result
 
-    run.reads.add(id(table))
+    C.note_read(table)
     was_uneven = is_uneven(table)
     return settled(table, call_whole)
 

@@ -5,6 +5,7 @@ clocks and NumPy's functions. With objects it is made once for all the examples 
 change to an object from before the branch must be one that can be seen.
 """
 
+import copy
 import enum
 import sys
 import types
@@ -19,7 +20,7 @@ from torch import Tensor
 from torchext.control.eager import containers, iteration, per_example, trust
 from torchext.control.eager.branches import specialize_deep
 from torchext.control.eager.changes import Tail
-from torchext.control.eager.merging import attributes_of
+from torchext.control.eager.merging import attributes_of, state_of
 from torchext.control.eager.per_example import (
     SCALARS,
     OptionalItems,
@@ -27,6 +28,7 @@ from torchext.control.eager.per_example import (
     PerExampleScalar,
 )
 from torchext.control.eager.run import Run, active, new
+from torchext.core.containers import Snapshot
 from torchext.core.native import C
 
 IMMUTABLE = (*SCALARS, bytes, tuple, frozenset, range, slice, torch.dtype, torch.device, enum.Enum)
@@ -79,7 +81,7 @@ def pure(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         function, args = getattr(tuple, function.__name__), (owner, *args)
 
     def call(args: Any, kwargs: dict[str, Any]) -> Any:
-        leaves = list(per_example.leaves_of((args, kwargs)))
+        leaves = per_example.leaves_of((args, kwargs))
         for leaf in leaves:
             trust.check_methods(leaf, *_CONVERSIONS, "__eq__", "__iter__")
         if PerExampleScalar not in map(type, leaves):
@@ -112,7 +114,7 @@ def output(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call(function, *args, **kwargs)
 
     def write(args: Any, kwargs: dict[str, Any]) -> Any:
-        leaves = list(per_example.leaves_of(args))
+        leaves = per_example.leaves_of(args)
         for leaf in leaves:
             trust.check_methods(leaf, "__str__", "__repr__")
         if not per_example.occurs_in((args, kwargs)):
@@ -148,7 +150,6 @@ def _call(run: Run, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     leaves = [*per_example.leaves_of((args, kwargs)), *([] if _is_constant(owner) else [owner])]
     differs, side = PerExampleScalar in map(type, leaves), run.innermost_branch()
     objects = [x for x in leaves if not _is_constant(x)]
-    mutable = [x for x in (*args, *kwargs.values()) if isinstance(x, containers.CONTAINERS)]
     # A view would forbid a `bytearray` to grow.
     buffers = {
         id(x): view
@@ -156,16 +157,17 @@ def _call(run: Run, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if type(x) is not bytearray and (view := _buffer_of(x)) is not None
     }
     name = getattr(function, "__name__", type(function).__name__)
-    if len(buffers) < len(set(map(id, objects))) or not (differs or side):
-        if differs:
-            return specialize_deep(partial(_call, run, function), args, kwargs)
-        return _call_once(run, name, partial(function, *args, **kwargs), objects, mutable, buffers)
-    older = [view for key, view in buffers.items() if differs or not _owns(run, view)]
+    held = _containers_among(args, kwargs)
+    has_objects = len(buffers) < len(set(map(id, objects)))
+    if differs and has_objects:
+        return specialize_deep(partial(_call, run, function), args, kwargs)
+    if not differs and (has_objects or held or not side):
+        with containers.changing(held):
+            return _call_once(run, name, partial(function, *args, **kwargs), objects, buffers)
+    older = [view for view in buffers.values() if differs or not _owns(run, view)]
     with _Unchanged(run, name, older):
-        if mutable:
-            return _call_on_copies(function, args, kwargs, differs)
         if differs:
-            return for_each(function, args, kwargs)
+            return (_call_on_copies if held else for_each)(function, args, kwargs)
         return _call_for_each(side.fork.mask, partial(function, *args, **kwargs), bool(buffers))  # type: ignore[union-attr]
 
 
@@ -178,32 +180,36 @@ def _call_for_each(mask: Tensor, call: Callable[[], Any], is_on_arrays: bool) ->
     return per_example.gathered(examples, [first, *(call() for _ in range(examples.count - 1))])
 
 
-def _call_on_copies(function: Any, args: Any, kwargs: dict[str, Any], differs: bool) -> Any:
+def _call_on_copies(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """For a function that may change a list, as `heapq`'s do."""
-    given = [x for x in (*args, *kwargs.values()) if isinstance(x, containers.CONTAINERS)]
-    if not differs or any(type(x) is not list for x in given):
-        for each in given:
-            containers.will_change(each)
-        return C.retried(function, *per_example.concretize(args), **per_example.concretize(kwargs))
 
     def call(*own: Any, **named: Any) -> tuple[Any, list[Any]]:
-        own = tuple(list(x) if type(x) is list else x for x in own)
-        named = {key: list(x) if type(x) is list else x for key, x in named.items()}
-        return function(*own, **named), [x for x in (*own, *named.values()) if type(x) is list]
+        own, named = tuple(map(_copied, own)), {key: _copied(x) for key, x in named.items()}
+        copies = Snapshot(held := _containers_among(own, named))
+        result = function(*own, **named)
+        changed = {id(x) for x, _ in copies.changed()}
+        if any(type(x) is not list for x, _ in copies.changed()):
+            active().regroup("C code changes a container that differs", "Change it in Python")
+        return result, [x if type(x) is list else None for x in held], bool(changed)
 
-    result, lists = for_each(call, args, kwargs)
-    for original, after in zip(given, lists):
-        containers.will_change(original)
-        Tail(original, 0).set(C.callee(list)(after))
+    result, lists, has_changed = for_each(call, args, kwargs)
+    for original, after in zip(_containers_among(args, kwargs), lists):
+        if has_changed is not False and after is not None:
+            containers.will_change(original)
+            Tail(original, 0).set(C.callee(list)(after))
     return result
 
 
-def _call_once(
-    run: Run, name: str, call: Any, objects: list[Any], mutable: list[Any], buffers: dict[int, Any]
-) -> Any:
-    for each in mutable:
-        containers.will_change(each)
-    side = run.innermost_branch()
+def _copied(value: Any) -> Any:
+    return copy.copy(value) if isinstance(value, containers.CONTAINERS) else value
+
+
+def _containers_among(args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    return [x for x in (*args, *kwargs.values()) if isinstance(x, containers.CONTAINERS)]
+
+
+def _call_once(run: Run, name: str, call: Any, objects: list[Any], buffers: dict[int, Any]) -> Any:
+    side, tables = run.innermost_branch(), []
     for each in objects:
         if isinstance(each, Tensor | Converted | iteration.Tracked) or id(each) in buffers:
             continue
@@ -212,9 +218,16 @@ def _call_once(
             hint = "Give it tensors, or compute it with torch operators"
             run.regroup(f"{name} is given an object in which values may differ", hint)
         if side and not run.is_newer(each, side):
-            run.abandon_if_in_branch(f"calls {name}, which may change a {type(each).__name__}")
+            if (table := state_of(each)) is None:
+                run.abandon_if_in_branch(f"calls {name}, which may change a {type(each).__name__}")
+            tables += [table] if table else []
+    before = Snapshot(tables)
     with _Unchanged(run, name, [x for x in buffers.values() if side and not _owns(run, x)]):
-        return _new_if_unshared([call()])
+        result = _new_if_unshared([call()])
+    if before.changed():
+        before.restore()
+        run.abandon_if_in_branch(f"calls {name}, which changes an object from before it")
+    return result
 
 
 def _new_if_unshared(holder: list[Any]) -> Any:

@@ -9,22 +9,25 @@ from torch import Tensor
 
 from torchext.control.eager import containers, per_example, py_builtins, trust
 from torchext.control.eager.branches import specialize
+from torchext.control.eager.merging import partial_dicts
 from torchext.control.eager.per_example import PerExampleChoice, PerExampleScalar
 from torchext.control.eager.run import active, new
 from torchext.core.native import C
 
 _VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+COLLECTIONS = frozenset((*_VIEWS, dict, set, frozenset, str, *per_example.TENSORS))
 
 
 def is_iterator(value: Any) -> bool:
     return hasattr(type(value), "__next__")
 
 
-def advanced(iterator: Any, *default: Any) -> Any:
+def advanced(iterator: Any, *default: Any, resumes_branch: bool = False) -> Any:
     """`next`. A converted generator may come back with a branch of its own still open."""
     iterator = iterator.iterator if type(iterator) is Tracked else iterator
     if type(iterator) is GeneratorType or not (own := trust.special_method(iterator, "__next__")):
-        active().will_advance(iterator)
+        if not resumes_branch:
+            active().will_advance(iterator)
         return next(iterator, *default)
     try:
         return own()
@@ -64,7 +67,7 @@ def started(value: Any) -> Any:
     """`iter(value)`. A list, whose length may differ, is returned as it is."""
     kind = type(value)
     if kind is list or kind is GeneratorType:
-        active().reads.add(id(value))
+        C.note_read(value)
         return value
     if kind in (PerExampleChoice, PerExampleScalar):
         items = new([])
@@ -80,8 +83,10 @@ def started(value: Any) -> Any:
     if issubclass(kind, containers.CONTAINERS):
         if containers.is_uneven(value):
             return started(containers.reading(value, lambda x: new(list(x))))
-        active().reads.add(id(value))
-    elif kind in _VIEWS and any(map(containers.is_partial, value.mapping.values())):
+        C.note_read(value)
+    elif (
+        kind in _VIEWS and partial_dicts and any(map(containers.is_partial, value.mapping.values()))
+    ):
         reason = "a view is used of a dict whose keys have come to differ"
         active().regroup(reason, "Take the view where it is used")
     elif issubclass(kind, Tensor) and kind not in per_example.TENSORS:
@@ -106,7 +111,7 @@ def is_plain_iterable(value: Any) -> bool:
     if kind is tuple or kind is range or kind is str or kind in per_example.TENSORS:
         return True
     if kind in containers.CONTAINERS and not containers.is_uneven(value):
-        active().reads.add(id(value))
+        C.note_read(value)
         return True
     return False
 
@@ -131,7 +136,7 @@ def mapping(value: Any) -> Any:
         return value
     if not isinstance(value, dict) or trust.special_method(value, "__iter__"):
         value = per_example.resolved(C.callee(py_builtins.dict_of)(value))
-    active().reads.add(id(value))
+    C.note_read(value)
     if not containers.is_uneven(value):
         return value
     return per_example.resolved(containers.settled(value, partial(_copied, value)))

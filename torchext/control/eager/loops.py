@@ -110,7 +110,9 @@ class Loop:
         if type(items) is tuple or type(items) is range:
             return self._over_sequence(items)
         source = iteration.started(items)
-        return self._over_sequence(source) if type(source) is list else self._over_iterator(source)
+        # Nothing else can advance an iterator that was made for this loop.
+        is_sequence = type(source) is list or type(items) in iteration.COLLECTIONS
+        return self._over_sequence(source) if is_sequence else self._over_iterator(source)
 
     def _over_range(self, index: Any, stop: Any, step: int) -> Iterator[Any]:
         is_short_of = operator.lt if step > 0 else operator.gt
@@ -129,7 +131,7 @@ class Loop:
                     yield each
                 if not self.resumes():
                     return
-            if items[-1] is not item:
+            if type(items) is not list or items[-1] is not item:
                 reason = "a list whose length differs is changed by the loop over it"
                 active().regroup(reason, "Loop over a copy")
 
@@ -138,7 +140,7 @@ class Loop:
             run = active()
             if not self._is_inside_generator:
                 own = run.sides[-1]
-            item = iteration.advanced(iterator, UNBOUND)
+            item = iteration.advanced(iterator, UNBOUND, resumes_branch=self._is_inside_generator)
             self._is_inside_generator = run.sides[-1] is not own
             if item is UNBOUND:
                 return run.check_is_innermost(own)

@@ -25,6 +25,8 @@ GRAPH_ATTRIBUTES = {"grad", "grad_fn", "is_leaf", "retain_grad", "retains_grad",
 # The ids of the dicts that may have a key which only some examples have. It outlives the run, as
 # those may for a backward pass. A stale id costs only a look at that dict.
 partial_dicts: set[int] = set()
+# `vars(value)` or None, with no `__getattribute__` of the user's run.
+attributes_of = C.attributes_of
 
 
 def state_of(value: Any) -> Any:
@@ -40,21 +42,6 @@ def blank_like(value: Any) -> Any:
     """An object of the type of one that has a `state_of`, for that to be filled in."""
     is_builtin = type(value) in (*_CONTAINERS, SimpleNamespace)
     return copy.copy(value) if is_builtin else object.__new__(type(value))
-
-
-def attributes_of(value: Any) -> dict[str, Any] | None:
-    """`vars(value)`, with no `__getattribute__` of the user's run."""
-    kind = type(value)
-    lookup = next(x for base in kind.__mro__ if _is_c(x := base.__getattribute__))
-    try:
-        found = lookup(value, "__dict__")
-    except AttributeError:
-        return None
-    return found if isinstance(found, dict) else None
-
-
-def _is_c(method: Any) -> bool:
-    return type(method) is type(object.__getattribute__)
 
 
 class Join:

@@ -65,8 +65,9 @@ def as_tensor(number: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         return number.detach().reshape(()).to(device, dtype)
     if type(number) is not PerExampleScalar:
         return torch.scalar_tensor(number, dtype=dtype, device=device)
-    direct = number if number.table is None else per_example.apply(float, number)
-    return direct.tensor.to(device, dtype)
+    if number.table is not None:
+        return as_tensor(per_example.apply(float, number), dtype, device)
+    return number.tensor.to(device, dtype)
 
 
 def _promote_with(tensor: Tensor, numbers: list[Any], widens: bool) -> list[Tensor] | None:
@@ -154,7 +155,7 @@ def call(function: Any, args: Args, kwargs: dict[str, Any], is_repeatable: bool 
     if type(scale := kwargs.get(key := scale_of(name))) in TENSORS and not scale.dim():  # type: ignore[union-attr]
         kwargs = kwargs | {key: scale if scale.requires_grad else per_example.read(scale)}  # type: ignore[union-attr, arg-type]
     given = [*args, *kwargs.values()]
-    leaves = given if _PLAIN.issuperset(map(type, given)) else list(per_example.leaves_of(given))
+    leaves = given if _PLAIN.issuperset(map(type, given)) else per_example.leaves_of(given)
     kinds = set(map(type, leaves))
     again = lambda args, kwargs: call(function, args, kwargs, is_repeatable)  # noqa: E731
     if PerExampleChoice in kinds or OptionalItems in kinds:
@@ -184,7 +185,7 @@ class _Overrides(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        leaves = list(per_example.leaves_of((args, kwargs))) if types else []
+        leaves = per_example.leaves_of((args, kwargs)) if types else []
         for first in (x for kind in types for x in [y for y in leaves if type(y) is kind][:1]):
             method = C.callee(
                 trust.bound(trust.on_class(type(first), "__torch_function__"), first, type(first))
@@ -194,10 +195,22 @@ class _Overrides(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def _with_floats(function: Any, a: Any, b: Any) -> Any:
+    """The usual case of `_promoting`: a number, and a tensor whose dtype it takes."""
+    tensor, number = (a, b) if type(a) in TENSORS else (b, a)
+    is_usual = type(tensor) in TENSORS and type(number) is PerExampleScalar and number.table is None
+    if not (is_usual and tensor.dtype in _FULL_WIDTH[1:3] and function.__name__ in _PROMOTING):
+        return NotImplemented
+    converted = number.tensor.to(tensor.device, tensor.dtype)
+    return function(a, converted) if tensor is a else function(converted, b)
+
+
 def operate(function: Callable[..., Any], *operands: Any) -> Any:
     """Applies one of Python's operators."""
     if all(map(per_example.is_scalar, operands)):
         return per_example.apply(function, *operands)
+    if len(operands) == 2 and (result := _with_floats(function, *operands)) is not NotImplemented:
+        return result
     if any(isinstance(x, Tensor) for x in operands):
         return call(function, operands, {})
     if PerExampleChoice in map(type, operands):

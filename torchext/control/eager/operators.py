@@ -1,9 +1,10 @@
 """Operators, f-strings, `with` and `except` in converted code. Each may call the user's Python."""
 
 import operator
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor
@@ -25,6 +26,7 @@ from torchext.control.eager.branches import (
     specialize_deep,
     to_bool,
 )
+from torchext.control.eager.merging import partial_dicts
 from torchext.control.eager.numbers import COMPARISONS, OPERATORS
 from torchext.control.eager.per_example import (
     KINDS,
@@ -40,6 +42,7 @@ from torchext.core.native import C
 # An operator on these types runs no user code.
 _OPERANDS = frozenset((*TENSORS, int, float, bool, PerExampleScalar))
 _SEQUENCES = (str, bytes, bytearray, tuple, list, deque)
+_HASHED = (dict, set, frozenset, str, OrderedDict, MappingProxyType)
 _NAMES = {function: name for name, function in OPERATORS.items()}
 _SYMBOLS = dict(zip(numbers.BINARY, "+ - * / // % ** @ << >> & | ^ == != < <= > >=".split()))  # noqa: SIM905
 
@@ -63,6 +66,8 @@ def is_not(a: Any, b: Any, /) -> Any:
 
 def in_(element: Any, container: Any, /) -> Any:
     kind = type(container)
+    if type(element) is str and kind in _HASHED and id(container) not in partial_dicts:
+        return element in C.note_read(container)
     if kind in KINDS:
         return specialize(partial(in_, element), container)
     if (method := special_method(container, "__contains__")) is not None:
@@ -75,7 +80,7 @@ def in_(element: Any, container: Any, /) -> Any:
         items = container if kind is tuple or kind is list else ()
         if not (items and all(map(_is_compared_in_c, (element, *items)))):
             return C.callee(py_builtins.contains)(container, element)
-        active().reads.add(id(container))
+        C.note_read(container)
     if type(element) is PerExampleScalar:
         return per_example.apply(container.__contains__, element)
     return specialize_deep(lambda x: containers.as_key(x) in container, element)

@@ -7,6 +7,7 @@ import operator
 import sys
 import traceback
 import types
+import typing
 import warnings
 import weakref
 from collections.abc import Callable
@@ -193,7 +194,7 @@ def _refers(function: Any, /, *args: Any) -> Any:
 
 def _list(items: Any = (), /) -> Any:
     if type(items) is list or iteration.is_plain_iterable(items):
-        active().reads.add(id(items))
+        C.note_read(items)
         return new(list(items))
     return C.callee(py_builtins.list_of)(items)
 
@@ -204,14 +205,14 @@ def _tuple(items: Any = (), /) -> Any:
 
 def set_of(function: Any, items: Any = (), /) -> Any:
     if type(items) in (set, frozenset):
-        active().reads.add(id(items))
+        C.note_read(items)
         return new(set(items)) if function is set else frozenset(items)
     return specialize_deep(lambda x: C.retried(function, containers.as_key(x)), _list(items))
 
 
 def _dict(source: Any = (), /, **more: Any) -> Any:
     if type(source) is dict and not containers.is_uneven(source):
-        active().reads.add(id(source))
+        C.note_read(source)
     elif type(source) is not tuple or source:
         made = C.callee(py_builtins.dict_of)(source)
         for key, value in more.items():
@@ -238,13 +239,13 @@ def _reversed(items: Any, /) -> Any:
     if (own := trust.special_method(items, "__reversed__")) is not None:
         return own()
     if type(items) is list and is_ragged(items):
-        active().reads.add(id(items))
+        C.note_read(items)
         entries = per_example.entries_of(items)[::-1]
         return iteration.as_iterator(new(per_example.from_entries(entries)))
     if not hasattr(type(items), "__reversed__") and trust.special_method(items, "__getitem__"):
         return C.callee(py_builtins.by_index_reversed)(items)
     if not containers.is_uneven(items):
-        active().reads.add(id(items))
+        C.note_read(items)
         return new(reversed(items))
     return iteration.as_iterator(containers.reading(items, lambda x: new(list(reversed(x)))))
 
@@ -433,6 +434,7 @@ overload(_reads_stack, sys._getframe, inspect.currentframe, inspect.stack)
 overload(_evaluates, eval, exec)
 calls.KNOWN |= {
     globals: globals,
+    typing.cast: lambda typ, val: val,
     sys.exc_info: sys.exc_info,
     bool: lambda value=False, /: to_bool(value),
     len: _length,

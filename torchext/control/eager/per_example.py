@@ -110,7 +110,9 @@ class OptionalItems(PerExampleValue):
 
 
 KINDS = frozenset((PerExampleScalar, PerExampleChoice, OptionalItems))
-_LEAVES = frozenset((*KINDS, *SCALARS, *TENSORS))
+# What a tuple, a list, a deque, a dict or a slice holds, or None; and all that it holds at any depth
+# other than those, which then count as read.
+members_of, leaves_of = C.members_of, C.leaves_of
 
 
 def bound(value: Any) -> Any:
@@ -231,37 +233,6 @@ def has_slots(kind: type) -> bool:
     return any(vars(each).get("__slots__") for each in kind.__mro__)
 
 
-def members_of(value: Any) -> Any:
-    """What a tuple, a list, a deque, a dict or a slice holds, with no method of a subclass run."""
-    kind = type(value)
-    if kind is tuple or kind is list:
-        return value
-    if issubclass(kind, dict):
-        return dict.values(value)
-    if kind is slice:
-        return value.start, value.stop, value.step
-    base: Any = issubclass(kind, (tuple, list, deque)) and next(filter(_is_sequence, kind.__mro__))
-    return base.__iter__(value) if base else None
-
-
-def _is_sequence(kind: type) -> bool:
-    return kind in (tuple, list, deque)
-
-
-def leaves_of(value: Any) -> Iterator[Any]:
-    """Yields all that `value` holds at any depth, other than containers. Those count as read."""
-    waiting, seen = [value], set[int]()
-    while waiting:
-        value = waiting.pop()
-        if type(value) in _LEAVES or (members := members_of(value)) is None:
-            yield value
-        elif id(value) not in seen:
-            seen.add(id(value))
-            waiting += reversed(list(members))
-            if type(value) is not tuple:
-                active().reads.add(id(value))
-
-
 def is_data(value: Any, *other_kinds: type) -> bool:
     """Whether `value` is made of scalars and `other_kinds`, in containers."""
     kinds = PerExampleScalar, *SCALARS, *other_kinds
@@ -291,7 +262,7 @@ def substituted(value: Any, replace: Callable[[Any], Any]) -> Any:
             own = replace(item) if type(item) in KINDS else substituted(item, replace)
             Entry(copied, key, copied).set(own)
         return new(copied)
-    members = list(members_of(value))
+    members: Any = members_of(value)
     items = [substituted(item, replace) for item in members]
     if type(members[-1]) is OptionalItems and items[-1] is not members[-1]:
         items[-1:] = items[-1]

@@ -141,6 +141,8 @@ class Run:
 
     def will_advance(self, iterator: Any) -> None:
         """Advancing cannot be undone, so an iterator that a side advances serves no other side."""
+        if not (self.has_forked or self.outer):
+            return
         if (last := self.objects.advanced.get(id(iterator))) and not last.is_open:
             reason = "an iterator is used that only some examples have advanced"
             self.regroup(reason, "Index a list of its items")

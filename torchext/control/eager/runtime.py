@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torchext._torch import modules
 from torchext.control.eager import (
     access,
     branches,
@@ -29,6 +30,9 @@ from torchext.core.native import C
 C.connect_back_end(
     # What the C++ hands over to.
     attribute=access.attribute,
+    look_up=access.look_up,
+    chosen_attribute=access.chosen_attribute,
+    missing_attribute=access.missing_attribute,
     item=access.item,
     callee=calls.callee,
     if_stmt=branches.if_stmt,
@@ -40,6 +44,8 @@ C.connect_back_end(
     never=branches.NEVER,
     abandon_run=errors.AbandonRun,
     choice=per_example.PerExampleChoice,
+    module_getattr=torch.nn.Module.__getattr__,
+    module_tables=modules.TABLES,
     converted_codes=calls.CONVERTED_CODES,
     known_callees=calls.KNOWN,
     # The attributes of a tensor that it must hand over.
@@ -55,7 +61,7 @@ C.connect_back_end(
 
 
 def _names() -> dict[str, Any]:
-    modules = {
+    homes = {
         C: "attribute item callee if_stmt",
         access: "Attributes Items if_bound new_cells will_assign",
         branches: "not_ to_bool",
@@ -68,7 +74,7 @@ def _names() -> dict[str, Any]:
         per_example: "of_first",
         run: "DEAD new",
     }
-    names = {x: getattr(module, x) for module, listed in modules.items() for x in listed.split()}
+    names = {x: getattr(module, x) for module, listed in homes.items() for x in listed.split()}
     for name in numbers.BINARY:
         function = numbers.OPERATORS[name]
         names[function.__name__] = C.guarded(function, operators.binary)

@@ -32,6 +32,8 @@ _CONVERTED = (
 )
 # The flag of a class that is all C.
 _IMMUTABLE_TYPE = 1 << 8
+# What Python's own lookup of a special method finds in a class, or None.
+on_class = C.on_class
 _IN_C = (
     *(types.WrapperDescriptorType, types.MethodDescriptorType, types.BuiltinFunctionType),
     *(types.ClassMethodDescriptorType, types.NoneType),
@@ -82,14 +84,6 @@ def is_users_callable(value: Any, look_inside: bool = True) -> bool:
 
 def _is_operator(kind: type) -> bool:
     return _is_among(kind.__module__, (*_TORCH, "typing"))
-
-
-def on_class(kind: type, name: str) -> Any:
-    """What Python's own lookup of a special method finds, or None."""
-    for base in kind.__mro__:
-        if name in (table := base.__dict__):
-            return table[name]
-    return None
 
 
 def is_users_method(found: Any) -> bool:

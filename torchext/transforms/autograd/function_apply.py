@@ -97,15 +97,7 @@ class _Application:
 
     def __init__(self, cls: Any, args: tuple[Any, ...]) -> None:
         self.cls = cls
-        stack = frames.outward_from(C.current_frame())
-        self.frames = [*stack, None]
-        self.levels: list[Any] = [frame.level for frame in stack]
-        self.modes = [(torch.is_grad_enabled(), _torch.is_fwd_grad_enabled())]
-        for frame in stack:
-            grad, forward = self.modes[-1]
-            self.modes.append((grad and frame.grad_mode, forward and frame.fw_grad_mode))
         self.args = tuple(C.as_argument(x) if isinstance(x, Tensor) else x for x in args)
-        self.inputs = _Peeled.of(self.args, self.levels)
         self.tensors = [x for x in self.args if isinstance(x, Tensor)]
         self.subsets = C.subsets_for(self.tensors)
         self.context = new(Context(cls, self.args))
@@ -113,11 +105,23 @@ class _Application:
         self.anchors: dict[int, Tensor] = {}
         # With no jvp of its own, its backward gives the tangents too.
         modes = 2 if cls.jvp is Function.jvp else 1
+        self.is_differentiated = any(C.derivatives_of(self.tensors))
         self.context.needs_input_grad = tuple(
-            isinstance(x, Tensor) and any(C.derivatives_of([x])[:modes]) for x in self.args
+            self.is_differentiated and isinstance(x, Tensor) and any(C.derivatives_of([x])[:modes])
+            for x in self.args
         )
 
     def run(self) -> Any:
+        if not self.is_differentiated and self.cls.vmap is Function.vmap:
+            return C.run_without_autograd(self._call_forward)
+        stack = frames.outward_from(C.current_frame())
+        self.frames = [*stack, None]
+        self.levels: list[Any] = [frame.level for frame in stack]
+        self.modes = [(torch.is_grad_enabled(), _torch.is_fwd_grad_enabled())]
+        for frame in stack:
+            grad, forward = self.modes[-1]
+            self.modes.append((grad and frame.grad_mode, forward and frame.fw_grad_mode))
+        self.inputs = _Peeled.of(self.args, self.levels)
         mapped = [depth for depth, batched in enumerate(self.inputs.batched) if any(batched)]
         if mapped and self.cls.vmap is not Function.vmap and _has_setup_context(self.cls):
             # The Function's own rule applies it again, at the levels below.

@@ -1,8 +1,10 @@
+import contextlib
 import itertools
 
 import pytest
 import torch
 from device_threads import as_on_a_gpu
+from watching import watched
 
 import torchext
 from torchext import _shortcuts
@@ -16,6 +18,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="run every backward pass on another thread, as on a GPU",
     )
+    parser.addoption(
+        "--watch-frames",
+        action="store_true",
+        help="fail a test in which the user's code runs unconverted where that matters",
+    )
 
 
 @pytest.hookimpl(wrapper=True)
@@ -23,10 +30,14 @@ def pytest_pyfunc_call(pyfuncitem):
     test = pyfuncitem.obj
     if pyfuncitem.config.getoption("--device-threads"):
         pyfuncitem.obj = lambda **fixtures: as_on_a_gpu(lambda: test(**fixtures))
+    watches = pyfuncitem.config.getoption("--watch-frames")
     try:
-        return (yield)
+        with watched() if watches else contextlib.nullcontext([]) as unconverted:
+            result = yield
     finally:
         pyfuncitem.obj = test
+    assert unconverted == []
+    return result
 
 
 @pytest.fixture(params=SHORTCUTS)

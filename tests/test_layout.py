@@ -120,7 +120,7 @@ def test_no_module_of_ours_is_reached_by_its_name_in_a_string():
 
 def test_the_modules_that_are_converted_exist():
     names = {name.removeprefix("torchext.").replace(".", "/") for name in trust._CONVERTED}
-    assert names - modules().keys() == {"torch/autograd/functional"}
+    assert names - modules().keys() == set()
 
 
 def test_the_converter_needs_only_python():

@@ -36,7 +36,8 @@ def functions():
     ]:
         for name, node in members(body).items():
             if isinstance(node, ast.FunctionDef) and not node.decorator_list:
-                yield node, getattr(owner, name)
+                # Those that bypass pybind11 have no signature to compare.
+                yield from [(node, getattr(owner, name))] * bool(getattr(owner, name).__doc__)
 
 
 def parameters_in(doc):
@@ -71,7 +72,7 @@ def test_the_functions_take_what_the_stub_says():
     checked = 0
     for node, real in functions():
         declared = [*node.args.posonlyargs, *node.args.args]
-        bound = parameters_in(real.__doc__)
+        bound = [x for x in parameters_in(real.__doc__) if not x.startswith("*")]
         assert len(declared) == len(bound), node.name
         for parameter, text in zip(declared, bound):
             if parameter.arg == "self":

@@ -170,11 +170,14 @@ py::object numpy(PyObject* self, PyObject* args, PyObject* kwargs) {
   if (!level || !level->running() || level->batch_size == 1 || Wrapper::of(wrapper->inner())) {
     return data_ptr(self, args, kwargs);
   }
-  level->disagree({{}, kMemoryIsRead, "Use torch operators on it"});
+  if (!level->runs_singly) {
+    level->disagree({{}, kMemoryIsRead, "Use torch operators on it"});
+    level->is_first_spoiled = true;
+  }
   // A write to the array could not be undone, so it gets a copy.
-  level->is_first_spoiled = true;
+  const Tensor own = Examples({tensor}).values(0);
   Descend below_all;
-  const py::object first = py::cast(wrapper->inner().select(0, 0).clone());
+  const py::object first = py::cast(own.select(0, 0).clone());
   return first.attr("numpy")(py::arg("force") = forced);
 }
 

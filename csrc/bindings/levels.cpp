@@ -186,15 +186,16 @@ void bind_vmap(py::module_& m) {
       .def_readonly("operators", &VmapLevel::operators)
       .def_readonly("operators_of_loop", &VmapLevel::operators_of_loop)
       .def_readwrite("may_follow_first", &VmapLevel::may_follow_first)
-      .def_readwrite("is_first_spoiled", &VmapLevel::is_first_spoiled)
       .def_readonly("has_followed_to_end", &VmapLevel::has_followed_to_end)
       .def_property_readonly("follows_first", &VmapLevel::follows_first)
       .def("shares_draws", &VmapLevel::shares_draws)
-      .def("allow_split",
-           [](VmapLevel& self) {
-             self.splitter.reopen();
-             self.may_follow_first = false;
-           })
+      .def_property_readonly("can_split", [](VmapLevel& self) { return self.splitter.can_split(); })
+      .def_readwrite("runs_singly", &VmapLevel::runs_singly)
+      .def("run_repeatable", raising([](VmapLevel& self, py::object function) {
+             py::object result;
+             self.run_repeatable([&] { result = function(); });
+             return result;
+           }))
       .def("disagree",
            raising([](VmapLevel& self, const std::string& reason, const std::string& advice) {
              self.disagree({{}, reason, advice});

@@ -46,6 +46,7 @@ void bind_frames(py::module_& m) {
       .def_readonly("grad_mode", &Frame::grad_mode)
       .def_readonly("fw_grad_mode", &Frame::fw_grad_mode);
   m.def("current_frame", [] { return share(current_frame()); });
+  m.def("frame_of", [](const Level& level) { return share(frame_of(level)); });
   m.def("run_in_frame", raising([](Frame* frame, py::object function, py::tuple args) {
           return call_inside([&](auto&& body) { run_in_frame(share(frame), body); }, function,
                              args);

@@ -1,84 +1,16 @@
-"""The converter by itself: its output, and that output on a back end of plain Python."""
+"""The converter's output, and that it means what its input does."""
 
-import builtins
 import contextlib
 import functools
-import operator
 import sys
-import types
 
+import language
 import pytest
 import torch
 from expecttest import assert_expected_inline
 
-from torchext import Ensemble, debug, grad, loop_fallback, vmap
-from torchext.control.convert.source import converted, converted_source
-
-
-class Attributes:
-    def __init__(self, owner):
-        self.owner = owner
-
-    def __getitem__(self, name):
-        return getattr(self.owner, name)
-
-    def __setitem__(self, name, value):
-        setattr(self.owner, name, value)
-
-
-class Plain:
-    """A back end that only does what Python would."""
-
-    DEAD, Attributes, slice = None, Attributes, builtins.slice
-    attribute, item, not_ = getattr, operator.getitem, operator.not_
-    callee = new = iterable = context_manager = of_first = concretize = Items = new_cells = (
-        lambda x: x
-    )
-    note_caught = lambda: None  # noqa: E731
-
-    def binary(name, a, b):
-        others = {"in": lambda a, b: a in b, "is": operator.is_, "is not": operator.is_not}
-        return (others.get(name) or getattr(operator, f"__{name}__"))(a, b)
-
-    def in_place(name, a, b):
-        return getattr(operator, f"__i{name}__")(a, b)
-
-    def loop_range(function, *args):
-        return function(*args)
-
-    def all_of(test, *rest):
-        return test and all(each() for each in rest)
-
-    def any_of(test, *rest):
-        return test or any(each() for each in rest)
-
-    def short_circuit(wanted, value, *rest):
-        return (
-            value
-            if not rest or bool(value) == wanted
-            else Plain.short_circuit(wanted, rest[0](), *rest[1:])
-        )
-
-    def if_exp(test, if_true, if_false):
-        return if_true() if test else if_false()
-
-    def globals_of(variable):
-        return variable.__globals__
-
-    def if_stmt(test, body, orelse, state, live):
-        if taken := body if test else orelse:
-            taken()
-
-    def while_stmt(guard, test, body, state, live, carried):
-        while (guard is None or guard()) and test():
-            if body:
-                body()
-
-    def for_stmt(guard, items, body, state, live, carried):
-        for item in items:
-            body(item)
-            if guard and not guard():
-                break
+from torchext import Ensemble, debug, grad, vmap
+from torchext.control.convert.source import converted_source
 
 
 def branch(x):
@@ -95,18 +27,13 @@ def test_a_branch():
         converted_source(branch),
         """\
 def branch(x):
-    scratch: object
-    y: object
-
-    def if_body():
-        nonlocal scratch, y
-        scratch = rt.binary('mul', x, 2)
-        y = rt.binary('add', scratch, 1)
-
-    def else_body():
-        nonlocal y
+    branch = rt.if_stmt(rt.gt(x, 0), lambda: (scratch, y), ('y',))
+    if branch.taken:
+        scratch = rt.mul(x, 2)
+        y = rt.add(scratch, 1)
+    if branch.orelse():
         y = x
-    rt.if_stmt(rt.binary('gt', x, 0), if_body, else_body, lambda: (scratch, y), ('y',))
+    branch.join()
     return y""",
     )
 
@@ -127,20 +54,15 @@ def test_a_loop_with_a_break():
 def halving(x):
     count = 0
     looping = True
-
-    def loop_test():
-        return rt.binary('gt', x, 1)
-
-    def loop_body():
-        nonlocal count, looping, x
+    loop = rt.Loop('looping', lambda: (count, looping, x), ('count',), ('count', 'looping', 'x'))
+    while loop.resumes() and loop.keeps(rt.gt(x, 1)):
         looping = True
-        x, count = rt.iterable((rt.binary('floordiv', x, 2), rt.binary('add', count, 1)))
-
-        def if_body():
-            nonlocal looping
+        x, count = (rt.floordiv(x, 2), rt.add(count, 1))
+        branch = rt.if_stmt(rt.eq(count, 3), lambda: (looping,), ('looping',))
+        if branch.taken:
             looping = False
-        rt.if_stmt(rt.binary('eq', count, 3), if_body, None, lambda: (looping,), ('looping',))
-    rt.while_stmt(lambda: looping, loop_test, loop_body, lambda: (count, x), ('count',), ('count', 'x'))
+        branch.join()
+    loop.join()
     return count""",
     )
 
@@ -157,29 +79,26 @@ def test_a_loop_with_a_return():
         converted_source(search),
         """\
 def search(x):
-    i: object
     running = True
     result = rt.DEAD
     looping = True
-
-    def loop_body(item):
-        nonlocal i, looping
+    loop = rt.Loop('looping', lambda: (i, looping, result, running), ('result', 'running'), ('looping',))
+    for i in loop.over(rt.loop_range(range, 4)):
         looping = True
-        i = item
-
-        def if_body():
-            nonlocal looping, result, running
+        running = True
+        result = rt.DEAD
+        branch = rt.if_stmt(rt.eq(i, x), lambda: (looping, result, running), ('looping', 'result', 'running'))
+        if branch.taken:
             result = i
             looping = False
             running = False
-        rt.if_stmt(rt.binary('eq', i, x), if_body, None, lambda: (looping, result, running), ('looping', 'result', 'running'))
-    rt.for_stmt(lambda: looping, rt.loop_range(range, 4), loop_body, lambda: (i, result, running), ('result', 'running'), ('x',))
-
-    def if_body_2():
-        nonlocal result, running
+        branch.join()
+    loop.join()
+    branch = rt.if_stmt(running, lambda: (result, running), ('result', 'running'))
+    if branch.taken:
         result = None
         running = False
-    rt.if_stmt(running, if_body_2, None, lambda: (result, running), ('result', 'running'))
+    branch.join()
     return result""",
     )
 
@@ -277,11 +196,12 @@ def test_it_means_the_same(func):
         except (AssertionError, ValueError) as error:
             return type(error), str(error).splitlines()[0]
 
-    ours = converted(func, types.CellType(Plain))
-    assert [outcome(ours, x) for x in range(20)] == [outcome(func, x) for x in range(20)]
+    found = []
+    language.together(lambda: found.extend([outcome(func, x) for x in range(20)]))
+    assert found == [outcome(func, x) for x in range(20)]
 
 
-def test_deep_recursion_is_left_to_plain_python():
+def test_recursion_goes_as_deep_as_in_plain_python(no_loop):
     def down(x, depth):
         x = x if x > 0 else -x
         if depth:
@@ -289,8 +209,7 @@ def test_deep_recursion_is_left_to_plain_python():
         return x
 
     x = torch.tensor([1.0, -2.0])
-    with loop_fallback("warn"), pytest.warns(UserWarning, match="recurses too deeply"):
-        assert vmap(down, (0, None))(x, sys.getrecursionlimit() // 2).tolist() == [1, 2]
+    assert vmap(down, (0, None))(x, sys.getrecursionlimit() - 150).tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("handler", [NameError, KeyError])
@@ -336,30 +255,25 @@ class TestDebugSource:
         assert debug.source(Callable()) == converted_source(halving)
 
     def test_it_says_why_there_is_none(self):
-        def looks(x):
-            return locals()
-
-        def generates(x):
-            if x:
-                yield x + 1
+        def overrides(x):
+            try:
+                return x
+            finally:
+                return -x  # noqa: B012, SIM107
 
         async def waits():
             pass
 
-        funcs = looks, eval("lambda x: x"), waits, len, torch.nn.functional.relu, generates
-        text = "\n".join(map(debug.source, funcs)).replace(looks.__qualname__[:-5], "")
+        funcs = overrides, eval("lambda x: x"), waits, len, torch.nn.functional.relu
+        text = "\n".join(map(debug.source, funcs)).replace(waits.__qualname__[:-5], "")
         assert_expected_inline(
             text,
             """\
-# looks is not converted, as it uses `locals`, `eval` or the like.
+# overrides is not converted, as it leaves a `finally` by `return`, `break` or `continue`.
 # <lambda> is not converted, as it has no source file.
 # waits is not converted, as it is asynchronous.
 # len is not converted, as it is no Python function.
-# relu is not converted, as it is known to be safe in a branch.
-# Its statements are not converted, as it is a generator.
-def generates(x):
-    if x:
-        yield rt.binary('add', x, 1)""",
+# relu is not converted, as it is known to be safe in a branch.""",
         )
 
     def test_it_needs_a_function(self):

@@ -536,7 +536,7 @@ def test_an_entry_that_is_changed_after_it_is_logged(through_the_log, may_loop):
         return x
 
     vmap(func)(torch.arange(6.0))
-    assert sorted(log) == [[i, 2 * i] for i in range(6)]
+    assert log == [[i, 2 * i] for i in range(6)]
 
 
 @pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
@@ -558,11 +558,12 @@ def test_code_that_cannot_be_converted_runs_on_groups_that_agree(may_loop):
 
     x = torch.randn(64, 3, dtype=D)
     check_map(func, x)
-    assert [finding.alone for finding in explain(vmap(func))(x).findings] == [0]
+    # Only the one that the first run has followed.
+    assert [finding.alone for finding in explain(vmap(func))(x).findings] == [1]
 
 
 def test_examples_that_agreed_at_the_last_fork_stay_together(may_loop):
     (finding,) = [
         x for x in explain(vmap(tensor_id))(torch.randn(64, 3, dtype=D)).findings if not x.rejoined
     ]
-    assert finding.kind == "split" and not finding.alone
+    assert finding.kind == "split" and finding.alone <= 1  # The one that was followed.

@@ -21,7 +21,7 @@ from torch.testing import assert_close
 
 import torchext
 from torchext import _shortcuts, explain, grad, vmap
-from torchext.control.convert import source
+from torchext.control.eager.calls import converter
 
 pytestmark = pytest.mark.usefixtures("no_loop")
 
@@ -246,15 +246,6 @@ def identity_after(x):
     return x * (y is x)
 
 
-def growing(x):
-    kept, queue = [x[0]], collections.deque([1, 2])
-    if x[0] > 0:
-        kept.append(x[1])
-    if x[1] > 0:
-        queue.appendleft(5)
-    return x * sum(kept) * queue[0]
-
-
 def iterator_outlives(x):
     items = iter([1, 2, 3, 4])
     for item in enumerate(items):
@@ -292,13 +283,6 @@ def switching(x):
     return y + x
 
 
-def new_attribute(x):
-    box = types.SimpleNamespace()
-    if x[0] > 0:
-        box.scale = 2
-    return x * getattr(box, "scale", 3)
-
-
 def hooked_before(x):
     y = x * 1
     if x[0] > 0 and y.requires_grad:
@@ -309,8 +293,8 @@ def hooked_before(x):
 @pytest.mark.parametrize(
     "func",
     [
-        *(aliased_after, aliased_lists, identity_after, growing, iterator_outlives, unseen_change),
-        *(raising, switching, new_attribute, hooked_before),
+        *(aliased_after, aliased_lists, identity_after, iterator_outlives, unseen_change),
+        *(raising, switching, hooked_before),
     ],
 )
 def test_what_cannot_be_merged_regroups(func, may_loop):
@@ -410,9 +394,9 @@ class TestOutsideState:
 
         x = rows()
         loop(func)(x)
-        want, history[1:] = sorted(history[1:]), []
+        want, history[1:] = list(history), []
         vmap(func)(x)
-        assert history[0] == "earlier" and sorted(history[1:]) == want
+        assert history == want
 
     def test_print_and_loggers(self, capsys, caplog):
         def func(x):
@@ -572,21 +556,17 @@ def listed_elements(count):
 
 
 @pytest.mark.parametrize(
-    "case, bound", [(kinds_of_value, 4), (values_of_an_argument, 8), (listed_elements, 256)]
+    "case, count", [(kinds_of_value, 5), (values_of_an_argument, 9), (listed_elements, 257)]
 )
-def test_the_manuals_bounds_on_what_rejoins(case, bound):
-    for count in (bound, bound + 1):
-        func, x = case(count)
-        report = explain(vmap(func))(x)
-        assert_close(report.result, loop(func)(x))
-        assert all(finding.rejoined for finding in report.findings) == (count == bound)
+def test_any_number_of_cases_rejoins(case, count):
+    check_map(*case(count))
 
 
 def test_only_disagreement_converts_and_the_function_stays_as_it_is():
     def func(x):
         return x if x > 0 else -x
 
-    with mock.patch.object(source, "converted", wraps=source.converted) as convert:
+    with mock.patch.object(converter, "converted", wraps=converter.converted) as convert:
         code = func.__code__
         vmap(func)(torch.tensor([1.0, 2.0]))
         assert not convert.called

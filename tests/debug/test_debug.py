@@ -46,10 +46,10 @@ def test_explain(define):
 
     def func(x):
         y = op(x)
-        kept = [y] if y > 0 else [-y]
+        size, seen = y if y > 0 else -y, set()
         if y > 5:
-            kept.append(y * 0)
-        return sum(kept)
+            seen.add("large")
+        return size
 
     x = torch.arange(-4.0, 5.0)
     with loop_fallback("error"):
@@ -73,7 +73,7 @@ Ran in T ms, not fully vectorized:
   LINE: lib::twice looped 3 times (T ms)
     Give it a rule with torchext.register_vmap.
   LINE: the batch split once, and rejoined (T ms)
-  LINE: the batch split once, because the branches leave a list with 2 items and with 1, which cannot be merged; 2 examples ran alone (T ms)
-    Have both leave values of one structure, shape and dtype.""",
+  LINE: the batch split once, because the branches leave a set with other members, which cannot be merged; 3 examples ran alone (T ms)
+    Make a new one in each branch.""",
     )
     assert str(explain(vmap(torch.sin))(x)).endswith("fully vectorized.")

@@ -29,7 +29,9 @@ Patch(
     "transform",
     reason="A generator that the function seeds gives every example the same numbers",
     probe=_seeded_draws_agree,
-).installs("torch:Generator.manual_seed", "torch:Generator.set_state")(C.hook_seeding)
+).installs("torch:Generator.manual_seed", "torch:Generator.set_state", "torch:Generator.get_state")(
+    C.hook_seeding
+)
 
 
 def _is_refused(draw: Callable[[], Any]) -> bool:

@@ -1,5 +1,7 @@
 """Methods of tensors that do not go through the dispatcher. See Note [Hooks]."""
 
+import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,10 +9,14 @@ from torch import Tensor
 
 from torchext._torch import ExcludeKeys
 from torchext._torch.patching import Patch
+from torchext.core import frames
 from torchext.core.native import C
-from torchext.patches.probes import equals_a_loop, in_vmap
+from torchext.patches.probes import equals_a_loop, in_vmap, rows
 from torchext.transforms import subclasses
 from torchext.transforms.batching import subscripts
+from torchext.transforms.batching.afterwards import Deferred
+from torchext.transforms.batching.loops import loop_fallback
+from torchext.transforms.vmap import vmap
 
 Patch(
     "transform",
@@ -63,6 +69,57 @@ def _install_dispatch() -> None:
         subclasses.dispatch_on_values, torch._C._disabled_torch_dispatch_impl
     )
     torch.Tensor.__torch_dispatch__ = ours
+
+
+def _hook_may_branch() -> bool:
+    def hooked(row: Tensor) -> Tensor:
+        (result := row * 1).register_hook(lambda g: g if row[0] > 2 else -g)
+        return result
+
+    given = rows().requires_grad_()
+    vmap(hooked)(given).sum().backward()
+    return given.grad is not None
+
+
+@Patch(
+    "transform",
+    reason="A hook that runs after its `vmap` may branch, and so must be one that we can convert",
+    probe=_hook_may_branch,
+).replaces("torch:Tensor.register_hook")
+def register_hook(tensor: Tensor, hook: Any) -> Any:
+    if C.mapping_level(tensor):
+        hook = partial(Deferred().call_hook, hook)
+    return register_hook.original(tensor, hook)
+
+
+def _copy_takes_writes() -> bool:
+    shared = torch.zeros(2)
+    with loop_fallback("error"):
+        return equals_a_loop(lambda row: copy.deepcopy(shared).add_(row) * row)
+
+
+@Patch(
+    "transform",
+    reason="It copies a storage, whose memory could not then be given a row for each example",
+    probe=_copy_takes_writes,
+).replaces("torch:Tensor.__deepcopy__")
+def _deepcopy(tensor: Tensor, memo: dict[Any, Any]) -> Any:
+    if type(tensor) is not Tensor or not frames.levels(C.VmapLevel):
+        return _deepcopy.original(tensor, memo)
+    # Tensors that share memory must do so in the copy too.
+    key, plain = (_deepcopy, C.memory_identity(tensor)), C.innermost(tensor)
+    is_plain = not (vars(tensor) or tensor.requires_grad or C.varies(tensor))
+    is_dense = is_plain and tensor.layout is torch.strided and tensor.is_contiguous()
+    if key not in memo:
+        is_whole = is_dense and plain.untyped_storage().nbytes() == tensor.nbytes
+        memo[key] = whole = tensor.clone() if is_whole else None
+        return _deepcopy.original(tensor, memo) if whole is None else whole
+    if memo[key] is None:
+        return _deepcopy.original(tensor, memo)
+    geometry = tensor.shape, tensor.stride(), plain.storage_offset()
+    alias = memo[key].view(-1).view(tensor.dtype).as_strided(*geometry).detach()
+    vars(alias).update(copy.deepcopy(vars(tensor), memo))
+    return alias.requires_grad_(tensor.requires_grad)
 
 
 printing = Patch(

@@ -120,6 +120,17 @@ def _while_loop(cond_fn: Function, body_fn: Function, state: tuple[Any, ...]) ->
     return trees.map_tensors(lambda x: x.clone(), final)
 
 
+class Flattener:
+    """Keeps the structure of what it last flattened: one for all examples, even in a branch."""
+
+    def __init__(self, structure: Any) -> None:
+        self.structure = structure
+
+    def flatten(self, tree: Any) -> tuple[Any, ...]:
+        leaves, self.structure = _torch.pytree.tree_flatten(tree)
+        return tuple(leaves)
+
+
 def _check(name: str, argument: str, operands: Any, **functions: Any) -> None:
     for called, function in functions.items():
         if not callable(function):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchext._torch import generic_associative_scan, pytree, while_loop_op
-from torchext.transforms.control_flow import cond, while_loop
+from torchext.transforms.control_flow import Flattener, cond, while_loop
 from torchext.transforms.flex import flex_attention
 
 Function = Callable[..., Any]
@@ -20,14 +20,13 @@ Function = Callable[..., Any]
 def _while_loop(
     cond_fn: Function, body_fn: Function, carried: Sequence[Any], others: Sequence[Any], **_: Any
 ) -> Any:
-    structures = [_structure_of_inputs(body_fn, carried)]
+    flattener = Flattener(_structure_of_inputs(body_fn, carried))
 
     def step(*state: Any) -> tuple[Any, ...]:
-        leaves, structures[0] = pytree.tree_flatten(body_fn(*state, *others))
-        return tuple(leaves)
+        return flattener.flatten(body_fn(*state, *others))
 
     final = while_loop(lambda *state: cond_fn(*state, *others), step, tuple(carried))
-    return pytree.tree_unflatten(final, structures[0])
+    return pytree.tree_unflatten(final, flattener.structure)
 
 
 def _structure_of_inputs(body_fn: Function, carried: Sequence[Any]) -> Any:

@@ -88,6 +88,8 @@ class Level : public std::enable_shared_from_this<Level> {
   virtual Tensor unwrap(const Wrapper& wrapper) const;
   // What `wrapper` shares with a new alias of it. See Note [Fresh tensors].
   virtual c10::intrusive_ptr<Lineage> lineage_of(Wrapper& wrapper) const;
+  // Whether a batched wrapper that outlives the level stands for its first example's value.
+  virtual bool is_for_first(const Wrapper&) const { return false; }
   // Whether the memory of `wrapper`'s value holds more than the wrapper shows.
   virtual bool hides_memory(const Wrapper&) { return false; }
 

@@ -380,6 +380,10 @@ void drop_ended_levels(Tensor& tensor, Frame* frame) {
     if (frame && frame->find(level)) {
       return;
     }
+    if (wrapper->batched() && !level.running() && level.is_for_first(*wrapper)) {
+      tensor = wrapper->inner().select(0, 0);
+      continue;
+    }
     TORCH_CHECK(!wrapper->batched() || level.running(),
                 "vmap: a per-example tensor was used after its vmap had ended. It escaped through "
                 "an attribute, a global or a closure. Return it from the mapped function instead.");

@@ -36,6 +36,15 @@ void VmapLevel::run(Frame& frame, c10::function_ref<void()> body) {
   });
 }
 
+void VmapLevel::run_repeatable(c10::function_ref<void()> body) {
+  splitter.reopen();
+  may_follow_first = false;
+  const auto close = c10::make_scope_exit([&] { splitter.close(); });
+  body();
+  splitter.check_nothing_was_caught();
+  undo_log = {};
+}
+
 VmapLevel::OpenSubset VmapLevel::open(SubsetPtr subset) {
   narrowed = narrowed || subset;
   const int pass = torch::autograd::get_current_graph_task_id();
@@ -72,7 +81,6 @@ bool VmapLevel::require_agreement(Keys keys, const char* reason, const char* adv
 
 void VmapLevel::disagree(Split split) {
   const auto has_first = [&](const SubsetPtr& subset) { return !subset || subset == first_; };
-  // After its own run, a level is reopened only for code that can be repeated.
   if (!may_follow_first || !splitter.can_split() || !has_first(open_.subset) ||
       !has_first(split.keys.subset) || batch_size.maybe_as_int().value_or(0) < 2) {
     splitter.split(std::move(split));
@@ -153,7 +161,7 @@ void VmapLevel::make_placeholder(IValue& value, const Tensor& source) {
 
 void VmapLevel::note_error() {
   // Comparing a symbolic size would call Python, where the error may be pending.
-  if (batch_size.is_heap_allocated() || batch_size > 1) {
+  if (batch_size.is_heap_allocated() || (batch_size > 1 && !runs_singly && !is_open_for_first())) {
     splitter.note_error();
     has_read_draws |= has_drawn;
   }

@@ -26,6 +26,9 @@ class VmapLevel final : public TransparentLevel {
   void back(const Step& step) override;
   const SymInt* examples() const override { return &batch_size; }
   LineagePtr lineage_of(Wrapper& wrapper) const override;
+  bool is_for_first(const Wrapper& wrapper) const override {
+    return has_followed_to_end && (!wrapper.subset || wrapper.subset == first_);
+  }
   bool hides_memory(const Wrapper& wrapper) override;
   void will_lend_memory(Wrapper& wrapper) override;
   void written_above(const Tensor& target) override { check_view_copies(target); }
@@ -85,6 +88,11 @@ class VmapLevel final : public TransparentLevel {
   void will_use_shared(const at::Generator& generator, bool is_narrowed);
 
   // ---- Abandoning a run
+
+  // Calls `body` after the level's own run, as one that can be abandoned and repeated too.
+  void run_repeatable(c10::function_ref<void()> body);
+  // Whether each example has a subset of its own, and so can be given a copy of its memory.
+  bool runs_singly = false;
 
   // Returns whether the examples agree. If they do not, the caller is to answer as if all were the
   // first. The caller is below the level.
@@ -163,6 +171,7 @@ class VmapLevel final : public TransparentLevel {
 
  private:
   void note_thrown();
+  bool is_open_for_first() const { return first_ && is_open(first_); }
 
   OpenSubset open_;
   SubsetPtr first_;

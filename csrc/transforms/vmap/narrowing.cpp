@@ -327,7 +327,7 @@ bool write_to_wider(const Step& step, VmapLevel& level, const SubsetPtr& subset)
     // No other example will read it. See Note [Following the first example].
     const bool is_shared =
         !layer || !layer->fresh || !any_layer_of_any(step.arguments(), is_batched);
-    if (level.follows_first() && is_shared && !(layer && layer->batched())) {
+    if ((level.follows_first() || level.runs_singly) && is_shared && !(layer && layer->batched())) {
       return;
     }
     if (!layer || !(layer->fresh || layer->batched())) {

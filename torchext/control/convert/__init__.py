@@ -20,7 +20,7 @@ generators and the depth of recursion are Python's own.
 The lambda is never called: its closure has the cells of the variables that the statement assigns.
 Next come the names of those that are read after it and, for a loop, those that a later iteration
 reads. `break`, `continue` and `return` become flags, which are ordinary variables, and what follows
-them runs only while the flag is true. A loop's first argument, unless None, returns its flag.
+them runs only while the flag is true. A loop's first argument, unless None, names its flag.
 
     source          finds a function's source, and compiles the result
     lowering        `match`, comprehensions and other syntax, in terms of plainer Python

@@ -298,9 +298,7 @@ class Expressions(ast.NodeTransformer):
         lists = [load(x.id) for x in starred if isinstance(x, ast.Name)]
         return [node, *(ast.Expr(self._call("new", x)) for x in lists)]
 
-    def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
-        if node.value:
-            return self.visit_Assign(ast.Assign([node.target], node.value))
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
         return ast.Pass() if isinstance(node.target, ast.Name) else node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:

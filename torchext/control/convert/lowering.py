@@ -69,6 +69,14 @@ class Lowering(ast.NodeTransformer):
         rest = [ast.Assign([target], load(name)) for target, name in zip(targets, parts)]
         return self.block([at(node, x) for x in (start, *rest, delete(*dict.fromkeys(parts)))])
 
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
+        if node.value:
+            return self.visit(at(node, ast.Assign([node.target], node.value)))
+        # With parentheses around it, a name does not become local.
+        return (
+            at(node, ast.Pass()) if isinstance(node.target, ast.Name) and not node.simple else node
+        )
+
     def visit_Match(self, node: ast.Match) -> list[ast.stmt]:
         subject, chain = self._names.fresh("subject"), list[ast.stmt]()
         for case in reversed(node.cases):

@@ -52,13 +52,10 @@ def definition(name: str, body: list[Any], *parameters: str) -> ast.FunctionDef:
     return function
 
 
-def thunk(body: ast.expr) -> ast.Lambda:
-    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), body)
-
-
 def cells(names: Iterable[str]) -> ast.Lambda:
     """A lambda whose closure exposes the cells of these variables."""
-    return thunk(ast.Tuple([load(name) for name in sorted(names)], ast.Load()))
+    variables = ast.Tuple([load(name) for name in sorted(names)], ast.Load())
+    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), variables)
 
 
 def at(source: ast.AST, node: N) -> N:

@@ -37,6 +37,10 @@ class Converter:
         # By the id of a code object, which is quicker to hash than the object. A string says why
         # there is none.
         self._codes: dict[int, CodeType | str] = {}
+        self._made: set[int] = set()
+
+    def has_made(self, code: CodeType) -> bool:
+        return id(code) in self._made
 
     def converted(self, function: FunctionType) -> FunctionType:
         """With the same globals and closure. Raises `Unconvertible` if there can be none."""
@@ -45,6 +49,8 @@ class Converter:
             try:
                 with _converting():
                     code = _compiled(function, self._back_end)
+                self._made.add(id(code))
+                when_freed(code, self._made.discard, id(code))
             except Unconvertible as reason:
                 code = str(reason)
             self._codes[id(original)] = code
@@ -52,8 +58,8 @@ class Converter:
         if isinstance(code, str):
             raise Unconvertible(code)
         defaults, closure = function.__defaults__, function.__closure__
-        result = FunctionType(code, function.__globals__, None, defaults, closure)
-        result.__kwdefaults__ = function.__kwdefaults__
+        result = FunctionType(code, function.__globals__, function.__name__, defaults, closure)
+        result.__kwdefaults__, result.__qualname__ = function.__kwdefaults__, function.__qualname__
         return result
 
 
@@ -223,7 +229,8 @@ def _compiled(function: FunctionType, back_end: Any) -> CodeType:
             finished(x) if type(x) is CodeType else swaps.get(x, x) if type(x) is str else x
             for x in inner.co_consts
         )
-        return inner.replace(co_consts=constants, co_qualname=name)
+        own = "<comprehension>" if inner.co_name.startswith(".comprehension") else inner.co_name
+        return inner.replace(co_consts=constants, co_name=own, co_qualname=name)
 
     result = finished(code).replace(co_name=original.co_name)
     for each in _inner_codes(result):

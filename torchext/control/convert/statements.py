@@ -18,7 +18,6 @@ from torchext.control.convert.nodes import (
     load,
     member,
     store,
-    thunk,
 )
 
 
@@ -193,10 +192,11 @@ class _Statements:
         body += self._block(node.body, inside, is_loop=True)
         self._loops.pop()
 
-        guard = thunk(load(looping)) if looping else None
         lists = map(self._names.listed, (read, carried))
         steps += [assign(flag, True) for flag in sorted(own_flags)]
-        steps.append(assign(loop.name, self._call("Loop", guard, cells(names | own_flags), *lists)))
+        steps.append(
+            assign(loop.name, self._call("Loop", looping or None, cells(names | own_flags), *lists))
+        )
         steps += [header, ast.Expr(at(head, call(member(load(loop.name), "join"))))]
         if looping and node.orelse:
             return steps + self._statement(at(node, ast.If(load(looping), node.orelse, [])), live)

@@ -69,8 +69,8 @@ def chosen_attribute(found: Any, owner: Any, name: str, default: Any = UNBOUND) 
 
 def missing_attribute(owner: Any, name: str) -> Any:
     found = on_class(type(owner), "__getattr__")
-    if found is nn.Module.__getattr__:
-        return found(owner, name)
+    if found is nn.Module.__getattr__ or found is None:
+        return (found or object.__getattribute__)(owner, name)
     return C.callee(trust.bound(found, owner, type(owner)))(name)
 
 

@@ -32,6 +32,8 @@ class BranchScope:
     """A fork, from the opening of its true side to its join. `if_stmt` returns one."""
 
     taken = True
+    # Whether its sides give the cases of one value, which other places may well hold.
+    is_lookup = False
 
     def __init__(
         self,
@@ -106,6 +108,7 @@ class BranchScope:
         # A variable of converted code holds this scope, which must keep no value alive.
         self._ran, self._before, self._cells, first.changes = [], [], (), {}
         self.side.changes = {}
+        join.keeps_objects = self.is_lookup
         merged = join.merge(if_true, if_false)
         self._run.objects.aliases.sweep_if_due()
         if self._site and (rejoined := self._run.cost.rejoined) is not None:
@@ -192,16 +195,17 @@ def if_exp(test: Any, if_true: Thunk, if_false: Thunk, explicit: bool = False) -
 
 
 def by_cases(which: Any, cases: Sequence[Any], use: Callable[[Any], Any]) -> Any:
-    """Calls `use(cases[which])`, in a subset for each case. Every case has an example."""
+    """Calls `use(cases[which])`, in a subset for each case."""
 
     def among(start: int, stop: int) -> Any:
         if stop - start == 1:
             return use(cases[start])
         # By halves, so that no example is merged more than a few times.
         middle = (start + stop) // 2
-        return if_exp(
-            which.tensor < middle, lambda: among(start, middle), lambda: among(middle, stop)
-        )
+        if type(fork := truth(which.tensor < middle)) is bool:
+            return among(start, middle) if fork else among(middle, stop)
+        (scope := BranchScope(fork)).is_lookup = True  # type: ignore[arg-type]
+        return scope.pick(among(start, middle), scope.orelse() and among(middle, stop))
 
     return among(0, len(cases))
 

@@ -55,6 +55,7 @@ TENSOR_MUTATORS = frozenset(
 )
 # Trusted Python that only calls operators, so that a call of it can be repeated.
 _OPERATORS = ("torch.functional", "torch.nn.functional", "torch._tensor", "torch._jit_internal")
+_GUARDED = type(C.guarded(None, None))
 _C_METHODS = (types.BuiltinFunctionType, types.MethodWrapperType)
 _UNBOUND_C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 
@@ -72,6 +73,8 @@ def callee(function: Any) -> Any:
         return _method(function.__func__, function.__self__)
     if kind in _UNBOUND_C_METHODS:
         return partial(_unbound, function)
+    if kind is _GUARDED:
+        return function
     if kind in (Converted, staticmethod):
         return C.callee(function.__wrapped__)
     if kind is partial:
@@ -95,6 +98,8 @@ def callee(function: Any) -> Any:
 
 
 def _python(function: FunctionType) -> Any:
+    if converter.has_made(function.__code__):
+        return function
     if not trust.is_trusted(function):
         converted, code = _converted(function), function.__code__
         # A trusted module's code is converted only for what some of its closures hold.
@@ -153,7 +158,7 @@ def _fill_dataclass(init: FunctionType, made: Any, /, *args: Any, **kwargs: Any)
             finishing.append(given)
 
     # It has each field's default factory in its closure or its globals.
-    fields = made.__dataclass_fields__
+    fields = type(made).__dataclass_fields__
     factories = [x.default_factory for x in fields.values() if callable(x.default_factory)]
     swapped = {id(x): Converted(x) for x in factories}
     held = (swapped.get(id(x.cell_contents), x.cell_contents) for x in init.__closure__ or ())
@@ -161,7 +166,7 @@ def _fill_dataclass(init: FunctionType, made: Any, /, *args: Any, **kwargs: Any)
     own = FunctionType(init.__code__, init.__globals__, init.__name__, init.__defaults__, closure)
     own.__kwdefaults__, own.__qualname__ = init.__kwdefaults__, init.__qualname__
     own(blank := Blank(), *args, **kwargs)
-    assign = access.set_plainly if made.__dataclass_params__.frozen else access.set_attribute
+    assign = access.set_plainly if type(made).__dataclass_params__.frozen else access.set_attribute
     for name, value in vars(blank).items():
         assign(made, name, value)
     for arguments in finishing:
@@ -193,6 +198,8 @@ def call_trusted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if name in TENSOR_MUTATORS and isinstance(first, Tensor):
         if not (name == "requires_grad_" and _changes_nothing(*args, **kwargs)):
             access.will_change_tensor(first, f"calls {name} on")
+        if name.endswith("_hook") and len(args) == 2:
+            return function(first, Converted(args[1]))
     elif isinstance(first, logging.Logger):
         return foreign.output(function, *args, **kwargs)
     elif isinstance(first, torch.autograd.function.FunctionCtx):
@@ -213,11 +220,14 @@ def call_torch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call(function: Any, args: Any, kwargs: dict[str, Any], is_repeatable: bool) -> Any:
-    if (
-        type(function) is FunctionType
-        and function.__name__ != "apply"
-        and not trust.is_inert(function)
-    ):
+    if type(function) is FunctionType and trust.is_inert(function):
+        # It only passes a list on, which is no reading of it.
+        reads = C.record_reads(None)
+        differs = per_example.occurs_in((args, kwargs))
+        C.record_reads(reads)
+        if not differs:
+            return function(*args, **kwargs)
+    elif type(function) is FunctionType and function.__name__ != "apply":
         given = (x for x in (*args, *kwargs.values()) if type(x) not in TENSORS)
         if any(map(trust.is_users_callable, given)):
             return _converted(function)(*args, **kwargs)
@@ -238,13 +248,13 @@ def _instantiate(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     elif trust.is_in_trusted_module(cls) or cls.__module__ in ("torch", "torch._C"):
         return new(numbers.call(cls, args, kwargs, False))
     if create is object.__new__ and init is not object.__init__:
-        made = new(create(cls))
+        made = _new_object(create(cls))
     elif type(create) is FunctionType:
         made = C.callee(create)(cls, *args, **kwargs)
     elif issubclass(cls, (*containers.CONTAINERS, BaseException, types.SimpleNamespace)):
-        made = new(create(cls, *args, **kwargs))
+        made = _new_object(create(cls, *args, **kwargs))
     elif trust.is_users_method(init):
-        made = new(C.callee(create)(cls, *args, **kwargs))
+        made = _new_object(C.callee(create)(cls, *args, **kwargs))
     else:
         return foreign.call(cls, *args, **kwargs)
     if type(made) in KINDS:
@@ -253,11 +263,9 @@ def _instantiate(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _initialized(cls: type, made: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    kind, run = type(made), active()
+    kind = type(made)
     if not type.__subclasscheck__(cls, kind):
         return made
-    if run.is_newer(made, run.sides[-1]) and (table := attributes_of(made)) is not None:
-        run.mark_new(table)
     if (init := trust.on_class(kind, "__init__")) is not object.__init__:
         method = (
             MethodType(init, made) if type(init) is FunctionType else trust.bound(init, made, kind)
@@ -331,13 +339,19 @@ def _unbound(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     return method(*args, **kwargs) if args[0] is None else specialize(bind, args[0])
 
 
+def _new_object(made: Any) -> Any:
+    if (table := attributes_of(made)) is not None:
+        new(table)
+    return new(made)
+
+
 def _create(create: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The `__new__` of a class that is written in C."""
     base = create.__self__
     if base is tuple and len(args) == 2:
         return new(create(args[0], iteration.iterable(args[1])))
     if issubclass(base, (*containers.CONTAINERS, BaseException)) or base is object:
-        return new(create(*args, **kwargs))
+        return _new_object(create(*args, **kwargs))
     return foreign.call(create, *args, **kwargs)
 
 
@@ -368,7 +382,10 @@ def _reduce(method: Any, owner: Any, protocol: int) -> Any:
         if containers.is_uneven(holder):
             return containers.settled(holder, partial(_reduce, method, owner, protocol))
     active().reads.update(attributes_of(owner) or (), [id(owner)])
-    return tuple(new(x) if iteration.is_iterator(x) else x for x in method(protocol))
+    parts = method(protocol)
+    for items in parts[3:5] if type(parts) is tuple else ():
+        new(items)
+    return parts
 
 
 _CHOICES = (per_example.PerExampleChoice,)

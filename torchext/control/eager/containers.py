@@ -236,7 +236,10 @@ def call_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         will_change(owner)
         return method(*args, **kwargs)
     if isinstance(owner, set) and name not in ("add", "remove", "discard", "__contains__"):
-        args = tuple(x if isinstance(x, set | frozenset) else C.callee(tuple)(x) for x in args)
+        args = tuple(
+            x if type(x) in (set, frozenset, dict) and not is_uneven(x) else C.callee(tuple)(x)
+            for x in args
+        )
     elif name in _EXTENDING:
         args = (*(C.callee(list)(x) for x in args[:1]), *args[1:])
     elif name == "__setitem__" and args and type(args[0]) is slice:
@@ -266,7 +269,7 @@ def _call_settled(method: Any, owner: Any, name: str, args: Any, kwargs: Any) ->
 
     def call(*keys: Any) -> Any:
         if isinstance(owner, set):
-            as_key(keys)
+            as_key(tuple(x for x in keys if type(x) is not dict))
         is_list = isinstance(owner, list)
         pops_last = is_list and name == "pop" and not keys
         if not (pops_last and appended_count(owner) and id(owner) not in active().reads):
@@ -316,7 +319,7 @@ def _call_dict_method(method: Any, table: Any, name: str, args: Any, kwargs: Any
     if name == "clear":
         _note_reset(table)
         will_change(table)
-        return method()
+        return method(*args, **kwargs)
 
     def call_whole() -> Any:
         if name not in _READERS:
@@ -334,7 +337,7 @@ def _call_dict_method(method: Any, table: Any, name: str, args: Any, kwargs: Any
 def _missing(method: Any, table: Any, key: Any) -> Any:
     if (own := trust.special_method(table, "__missing__")) is not None:
         return own(key)
-    if (factory := getattr(table, "default_factory", None)) and hasattr(table, "__missing__"):
+    if isinstance(table, defaultdict) and (factory := table.default_factory) is not None:
         value = C.callee(factory)()
         C.callee(table.__setitem__)(key, value)
         return value

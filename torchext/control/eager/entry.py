@@ -1,14 +1,9 @@
 """Starting and ending a converted run. See Note [Rejoining]."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from torch import Tensor
-from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
-
 from torchext.control.eager import (  # noqa: F401 (some register their overloads)
-    access,
     autograd,
     layers,
     outside,
@@ -76,8 +71,7 @@ class Attempt:
             keeps_logs = is_mapped and level.has_read
             if keeps_logs or run.has_per_example:
                 self._final_values = list(outside.final_values(run, keeps_logs, may_log))
-            for change, choice in [] if run.outer else list(run.objects.shadows.values()):
-                change.finish(choice)
+            outside.settle_shadows(run)
             return result
         except RecursionError:
             run.hit_unconvertible = True
@@ -102,10 +96,12 @@ class Attempt:
             run.outer.has_forked |= run.has_forked
             for change in run.sides[0].changes.values():
                 run.outer.will_change(change)
+        run.release()
 
     def discard(self) -> None:
         """Puts Python's state back as the run found it."""
         self._run.sides[0].undo()
+        self._run.release()
 
 
 def call_converted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -113,18 +109,6 @@ def call_converted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if is_running() or not (levels := frames.levels(C.VmapLevel)):
         return converted(function)(*args, **kwargs)
     return attempt(levels[0], lambda: C.callee(function)(*args, **kwargs))
-
-
-def call_later(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The same for a hook, a backward or a recomputation, which may hold an earlier run's values."""
-
-    def body() -> Any:
-        if run := thread.run:
-            run.has_per_example = True
-        return converted(function)(*args, **kwargs)
-
-    levels = frames.levels(C.VmapLevel)
-    return body() if is_running() or not levels else attempt(levels[0], body)
 
 
 def attempt(level: C.VmapLevel, body: Callable[[], Any]) -> Any:
@@ -139,32 +123,20 @@ def attempt(level: C.VmapLevel, body: Callable[[], Any]) -> Any:
     return result
 
 
-def later(function: Any) -> Any:
-    """`function`, to run converted after this run if that leaves any per-example value."""
-    run = thread.run
-    return lambda *args, **kwargs: (call_later if run and run.has_per_example else call_converted)(
-        function, *args, **kwargs
-    )
+def later() -> Callable[..., Any]:
+    """`call_converted` for code that runs after this run, and may hold its per-example values."""
+    earlier = thread.run
+
+    def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def body() -> Any:
+            if earlier and earlier.has_per_example and thread.run:
+                thread.run.has_per_example = True
+            return converted(function)(*args, **kwargs)
+
+        levels = frames.levels(C.VmapLevel)
+        return body() if is_running() or not levels else attempt(levels[0], body)
+
+    return call
 
 
-def _checkpoint(checkpoint: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The overload of `checkpoint`, which must recompute converted, and on the same subset."""
-    subsets, body = C.subsets_for([]), later(function)
-
-    def again(*args: Any, **kwargs: Any) -> Any:
-        call = partial(body, *args, **kwargs)
-        return subsets.run(call, ()) if subsets else call()
-
-    # A checkpoint stops early by raising, which would leave a branch unfinished.
-    with set_checkpoint_early_stop(False):
-        return checkpoint(again, *args, **kwargs)
-
-
-def _register_hook(register: Any, tensor: Tensor, hook: Any) -> Any:
-    access.will_change_tensor(tensor, "registers a hook on")
-    return register(tensor, later(hook))
-
-
-overloads.overload(_checkpoint, checkpoint)
-overloads.overload(_register_hook, Tensor.register_hook, Tensor.register_post_accumulate_grad_hook)
 overloads.overload(autograd.differentiate, *autograd.DIFFERENTIATING)

@@ -32,6 +32,7 @@ from torchext.core.containers import Snapshot
 from torchext.core.native import C
 
 IMMUTABLE = (*SCALARS, bytes, tuple, frozenset, range, slice, torch.dtype, torch.device, enum.Enum)
+_ITERATING = frozenset(["join", "fsum", "prod", "union", "intersection", "difference"])
 # Per-example values that no one call can be made with.
 _STRUCTURES = (PerExampleChoice, OptionalItems)
 # The special methods by which C turns an object into a number or text, or orders it.
@@ -75,7 +76,8 @@ def pure(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a builtin that has no side effects."""
     if not kwargs and all(type(x) in SCALARS for x in args):
         return C.retried(function, *args)
-    args = tuple(C.callee(list)(x) if iteration.is_iterator(x) else x for x in args)
+    if function.__name__ in _ITERATING and args and hasattr(function, "__self__"):
+        args = C.callee(list)(args[0]), *args[1:]
     owner = getattr(function, "__self__", None)
     if isinstance(owner, tuple) and not per_example.is_data(owner, torch.dtype):
         function, args = getattr(tuple, function.__name__), (owner, *args)
@@ -84,6 +86,8 @@ def pure(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         leaves = per_example.leaves_of((args, kwargs))
         for leaf in leaves:
             trust.check_methods(leaf, *_CONVERSIONS, "__eq__", "__iter__")
+            if iteration.is_iterator(leaf):
+                active().will_advance(leaf)
         if PerExampleScalar not in map(type, leaves):
             return C.retried(function, *args, **kwargs)
         if any(isinstance(x, Tensor) for x in leaves):
@@ -132,9 +136,12 @@ def output(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls C code that we know nothing about."""
-    args = tuple(map(_adapted, args))
-    kwargs = {name: _adapted(value) for name, value in kwargs.items()}
-    return _with_structure(partial(_call, active(), function), args, kwargs)
+    run = active()
+    # An object that a class makes may use its arguments at any later time.
+    if isinstance(function, type) or run.has_per_example or run.innermost_branch():
+        args = tuple(_adapted(x) for x in args)
+        kwargs = {name: _adapted(x) for name, x in kwargs.items()}
+    return _with_structure(partial(_call, run, function), args, kwargs)
 
 
 def _adapted(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Iterators in converted code. Advancing one is a change that cannot be undone."""
 
+import weakref
 from collections.abc import Iterator
 from functools import partial
 from types import GeneratorType
@@ -19,7 +20,7 @@ COLLECTIONS = frozenset((*_VIEWS, dict, set, frozenset, str, *per_example.TENSOR
 
 
 def is_iterator(value: Any) -> bool:
-    return hasattr(type(value), "__next__")
+    return hasattr(type(value), "__next__") and type(value) not in weakref.ProxyTypes
 
 
 def advanced(iterator: Any, *default: Any, resumes_branch: bool = False) -> Any:

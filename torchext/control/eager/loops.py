@@ -6,7 +6,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from torchext.control.eager import iteration
-from torchext.control.eager.branches import BranchScope, Thunk, cells_of, truth
+from torchext.control.eager.branches import BranchScope, cells_of, truth
 from torchext.control.eager.changes import Contents
 from torchext.control.eager.per_example import OptionalItems
 from torchext.control.eager.run import Run, Side, active
@@ -39,17 +39,18 @@ class Loop:
 
     def __init__(
         self,
-        guard: Thunk | None,
-        state: FunctionType | None = None,
+        flag: str | None,
+        state: FunctionType,
         live: Sequence[str] = (),
         carried: Sequence[str] = (),
         explicit: bool = False,
     ) -> None:
-        self._guard, self._state, self._explicit = guard, state, explicit
+        self._state, self._explicit = state, explicit
+        self._flag = flag and state.__closure__[state.__code__.co_freevars.index(flag)]  # type: ignore[index]
         self._live, self._carried = live, carried
 
     def _cells(self, names: Sequence[str]) -> Any:
-        return cells_of(self._state, names) if self._state else ((), ())
+        return cells_of(self._state, names)
 
     def resumes(self) -> bool:
         """Ends an iteration, and returns whether any example starts another."""
@@ -58,7 +59,7 @@ class Loop:
             scope.join()
         if len(self._scopes) >= _MAX_DEPTH and not self._is_inside_generator:
             self._collapse()
-        if self._guard is None or (is_running := self._guard()) is True:
+        if not self._flag or (is_running := self._flag.cell_contents) is True:
             return True
         if self._is_inside_generator and truth(is_running) is not True:
             reason = "a loop is left while its generator is inside a branch"

@@ -52,6 +52,8 @@ class Join:
         self._run, self._fork, self._side = run, fork, side
         # By the ids of their sources, which are kept alive beside them. Aliases stay aliases.
         self._merged: dict[tuple[int, int], tuple[Any, Any, Any]] = {}
+        # Whether objects that can be changed keep their identity, as options of a choice.
+        self.keeps_objects = False
 
     def merge(self, a: Any, b: Any) -> Any:
         if a is b or b is DEAD:
@@ -77,9 +79,10 @@ class Join:
             merged = self.merge(a, b)
             if type(change) is Entry and type(merged) is PerExampleChoice:
                 partial_dicts.add(id(change.table))
-        self._run.will_change(change)
         change.left = change.old
-        change.set(merged)
+        if merged is not change.old:
+            self._run.will_change(change)
+            change.set(merged)
 
     def _refuse(self, what: str) -> Any:
         reason = f"the branches leave {what}, which cannot be merged"
@@ -123,9 +126,10 @@ class Join:
     def _can_merge(self, a: Any, b: Any) -> bool:
         if self._kind_of(a) != self._kind_of(b):
             return False
+        if type(a) in TENSORS or per_example.is_scalar(a) or state_of(a) is None:
+            return True
         # Two objects from before the fork each keep their identity.
-        is_value = type(a) in TENSORS or per_example.is_scalar(a) or state_of(a) is None
-        return is_value or self._run.is_newer(a, self._side) or self._run.is_newer(b, self._side)
+        return not self.keeps_objects and any(self._run.is_newer(x, self._side) for x in (a, b))
 
     def _merge_alike(self, a: Any, b: Any) -> Any:
         if type(a) in TENSORS:

@@ -238,7 +238,9 @@ def formatted(value: Any, spec: Any = "", /) -> Any:
     if type(value) is PerExampleChoice:
         return specialize_choice(formatted, value, spec)
     if (method := special_method(value, "__format__")) is not None:
-        return specialize(method, spec)
+        if type(text := specialize(method, spec)) in KINDS or isinstance(text, str):
+            return text
+        raise TypeError(f"__format__ must return a str, not {type(text).__name__}")
     if on_class(type(value), "__format__") is object.__format__ and type(value) not in KINDS:
         return C.callee(str)(value) if spec == "" else format(value, spec)
     is_number = isinstance(value, Tensor) and not value.dim()

@@ -55,6 +55,24 @@ def final_values(run: Run, keeps_logs: bool, may_log: bool) -> Iterator[tuple[Ch
             )
 
 
+def settle_shadows(run: Run) -> None:
+    """Leaves one case of each `.grad` and generator that differs between this run's examples."""
+    level, shadows = run.level, run.objects.shadows
+    for key, (change, choice) in list(shadows.items()):
+        owner = change.owner
+        if run.outer and not level.peel(choice.which.tensor)[1]:
+            continue
+        if (
+            C.level_of(owner) is level
+            if isinstance(owner, Tensor)
+            else run.is_newer(owner, run.sides[0])
+        ):
+            del shadows[key]
+        else:
+            _check_may_log(run, True)
+            change.finish(choice)
+
+
 def _combination(run: Run, key: Hashable, change: Change, now: Any) -> Callable[[Any], Any] | None:
     """For a log or a total: how to make it from what each example has left."""
     old = change.old

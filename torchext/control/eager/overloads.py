@@ -91,7 +91,7 @@ def _via_method(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not args or kwargs or (len(args) > 1 and function is not round):
         return pure(function, *args, **kwargs)
     value, kind = args[0], type(args[0])
-    if kind in SCALARS:
+    if kind in SCALARS or (function is operator.index and issubclass(kind, int)):
         return pure(function, *args) if len(args) > 1 else function(value)
     if kind is PerExampleScalar:
         return value if function is value.kind else pure(function, *args)
@@ -172,6 +172,9 @@ def _type(*args: Any, **kwargs: Any) -> Any:
     if len(args) == 1 and not kwargs:
         return _type_query(type, *args)
     active().unconverted("a class is made")
+    if len(args) == 3 and type(args[2]) is dict:
+        # Python would take it from this frame.
+        args = *args[:2], {"__module__": sys._getframe(1).f_globals.get("__name__")} | args[2]
     return type(*args, **kwargs)
 
 
@@ -204,9 +207,9 @@ def _tuple(items: Any = (), /) -> Any:
 
 
 def set_of(function: Any, items: Any = (), /) -> Any:
-    if type(items) in (set, frozenset):
-        C.note_read(items)
-        return new(set(items)) if function is set else frozenset(items)
+    # Their members are not hashed again.
+    if type(items) in (set, frozenset, dict) and not containers.is_uneven(items):
+        return C.retried(function, C.note_read(items))
     return specialize_deep(lambda x: C.retried(function, containers.as_key(x)), _list(items))
 
 
@@ -222,7 +225,9 @@ def _dict(source: Any = (), /, **more: Any) -> Any:
 
 
 def _iter(source: Any, /, *sentinel: Any) -> Any:
-    return new(iter(Converted(source), *sentinel)) if sentinel else iteration.as_iterator(source)
+    if not sentinel:
+        return iteration.as_iterator(source)
+    return new(iter(Converted(source) if callable(source) else source, *sentinel))
 
 
 def _next(iterator: Any, /, *default: Any) -> Any:
@@ -242,7 +247,8 @@ def _reversed(items: Any, /) -> Any:
         C.note_read(items)
         entries = per_example.entries_of(items)[::-1]
         return iteration.as_iterator(new(per_example.from_entries(entries)))
-    if not hasattr(type(items), "__reversed__") and trust.special_method(items, "__getitem__"):
+    is_sequence = hasattr(type(items), "__len__") and not hasattr(type(items), "__reversed__")
+    if is_sequence and trust.special_method(items, "__getitem__"):
         return C.callee(py_builtins.by_index_reversed)(items)
     if not containers.is_uneven(items):
         C.note_read(items)
@@ -303,7 +309,7 @@ def _extreme(function: Any, beats: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _sum(items: Any, /, start: Any = 0) -> Any:
     items = _list(items)
-    if per_example.is_data((items, start)):
+    if per_example.is_data((items, start)) or isinstance(start, str | bytes | bytearray):
         return pure(sum, items, start)  # Newer versions of Python round it otherwise than `+`.
     return C.callee(py_builtins.total)(items, start)
 

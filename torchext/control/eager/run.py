@@ -38,7 +38,8 @@ class Side:
         for change in self.changes.values():
             change.left = change.get()
         for _, change in in_order(self.changes):
-            change.set(change.old)
+            if change.left is not change.old:
+                change.set(change.old)
 
 
 class MergeInfo(NamedTuple):
@@ -92,6 +93,12 @@ class Run:
         # The latest fork of the whole batch.
         self.last_fork: C.Fork | None = None
         self.cost: Cost = outer.cost if outer else Cost(level)
+
+    def release(self) -> None:
+        """At its end. A hook or a backward may keep the run, which must keep nothing else alive."""
+        self.sides[0].changes, self.writes, self.last_fork = {}, {}, None
+        self.objects = Objects()
+        self.reads, self._created_at = self.objects.reads, self.objects.created_at
 
     def mark_new(self, made: Any) -> None:
         self._created_at[id(made)] = next(self.clock)

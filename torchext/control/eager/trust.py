@@ -29,6 +29,7 @@ _CONVERTED = (
     "torchext.ensemble.running",
     "torchext.patches.modules",
     "torchext.transforms.functional_call",
+    "torchext.transforms.higher_order",
 )
 # The flag of a class that is all C.
 _IMMUTABLE_TYPE = 1 << 8
@@ -56,8 +57,12 @@ def is_inert(thing: Any) -> bool:
     return _is_among(module_of(thing), _INERT)
 
 
+def is_trusted_module(name: str) -> bool:
+    return _is_among(name, _TRUSTED)
+
+
 def is_in_trusted_module(thing: Any) -> bool:
-    return _is_among(module_of(thing), _TRUSTED)
+    return is_trusted_module(module_of(thing))
 
 
 def is_trusted(thing: Any) -> bool:
@@ -94,6 +99,8 @@ def is_users_method(found: Any) -> bool:
 
 def bound(found: Any, value: Any, kind: type) -> Any:
     """What a class's attribute is for an instance, or for the class if `value` is None."""
+    if kind is types.NoneType:
+        return functools.partial(found, None)
     getter = on_class(type(found), "__get__")
     if is_users_method(getter):
         return C.callee(getter)(found, value, kind)

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import operator
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,17 +11,18 @@ import torch
 from torch import Tensor
 from torch.autograd.function import Function
 
-from torchext import _shortcuts, _torch
+from torchext import _torch
 from torchext._torch.versions import takes_boxed_grads
 from torchext.control.eager import entry
 from torchext.control.eager.run import new
-from torchext.core import errors, frames, swap_record, swaps
+from torchext.core import frames, swap_record, swaps
 from torchext.core.compiler import eagerly
 from torchext.core.native import C
 from torchext.core.transformed import is_differentiable
 from torchext.transforms.autograd.context import Context
 from torchext.transforms.autograd.linearity import run_if_linear
 from torchext.transforms.autograd.tangents import transpose
+from torchext.transforms.batching.afterwards import Deferred
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
@@ -105,9 +105,7 @@ class Node:
         self.context = context
         self.between = between
         self.inputs = inputs
-        # If the forward was converted, `context` may hold values that only converted code can use.
-        self.converted = entry.is_running()
-        self._later = entry.later(operator.call)
+        self._deferred = Deferred()
 
     def forget_tensors(self) -> None:
         del self.inputs, self.outputs, self.saved, self.saved_for_forward
@@ -128,9 +126,11 @@ class Node:
         method = cls.backward if cls.vjp is Function.vjp else cls.vjp
         if takes_boxed_grads(cls):
             grads = [list(grads)]
-        if self.converted or entry.is_running():
-            method = functools.partial(self._later, method)
-        call = functools.partial(self.forward_state.call, lambda: method(context, *grads), context)
+
+        def invoke() -> Any:
+            return self._deferred.call(f"{cls.__name__}.backward", method, context, *grads)
+
+        call = functools.partial(self.forward_state.call, invoke, context)
         if level := self.derivative:
             call = functools.partial(C.watch_backward, call, level, cls.__name__, self.has_captured)
         results = as_tuple(call())
@@ -152,34 +152,9 @@ class Node:
 
         def run(grads: Any) -> list[Any]:
             args = self.between, {"saved": saved, "outputs": grads}, "inputs", body
-            return self._rejoining(
-                lambda: self.subsets.run(_inside, args) if self.subsets else _inside(*args)
-            )
+            return self.subsets.run(_inside, args) if self.subsets else _inside(*args)
 
         return run_if_linear(self.cls.__name__, run, grads) if self.summed else run(grads)
-
-    def _rejoining(self, backward: Callable[[], list[Any]]) -> list[Any]:
-        """If the examples diverge after their vmap has ended, reruns `backward` converted."""
-        ended = [x.level for x in self.between if not x.level.running]
-        while True:
-            for level in ended:
-                level.allow_split()
-            try:
-                return backward()
-            except errors.AbandonRun:
-                splits = [split for level in ended if (split := level.take_split())]
-                if not splits:
-                    raise
-            _, _, reason, advice, (file, line) = splits[0]
-            if self.converted or not _shortcuts.rejoins or any(x.irreversible_write for x in ended):
-                raise RuntimeError(
-                    f"vmap: at {file}:{line} {reason}, and {self.cls.__name__}.backward runs after "
-                    f"the vmap, where the batch cannot be regrouped. {advice}, or give the "
-                    "Function a vmap staticmethod."
-                )
-            for level in ended:
-                level.undo_writes()
-            self.converted = True
 
     def jvp(self, tangents: Sequence[Any]) -> list[Any]:
         def primals(values: Sequence[Any]) -> list[Any]:

@@ -20,6 +20,10 @@ def must_keep_in_step() -> bool:
 
 
 def note_collective() -> None:
+    for level in frames.levels(C.VmapLevel):
+        if level.follows_first:
+            # The other processes' examples may have agreed, and then they gather only once.
+            level.split("it calls a module under fully_shard", _ADVICE)
     if in_groups.get() or (thread.run and thread.run.innermost_branch()):
         frames.refuse(
             "vmap: a module under fully_shard is called where the examples have taken different "

@@ -28,6 +28,7 @@ OPAQUE = {
     "_call_for_each",
     "for_each",
     "find_recipes",
+    "einsum",
     "__del__",
     "_showwarnmsg",
     "callHandlers",
@@ -61,7 +62,7 @@ def is_converted(code):
 
 def is_excused(frame):
     code = frame.f_code
-    if frame.f_globals.get("__name__", "").startswith("namedtuple_"):
+    if frame.f_globals.get("__name__", "").startswith(("namedtuple_", "importlib")):
         return True
     # `isinstance` and the like ask for these.
     if code.co_name in ("__getattribute__", "__getattr__") and code.co_argcount > 1:

@@ -9,6 +9,7 @@
 #include "bindings/bindings.h"
 #include "core/keys.h"
 #include "transforms/autograd/captures.h"
+#include "transforms/vmap/alone.h"
 #include "transforms/vmap/examples.h"
 #include "transforms/vmap/subscript.h"
 
@@ -256,6 +257,10 @@ py::object set_state(PyObject* self, PyObject*, PyObject*) {
   return get_state(self, nullptr, nullptr);
 }
 
+bool is_in_transform_or_alone() {
+  return current_frame() || ExampleAlone::is_any_running();
+}
+
 // Every draw from Python's `random` ends in one of two methods.
 template <int method>
 py::object will_draw(PyObject* generator, PyObject*, PyObject*) {
@@ -484,8 +489,8 @@ void bind_hooks(py::module_& m) {
   m.def("hook_python_draws", raising([](py::object function) {
           python_draw = keep(std::move(function));
           const py::object type = py::module_::import("_random").attr("Random");
-          MethodHook<will_draw<0>>::install(type, "random");
-          MethodHook<will_draw<1>>::install(type, "getrandbits");
+          MethodHook<will_draw<0>, is_in_transform_or_alone>::install(type, "random");
+          MethodHook<will_draw<1>, is_in_transform_or_alone>::install(type, "getrandbits");
         }));
   m.def("hook_subscripts", raising(hook_subscripts));
 }

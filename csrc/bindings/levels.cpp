@@ -182,6 +182,7 @@ void bind_vmap(py::module_& m) {
       .def("note_error", raising([](VmapLevel& self) { self.note_error(); }))
       .def("example_indices", raising(example_indices))
       .def_readonly("has_drawn", &VmapLevel::has_drawn)
+      .def_readonly("has_merged_history", &VmapLevel::has_merged_history)
       .def_readonly("has_read", &VmapLevel::has_read)
       .def_readonly("operators", &VmapLevel::operators)
       .def_readonly("operators_of_loop", &VmapLevel::operators_of_loop)

@@ -1,6 +1,8 @@
 // Forks, and the subsets that they open, as Python sees them. See Note [Subsets].
 #include <ATen/EmptyTensor.h>
+#include <ATen/ScalarOps.h>
 #include <torch/csrc/autograd/python_cpp_function.h>
+#include <torch/csrc/autograd/python_variable.h>
 
 #include <list>
 
@@ -61,6 +63,17 @@ Tensor wrap_numbers(const Examples& examples, const py::list& numbers) {
                                      : filled.operator()<double>();
 }
 
+// A tensor as it is, or a bool, an int or a float as a plain one.
+Tensor as_tensor(py::handle value) {
+  if (THPVariable_Check(value.ptr())) {
+    return THPVariable_Unpack(value.ptr());
+  }
+  const at::Scalar number = PyBool_Check(value.ptr())   ? at::Scalar(value.cast<bool>())
+                            : PyLong_Check(value.ptr()) ? at::Scalar(value.cast<int64_t>())
+                                                        : at::Scalar(value.cast<double>());
+  return at::detail::scalar_tensor_static(number, number.type(), at::kCPU);
+}
+
 std::vector<Tensor> narrowed(const std::vector<Tensor>& tensors) {
   Stack stack(tensors.begin(), tensors.end());
   if (has_subsets(current_frame())) {
@@ -107,6 +120,9 @@ void bind_subsets(py::module_& m) {
       .def_static("widen", raising(Fork::widen))
       .def("merge",
            raising([](Fork& self, const Tensor& a, const Tensor& b) { return self.merge(a, b); }))
+      .def("merge_numbers", raising([](Fork& self, py::handle a, py::handle b) {
+             return self.select(as_tensor(a), as_tensor(b));
+           }))
       .def("split", raising([](Fork& self, const std::string& reason, const std::string& advice) {
              self.split(reason, advice);
            }));
@@ -142,10 +158,10 @@ void bind_subsets(py::module_& m) {
   m.def("is_wider", raising(is_wider));
   m.def("predates_branch", raising(predates_branch));
 
-  m.def("run_alone",
-        raising([](bool may_draw, py::object function, py::tuple args, py::dict kwargs) {
-          return call_inside([&](auto&& body) { ExampleAlone::run(may_draw, body); }, function,
-                             args, kwargs);
+  m.def("run_alone", raising([](bool may_draw, Seeds* seeds, py::object function, py::tuple args,
+                                py::dict kwargs) {
+          const auto scope = [&](auto&& body) { ExampleAlone::run(may_draw, seeds, body); };
+          return call_inside(scope, function, args, kwargs);
         }));
 }
 

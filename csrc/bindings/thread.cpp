@@ -1,5 +1,7 @@
 // The thread's stack of levels, the scopes that Python opens on it, and the shortcuts' switches.
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/SavedTensorHooks.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "bindings/bindings.h"
 #include "core/carried.h"
@@ -38,6 +40,12 @@ class CarriedObject {
  private:
   const Carried<std::shared_ptr<PyObject>> carried_;
 };
+
+PyObject* get_or_make(PyObject* state, PyObject*) {
+  void* carried = PyCapsule_GetPointer(PyTuple_GET_ITEM(state, 0), nullptr);
+  py::object found = static_cast<CarriedObject*>(carried)->get();
+  return found.is_none() ? PyObject_CallNoArgs(PyTuple_GET_ITEM(state, 1)) : found.release().ptr();
+}
 
 void bind_frames(py::module_& m) {
   py::class_<Frame, FramePtr>(m, "Frame", py::module_local())
@@ -83,12 +91,27 @@ void bind_scopes(py::module_& m) {
           BackwardWatch watch(level, std::move(name), has_captured);
           return function();
         }));
+  // Whatever tells one state of this thread's dispatcher from another.
+  m.def("thread_modes", [] {
+    const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+    return std::tuple(c10::GradMode::is_enabled(),
+                      static_cast<int>(c10::get_default_dtype_as_scalartype()),
+                      keys.included_.raw_repr(), keys.excluded_.raw_repr(),
+                      at::impl::PythonTorchFunctionTLS::stack_len(),
+                      c10::impl::TorchDispatchModeTLS::stack_len());
+  });
   m.def("saved_tensor_hook_count",
         [] { return at::SavedTensorDefaultHooks::get_tls_state().stack.size(); });
   py::class_<CarriedObject>(m, "Carried", py::module_local())
       .def(py::init<const std::string&>())
       .def("get", &CarriedObject::get)
-      .def("set", &CarriedObject::set);
+      .def("set", &CarriedObject::set)
+      // A function that gives the object, or else `otherwise()`, at a fraction of a method's cost.
+      .def("getter", [](const CarriedObject& self, py::object otherwise) {
+        static PyMethodDef get{"get", get_or_make, METH_NOARGS};
+        const py::tuple state = py::make_tuple(py::capsule(new CarriedObject(self)), otherwise);
+        return steal_or_throw(PyCFunction_New(&get, state.ptr()));
+      });
 }
 
 void bind_shortcuts(py::module_& m) {

@@ -10,7 +10,7 @@ import torch
 from oracles import check_gradients, check_map, loop
 from torch.testing import assert_close
 
-from torchext import vmap
+from torchext import jvp, vmap
 
 pytestmark = pytest.mark.usefixtures("no_loop", "each_way")
 
@@ -161,6 +161,13 @@ def test_it_is_the_loops(func):
     check_map(func, x)
     check_gradients(func, x)
     assert_close(vmap(vmap(func))(x.view(3, 6, 3)), loop(func)(x).unflatten(0, (3, 6)))
+
+
+def test_tangents_of_shapes_that_differ():
+    def func(start, weight):
+        return jvp(lambda w: (w[start:] * 1)[:1], (weight,), (weight * 10,))
+
+    check_map(func, torch.arange(4), torch.arange(1.0, 5.0), in_dims=(0, None))
 
 
 def test_sorting():

@@ -138,11 +138,5 @@ def skip_own_frame(code: CodeType) -> None:
     eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(*actions))
 
 
-def thread_modes() -> tuple[Any, ...]:
-    """Whatever tells one state of this thread's dispatcher from another."""
-    keys = excluded_keys().raw_repr(), _C._dispatch_tls_local_include_set().raw_repr()
-    return keys, _C._len_torch_function_stack(), _C._len_torch_dispatch_stack()
-
-
 def has_accumulation_hooks(leaf: Tensor) -> bool:
     return bool(leaf._post_accumulate_grad_hooks)

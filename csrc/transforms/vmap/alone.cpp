@@ -6,7 +6,6 @@
 
 #include "core/carried.h"
 #include "transforms/autograd/transparent_level.h"
-#include "transforms/vmap/random.h"
 
 namespace torchext {
 namespace {
@@ -18,10 +17,14 @@ std::atomic<int> running_count{0};
 
 }  // namespace
 
-void ExampleAlone::run(bool may_draw, c10::function_ref<void()> body) {
+void ExampleAlone::run(bool may_draw, Seeds* seeds, c10::function_ref<void()> body) {
+  if (seeds) {
+    seeds->rewind();
+  }
   ExampleAlone alone;
   const auto outer = innermost_alone.exchange(&alone);
   alone.may_draw_ = may_draw;
+  alone.seeds_ = seeds;
   alone.outer_ = outer.value_or(nullptr);
   ++running_count;
   {
@@ -43,6 +46,10 @@ void ExampleAlone::run(bool may_draw, c10::function_ref<void()> body) {
   }
 }
 
+bool ExampleAlone::is_any_running() {
+  return running_count > 0;
+}
+
 bool ExampleAlone::cares_about(const Schema& schema) {
   return schema.random || is_accumulating();
 }
@@ -51,10 +58,13 @@ void ExampleAlone::watch(const OperatorHandle& op, const Schema& schema, Values 
   ExampleAlone* const* carried =
       running_count && cares_about(schema) ? innermost_alone.get() : nullptr;
   for (ExampleAlone* alone = carried ? *carried : nullptr; alone; alone = alone->outer_) {
-    if (!alone->may_draw_ && alone->frame_ == current_frame() && schema.random &&
-        draws(op, arguments)) {
+    const bool is_draw = alone->frame_ == current_frame() && schema.random && draws(op, arguments);
+    if (is_draw && !alone->may_draw_) {
       alone->refusal_ = refusal_to_draw(name_of(op));
       TORCH_CHECK(false, alone->refusal_);
+    }
+    if (alone->seeds_ && schema.random) {
+      alone->seeds_->remember(generator_of(arguments));
     }
     if (is_accumulating()) {
       alone->set_old_grad_aside(arguments);

@@ -2,6 +2,7 @@
 
 #include "transforms/ops/schema.h"
 #include "transforms/value/frame.h"
+#include "transforms/vmap/random.h"
 
 namespace torchext {
 
@@ -10,18 +11,22 @@ namespace torchext {
 // `.grad` that the examples before it have added to.
 class ExampleAlone {
  public:
-  static void run(bool may_draw, c10::function_ref<void()> body);
+  // If all the examples are to draw the same numbers, `seeds` has where those start.
+  static void run(bool may_draw, Seeds* seeds, c10::function_ref<void()> body);
 
   // Shows an operator to the examples that this thread is running alone.
   static void watch(const OperatorHandle& op, const Schema& schema, Values arguments);
   // If false, that would do nothing.
   static bool cares_about(const Schema& schema);
+  // On any thread.
+  static bool is_any_running();
 
  private:
   void set_old_grad_aside(Values arguments);
 
   Frame* frame_ = current_frame();
   bool may_draw_;
+  Seeds* seeds_;
   // See `Level::refuse`.
   std::string refusal_;
   ExampleAlone* outer_;

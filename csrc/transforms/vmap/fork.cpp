@@ -1,7 +1,7 @@
 #include "transforms/vmap/fork.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/where.h>
 
 #include <list>
@@ -26,9 +26,12 @@ std::variant<bool, Fork> Fork::on(const Tensor& condition) {
     Descend below_all;
     below_all.exclude(kTorchAutograd);
     // A copy, which the function cannot write to.
-    values = examples.values(0).to(at::kBool, /*non_blocking=*/false, /*copy=*/true);
+    values = examples.values(0).to(at::kBool, /*non_blocking=*/false, /*copy=*/true,
+                                   at::MemoryFormat::Contiguous);
     values = condition.dim() ? values.reshape(examples.sizes) : values;
-    count = values.count_nonzero().item<int64_t>();
+    const bool* on_host = values.is_cpu() ? values.const_data_ptr<bool>() : nullptr;
+    count = on_host ? std::count(on_host, on_host + values.numel(), true)
+                    : values.count_nonzero().item<int64_t>();
   }
   if (count == 0 || count == values.numel()) {
     return count > 0;
@@ -112,39 +115,45 @@ Tensor Fork::widen(const Tensor& tensor) {
   return extend(tensor, /*constants_too=*/true);
 }
 
-// With no derivative to record and no other level, each side's rows can simply be copied.
+// On the CPU, with no derivative to record and no other level, the rows can simply be copied.
 Tensor Fork::merge_rows(const Tensor& if_true, const Tensor& if_false) {
   const auto& [level, parent] = examples_.axes[0];
   Frame* frame = current_frame();
   if (!takes(Shortcut::kCopiedRows) || frame->level != level || frame->parent ||
-      !is_plain_rows(if_true, *level) || !is_plain_rows(if_false, *level)) {
+      !values_.is_cpu() || !is_plain_rows(if_true, *level) || !is_plain_rows(if_false, *level)) {
     return {};
   }
   Descend below(*frame);
-  Shape shape(if_true.sym_sizes());
-  shape.insert(shape.begin(), level->size_of(parent));
-  const Tensor merged = at::empty_symint(shape, innermost(if_true).options());
-  // A side that has rows for both comes first, and is copied whole.
-  const bool first = is_within(parent.get(), subset_of(if_true, *level).get());
+  const int64_t bytes = if_true.numel() * if_true.element_size();
+  // A source has one row, or one for each example of its side, or one for each of both sides.
+  struct Source {
+    Tensor value;
+    bool batched, is_whole;
+    int64_t used = 0;
+  } sources[2];
   bool drawn = Wrapper::of(mask_)->drawn;
-  for (const bool side : {first, !first}) {
-    const Tensor& source = side ? if_true : if_false;
-    const auto [value, batched] = operand_of(source, *level);
-    const SubsetPtr own = batched ? subset_of(source, *level) : parent;
-    const SubsetPtr& subset = subsets_of(side)[0];
-    const auto rows_in = [&](const SubsetPtr& outer) {
-      return subset->rows_in(outer.get()).index.to(value.device());
-    };
-    if (own == parent && side == first) {
-      merged.copy_(value);
-    } else if (!batched || own == subset) {
-      merged.index_put_({rows_in(parent)}, value);
-    } else if (is_within(subset.get(), own.get())) {
-      merged.index_put_({rows_in(parent)}, value.index_select(0, rows_in(own)));
-    } else {
-      return {};
+  for (const bool side : {false, true}) {
+    const Tensor& tensor = side ? if_true : if_false;
+    auto [value, batched] = operand_of(tensor, *level);
+    const SubsetPtr own = subset_of(tensor, *level);
+    if (batched && own != parent && own != subsets_of(side)[0]) {
+      if (!is_within(subsets_of(side)[0].get(), own.get())) {
+        return {};
+      }
+      value = value.index_select(0, subsets_of(side)[0]->rows_in(own.get()).index);
     }
-    drawn |= batched && Wrapper::of(source)->drawn;
+    sources[side] = {value, batched, own == parent};
+    drawn |= batched && Wrapper::of(tensor)->drawn;
+  }
+  at::DimVector shape(if_true.sizes());
+  shape.insert(shape.begin(), values_.numel());
+  const Tensor merged = at::detail::empty_cpu(shape, if_true.scalar_type());
+  const bool* sides = values_.const_data_ptr<bool>();
+  for (int64_t i = 0; bytes > 0 && i < shape[0]; ++i) {
+    Source& from = sources[sides[i]];
+    const int64_t row = !from.batched ? 0 : from.is_whole ? i : from.used++;
+    std::memcpy(static_cast<char*>(merged.mutable_data_ptr()) + i * bytes,
+                static_cast<const char*>(from.value.const_data_ptr()) + row * bytes, bytes);
   }
   Tensor result = wrap_fresh(level, merged, /*batched=*/true);
   Wrapper::of(result)->subset = parent;
@@ -152,12 +161,15 @@ Tensor Fork::merge_rows(const Tensor& if_true, const Tensor& if_false) {
   return result;
 }
 
-Tensor Fork::merge(const Tensor& if_true, const Tensor& if_false) {
+Tensor Fork::select(const Tensor& if_true, const Tensor& if_false) {
   c10::AutoGradMode recording(true);
-  Tensor merged = merge_rows(if_true, if_false);
-  if (!merged.defined()) {
-    merged = merge_by_mask(if_true, if_false);
-  }
+  const Tensor merged = merge_rows(if_true, if_false);
+  return merged.defined() ? merged : merge_by_mask(if_true, if_false);
+}
+
+Tensor Fork::merge(const Tensor& if_true, const Tensor& if_false) {
+  Tensor merged = select(if_true, if_false);
+  examples_.axes[0].level->has_merged_history |= merged.requires_grad();
   for (const Tensor* source : {&if_true, &if_false}) {
     examples_.axes[0].level->view_copies.add(merged, *source, keys());
   }

@@ -32,6 +32,9 @@ class Fork {
   // Each example's own side's tensor, in new memory. See Note [Copies for views].
   Tensor merge(const Tensor& if_true, const Tensor& if_false);
 
+  // The same, for tensors that are never written to.
+  Tensor select(const Tensor& if_true, const Tensor& if_false);
+
   // Abandons the run, and has it repeated on groups that agree on the condition.
   [[noreturn]] void split(const std::string& reason, const std::string& advice) const;
 

@@ -166,6 +166,8 @@ class VmapLevel final : public TransparentLevel {
   // is for want of that memory, which each example alone would have.
   bool refused_memory = false;
   UndoLog undo_log;
+  // Whether any node of autograd has taken each example's value from its own side.
+  bool has_merged_history = false;
   // How many writes have gone from a subset to a wider tensor, each outdating what was narrowed.
   int64_t wide_writes = 0;
 

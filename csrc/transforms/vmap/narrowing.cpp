@@ -139,6 +139,8 @@ Tensor move_at(Frame& frame, const Tensor& tensor, const Move& move) {
   }
   if (source && has_tangent(tensor)) {
     Tensor tangent = move(tensor._fw_grad(/*level=*/0));
+    // torch may copy the tangent, which must not narrow it, or a result that does not have it yet.
+    const VmapLevel::Reopened own(*move.level, move.to);
     result._set_fw_grad(tangent, /*level=*/0, /*is_inplace_op=*/false);
   }
   return result;
@@ -291,8 +293,7 @@ bool scatter_rows(const Tensor& target, const Tensor& part, VmapLevel& level,
   level.check_view_copies(target);
   torch::autograd::impl::bump_version(target);
   Descend below(frame);
-  const Tensor rows = subset->rows_in(to->subset.get()).index.to(target.device());
-  to->value().index_put_({rows}, from->value());
+  to->value().index_copy_(0, subset->rows_in(to->subset.get()).index.cpu(), from->value());
   return true;
 }
 
@@ -304,6 +305,7 @@ void scatter_back(const Tensor& target, const Tensor& part, VmapLevel& level,
     const Tensor chosen =
         widen(at::ones({}, target.options().dtype(at::kBool)), level, subset, whole);
     target.copy_(at::where(chosen, widen(part, level, subset, whole), target));
+    level.has_merged_history |= target.requires_grad();
   }
   ++level.wide_writes;
 }
@@ -324,13 +326,11 @@ bool write_to_wider(const Step& step, VmapLevel& level, const SubsetPtr& subset)
       refuse_escaped(level);
     }
     const Wrapper* layer = layer_at(target, level);
-    // No other example will read it. See Note [Following the first example].
-    const bool is_shared =
-        !layer || !layer->fresh || !any_layer_of_any(step.arguments(), is_batched);
-    if ((level.follows_first() || level.runs_singly) && is_shared && !(layer && layer->batched())) {
-      return;
-    }
     if (!layer || !(layer->fresh || layer->batched())) {
+      // As in a loop, no other example is running. See Note [Following the first example].
+      if ((level.follows_first() || level.runs_singly) && !may_need_gradient(target)) {
+        return;
+      }
       level.splitter.split("a branch writes to a tensor that all examples share", kWriteToClone);
     }
     Tensor part = carry(target, level, subset);
@@ -404,8 +404,9 @@ bool is_plain_rows(const Tensor& tensor, const Level& level) {
   const Tensor value = operand_of(tensor, level).value;
   const auto is_tracked = [](const Tensor& t) { return may_need_gradient(t) || has_tangent(t); };
   return !is_tracked(tensor) && !is_tracked(value) && has_values(value) && !Wrapper::of(value) &&
-         value.is_contiguous() && !value.is_conj() && !value.is_neg() && !value._is_zerotensor() &&
-         !at::isBarebonesUnsignedType(value.scalar_type());
+         value.is_cpu() && value.is_contiguous() && !value.is_conj() && !value.is_neg() &&
+         !value._is_zerotensor() && !at::isBarebonesUnsignedType(value.scalar_type()) &&
+         !at::isFloat8Type(value.scalar_type());
 }
 
 Tensor places_widened_by(const torch::autograd::Node& node, const Level& level) {

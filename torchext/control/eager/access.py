@@ -241,6 +241,8 @@ def _will_change(owner: Any, name: str, found: Any) -> bool:
     run, kind = active(), type(owner)
     is_described = hasattr(type(found), "__set__")
     if not is_described and (tables := _tables_of(owner)):
+        if issubclass(kind, Tensor):
+            run.check_is_unaliased(owner)
         for table in tables:
             will_set(run, table, name, owner)
         return True
@@ -257,6 +259,7 @@ def _will_change(owner: Any, name: str, found: Any) -> bool:
 
 
 def will_change_tensor(tensor: Tensor, how: str) -> None:
+    active().check_is_unaliased(tensor)
     if C.predates_branch(tensor):
         active().abandon_if_in_branch(f"{how} a tensor from before it")
 
@@ -340,6 +343,8 @@ def item(owner: Any, key: Any, /) -> Any:
         return method(key)
     if issubclass(kind, Tensor):
         return numbers.call(operator.getitem, (owner, _as_index(key)), {})
+    if kind is list and type(key) is int and key >= 0 and not per_example.is_ragged(owner):
+        return C.note_read(owner)[key]
     if issubclass(kind, dict):
         return containers.call_method(containers.base_of(owner).__getitem__.__get__(owner), key)
     if issubclass(kind, type) and not hasattr(kind, "__getitem__"):

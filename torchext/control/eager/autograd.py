@@ -22,6 +22,7 @@ from torchext.control.eager.branches import specialize, specialize_deep
 from torchext.control.eager.changes import Change
 from torchext.control.eager.per_example import PerExampleChoice
 from torchext.control.eager.run import MERGE, Run, active, thread
+from torchext.core import frames
 from torchext.core.graphs import children, leaf_of, leaves_of, nodes_of, reachable_nodes
 from torchext.core.native import C
 
@@ -128,11 +129,11 @@ def differentiate(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The overload of `autograd.grad`, `autograd.backward` and `Tensor.backward`."""
 
     def call(args: Any, kwargs: dict[str, Any]) -> Any:
-        if (run := active()).has_joins():
+        if any(level.has_merged_history for level in frames.levels(C.VmapLevel)):
             given = dict(zip(_PARAMETERS[function], args)) | kwargs
             unused = "zeros" if given.get("materialize_grads") else "None"
             gives = unused if function is torch.autograd.grad else "grad"
-            _check(run, given.get(_PARAMETERS[function][0]), given.get("inputs"), gives)
+            _check(active(), given.get(_PARAMETERS[function][0]), given.get("inputs"), gives)
         return numbers.call(function, args, kwargs, False)
 
     return specialize_deep(call, args, kwargs)
@@ -187,6 +188,8 @@ def grad_of(tensor: Tensor) -> Any:
 def set_grad(tensor: Tensor, value: Any) -> None:
     run, change = active(), Grad(tensor)
     run.check_attribute(tensor, "grad")
+    if run.merge_info(tensor):
+        run.check_is_unaliased(tensor)
     if not run.innermost_branch():
         run.objects.partly_reached.pop(id(tensor), None)
     elif not change.is_per_example():

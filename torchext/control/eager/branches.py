@@ -6,10 +6,8 @@ from collections.abc import Callable, Sequence
 from types import CellType, FunctionType
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from torchext import _torch
 from torchext.control.eager import per_example
 from torchext.control.eager.changes import in_order
 from torchext.control.eager.merging import Join
@@ -24,8 +22,7 @@ Thunk = Callable[[], Any]
 
 
 def _modes() -> tuple[Any, ...]:
-    variables = list(map(id, contextvars.copy_context().values()))
-    return torch.is_grad_enabled(), torch.get_default_dtype(), _torch.thread_modes(), variables
+    return C.thread_modes(), list(map(id, contextvars.copy_context().values()))
 
 
 class BranchScope:
@@ -169,7 +166,7 @@ def truth(value: Any) -> bool | C.Fork:
         if type(value) is bool:
             return value
         value = value.tensor
-    return C.fork_on(value) if thread.run else bool(value)
+    return C.fork_on(value) if active().level else bool(value)
 
 
 def cells_of(variables: FunctionType, live: Sequence[str]) -> tuple[Sequence[CellType], list[bool]]:

@@ -8,7 +8,7 @@ import logging
 import types
 from collections.abc import Callable
 from functools import partial
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -44,7 +44,7 @@ converter = source.Converter(BACK_END)
 # For `C.callee`, which asks here only about the rest: what to call for these functions and classes,
 KNOWN: dict[Any, Callable[..., Any]] = {}
 # and the converted code for these ids of code objects.
-CONVERTED_CODES: dict[int, CodeType] = {}
+CONVERTED_CODES = trust.USERS_CODES
 # Replacements for methods of tensors. `overloads.py` fills it, and adds to `KNOWN`.
 TENSOR_OVERLOADS: dict[str, Callable[..., Any]] = {}
 
@@ -55,6 +55,7 @@ TENSOR_MUTATORS = frozenset(
 )
 # Trusted Python that only calls operators, so that a call of it can be repeated.
 _OPERATORS = ("torch.functional", "torch.nn.functional", "torch._tensor", "torch._jit_internal")
+_MAY_BE_KNOWN = (FunctionType, types.BuiltinFunctionType, type)
 _GUARDED = type(C.guarded(None, None))
 _C_METHODS = (types.BuiltinFunctionType, types.MethodWrapperType)
 _UNBOUND_C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
@@ -63,10 +64,12 @@ _UNBOUND_C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 def callee(function: Any) -> Any:
     """What to call in place of `function`: its converted form, an overload or a guarded call."""
     kind = type(function)
-    if kind in (FunctionType, types.BuiltinFunctionType, type) and function in KNOWN:
-        return KNOWN[function]
+    if kind in _MAY_BE_KNOWN and (known := KNOWN.get(function)):
+        return known
     if kind in _C_METHODS:
         return _builtin(function)
+    if kind is type:
+        return MethodType(_instantiate, function)
     if kind is FunctionType:
         return _python(function)
     if kind is MethodType:
@@ -75,6 +78,8 @@ def callee(function: Any) -> Any:
         return partial(_unbound, function)
     if kind is _GUARDED:
         return function
+    if kind is types.GenericAlias:
+        return C.callee(function.__origin__)
     if kind in (Converted, staticmethod):
         return C.callee(function.__wrapped__)
     if kind is partial:
@@ -182,8 +187,9 @@ def _method(function: Any, owner: Any) -> Any:
         and function.__name__ == "__call__"
         and trust.is_inert(function)
     ):
-        # One of our own objects that stands for a function of the user's.
-        if any(map(trust.is_users_callable, (attributes_of(owner) or {}).values())):
+        # An object that stands for a function or a generic class of the user's.
+        held = attributes_of(owner) or {}
+        if "__origin__" in held or any(map(trust.is_users_callable, held.values())):
             return MethodType(_converted(function), owner)
     return MethodType(C.callee(function), owner)
 
@@ -223,9 +229,9 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any], is_repeatable: bool)
     if type(function) is FunctionType and trust.is_inert(function):
         # It only passes a list on, which is no reading of it.
         reads = C.record_reads(None)
-        differs = per_example.occurs_in((args, kwargs))
+        leaves = per_example.leaves_of((args, kwargs))
         C.record_reads(reads)
-        if not differs:
+        if not any(type(x) in KINDS or numbers.is_overridden(x) for x in leaves):
             return function(*args, **kwargs)
     elif type(function) is FunctionType and function.__name__ != "apply":
         given = (x for x in (*args, *kwargs.values()) if type(x) not in TENSORS)
@@ -282,6 +288,8 @@ def _initialized(cls: type, made: Any, args: Any, kwargs: dict[str, Any]) -> Any
 def _builtin(function: Any) -> Any:
     owner, name = function.__self__, function.__name__
     kind = type(owner)
+    if kind is list and name == "append":
+        return MethodType(containers.append, owner)
     if kind in containers.CONTAINERS and name not in _OF_OBJECTS:
         return partial(containers.call_method, function)
     if kind is str or kind is torch.Size:

@@ -194,9 +194,10 @@ def _check_comparable(*values: Any) -> None:
 # ---- Methods
 
 
-def append(items: list[Any], item: Any) -> None:
+def append(items: list[Any], item: Any, /) -> None:
     if not is_ragged(items):
-        will_change(items, list.__len__(items))
+        if (run := active()).records(items):
+            run.record(Tail(items, list.__len__(items)))
         return list.append(items, item)
     last = list.__getitem__(items, -1)
     _replace_last(items, [OptionalItems([*last.entries, (True, item)])])

@@ -7,9 +7,9 @@ from torchext.core.call_site import CallSite
 from torchext.core.native import C
 
 # In units of one small operator in a loop, with the Python around it.
-_OPERATOR, _FORK = 2.5, 15
+_OPERATOR, _FORK = 5, 80
 # A loss below the first is not worth remembering. At the second, the run is given up.
-_NOTICEABLE_LOSS, _LARGE_LOSS = 500, 30_000
+_NOTICEABLE_LOSS, _LARGE_LOSS = 1000, 200_000
 _SAMPLING = 8
 
 

@@ -123,7 +123,10 @@ class Loop:
 
     def _over_sequence(self, items: Sequence[Any]) -> Iterator[Any]:
         rest = iter(items)
-        while self.resumes() and (item := next(rest, UNBOUND)) is not UNBOUND:
+        # Only a loop with a flag, or one whose iteration has narrowed, has anything to resume.
+        while (not (self._flag or self._iteration) or self.resumes()) and (
+            item := next(rest, UNBOUND)
+        ) is not UNBOUND:
             if type(item) is not OptionalItems:
                 yield item
                 continue

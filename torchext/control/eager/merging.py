@@ -156,6 +156,10 @@ class Join:
         self._run.objects.merges[id(merged)] = MergeInfo(
             weakref.ref(merged), invalid, noncontiguous
         )
+        known = self._run.objects.tensor_aliases
+        earlier = (ref() for x in (a, b) for ref in known.get(id(x), ()))
+        aliases = {id(x): weakref.ref(x) for x in (merged, a, b, *earlier) if x is not None}
+        known.update(dict.fromkeys(aliases, list(aliases.values())))
         return merged
 
     def _merge_objects(self, a: Any, b: Any) -> Any:
@@ -176,16 +180,17 @@ class Join:
         return merged
 
     def _merge_scalars(self, a: Any, b: Any) -> Any:
-        if type(a) is type(b) is bool:
-            return PerExampleScalar(self._fork.mask if a else self._fork.mask.logical_not())
+        if a is True and b is False:
+            return PerExampleScalar(self._fork.mask)
         are_constants = type(a) is type(b) is not PerExampleScalar
         if are_constants and per_example.identity(a) == per_example.identity(b):
             return a
-        a, b = (x if type(x) is PerExampleScalar else per_example.constant(x) for x in (a, b))
-        if a.kind and a.kind is b.kind:
-            return PerExampleScalar(self._fork.merge(a.tensor, b.tensor))
+        if (kind := per_example.held_kind(a)) and kind is per_example.held_kind(b):
+            held = (x.tensor if type(x) is PerExampleScalar else x for x in (a, b))
+            return PerExampleScalar(self._fork.merge_numbers(*held))
+        a, b = (widened(x) if type(x) is PerExampleScalar else x for x in (a, b))
         mask = PerExampleScalar(self._fork.mask)
-        return per_example.apply(lambda taken, x, y: x if taken else y, mask, *map(widened, (a, b)))
+        return per_example.apply(lambda taken, x, y: x if taken else y, mask, a, b)
 
     def _make_choice(self, a: Any, b: Any) -> Any:
         which, ours = (a.which, a.options) if type(a) is PerExampleChoice else (0, [a])

@@ -197,7 +197,7 @@ def _in_c(function: Any, a: Any, b: Any) -> Any:
 def in_place(function: Any, update: Any, a: Any, b: Any, /) -> Any:
     """`update` is the in-place form of `function`."""
     kind = type(a)
-    if kind in TENSORS and type(b) in _OPERANDS and hasattr(Tensor, f"__{update.__name__}__"):
+    if kind in TENSORS and type(b) in _OPERANDS:
         return numbers.call(update, (a, b), {}) if type(b) is PerExampleScalar else update(a, b)
     if kind in SCALARS and type(b) in SCALARS:
         return update(a, b)

@@ -1,5 +1,6 @@
 """Overloads of builtins, and of the few of torch's functions that give Python values."""
 
+import abc
 import functools
 import inspect
 import itertools
@@ -54,6 +55,7 @@ from torchext.core.native import C
 
 # Each element of a `tolist()` becomes a `PerExampleScalar` of its own.
 _MAX_LISTED = 256
+_PLAIN_METACLASSES = (type, abc.ABCMeta, type(Tensor))
 _PARAMETER = torch.nn.Parameter()
 # The special methods that a builtin tries in turn, where they are not just the one of its name.
 _METHODS = {
@@ -154,13 +156,26 @@ def _type_query(function: Any, value: Any, /, *rest: Any) -> Any:
     return function(value, *rest)
 
 
+def _isinstance(value: Any, kinds: Any, /) -> Any:
+    kind = type(value)
+    # Whatever a merged tensor stands for is a tensor.
+    is_plain = kinds is Tensor or (kind is not Tensor and type(kinds) in _PLAIN_METACLASSES)
+    return (
+        isinstance(value, kinds)
+        if is_plain and kind not in KINDS
+        else _type_query(isinstance, value, kinds)
+    )
+
+
 def _is_among(function: Any, value: Any, kinds: Any) -> Any:
     """`isinstance` or `issubclass`, for which a metaclass may have a method."""
-    if type(kinds) is tuple and any(type(x) is not type for x in kinds):
+    if type(kinds) is tuple and any(type(x) not in _PLAIN_METACLASSES for x in kinds):
         for kind in kinds:
             if per_example.resolved(_is_among(function, value, kind)):
                 return True
         return False
+    if type(kinds) is tuple or type(kinds) in _PLAIN_METACLASSES:
+        return function(value, kinds)
     name = "__instancecheck__" if function is isinstance else "__subclasscheck__"
     own = (function is not isinstance or type(value) is not kinds) and trust.special_method(
         kinds, name
@@ -426,7 +441,7 @@ def _getter(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 overload(_via_method, int, float, complex, abs, str, repr, ascii, hash, round, operator.index)
-overload(_type_query, isinstance, callable)
+overload(_type_query, callable)
 overload(set_of, set, frozenset)
 overload(_structural, zip, itertools.chain, itertools.count, itertools.islice, itertools.product)
 overload(_structural, itertools.chain.from_iterable, itertools.zip_longest)
@@ -445,6 +460,7 @@ calls.KNOWN |= {
     bool: lambda value=False, /: to_bool(value),
     len: _length,
     type: _type,
+    isinstance: _isinstance,
     issubclass: lambda kind, kinds, /: specialize(lambda x: _is_among(issubclass, x, kinds), kind),
     id: partial(specialize, _id),
     format: operators.formatted,

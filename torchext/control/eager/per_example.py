@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torchext.control.eager.changes import Entry
-from torchext.control.eager.run import active, new, thread
+from torchext.control.eager.run import active, new
 from torchext.core.containers import UNBOUND
 from torchext.core.native import C
 
@@ -45,8 +45,7 @@ class PerExampleScalar(PerExampleValue):
     def __init__(self, tensor: Tensor, table: Sequence[Any] | None = None) -> None:
         """`tensor` has no dimensions. It holds the values, or else their indices in `table`."""
         self.tensor, self.table = tensor, table
-        if run := thread.run:
-            run.has_per_example = True
+        active().has_per_example = True
 
     @property
     def kind(self) -> type | None:
@@ -160,17 +159,17 @@ def identity(scalar: Any) -> Any:
 
 def read(tensor: Tensor) -> Any:
     """`tensor.item()`, as a `PerExampleScalar` if it differs between the examples."""
-    if tensor.numel() != 1 or not C.varies(tensor) or not thread.run:
+    if tensor.numel() != 1 or not C.varies(tensor) or not active().level:
         return tensor.item()
     examples = C.examples_of([tensor])
     return gathered(examples, examples.read(0))
 
 
-def constant(scalar: Any) -> PerExampleScalar:
-    """A `PerExampleScalar` that is `scalar` in every example."""
-    if (kind := type(scalar)) in _DTYPES and (kind is not int or abs(scalar) < 1 << 63):
-        return PerExampleScalar(torch.scalar_tensor(scalar, dtype=_DTYPES[kind], device="cpu"))
-    return PerExampleScalar(torch.zeros((), dtype=torch.int64, device="cpu"), [scalar])
+def held_kind(scalar: Any) -> type | None:
+    """The type of a scalar, if a tensor holds it or could."""
+    if (kind := type(scalar)) is PerExampleScalar:
+        return scalar.kind
+    return kind if kind in _DTYPES and (kind is not int or abs(scalar) < 1 << 63) else None
 
 
 def gathered(examples: C.Examples, results: list[Any]) -> Any:

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -60,6 +60,8 @@ class Objects:
     created_at: dict[int, int] = field(default_factory=dict)
     merges: dict[int, MergeInfo] = field(default_factory=dict)
     aliases: Aliases = field(default_factory=Aliases)
+    # For a merged tensor and for each of its sources: all those that may be one tensor in a loop.
+    tensor_aliases: dict[int, list[weakref.ref[Tensor]]] = field(default_factory=dict)
     # The leaves whose `.grad` a loop would have left None in some examples.
     partly_reached: dict[int, Tensor] = field(default_factory=dict)
     # State that torch has room for only one case of: a `.grad`, or a generator's. With its change.
@@ -112,9 +114,6 @@ class Run:
         found = self.objects.merges.get(id(value))
         return found if found and found.tensor() is value else None
 
-    def has_joins(self) -> bool:
-        return self.has_forked or bool(self.outer and self.outer.has_joins())
-
     def check_attribute(self, tensor: Tensor, name: str) -> None:
         """Regroups if a join has made this attribute of `tensor` differ from a loop's."""
         if (found := self.merge_info(tensor)) and name in found.invalid:
@@ -126,6 +125,15 @@ class Run:
             if self.merge_info(value) or self.objects.aliases.has_others(value):
                 reason = "the identity of a value that was merged is used"
                 self.regroup(reason, "Keep a flag that says which it is")
+
+    def check_is_unaliased(self, tensor: Tensor) -> None:
+        """Before a change to the object itself, which no merged copy or source of it would get."""
+        alive = [
+            x for ref in self.objects.tensor_aliases.get(id(tensor), ()) if (x := ref()) is not None
+        ]
+        if len(set(map(id, alive))) > 1 and any(x is tensor for x in alive):
+            reason = "the attributes of a tensor that is another in each example are changed"
+            self.regroup(reason, "Change those of a detach() of it")
 
     def records(self, owner: Any) -> bool:
         """Whether a change to `owner`, which is about to be made, must be recorded."""
@@ -209,17 +217,13 @@ class _Thread(C.Carried):
 
 
 thread = _Thread("torchext.run")
-_get_run = thread.get
-
-
-def active() -> Run:
-    return _get_run() or _Idle(None, None)  # type: ignore[arg-type]
+# The run, or else one that records nothing.
+active: Callable[[], Run] = thread.getter(lambda: _Idle(None, None))  # type: ignore[arg-type]
 
 
 def new(made: T) -> T:
     """Records that the run created `made`, so that changes to it need no undoing."""
-    if run := _get_run():
-        run.mark_new(made)
+    active().mark_new(made)
     return made
 
 

@@ -35,6 +35,8 @@ _CONVERTED = (
 _IMMUTABLE_TYPE = 1 << 8
 # What Python's own lookup of a special method finds in a class, or None.
 on_class = C.on_class
+# By the id of a code object of the user's that has been converted: the result.
+USERS_CODES: dict[int, types.CodeType] = {}
 _IN_C = (
     *(types.WrapperDescriptorType, types.MethodDescriptorType, types.BuiltinFunctionType),
     *(types.ClassMethodDescriptorType, types.NoneType),
@@ -92,6 +94,8 @@ def _is_operator(kind: type) -> bool:
 
 
 def is_users_method(found: Any) -> bool:
+    if found is None or (type(found) is FunctionType and id(found.__code__) in USERS_CODES):
+        return found is not None
     if type(found) in (FunctionType, staticmethod, classmethod):
         return is_users_callable(found)
     return type(found) not in _IN_C and type(found).__name__ != "instancemethod"

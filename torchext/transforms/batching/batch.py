@@ -246,10 +246,14 @@ class Batch:
                 loops.report(event, seconds)
         return result
 
-    def run_alone(self, leaves: list[Any]) -> Outputs:
+    def run_alone(self, leaves: list[Any], seeds: C.Seeds | None) -> Outputs:
         """Runs the function on one example as it is. The outputs have no batch dimension."""
         args, func = trees.unflatten(self.structure, leaves), entry.converted(self.func)
-        return self._flatten(C.run_alone(self.randomness != "error", func, args, self.kwargs))
+        if seeds is not None:
+            self.generators = self.generators or draws.States()
+            self.generators.rewind()
+        may_draw = self.randomness != "error"
+        return self._flatten(C.run_alone(may_draw, seeds, func, args, self.kwargs))
 
     def _flatten(self, result: Any) -> Outputs:
         dims = self.out_dims

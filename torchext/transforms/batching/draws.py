@@ -17,7 +17,7 @@ _thread = _Thread()
 
 def will_draw(whose: str) -> None:
     levels = frames.levels(C.VmapLevel)
-    _thread.draws += bool(levels)
+    _thread.draws += 1
     for level in (level for level in levels if level.randomness == C.Randomness.error):
         level.refuse(
             f'vmap: the function draws from {whose} global generator, but randomness="error". '

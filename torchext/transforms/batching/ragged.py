@@ -1,6 +1,5 @@
 """Maps over nested tensors. Their examples differ in shape, so each runs by itself."""
 
-import dataclasses
 from collections.abc import Iterator
 from operator import methodcaller
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor
 from torchext.core import call_site, errors, trees
 from torchext.core.native import C
 from torchext.transforms.batching import loops
-from torchext.transforms.batching.batch import Batch, Divergence, Outputs
+from torchext.transforms.batching.batch import Batch, Outputs
 from torchext.transforms.batching.joining import Results
 from torchext.transforms.lazy_inputs import built
 
@@ -66,16 +65,9 @@ def _examples(batch: Batch) -> Iterator[Outputs]:
         [leaf] * batch.size if dim is None else _cut(leaf, dim, batch.size)
         for leaf, dim in zip(batch.leaves, batch.dims)
     ]
-    dims = [None if dim is None else 0 for dim in batch.dims]
-    single = dataclasses.replace(batch, dims=dims, size=1, has_lazy=False)
-    # Only a level rewinds the generators.
     seeds = C.Seeds() if batch.randomness == "same" else None
     for leaves in map(list, zip(*columns)):
-        yield (
-            _in_level(single, leaves, seeds)
-            if seeds
-            else single.run_alone(leaves).as_batch_of_one()
-        )
+        yield batch.run_alone(leaves, seeds).as_batch_of_one()
     loops.conclude(event)
 
 
@@ -84,17 +76,6 @@ def _cut(leaf: Any, dim: int, size: int) -> list[Any]:
     if isinstance(tree, Tensor) and tree.is_nested:
         return list(tree.unbind())
     return [trees.map_tensors(methodcaller("select", dim, i), tree) for i in range(size)]
-
-
-def _in_level(single: Batch, leaves: Any, seeds: C.Seeds) -> Outputs:
-    given = [x if dim is None else x[None] for x, dim in zip(leaves, single.dims)]
-    outcome = single.run(given, 1, seeds)
-    if isinstance(outcome, Divergence):
-        raise RuntimeError(
-            f"vmap: {outcome.event.problem()}. But it cannot be batched even one example at a "
-            'time, which randomness="same" needs. Draw the numbers outside, and pass them.'
-        )
-    return outcome
 
 
 def _nested(parts: list[Tensor], layout: torch.layout, path: str) -> Tensor:

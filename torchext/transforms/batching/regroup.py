@@ -207,20 +207,17 @@ class _Parts:
         batch = self._batch
         if self._first and examples[0] == self._first[0] and self._finish_first(*self._first):
             examples = examples[1:]
-        if batch.randomness == "same":
-            # Only a level rewinds the generators.
-            return self._run_in_levels(examples, None)
         if in_levels:
             examples = self._try_in_levels(examples)
         if examples:
-            each = map(batch.run_alone, slicing.singles(batch, examples, keep_dim=False))
-            self.results.add_alone(examples, each)
+            singles = slicing.singles(batch, examples, keep_dim=False)
+            self.results.add_alone(examples, (batch.run_alone(x, self._seeds) for x in singles))
 
     def _try_in_levels(self, examples: Examples) -> Examples:
         """Returns those from the first that cannot be batched even by itself."""
         each = slicing.singles(self._batch, examples, keep_dim=True)
         for place, leaves in enumerate(each):
-            outcome = self._batch.run(leaves, 1, None, RunOptions(thread.run is not None))
+            outcome = self._batch.run(leaves, 1, self._seeds, RunOptions(thread.run is not None))
             if isinstance(outcome, Divergence):
                 outcome.level.rewind_generators()
                 return examples[place:]

@@ -71,7 +71,7 @@ class Mapped(Transformed):
     @transform
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         size, leaves, dims = None, list(args), [self._in_dims] * len(args)
-        if self._is_simple and C.takes(_FLAT_CALL) and not history.starts_converted(self._func):
+        if self._is_simple and C.takes(_FLAT_CALL) and history.starts_as_usual(self._func):
             size = C.common_size(leaves, dims)
         if size is None:
             batch = self.batch(args, kwargs)

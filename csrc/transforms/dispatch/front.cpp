@@ -1,5 +1,6 @@
 #include "transforms/dispatch/front.h"
 
+#include "core/keys.h"
 #include "transforms/autograd/adapted_hooks.h"
 #include "transforms/autograd/captures.h"
 #include "transforms/autograd/derivative_level.h"
@@ -76,6 +77,10 @@ void route(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
     return;
   }
   Frame* frame = current_frame();
+  if (!frame && !ks.has(DispatchKey::Python) && is_passed_on(known)) {
+    c10::impl::ExcludeDispatchKeyGuard below(keys::kFront);
+    return op.redispatchBoxed(ks & DispatchKeySet(DispatchKeySet::FULL_AFTER, keys::kFront), stack);
+  }
   drop_ended_levels(last(*stack, known.schema.arity), frame);
   ExampleAlone::watch(op, known.schema, last(*stack, known.schema.arity));
   if (!frame) {
@@ -109,6 +114,10 @@ void route(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
 }
 
 }  // namespace
+
+bool is_passed_on(const Operator& known) {
+  return known.rules.faulty == Faulty::kNever && !ExampleAlone::cares_about(known.schema);
+}
 
 Detours::Detours(DispatchKeySet ks)
     : from_autograd(!ks.has(DispatchKey::AutogradFunctionality) && AutogradCall::current()),

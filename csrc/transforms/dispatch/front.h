@@ -1,7 +1,7 @@
 // The first kernel that every operator meets inside a transform.
 #pragma once
 
-#include "core/prelude.h"
+#include "transforms/ops/operator.h"
 
 namespace torchext {
 
@@ -17,6 +17,9 @@ struct Detours {
   const bool lazy_zeros;
   const bool saved_tensor_hooks;
 };
+
+// With no level and no wrapper: whether the front has nothing to do for this operator.
+bool is_passed_on(const Operator& known);
 
 void front_kernel(const OperatorHandle& op, DispatchKeySet ks, Stack* stack);
 

@@ -78,9 +78,8 @@ bool is_wrapper(const Tensor& tensor) {
 // With no level, whether the front would only pass the call on.
 template <class... Args>
 bool is_plain_call(const OperatorHandle& op, const Args&... args) {
-  const Operator& known = Operator::of(op);
-  return !(is_wrapper(args) || ...) && known.rules.faulty == Faulty::kNever &&
-         !ExampleAlone::cares_about(known.schema) && !OperatorWatch::innermost();
+  return !(is_wrapper(args) || ...) && is_passed_on(Operator::of(op)) &&
+         !OperatorWatch::innermost();
 }
 
 template <class... Args>

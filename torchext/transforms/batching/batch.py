@@ -60,7 +60,8 @@ class Divergence:
     # If the rows are for only some of the examples: which those are.
     places: Tensor | None
     event: loops.Event
-    level: C.VmapLevel
+    # None if there has been no run, since an earlier call's did not pay.
+    level: C.VmapLevel | None
     # The run raised after its examples had diverged, which may or may not be what a loop does.
     raised: bool = False
     # If the run went on to its end for the first example: its outputs, unless those are of no use.
@@ -71,7 +72,15 @@ class Divergence:
     @property
     def has_run_first(self) -> bool:
         """See Note [Following the first example]."""
-        return self.level.has_followed_to_end
+        return bool(self.level and self.level.has_followed_to_end)
+
+    @property
+    def has_drawn(self) -> bool:
+        return bool(self.level and self.level.has_drawn)
+
+    def rewind_generators(self) -> None:
+        if self.level:
+            self.level.rewind_generators()
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,7 +28,15 @@ class _Code:
 class _Loss:
     event: loops.Event
     size: int
-    calls_left: int = _CALLS_IN_A_LOOP
+    calls: int = 0
+
+    def applies(self, size: int) -> bool:
+        may_loop = loops.settings().mode != "error" and not C.saved_tensor_hook_count()
+        return may_loop and self.calls < _CALLS_IN_A_LOOP and size < 2 * self.size
+
+    def recalled(self) -> loops.Event:
+        self.calls += 1
+        return dataclasses.replace(self.event, started=time.perf_counter(), alone=0)
 
 
 _codes: dict[int, _Code] = {}
@@ -58,6 +66,10 @@ def starts_converted(func: Any) -> bool:
     return code.appends or not C.saved_tensor_hook_count()
 
 
+def starts_as_usual(func: Any) -> bool:
+    return not (starts_converted(func) or has_loss(func))
+
+
 def note_run(func: Any, has_diverged: bool) -> None:
     if code := _code_of(func):
         code.has_diverged = has_diverged
@@ -79,12 +91,19 @@ def note_loss(func: Any, size: int, event: loops.Event) -> None:
         note_run(func, False)
 
 
-def recall_loss(func: Any, size: int) -> loops.Event | None:
-    """If the examples are to run alone as soon as they disagree: why."""
+def has_loss(func: Any) -> bool:
+    return bool(_losses) and id(_owner(func)) in _losses
+
+
+def recall_loss(func: Any, size: int, have_disagreed: bool) -> loops.Event | None:
+    """If the examples are to run alone: why. At ever longer intervals, they must first disagree."""
     loss = _losses.get(id(_owner(func)))
-    if not loss or loops.settings().mode == "error" or C.saved_tensor_hook_count():
+    if not (loss and loss.applies(size)):
         return None
-    loss.calls_left -= 1
-    if loss.calls_left < 0 or size >= 2 * loss.size:
-        return None
-    return dataclasses.replace(loss.event, started=time.perf_counter(), alone=0)
+    is_due = loss.calls in (0, 3, 7, 15)
+    return loss.recalled() if have_disagreed or not is_due else None
+
+
+def forget_loss(func: Any) -> None:
+    if has_loss(func):
+        _losses[id(_owner(func))].calls = _CALLS_IN_A_LOOP

@@ -31,7 +31,7 @@ def run(batch: Batch, chunk_size: int | None, first: Outputs | Divergence | None
     """`first` is the outcome of a plain run of the whole batch, if there has been one."""
     seeds = C.Seeds() if batch.randomness == "same" else None
     whole = chunk_size is None or batch.size <= chunk_size
-    if first is None and whole and not history.starts_converted(batch.func):
+    if first is None and whole and history.starts_as_usual(batch.func):
         first = batch.run(batch.leaves, batch.size, seeds)
     if isinstance(first, Outputs):
         return first.placed()
@@ -75,11 +75,8 @@ class _Parts:
         self._converted = history.starts_converted(batch.func)
         self._runs_to_spare = 0
         self._in_levels = in_levels
-        # The example that a plain run of this chunk has followed to its end, and that run's outcome.
+        # The example that a plain run of this chunk has followed to its end, with the outcome.
         self._first: tuple[int, Divergence] | None = None
-        # Whether the examples run alone because an earlier call's did.
-        self._has_recalled = False
-        self._started = time.perf_counter()
         self.results = results or Results()
 
     def run_chunk(
@@ -89,47 +86,54 @@ class _Parts:
         batch = self._batch
         size = batch.size if examples is None else len(examples)
         plain: Outputs | Divergence | None = first
-        if plain is None and not self._converted:
+        loss = None if first else history.recall_loss(batch.func, size, have_disagreed=False)
+        if plain is None and not (self._converted or loss):
             plain = batch.run(leaves, size, self._seeds)
-        outcome = plain
-        if not isinstance(plain, Outputs) and (plain is None or _shortcuts.rejoins):
-            outcome = self._run_converted(leaves, size, plain)
-        if isinstance(outcome, Outputs):
+        if isinstance(plain, Outputs):
+            history.forget_loss(batch.func)
             # No `range(size)`, which would specialize a symbolic size.
+            return self.results.add(examples or (), plain)
+        if not (loss or (plain and plain.has_drawn)):
+            loss = history.recall_loss(batch.func, size, have_disagreed=True)
+        outcome: Outputs | Divergence
+        if loss:
+            outcome = Divergence(None, None, loss, plain and plain.level)
+        else:
+            outcome = (
+                plain if plain and not _shortcuts.rejoins else self._convert(leaves, size, plain)
+            )
+        if isinstance(outcome, Outputs):
             return self.results.add(examples or (), outcome)
-        assert outcome
         examples = examples or range(size)
         self._runs_to_spare = 1 + size // _EXAMPLES_PER_ABANDONED_RUN
         self._first = (examples[0], plain) if plain and plain.has_run_first else None
-        self._finish(examples, leaves, outcome)
+        alone = self._finish(examples, leaves, outcome)
+        if not (loss or outcome.has_drawn) and 4 * alone > 3 * size and size > 2 * _SMALLEST_GROUP:
+            history.note_loss(batch.func, size, outcome.event)
 
-    def _run_converted(
+    def _convert(
         self, leaves: list[Any], size: int, plain: Divergence | None
     ) -> Outputs | Divergence:
-        batch = self._batch
-        self._has_recalled = False
-        if plain is not None:
-            if not plain.level.has_drawn and (event := history.recall_loss(batch.func, size)):
-                self._has_recalled = True
-                return Divergence(None, None, event, plain.level)
-            plain.level.rewind_generators()
-        repeats_first = bool(plain and plain.has_run_first)
-        options = RunOptions(converted=True, repeats_first=repeats_first)
+        batch, started = self._batch, time.perf_counter()
+        if plain:
+            plain.rewind_generators()
+        options = RunOptions(converted=True, repeats_first=bool(plain and plain.has_run_first))
         outcome = batch.run(leaves, size, self._seeds, options)
         self._converted = not batch.report.hit_unconvertible
         history.note_run(batch.func, batch.report.has_diverged and self._converted)
-        if isinstance(outcome, Outputs):
-            if batch.report.loss:
-                history.note_loss(batch.func, size, batch.report.loss)
-                loops.report(batch.report.loss, time.perf_counter() - self._started)
+        if isinstance(outcome, Outputs) and batch.report.loss:
+            history.note_loss(batch.func, size, batch.report.loss)
+            loops.report(batch.report.loss, time.perf_counter() - started)
+        elif isinstance(outcome, Outputs):
+            history.forget_loss(batch.func)
         elif not self._converted and plain:
             # The groups run as written, so they are those of the first disagreement.
             outcome.keys, outcome.places = plain.keys, plain.places
         return outcome
 
     @setting(collectives.in_groups, True)
-    def _finish(self, examples: Examples, leaves: list[Any], split: Divergence) -> None:
-        """Runs the examples of an abandoned run again: in groups that agree, or else alone."""
+    def _finish(self, examples: Examples, leaves: list[Any], split: Divergence) -> int:
+        """Runs an abandoned run's examples in groups that agree. Returns how many ran alone."""
         self._alone: list[tuple[list[int], Divergence]] = []
         self._regroup(examples, leaves, split, _LOPSIDED_SPLITS)
         # Last and in order, as only those that run alone may add to a log.
@@ -145,19 +149,18 @@ class _Parts:
                 loops.announce(cause.event)
             cause.event.alone += len(some)
             loops.report(cause.event, cause.seconds)
-        is_loop = 4 * len(causes) > 3 * len(examples) and len(examples) > 2 * _SMALLEST_GROUP
-        if is_loop and not self._has_recalled:
-            history.note_loss(self._batch.func, len(examples), split.event)
+        return len(causes)
 
     def _regroup(
         self, examples: Examples, leaves: list[Any], split: Divergence, patience: int
     ) -> None:
         if not split.raised:
             loops.announce(split.event)
-        split.level.rewind_generators()
+        split.rewind_generators()
         self._alone.append((alone := [], split))
         started = time.perf_counter()
-        if split.level.has_read_draws or (self._batch.randomness == "different" and _inside_same()):
+        has_read_draws = split.level and split.level.has_read_draws
+        if has_read_draws or (self._batch.randomness == "different" and _inside_same()):
             self._replay_draws(examples, leaves)
             split.event.alone, split.seconds = len(examples), time.perf_counter() - started
             return
@@ -219,7 +222,7 @@ class _Parts:
         for place, leaves in enumerate(each):
             outcome = self._batch.run(leaves, 1, self._seeds, RunOptions(thread.run is not None))
             if isinstance(outcome, Divergence):
-                outcome.level.rewind_generators()
+                outcome.rewind_generators()
                 return examples[place:]
             self.results.add([examples[place]], outcome)
         return ()

@@ -12,7 +12,8 @@ SWEEP := PYTHONPATH=.:tests $(BIN)/python -m sweeps
 # torch looks for ninja on the PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-threads lint coverage derivatives architectures programs bench sanitize clean
+.PHONY: demo test test-threads test-frames lint coverage derivatives architectures programs
+.PHONY: language bench sanitize clean
 # Two pips must not write to one environment, and timings need the machine to themselves.
 .NOTPARALLEL:
 
@@ -26,6 +27,9 @@ test: $(VENV)/has-test
 
 test-threads:
 	$(MAKE) test ARGS='--device-threads $(ARGS)'
+
+test-frames:
+	$(MAKE) test ARGS='--watch-frames $(ARGS)'
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -48,6 +52,9 @@ architectures: $(VENV)/has-test
 programs: $(VENV)/has-test
 	PYTHONPATH=.:tests $(BIN)/python -m programs $(SEEDS)
 	PYTHONPATH=.:tests $(BIN)/python -m stateful_programs $(SEEDS)
+
+language: $(VENV)/has-test
+	PYTHONPATH=.:tests $(BIN)/python -m language $(ARGS)
 
 # BackPACK asks for torchvision, which it does not use here, and which may not fit this torch.
 bench: $(VENV)/has-bench

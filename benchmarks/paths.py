@@ -194,7 +194,7 @@ def dopri5(scale: int = 1) -> Contest:
     )
 
 
-@workload("Paths that regroup: eight branches that each grow a list, 1,024 examples")
+@workload("Paths: eight branches that each grow a list, 1,024 examples")
 def growing_lists(scale: int = 1) -> Contest:
     def kept_sum(x: Tensor) -> Tensor:
         kept = [x[0]]

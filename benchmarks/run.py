@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import statistics
 import warnings
 
 import torch
@@ -11,6 +12,7 @@ from workloads import OPTIONAL, WORKLOADS
 
 for _more in (
     "paths",
+    "real_programs",
     "language_model",
     "clipping",
     "statistics_of_gradients",
@@ -82,7 +84,7 @@ def main() -> None:
     print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads\n")
     print("| Workload | torchext | Peer | Ratio | Target | Peak memory, over the peer's | Others |")
     print("|---|---|---|---|---|---|---|")
-    ratios = {}
+    ratios, of_programs = {}, []
     for title, build in WORKLOADS.items():
         usual = options.all or title not in OPTIONAL
         if not (any(word in title for word in options.words) if options.words else usual):
@@ -94,6 +96,8 @@ def main() -> None:
         labels = [label for end, label in HEADLINES.items() if title.endswith(end)]
         for label in [title] if options.words else labels:
             ratios[f"{label}, against {contest.peer_name}"] = peer / ours
+        if title.startswith("Program: "):
+            of_programs.append(peer / ours)
         target = "" if contest.target is None else f"{contest.target:.3g}"
         cells = [
             title,
@@ -105,6 +109,8 @@ def main() -> None:
             ", ".join(f"{name} {duration(seconds)}" for name, seconds in times.items()),
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
+    if of_programs:
+        print(f"\nThe median ratio of the programs is {statistics.median(of_programs):.2f}.")
     if options.chart:
         draw(ratios, options.chart)
 

@@ -65,9 +65,9 @@ def is_excused(frame):
     if frame.f_globals.get("__name__", "").startswith(("namedtuple_", "importlib")):
         return True
     # `isinstance` and the like ask for these.
-    if code.co_name in ("__getattribute__", "__getattr__") and code.co_argcount > 1:
-        if str(frame.f_locals.get(code.co_varnames[1])).startswith("__"):
-            return True
+    is_lookup = code.co_name in ("__getattribute__", "__getattr__") and code.co_argcount > 1
+    if is_lookup and str(frame.f_locals.get(code.co_varnames[1])).startswith("__"):
+        return True
     return code.co_name in OPAQUE or code.co_filename.startswith(OPAQUE_FILES)
 
 

@@ -210,7 +210,7 @@ def test_a_key_with_a_hash_of_its_own(may_loop):
 
 def test_locals_shows_the_functions_own(no_loop):
     def func(x):
-        scale = 2.0 if x > 0 else 3.0  # noqa: F841 (read below)
+        scale = 2.0 if x > 0 else 3.0
         return x * locals()["scale"] * len(dir())
 
     check_map(func, torch.randn(8))

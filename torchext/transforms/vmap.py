@@ -14,7 +14,7 @@ from torchext.core.scopes import check_choice
 from torchext.core.transformed import Transformed, argument_paths, check_chunk_size, describe
 from torchext.lazy import Lazy
 from torchext.transforms.batching import history, ragged, regroup
-from torchext.transforms.batching.batch import Batch
+from torchext.transforms.batching.batch import Batch, Divergence, Outputs
 from torchext.transforms.lazy_inputs import built, map_lazily
 
 Randomness = Literal["error", "same", "different"]
@@ -79,6 +79,7 @@ class Mapped(Transformed):
         # From tensors to a tensor, it needs no `Batch`, which is a quarter of a small call's cost.
         level, inputs = C.start_vmap(leaves, dims, size, self._randomness, None)
         grad_mode = torch.is_grad_enabled()
+        first: Outputs | Divergence | None
         try:
             result = level.run(self._func, tuple(inputs), kwargs)
         except (errors.AbandonRun, Exception) as error:
@@ -86,10 +87,10 @@ class Mapped(Transformed):
             first = batch.recover(level, error, grad_mode, None)
         else:
             outputs = [result]
-            if type(result) is Tensor and not level.follows_first:
-                if not level.peel_batched(outputs, dims):
-                    C.unshare(outputs, inputs)
-                    return outputs[0]
+            is_plain = type(result) is Tensor and not level.follows_first
+            if is_plain and not level.peel_batched(outputs, dims):
+                C.unshare(outputs, inputs)
+                return outputs[0]
             batch = self._flat_batch(args, kwargs, size)
             first = batch.outcome(result, level, inputs)
         return regroup.run(batch, None, first)

@@ -14,8 +14,8 @@ A back end is a namespace, which converted code has as `rt`. `control/eager/runt
                              x = rt.truediv(x, 2)
                          loop.join()
 
-So a back end may run both sides of a branch, and yet every statement stays in its own frame: scopes,
-generators and the depth of recursion are Python's own.
+So a back end may run both sides of a branch, and yet every statement stays in its own frame:
+scopes, generators and the depth of recursion are Python's own.
 
 The lambda is never called: its closure has the cells of the variables that the statement assigns.
 Next come the names of those that are read after it and, for a loop, those that a later iteration

@@ -334,4 +334,4 @@ class Expressions(ast.NodeTransformer):
 
     visit_Nonlocal = visit_Global
     visit_Expr = visit_Return = visit_Delete = ast.NodeTransformer.generic_visit
-    visit_Constant = visit_Pass = visit_Import = visit_ImportFrom = visit_TypeAlias = _unchanged  # type: ignore[assignment]
+    visit_Constant = visit_Pass = visit_Import = visit_ImportFrom = visit_TypeAlias = _unchanged

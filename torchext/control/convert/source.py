@@ -210,10 +210,9 @@ def _compiled(function: FunctionType, back_end: Any) -> CodeType:
     # Compiled inside a function for its free variables, and inside a class for name mangling.
     inside: list[Any] = [tree]
     if owner:
-        inside = ast.parse(
-            f"{'pass' if owner in free else f'global {owner}'}\nclass {owner}: 0"
-        ).body
-        inside[1].body = [tree]
+        declaration = "pass" if owner in free else f"global {owner}"
+        inside = ast.parse(f"{declaration}\nclass {owner}: 0").body
+        inside[1].body = [tree]  # type: ignore[attr-defined]
     shell = ast.fix_missing_locations(ast.Module([definition(".shell", inside, *free)], []))
     module = compile(shell, original.co_filename, "exec", _future_flags(original), True)
     code = next(x for x in _inner_codes(module) if x.co_name == tree.name)

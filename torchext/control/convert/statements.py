@@ -22,7 +22,7 @@ from torchext.control.convert.nodes import (
 
 
 class _Loop(NamedTuple):
-    """The names of a loop's object and flags: true until it exits, and until this iteration does."""
+    """The names of a loop's object, and of flags that hold until it or this iteration exits."""
 
     name: str
     looping: str

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torchext._torch import modules
 from torchext.control.eager import autograd, containers, foreign, numbers, per_example, trust
 from torchext.control.eager.branches import specialize, specialize_choice, specialize_deep
-from torchext.control.eager.changes import Contents, Entry, Field
+from torchext.control.eager.changes import Contents, Entry, Field, base_of
 from torchext.control.eager.containers import RESET, is_partial, will_set
 from torchext.control.eager.merging import attributes_of, partial_dicts
 from torchext.control.eager.per_example import (
@@ -75,13 +75,17 @@ def missing_attribute(owner: Any, name: str) -> Any:
 
 
 def _of_per_example(owner: Any, name: str, default: Any) -> Any:
-    if type(owner) is PerExampleChoice and all(type(x) in TENSORS for x in owner.options):
-        # These need no fork, as they compute nothing.
-        if name in ("shape", "dtype", "device", "ndim") or callable(getattr(Tensor, name, None)):
-            return per_example.selected(owner.which, [attribute(x, name) for x in owner.options])
+    # These need no fork, as they compute nothing.
+    is_free = name in ("shape", "dtype", "device", "ndim") or callable(getattr(Tensor, name, None))
+    if (
+        is_free
+        and type(owner) is PerExampleChoice
+        and all(type(x) in TENSORS for x in owner.options)
+    ):
+        return per_example.selected(owner.which, [attribute(x, name) for x in owner.options])
     if type(owner) is PerExampleScalar and name != "__class__":
         kinds = {owner.kind} if owner.kind else set(map(type, owner.table or ()))
-        if len(kinds) == 1 and callable(method := getattr(*kinds, name, None)):
+        if len(kinds) == 1 and callable(method := getattr(kinds.pop(), name, None)):
             return partial(foreign.pure, method, owner)
     return specialize(lambda x: attribute(x, name, default), owner)
 
@@ -118,8 +122,8 @@ def look_up(owner: Any, name: str) -> Any:
         )
     elif kind is ModuleType and name not in (table := vars(owner)) and "__getattr__" in table:
         return foreign.call(getattr, owner, name)  # It only imports.
-    base = next(x for x in kind.__mro__ if not is_users_method(x.__getattribute__))
-    return base.__getattribute__(owner, name)
+    methods: Any = (x.__getattribute__ for x in kind.__mro__)
+    return next(x for x in methods if not is_users_method(x))(owner, name)
 
 
 def _is_described(found: Any) -> bool:
@@ -210,8 +214,7 @@ def set_plainly(owner: Any, name: str, value: Any, store: Any = None) -> None:
         value = per_example.concretize(value)
     elif issubclass(type(owner), nn.Module) and type(value) in KINDS:
         # A module would refuse it for a buffer.
-        if holders := [x for x in _tables_of(owner)[1:] if name in x]:
-            return holders[0].__setitem__(name, value)
+        store = next((x.__setitem__ for x in _tables_of(owner)[1:] if name in x), store)
     store(name, value)
 
 
@@ -346,7 +349,7 @@ def item(owner: Any, key: Any, /) -> Any:
     if kind is list and type(key) is int and key >= 0 and not per_example.is_ragged(owner):
         return C.note_read(owner)[key]
     if issubclass(kind, dict):
-        return containers.call_method(containers.base_of(owner).__getitem__.__get__(owner), key)
+        return containers.call_method(base_of(owner).__getitem__.__get__(owner), key)
     if issubclass(kind, type) and not hasattr(kind, "__getitem__"):
         return (
             C.callee(own)(key)
@@ -430,7 +433,7 @@ def _change_item(change: Any, owner: Any, key: Any, *value: Any) -> None:
 
 
 def will_assign(variable: FunctionType, name: str, value: Any = None) -> Any:
-    """Before a nonlocal or a global is assigned or deleted. `variable` is a lambda that reads it."""
+    """Before a nonlocal or a global is bound or deleted. `variable` is a lambda that reads it."""
     if variable.__closure__:
         active().will_change(Contents(variable.__closure__[0]))
     else:

@@ -70,7 +70,7 @@ class BranchScope:
         for cell, old in zip(self._cells, self._before):
             refill(cell, old)
         if _modes() != self._modes:
-            reason = "a branch switches one of torch's modes or a context variable, and does not switch back"
+            reason = "a branch leaves one of torch's modes or a context variable changed"
             self.fork.split(reason, "Use a `with` block")
 
     def orelse(self) -> bool:
@@ -177,7 +177,7 @@ def if_stmt(test: Any, *state: Any) -> BranchScope | Agreed:
     """`control/convert/` explains the arguments."""
     if type(fork := truth(test)) is bool:
         return ALWAYS if fork else NEVER
-    return BranchScope(fork, *cells_of(*state)) if state else BranchScope(fork)  # type: ignore[arg-type]
+    return BranchScope(fork, *cells_of(*state)) if state else BranchScope(fork)
 
 
 def if_exp(test: Any, if_true: Thunk, if_false: Thunk, explicit: bool = False) -> Any:
@@ -201,7 +201,7 @@ def by_cases(which: Any, cases: Sequence[Any], use: Callable[[Any], Any]) -> Any
         middle = (start + stop) // 2
         if type(fork := truth(which.tensor < middle)) is bool:
             return among(start, middle) if fork else among(middle, stop)
-        (scope := BranchScope(fork)).is_lookup = True  # type: ignore[arg-type]
+        (scope := BranchScope(fork)).is_lookup = True
         return scope.pick(among(start, middle), scope.orelse() and among(middle, stop))
 
     return among(0, len(cases))

@@ -45,7 +45,7 @@ converter = source.Converter(BACK_END)
 KNOWN: dict[Any, Callable[..., Any]] = {}
 # and the converted code for these ids of code objects.
 CONVERTED_CODES = trust.USERS_CODES
-# Replacements for methods of tensors. `overloads.py` fills it, and adds to `KNOWN`.
+# Replacements for methods of tensors. `overloads/` fills it, and adds to `KNOWN`.
 TENSOR_OVERLOADS: dict[str, Callable[..., Any]] = {}
 
 # These change a tensor's autograd state or its storage, for all the examples that share it.
@@ -312,9 +312,11 @@ def _builtin(function: Any) -> Any:
         else:
             known = partial(foreign.math if module in ("math", "cmath") else foreign.call, function)
         return KNOWN.setdefault(function, known) if kind is types.ModuleType or module else known
-    if name in _OF_OBJECTS and not (issubclass(kind, containers.CONTAINERS) and name == "__ne__"):
-        if not issubclass(kind, foreign.IMMUTABLE) or name.endswith("attr__"):
-            return partial(_OF_OBJECTS[name], function, owner)
+    has_its_own = (issubclass(kind, containers.CONTAINERS) and name == "__ne__") or (
+        issubclass(kind, foreign.IMMUTABLE) and not name.endswith("attr__")
+    )
+    if name in _OF_OBJECTS and not has_its_own:
+        return partial(_OF_OBJECTS[name], function, owner)
     if issubclass(kind, type):
         if name == "__call__":
             return partial(_instantiate, owner)
@@ -326,9 +328,9 @@ def _builtin(function: Any) -> Any:
         return partial(containers.call_method, function)
     elif issubclass(kind, foreign.IMMUTABLE):
         return partial(foreign.pure, function)
-    elif name in ("__init__", "__hash__", "__repr__") and function.__objclass__ is object:
-        return function
-    elif issubclass(kind, BaseException) and name in ("__init__", "with_traceback"):
+    elif (name in ("__init__", "__hash__", "__repr__") and function.__objclass__ is object) or (
+        issubclass(kind, BaseException) and name in ("__init__", "with_traceback")
+    ):
         return function
     elif kind is contextvars.ContextVar:
         return function  # A join checks those.

@@ -14,13 +14,12 @@ from torch import Tensor
 
 from torchext.control.eager import per_example, trust
 from torchext.control.eager.branches import Thunk, by_cases, specialize, specialize_deep
-from torchext.control.eager.changes import Contents, Entry, Order, Tail, base_of
+from torchext.control.eager.changes import Contents, Entry, Order, Tail
 from torchext.control.eager.merging import partial_dicts
 from torchext.control.eager.per_example import (
     KINDS,
     OptionalItems,
     PerExampleChoice,
-    PerExampleScalar,
     is_ragged,
 )
 from torchext.control.eager.run import Run, active, new
@@ -132,8 +131,13 @@ def settled(container: Any, use: Thunk) -> Any:
         return with_key(container, keys[0], container, again) if keys else use()
     if not is_ragged(container):
         return use()
-    held = contents(container)
-    return by_cases(*held[-1].cases(), lambda items: _replace_last(container, items) or use())
+
+    def given(items: list[Any]) -> Any:
+        _replace_last(container, items)
+        return use()
+
+    which, cases = contents(container)[-1].cases()
+    return by_cases(which, cases, given)
 
 
 def _replace_last(sequence: Any, items: list[Any]) -> None:
@@ -141,6 +145,11 @@ def _replace_last(sequence: Any, items: list[Any]) -> None:
     will_change(sequence, base.__len__(sequence) - 1)
     base.pop(sequence)
     base.extend(sequence, items)
+
+
+def _replace_all(sequence: list[Any], items: list[Any]) -> None:
+    will_change(sequence)
+    Tail(sequence, 0).set(items)
 
 
 def reading(container: Any, use: Callable[[Any], Any]) -> Any:
@@ -231,7 +240,7 @@ def call_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
             return method(*args)
     if name == "sort" and not args:
         ordered = C.callee(sorted)(owner, **kwargs)
-        return specialize(lambda x: will_change(owner) or Tail(owner, 0).set(x), ordered)
+        return specialize(partial(_replace_all, owner), ordered)
     if name == "clear":
         _note_reset(owner)
         will_change(owner)

@@ -1,4 +1,4 @@
-"""Whether a converted run is any faster than a loop. Counts decide, so that a call is repeatable."""
+"""Whether a converted run is faster than a loop. Counts decide, so that a call is repeatable."""
 
 from collections import Counter
 

@@ -190,12 +190,12 @@ def _call_for_each(mask: Tensor, call: Callable[[], Any], is_on_arrays: bool) ->
 def _call_on_copies(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """For a function that may change a list, as `heapq`'s do."""
 
-    def call(*own: Any, **named: Any) -> tuple[Any, list[Any]]:
+    def call(*own: Any, **named: Any) -> tuple[Any, list[Any], bool]:
         own, named = tuple(map(_copied, own)), {key: _copied(x) for key, x in named.items()}
         copies = Snapshot(held := _containers_among(own, named))
         result = function(*own, **named)
-        changed = {id(x) for x, _ in copies.changed()}
-        if any(type(x) is not list for x, _ in copies.changed()):
+        changed = [x for x, _ in copies.changed()]
+        if any(type(x) is not list for x in changed):
             active().regroup("C code changes a container that differs", "Change it in Python")
         return result, [x if type(x) is list else None for x in held], bool(changed)
 

@@ -15,7 +15,7 @@ from torchext.control.eager.per_example import PerExampleChoice, PerExampleScala
 from torchext.control.eager.run import active, new
 from torchext.core.native import C
 
-_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 COLLECTIONS = frozenset((*_VIEWS, dict, set, frozenset, str, *per_example.TENSORS))
 
 
@@ -71,7 +71,7 @@ def started(value: Any) -> Any:
         C.note_read(value)
         return value
     if kind in (PerExampleChoice, PerExampleScalar):
-        items = new([])
+        items: list[Any] = new([])
         specialize(lambda x: C.callee(items.extend)(x), value)
         return items
     if (own := trust.special_method(value, "__iter__")) is not None:

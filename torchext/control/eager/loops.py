@@ -74,7 +74,7 @@ class Loop:
             return fork
         if self._scopes:
             self._scopes[-1].fork.forget_narrowed()
-        scope = BranchScope(fork, *self._cells(self._live), explicit=self._explicit)  # type: ignore[arg-type, misc]
+        scope = BranchScope(fork, *self._cells(self._live), explicit=self._explicit)  # type: ignore[misc]
         self._scopes = [*self._scopes, scope]
         return True
 
@@ -82,7 +82,7 @@ class Loop:
         """The same, but only for the rest of this iteration."""
         if type(fork := test is True or truth(test)) is bool:
             return fork
-        scope = BranchScope(fork, *self._cells([*self._live, *self._carried]))  # type: ignore[arg-type]
+        scope = BranchScope(fork, *self._cells([*self._live, *self._carried]))
         self._iteration = [*self._iteration, scope]
         return True
 

@@ -3,7 +3,6 @@
 import copy
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Hashable
 from types import SimpleNamespace
 from typing import Any
 
@@ -106,7 +105,7 @@ class Join:
         entries = [(self.merge(p, q), self.merge(x, y)) for (p, x), (q, y) in zip(ours, theirs)]
         return per_example.from_entries(entries)
 
-    def _kind_of(self, value: Any) -> Hashable:
+    def _kind_of(self, value: Any) -> object:
         """Only values of one kind can be merged."""
         kind = type(value)
         if kind in TENSORS:
@@ -157,9 +156,10 @@ class Join:
             weakref.ref(merged), invalid, noncontiguous
         )
         known = self._run.objects.tensor_aliases
-        earlier = (ref() for x in (a, b) for ref in known.get(id(x), ()))
-        aliases = {id(x): weakref.ref(x) for x in (merged, a, b, *earlier) if x is not None}
-        known.update(dict.fromkeys(aliases, list(aliases.values())))
+        others = (ref() for x in (a, b) for ref in known.get(id(x), ()))
+        aliases = {id(x): weakref.ref(x) for x in (merged, a, b, *others) if x is not None}
+        group = list(aliases.values())
+        known.update(dict.fromkeys(aliases, group))
         return merged
 
     def _merge_objects(self, a: Any, b: Any) -> Any:
@@ -196,7 +196,7 @@ class Join:
         which, ours = (a.which, a.options) if type(a) is PerExampleChoice else (0, [a])
         their_which, theirs = (b.which, b.options) if type(b) is PerExampleChoice else (0, [b])
         pairs, places = [[option, DEAD] for option in ours], []
-        free: dict[Hashable, list[int]] = defaultdict(list)
+        free: dict[object, list[int]] = defaultdict(list)
         for i, option in enumerate(ours):
             free[self._kind_of(option)].append(i)
         for option in theirs:
@@ -209,7 +209,7 @@ class Join:
                 place = len(pairs)
                 pairs.append([DEAD, option])
             places.append(place)
-        if type(their_which) is int:
+        if isinstance(their_which, int):
             their_which = places[their_which]
         elif places != list(range(len(places))):
             their_which = per_example.apply(places.__getitem__, widened(their_which))
@@ -222,7 +222,7 @@ class Join:
         return PerExampleChoice(selector, [self.merge(*pair) for pair in pairs])
 
 
-def _key_of(key: Any) -> Hashable:
+def _key_of(key: Any) -> object:
     return (type(key), key) if per_example.is_data(key) else id(key)
 
 

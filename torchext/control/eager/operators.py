@@ -49,9 +49,9 @@ _SYMBOLS = dict(zip(numbers.BINARY, "+ - * / // % ** @ << >> & | ^ == != < <= > 
 
 def is_(a: Any, b: Any, /) -> Any:
     if type(a) in KINDS or type(b) in KINDS:
-        if type(a) is PerExampleChoice and not a.is_partial and type(b) in SCALARS:
-            if PerExampleScalar not in map(type, a.options):
-                return per_example.selected(a.which, [x is b for x in a.options])
+        is_bound = type(a) is PerExampleChoice and not a.is_partial
+        if is_bound and type(b) in SCALARS and PerExampleScalar not in map(type, a.options):
+            return per_example.selected(a.which, [x is b for x in a.options])
         if type(a) is PerExampleScalar and type(b) not in KINDS:
             return False if a.kind and a.kind is not type(b) else per_example.apply(is_, a, b)
         return specialize(is_, a, b)
@@ -185,9 +185,9 @@ def _in_c(function: Any, a: Any, b: Any) -> Any:
     if name in ("eq", "ne") and a is not b and type(a) is type(b):
         active().check_identity(*[a, b] * (type(a).__eq__ is object.__eq__))
     is_deep = any(per_example.members_of(x) is not None for x in (a, b)) or isinstance(a, str)
-    if is_deep and (name in COMPARISONS or name == "mod"):
-        if name == "mod" or not (isinstance(a, str) or isinstance(b, str)):
-            return foreign.pure(function, a, b)
+    has_text = isinstance(a, str) or isinstance(b, str)
+    if is_deep and (name == "mod" or (name in COMPARISONS and not has_text)):
+        return foreign.pure(function, a, b)
     active().reads.update((id(a), id(b)))
     if _differs(a, b) and all(map(per_example.is_scalar, (a, b))):
         return per_example.apply(function, a, b)
@@ -300,7 +300,6 @@ def as_exception(value: Any) -> Any:
     if not (isinstance(value, type) and issubclass(value, BaseException)):
         return value
     if not isinstance(made := C.callee(value)(), BaseException):
-        raise TypeError(
-            f"calling {value!r} should have returned an instance of BaseException, not {type(made)!r}"
-        )
+        wanted = "should have returned an instance of BaseException"
+        raise TypeError(f"calling {value!r} {wanted}, not {type(made)!r}")
     return made

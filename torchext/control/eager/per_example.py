@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -109,8 +109,8 @@ class OptionalItems(PerExampleValue):
 
 
 KINDS = frozenset((PerExampleScalar, PerExampleChoice, OptionalItems))
-# What a tuple, a list, a deque, a dict or a slice holds, or None; and all that it holds at any depth
-# other than those, which then count as read.
+# What a tuple, a list, a deque, a dict or a slice holds, or None; and all that it holds at any
+# depth other than those, which then count as read.
 members_of, leaves_of = C.members_of, C.leaves_of
 
 

@@ -1,7 +1,7 @@
-"""What Python does in C and may branch in, written in Python to be converted like the user's code."""
+"""What Python does in C and may branch in, as Python that is converted like the user's."""
 
 # The plainest form of each is the cheapest to convert.
-# ruff: noqa: SIM110, PERF401, UP028
+# ruff: noqa: SIM110, UP028
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -48,7 +48,7 @@ def reduce(function: Any, items: Iterable[Any], start: Any) -> Any:
 
 
 def list_of(items: Iterable[Any]) -> list[Any]:
-    return [item for item in items]  # noqa: C416
+    return [item for item in items]
 
 
 def concatenated(a: list[Any], b: list[Any]) -> list[Any]:
@@ -60,7 +60,7 @@ def concatenated(a: list[Any], b: list[Any]) -> list[Any]:
 def dict_of(source: Any) -> dict[Any, Any]:
     if hasattr(source, "keys"):
         return {key: source[key] for key in source.keys()}  # noqa: SIM118
-    return {key: value for key, value in source}  # noqa: C416
+    return {key: value for key, value in source}
 
 
 def contains(items: Iterable[Any], wanted: Any) -> bool:

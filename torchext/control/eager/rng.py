@@ -1,7 +1,7 @@
 """Generators that all examples draw the same numbers from: seeded ones, or any under `"same"`.
 
-A branch's draws must move such a generator only for its own examples. So its state is one more place
-that a side changes, and after the join it may be a choice between states.
+A branch's draws must move such a generator only for its own examples. So its state is one more
+place that a side changes, and after the join it may be a choice between states.
 """
 
 import ctypes

@@ -146,9 +146,10 @@ class Run:
 
     def record(self, change: Change) -> None:
         side = self.sides[-1]
-        if side.fork or change.is_undone_with_run or self.innermost_branch():
-            if (earlier := side.changes.setdefault(change.key(), change)) is not change:
-                earlier.cover(change)
+        if not (side.fork or change.is_undone_with_run or self.innermost_branch()):
+            return
+        if (earlier := side.changes.setdefault(change.key(), change)) is not change:
+            earlier.cover(change)
 
     def will_change(self, change: Change) -> None:
         if self.records(change.owner):

@@ -16,13 +16,13 @@ from torchext.control.eager import (
     loops,
     numbers,
     operators,
-    overloads,
     per_example,
     py_builtins,
     run,
 )
 from torchext.control.eager.foreign import Converted
 from torchext.control.eager.merging import GRAPH_ATTRIBUTES
+from torchext.control.eager.overloads import iterables
 from torchext.core import errors
 from torchext.core.native import C
 
@@ -70,7 +70,7 @@ def _names() -> dict[str, Any]:
         loops: "Loop",
         operators: "is_ is_not in_ not_in format_field join_strings context_manager as_exception "
         "open_side note_caught resumed",
-        overloads: "loop_range",
+        iterables: "loop_range",
         per_example: "of_first",
         run: "DEAD new",
     }
@@ -88,7 +88,7 @@ def _names() -> dict[str, Any]:
     return names | {
         "slice": slice,
         "put": access.set_item,
-        "set_of": partial(overloads.set_of, set),
+        "set_of": partial(iterables.set_of, set),
         "started": _started,
         "unconverted": lambda what: run.active().unconverted(what),
     }

@@ -12,13 +12,11 @@ from torchext.core.native import C
 
 # Python that keeps no state but torch's modes, which a join checks. Some of it takes a function,
 # and is converted if it is given one of the user's.
-_TORCH = tuple(
-    """
-    torch.functional torch.nn.functional torch.nn.init torch.nn.parameter torch._tensor torch._ops
-    torch._jit_internal torch._library torch.autograd torch.amp torch.overrides torch.compiler
-    torch.utils.checkpoint
-""".split()
-)  # noqa: SIM905
+_TORCH = (
+    *("torch.functional", "torch.nn.functional", "torch.nn.init", "torch.nn.parameter"),
+    *("torch._tensor", "torch._ops", "torch._jit_internal", "torch._library", "torch.autograd"),
+    *("torch.amp", "torch.overrides", "torch.compiler", "torch.utils.checkpoint"),
+)
 # Ours converts the user's functions itself, and the rest only look at them.
 _INERT = ("torchext", "typing", "enum", "abc", "inspect", "logging")
 _TRUSTED = (*_TORCH, *_INERT)

@@ -47,7 +47,7 @@ class Deferred:
         return _by_first_way(name, ended, [*ways, partial(_for_each, ended, converted)])
 
 
-def _by_first_way(name: str, levels: list[C.VmapLevel], ways: list[Callable[[], Any]]) -> Any:
+def _by_first_way(name: str, levels: list[C.VmapLevel], ways: list[partial[Any]]) -> Any:
     """Calls each in turn, until one is not abandoned."""
     for way in ways:
         try:

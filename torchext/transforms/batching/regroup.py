@@ -97,7 +97,7 @@ class _Parts:
             loss = history.recall_loss(batch.func, size, have_disagreed=True)
         outcome: Outputs | Divergence
         if loss:
-            outcome = Divergence(None, None, loss, plain and plain.level)
+            outcome = Divergence(None, None, loss, plain.level if plain else None)
         else:
             outcome = (
                 plain if plain and not _shortcuts.rejoins else self._convert(leaves, size, plain)

@@ -30,7 +30,9 @@ struct BackEnd {
 thread_local PyObject* reads = nullptr;
 
 bool note_read(PyObject* container) {
-  return !reads || PySet_Add(reads, py::int_(reinterpret_cast<uintptr_t>(container)).ptr()) == 0;
+  const auto id =
+      py::reinterpret_steal<py::object>(reads ? PyLong_FromVoidPtr(container) : nullptr);
+  return !reads || (id && PySet_Add(reads, id.ptr()) == 0);
 }
 
 bool is_plain_type(PyTypeObject* type) {
@@ -186,7 +188,7 @@ PyObject* look_up(PyObject*, PyObject* const* values, Py_ssize_t count) {
   if (found && Py_IS_TYPE(found, &PyProperty_Type)) {
     const auto getter = py::reinterpret_steal<py::object>(PyObject_GetAttr(found, fget));
     if (!getter.is_none()) {
-      return call_converted(getter.ptr(), {values, 1});
+      return getter ? call_converted(getter.ptr(), {values, 1}) : nullptr;
     }
   }
   const bool is_class = PyType_Check(owner), is_proxy = Py_IS_TYPE(owner, &PySuper_Type);
@@ -206,6 +208,10 @@ PyObject* look_up(PyObject*, PyObject* const* values, Py_ssize_t count) {
 // A module's own attribute, parameter, buffer or child; null if it has none of that name.
 PyObject* in_tables(PyObject* module, PyObject* name) {
   const auto own = py::reinterpret_steal<py::object>(PyObject_GenericGetDict(module, nullptr));
+  if (!own) {
+    PyErr_Clear();
+    return nullptr;
+  }
   PyObject* found = PyDict_GetItem(own.ptr(), name);
   for (const py::handle key : back_end.module_tables) {
     PyObject* table = found ? nullptr : PyDict_GetItem(own.ptr(), key.ptr());
@@ -233,6 +239,9 @@ PyObject* attribute(PyObject*, PyObject* const* values, Py_ssize_t count) {
     return PyObject_GenericGetAttr(owner, name);
   }
   PyObject *own = _PyType_Lookup(type, getattribute), *missing = _PyType_Lookup(type, getattr);
+  if (!own) {
+    return in_python();
+  }
   const bool is_in_c = Py_IS_TYPE(own, &PyWrapperDescr_Type);
   if (type->tp_base == reinterpret_cast<PyTypeObject*>(back_end.choice.ptr())->tp_base ||
       !(is_in_c || PyFunction_Check(own)) || (reads && PySet_Add(reads, name) < 0)) {
@@ -277,8 +286,9 @@ PyObject* item(PyObject*, PyObject* const* values, Py_ssize_t count) {
 
 // Null, with no error set, unless the back end has converted this function's code before.
 PyObject* converted_function(PyObject* function) {
-  const py::int_ key(reinterpret_cast<uintptr_t>(PyFunction_GET_CODE(function)));
-  PyObject* code = PyDict_GetItem(back_end.converted_codes.ptr(), key.ptr());
+  const auto key =
+      py::reinterpret_steal<py::object>(PyLong_FromVoidPtr(PyFunction_GET_CODE(function)));
+  PyObject* code = key ? PyDict_GetItem(back_end.converted_codes.ptr(), key.ptr()) : nullptr;
   PyObject* made = code ? PyFunction_New(code, PyFunction_GET_GLOBALS(function)) : nullptr;
   if (made) {
     auto *to = reinterpret_cast<PyFunctionObject*>(made),
@@ -374,13 +384,16 @@ PyObject* leaves_of(PyObject*, PyObject* value) {
   py::list leaves;
   c10::SmallVector<py::object, 16> waiting{py::reinterpret_borrow<py::object>(value)};
   std::unordered_set<PyObject*> seen;
+  // No tuple holds itself, so the first few need not be remembered.
+  int64_t tuples = 0;
   while (!waiting.empty()) {
     const py::object next = waiting.pop_back_val();
     const py::object members = is_plain_type(Py_TYPE(next.ptr())) ? py::object() : members_of(next);
     if (!members) {
       leaves.append(next);
-    } else if (PyTuple_Check(next.ptr()) ||
-               (seen.insert(next.ptr()).second && note_read(next.ptr()))) {
+    } else if (PyTuple_Check(next.ptr())
+                   ? ++tuples < 16 || seen.insert(next.ptr()).second
+                   : seen.insert(next.ptr()).second && note_read(next.ptr())) {
       for (Py_ssize_t i = Py_SIZE(members.ptr()); i-- > 0;) {
         waiting.push_back(
             py::reinterpret_borrow<py::object>(PySequence_Fast_ITEMS(members.ptr())[i]));

@@ -177,7 +177,12 @@ void bind_vmap(py::module_& m) {
       .def_property_readonly("has_written", [](VmapLevel& self) { return !self.undo_log.empty(); })
       .def_property_readonly("irreversible_write",
                              [](VmapLevel& self) { return self.undo_log.irreversible(); })
-      .def("undo_writes", raising([](VmapLevel& self) { self.undo_log.undo(); }))
+      .def("undo_writes",
+           raising([](VmapLevel& self) { self.undo_log.undo(self.has_followed_to_end); }))
+      .def("mark_writes_repeated_in",
+           [](VmapLevel& self, const VmapLevel& rerun) {
+             return self.undo_log.mark_repeated_in(rerun.undo_log);
+           })
       .def("rewind_generators", raising([](VmapLevel& self) { self.seeds->rewind(); }))
       .def("note_error", raising([](VmapLevel& self) { self.note_error(); }))
       .def("example_indices", raising(example_indices))

@@ -174,12 +174,12 @@ void save_for_undo(const Step& step, VmapLevel& level, const Tensor& target) {
   }
   // An argument is saved whole, and so only once, however many of its views are written.
   const Tensor base = base_of(target);
-  const Tensor value = operand_of(step.ours(base) ? base : target, level).value;
+  const Operand whole = operand_of(step.ours(base) ? base : target, level);
   const bool differentiated = any_tensor(step.arguments(), [&](const Tensor& tensor) {
     IValue below(operand_of(tensor, level).value);
     return is_differentiated({&below, 1});
   });
-  level.undo_log.save(step.op, value, differentiated, step.frame);
+  level.undo_log.save(step.op, whole.value, differentiated, !whole.batched, step.frame);
 }
 
 void prepare_write(const Step& step, VmapLevel& level, const Dependence& dependence,

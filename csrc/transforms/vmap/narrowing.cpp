@@ -83,9 +83,13 @@ struct Move {
     shape[0] = size + spare;
     const Tensor index = spare ? at::where(rows.real, rows.index, size.expect_int()) : rows.index;
     const Tensor zeros = value.new_zeros_symint(shape);
+    // `index_copy` saves the value for its backward, which would forbid later writes to it.
     // In place only below every level, where that cannot lose a batch dimension or a derivative.
-    const Tensor wide = current_frame() ? zeros.index_copy(0, on_its_device(index), value)
-                                        : zeros.index_copy_(0, on_its_device(index), value);
+    const Tensor wide =
+        any_layer(value, std::mem_fn(&Tensor::requires_grad))
+            ? zeros.index_put(c10::List<std::optional<Tensor>>({on_its_device(index)}), value)
+        : current_frame() ? zeros.index_copy(0, on_its_device(index), value)
+                          : zeros.index_copy_(0, on_its_device(index), value);
     return {spare ? wide.narrow_symint(0, 0, size) : wide, true};
   }
 

@@ -10,6 +10,9 @@
 // remove. So such a run is not abandoned where its examples disagree. It goes on to its end in a
 // subset that has only the first example, as a loop's first iteration would.
 //
+// Its changes to Python's objects stand, such as a flag that says a weight has been initialized. So
+// must its writes to shared tensors, unless the rerun makes them again.
+//
 // Note [Caught errors]
 // A batched operator raises if any one example would. If the error reaches the caller, a loop would
 // have raised it too. But if the user's code catches it, every example would take the path that is

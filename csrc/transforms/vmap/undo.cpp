@@ -1,5 +1,7 @@
 #include "transforms/vmap/undo.h"
 
+#include <algorithm>
+
 namespace torchext {
 namespace {
 
@@ -13,7 +15,7 @@ std::vector<int64_t> memory_shown_by(const Tensor& plain) {
 
 }  // namespace
 
-void UndoLog::save(const OperatorHandle& op, const Tensor& value, bool differentiated,
+void UndoLog::save(const OperatorHandle& op, const Tensor& value, bool differentiated, bool shared,
                    const Frame& frame) {
   const Tensor plain = innermost(value);
   // A trace would record the copy. Only plain autograd's history can be put back.
@@ -28,8 +30,10 @@ void UndoLog::save(const OperatorHandle& op, const Tensor& value, bool different
   Descend below(frame);
   c10::AutoGradMode no_history(false);
   c10::AutoFwGradMode no_tangents(false);
-  saved_.push_back(
-      {value, value.clone(), {base.grad_fn(), static_cast<uint32_t>(base.output_nr())}});
+  saved_.push_back({value,
+                    value.clone(),
+                    {base.grad_fn(), static_cast<uint32_t>(base.output_nr())},
+                    shared && !differentiated});
 }
 
 void UndoLog::give_up(const OperatorHandle& op) {
@@ -38,16 +42,30 @@ void UndoLog::give_up(const OperatorHandle& op) {
   }
 }
 
-void UndoLog::undo() {
+bool UndoLog::mark_repeated_in(const UndoLog& rerun) {
+  for (Saved& own : saved_) {
+    own.may_stand &= std::ranges::none_of(rerun.saved_, [&](const Saved& other) {
+      return innermost(own.value).is_alias_of(innermost(other.value));
+    });
+  }
+  return !std::ranges::all_of(saved_, &Saved::may_stand);
+}
+
+void UndoLog::undo(bool keeps_shared) {
   c10::AutoGradMode no_history(false);
   c10::AutoFwGradMode no_tangents(false);
-  for (; !saved_.empty(); saved_.pop_back()) {
-    const auto& [value, old, history] = saved_.back();
+  const auto is_undone = [&](const Saved& each) { return !(keeps_shared && each.may_stand); };
+  for (auto each = saved_.rbegin(); each != saved_.rend(); ++each) {
+    if (!is_undone(*each)) {
+      continue;
+    }
+    const auto& [value, old, history, _] = *each;
     value.detach().copy_(old);
     if (const Tensor base = base_of(value); base.grad_fn() != history.function) {
       torch::autograd::impl::set_gradient_edge(base, history);
     }
   }
+  std::erase_if(saved_, is_undone);
   covered_.clear();
 }
 

@@ -9,8 +9,10 @@ namespace torchext {
 // What a run's writes to its arguments and to outside tensors replaced, in case it is abandoned.
 class UndoLog {
  public:
-  // Before `op` writes to `value`, which is a value of the levels below `frame`.
-  void save(const OperatorHandle& op, const Tensor& value, bool differentiated, const Frame& frame);
+  // Before `op` writes to `value`, which is a value of the levels below `frame`. It is `shared` if
+  // it has no rows for the examples.
+  void save(const OperatorHandle& op, const Tensor& value, bool differentiated, bool shared,
+            const Frame& frame);
   // For a write that no copy of the data could take back.
   void give_up(const OperatorHandle& op);
 
@@ -18,14 +20,19 @@ class UndoLog {
   // The first operator whose write cannot be undone; empty if there is none.
   const std::string& irreversible() const { return irreversible_; }
 
-  // Called after the run, where it was started.
-  void undo();
+  // Called after the run, where it was started. With `keeps_shared`, writes to shared tensors
+  // stand, and stay in the log. See Note [Following the first example].
+  void undo(bool keeps_shared);
+  // Has the next `undo` take back the writes that stand, if `rerun` has written to their memory
+  // too. Returns whether there are any.
+  bool mark_repeated_in(const UndoLog& rerun);
 
  private:
   struct Saved {
     Tensor value, old;
     // Of the value's base.
     torch::autograd::Edge history;
+    bool may_stand;
   };
 
   std::vector<Saved> saved_;

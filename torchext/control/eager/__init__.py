@@ -16,7 +16,7 @@ That is exact only if every change that a side makes is seen, and no other code 
 So the user's Python never runs unconverted where that could matter, whoever calls it. Where it
 would have to, the run is abandoned and the batch is regrouped. `tests/watching.py` checks this.
 
-    run, changes, aliases           what one converted run has made and changed
+    run, changes, aliases, viewers  what one converted run has made and changed
     per_example, merging            values that differ, and the joins that make them
     branches, loops                 the forks that lead to those joins
     containers, iteration           lists and dicts whose members differ, and iterators

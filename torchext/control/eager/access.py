@@ -5,7 +5,6 @@ recorded first. See Note [Rejoining].
 """
 
 import operator
-from collections.abc import Hashable
 from functools import partial
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
@@ -290,12 +289,12 @@ class _Place:
             reads.discard(mark)
         return self._old
 
-    def _note_write(self, run: Run, key: Hashable, mark: Any) -> None:
+    def _note_write(self, run: Run, key: tuple[int, Any], mark: Any) -> None:
         """See `outside.py`."""
         if self._is_sum:
             run.writes.setdefault(key, (mark, self._old))
         elif run.writes.get(key) is not RESET:
-            is_reset = key not in run.writes and mark not in run.reads
+            is_reset = key not in run.writes and run.reads.isdisjoint((mark, key[0]))
             run.writes[key] = RESET if is_reset and not run.innermost_branch() else None
 
 
@@ -309,7 +308,7 @@ class Attributes(_Place):
 
     def __setitem__(self, name: str, value: Any) -> None:
         owner, run, kind = self._owner, active(), type(self._owner)
-        if kind not in KINDS and not run.is_newer(owner, run.sides[0]):
+        if kind not in KINDS and type(name) is str and not run.is_newer(owner, run.sides[0]):
             table = attributes_of(owner)
             self._note_write(run, (id(owner if table is None else table), name), name)
         set_attribute(owner, name, value)

@@ -213,6 +213,9 @@ def accumulate(backward: Callable[[tuple[Any, ...]], Any], args: tuple[Any, ...]
         return backward(args)
     leaves = leaves_of(nodes_of(inputs) if inputs else reachable_nodes(nodes_of(roots)))
     changes = [x for x in map(Grad, leaves) if x.is_per_example()]
+    # The other examples' zeros, which a NaN or a hook can spoil, would be added to such a leaf's.
+    if len(changes) < len(leaves) or not all(map(C.level_of, leaves)):
+        run.abandon_if_in_branch("calls backward() for a leaf from outside the function")
     for change in changes:
         if _torch.has_accumulation_hooks(change.owner):
             run.abandon_if_in_branch("calls backward() for a leaf that has a hook on its `.grad`")

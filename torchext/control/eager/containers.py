@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchext.control.eager import per_example, trust
 from torchext.control.eager.branches import Thunk, by_cases, specialize, specialize_deep
-from torchext.control.eager.changes import Contents, Entry, Order, Tail
+from torchext.control.eager.changes import Contents, Entry, Order, Tail, base_of
 from torchext.control.eager.merging import partial_dicts
 from torchext.control.eager.per_example import (
     KINDS,
@@ -22,7 +22,7 @@ from torchext.control.eager.per_example import (
     PerExampleChoice,
     is_ragged,
 )
-from torchext.control.eager.run import Run, active, new
+from torchext.control.eager.run import Run, active, new, viewing
 from torchext.core.containers import UNBOUND, contents
 from torchext.core.native import C
 
@@ -39,7 +39,8 @@ _READERS = frozenset(
 _KEYED = frozenset(
     "get pop setdefault move_to_end __getitem__ __setitem__ __delitem__ __contains__".split()  # noqa: SIM905
 )
-_VIEWING = frozenset(["get", "keys", "values", "items", "__contains__"])
+_VIEWS = frozenset(["keys", "values", "items"])
+_LOOKING = _VIEWS | {"get", "__contains__"}
 _EXTENDING = frozenset(["__init__", "extend", "extendleft", "__iadd__"])
 _INDEXED = frozenset(["pop", "insert", "__setitem__", "__delitem__"])
 _COMPARING = frozenset(["index", "count", "remove", "__contains__", "__eq__", "__ne__"])
@@ -229,6 +230,8 @@ def call_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
             return append(owner, *args)
         if name in ("extend", "__iadd__") and len(args) == 1:
             added = C.callee(list)(args[0])
+            if is_ragged(added):
+                active().will_be_uneven(owner)
             start = list.__len__(owner) - is_ragged(owner)
             will_change(owner, start)
             tail = Tail(owner, start)
@@ -259,7 +262,9 @@ def call_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _note_reset(container: Any) -> None:
     run = active()
-    if id(container) not in run.reads and not run.innermost_branch():
+    if run.innermost_branch():
+        C.note_read(container)  # The other examples keep what earlier ones have put there.
+    elif id(container) not in run.reads:
         run.writes.setdefault(id(container), RESET)
 
 
@@ -291,14 +296,25 @@ def _call_settled(method: Any, owner: Any, name: str, args: Any, kwargs: Any) ->
         will_change(owner, slice(index, None).indices(size)[0] if type(index) is int else 0)
         return method(*keys, *stored, **kwargs)
 
-    return specialize_deep(call, *keys, kinds=(OptionalItems,) if has_items else KINDS)
+    if not has_items:
+        return specialize_deep(call, *keys)
+    if not any(map(is_ragged, keys)):
+        return call(*keys)
+    items = next(filter(is_ragged, keys))
+    return reading(
+        items,
+        lambda own: _call_settled(
+            method, owner, name, [own if x is items else x for x in args], kwargs
+        ),
+    )
 
 
 def _call_dict_method(method: Any, table: Any, name: str, args: Any, kwargs: Any) -> Any:
     is_even = id(table) not in partial_dicts and id(table) not in active().objects.unordered
-    if is_even and name in _VIEWING and (not args or type(args[0]) in per_example.SCALARS):
+    if is_even and name in _LOOKING and (not args or type(args[0]) in per_example.SCALARS):
         C.note_read(table)
-        return method(*args, **kwargs)
+        found = method(*args, **kwargs)
+        return viewing(table, found) if name in _VIEWS else found
     run = active()
     if name in _KEYED and args:
         if type(args[0]) not in per_example.SCALARS and per_example.occurs_in(args[0]):
@@ -335,9 +351,13 @@ def _call_dict_method(method: Any, table: Any, name: str, args: Any, kwargs: Any
         if name not in _READERS:
             with changing([table]):
                 return method(*args, **kwargs)
-        result = C.retried(method, *args, **kwargs)
-        # A view would show the dict as it is after the join.
-        return new(list(result)) if was_uneven and name in ("keys", "values", "items") else result
+        if name not in _VIEWS:
+            return C.retried(method, *args, **kwargs)
+        if not was_uneven:
+            return viewing(table, method(*args, **kwargs))
+        # A view of the dict itself would show it as it is after the join.
+        copied = dict(base_of(table).items(table))
+        return new(list(copied.values()) if name == "values" else getattr(copied, name)())
 
     C.note_read(table)
     was_uneven = is_uneven(table)

@@ -173,8 +173,13 @@ def _call(run: Run, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return _call_once(run, name, partial(function, *args, **kwargs), objects, buffers)
     older = [view for view in buffers.values() if differs or not _owns(run, view)]
     with _Unchanged(run, name, older):
+        if differs and held:
+            return _call_on_copies(function, args, kwargs)
         if differs:
-            return (_call_on_copies if held else for_each)(function, args, kwargs)
+            # It has done something, and the next call may depend on that, as a draw does on a seed.
+            if (result := for_each(function, args, kwargs)) is None:
+                run.level.split(f"{name} sets a state that the examples share", "Use torch for it")
+            return result
         return _call_for_each(side.fork.mask, partial(function, *args, **kwargs), bool(buffers))  # type: ignore[union-attr]
 
 
@@ -189,6 +194,9 @@ def _call_for_each(mask: Tensor, call: Callable[[], Any], is_on_arrays: bool) ->
 
 def _call_on_copies(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """For a function that may change a list, as `heapq`'s do."""
+    if any(_holds_container(x) for x in (*args, *kwargs.values())):
+        reason = "C code is given a container inside another, with values that differ"
+        active().level.split(reason, "Give it an index in place of the inner one")
 
     def call(*own: Any, **named: Any) -> tuple[Any, list[Any], bool]:
         own, named = tuple(map(_copied, own)), {key: _copied(x) for key, x in named.items()}
@@ -205,6 +213,12 @@ def _call_on_copies(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             containers.will_change(original)
             Tail(original, 0).set(C.callee(list)(after))
     return result
+
+
+def _holds_container(value: Any) -> bool:
+    """At any depth. Its copy for each example would not be the object that others hold."""
+    members = per_example.members_of(value) or ()
+    return any(isinstance(x, containers.CONTAINERS) or _holds_container(x) for x in members)
 
 
 def _copied(value: Any) -> Any:

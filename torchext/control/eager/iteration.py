@@ -10,9 +10,8 @@ from torch import Tensor
 
 from torchext.control.eager import containers, per_example, py_builtins, trust
 from torchext.control.eager.branches import specialize
-from torchext.control.eager.merging import partial_dicts
 from torchext.control.eager.per_example import PerExampleChoice, PerExampleScalar
-from torchext.control.eager.run import active, new
+from torchext.control.eager.run import active, new, viewing
 from torchext.core.native import C
 
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
@@ -85,11 +84,6 @@ def started(value: Any) -> Any:
         if containers.is_uneven(value):
             return started(containers.reading(value, lambda x: new(list(x))))
         C.note_read(value)
-    elif (
-        kind in _VIEWS and partial_dicts and any(map(containers.is_partial, value.mapping.values()))
-    ):
-        reason = "a view is used of a dict whose keys have come to differ"
-        active().regroup(reason, "Take the view where it is used")
     elif issubclass(kind, Tensor) and kind not in per_example.TENSORS:
         return new(C.callee(kind.__iter__)(value))
     iterator = iter(value)
@@ -130,6 +124,12 @@ def iterable(value: Any) -> Any:
     return [*source[:-1], *source[-1].concretize()] if per_example.is_ragged(source) else source
 
 
+def for_iterator(value: Any) -> Any:
+    """The same for an iterator in C, which goes through it later."""
+    source = iterable(value)
+    return viewing(source, iter(source)) if type(source) is list else source
+
+
 def mapping(value: Any) -> Any:
     """What C is to read keys and values from in place of `value`, as for `**`."""
     value = per_example.resolved(value)
@@ -155,5 +155,5 @@ def as_iterator(value: Any) -> Iterator[Any]:
     return (
         C.callee(py_builtins.each_of)(source)
         if per_example.is_ragged(source)
-        else new(iter(source))
+        else viewing(source, iter(source))
     )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torchext.control.eager import iteration
 from torchext.control.eager.branches import BranchScope, cells_of, truth
 from torchext.control.eager.changes import Contents
-from torchext.control.eager.per_example import OptionalItems
+from torchext.control.eager.per_example import OptionalItems, is_ragged
 from torchext.control.eager.run import Run, Side, active
 from torchext.core.containers import UNBOUND
 from torchext.core.native import C
@@ -124,20 +124,23 @@ class Loop:
     def _over_sequence(self, items: Sequence[Any]) -> Iterator[Any]:
         rest = iter(items)
         # Only a loop with a flag, or one whose iteration has narrowed, has anything to resume.
-        while (not (self._flag or self._iteration) or self.resumes()) and (
-            item := next(rest, UNBOUND)
-        ) is not UNBOUND:
-            if type(item) is not OptionalItems:
+        while not (self._flag or self._iteration) or self.resumes():
+            if type(item := next(rest, UNBOUND)) is OptionalItems:
+                for has_it, each in item.entries:
+                    if self.goes_on(has_it):
+                        yield each
+                    if not self.resumes():
+                        return
+                is_intact = type(items) is list and items and items[-1] is item
+            elif item is UNBOUND:
+                is_intact = not is_ragged(items)
+            else:
                 yield item
                 continue
-            for has_it, each in item.entries:
-                if self.goes_on(has_it):
-                    yield each
-                if not self.resumes():
-                    return
-            if type(items) is not list or items[-1] is not item:
+            if not is_intact:
                 reason = "a list whose length differs is changed by the loop over it"
                 active().regroup(reason, "Loop over a copy")
+            return
 
     def _over_iterator(self, iterator: Any) -> Iterator[Any]:
         while self.resumes():

@@ -71,13 +71,17 @@ class Join:
         if type(change) is Order:
             merged = self._merge_orders(a, b, change.owner)
         elif type(change) is Tail or (type(change) is Contents and issubclass(kind, deque)):
-            merged = self._merge_items(a, b)
+            if per_example.is_ragged(merged := self._merge_items(a, b)):
+                self._run.will_be_uneven(change.owner)
         elif type(change) is Contents and issubclass(kind, set):
-            merged = a if a == b else self._refuse("a set with other members")
+            is_same = set(map(_key_of, a)) == set(map(_key_of, b))
+            merged = a if is_same else self._refuse("a set with other members")
         else:
             merged = self.merge(a, b)
             if type(change) is Entry and type(merged) is PerExampleChoice:
                 partial_dicts.add(id(change.table))
+                if merged.is_partial:
+                    self._run.will_be_uneven(change.table)
         change.left = change.old
         if merged is not change.old:
             self._run.will_change(change)

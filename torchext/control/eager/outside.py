@@ -10,6 +10,9 @@ would have seen the earlier examples' too. That makes no difference in three cas
 Any other place that is left different in each example has the examples run alone.
 """
 
+import gc
+import math
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from operator import is_
 from types import CellType
@@ -24,7 +27,7 @@ from torchext.control.eager.merging import attributes_of, blank_like, state_of, 
 from torchext.control.eager.per_example import KINDS, SCALARS, PerExampleChoice, PerExampleScalar
 from torchext.control.eager.run import Run
 from torchext.core import frames
-from torchext.core.containers import UNBOUND, refill
+from torchext.core.containers import UNBOUND, is_same, refill
 from torchext.core.native import C
 
 _ADVICE = "Return it, or append it to a list that the function does not read"
@@ -36,7 +39,7 @@ def final_values(run: Run, keeps_logs: bool, may_log: bool) -> Iterator[tuple[Ch
     With `keeps_logs`, it is a run of the whole mapped function. With `may_log`, its examples are
     the next in the loop's order.
     """
-    columns = _Columns(run)
+    columns, has_logged, has_counted = _Columns(run), False, False
     for key, change in run.sides[0].changes.items():
         now, how = change.get(), run.writes.get(key)
         if now is change.old:
@@ -45,6 +48,7 @@ def final_values(run: Run, keeps_logs: bool, may_log: bool) -> Iterator[tuple[Ch
         of_each = columns.of_items if type(change) is Tail else columns.of
         if keeps_logs and how is not RESET and (combine := _combination(run, key, change, now)):
             _check_may_log(run, may_log)
+            has_logged = True
             yield change, combine(of_each(now)[run.repeats_first :])
         elif differs and keeps_logs and how is RESET and type(change) in (Tail, Entry, Field):
             _check_may_log(run, may_log)
@@ -53,6 +57,18 @@ def final_values(run: Run, keeps_logs: bool, may_log: bool) -> Iterator[tuple[Ch
             run.level.split(
                 "a Python value that differs is left in an object from outside", _ADVICE
             )
+        elif keeps_logs and how is not RESET:
+            has_counted |= _is_counter(change, now)
+    # A counter that moved once would not fit a log or a total that has all the examples.
+    if has_counted and has_logged:
+        run.level.split("the function reads a counter from outside that it changes", _ADVICE)
+
+
+def _is_counter(change: Change, now: Any) -> bool:
+    if isinstance(change.owner, deque):
+        return not is_same(now, change.old)
+    pairs = zip(change.old, now) if type(change) is Tail else [(change.old, now)]
+    return any(type(a) in (int, float) and type(b) in (int, float) and a != b for a, b in pairs)
 
 
 def settle_shadows(run: Run) -> None:
@@ -80,11 +96,11 @@ def _combination(run: Run, key: Hashable, change: Change, now: Any) -> Callable[
         if id(change.owner) in run.reads:
             run.level.split("the function reads a list from outside that it appends to", _ADVICE)
         return lambda each: [*old, *(entry for own in each for entry in own[len(old) :])]
-    if type(how := run.writes.get(key)) is not tuple or how[0] in run.reads:
+    if type(how := run.writes.get(key)) is not tuple or not run.reads.isdisjoint((how[0], key[0])):  # type: ignore[index]
         return None
     start, options = how[1], now.options if type(now) is PerExampleChoice else [now]
     is_number = all(x is UNBOUND or type(x) in (int, float, PerExampleScalar) for x in options)
-    if not (is_number and type(start) in (int, float)):
+    if not (is_number and (type(start) is int or (type(start) is float and math.isfinite(start)))):
         return None
     return lambda each: sum((x - start for x in each if x is not UNBOUND), start)
 
@@ -109,6 +125,7 @@ def holds_per_example(run: Run, value: Any) -> bool:
             waiting += per_example.members_of(value) or ()
             if run.is_newer(value, run.sides[0]) and type(value) is not CellType:
                 waiting += (attributes_of(value) or {}).values()
+                waiting += gc.get_referents(value) if per_example.has_slots(type(value)) else ()
     return False
 
 

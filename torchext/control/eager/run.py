@@ -11,6 +11,7 @@ from torch import Tensor
 from torchext.control.eager.aliases import Aliases
 from torchext.control.eager.changes import Change, in_order
 from torchext.control.eager.cost import Cost
+from torchext.control.eager.viewers import Viewers
 from torchext.core.containers import Marker
 from torchext.core.native import C
 
@@ -68,6 +69,7 @@ class Objects:
     shadows: dict[int, tuple[Any, Any]] = field(default_factory=dict)
     # For each iterator that only some examples have advanced: the side that did so.
     advanced: dict[int, Side] = field(default_factory=dict)
+    viewers: Viewers = field(default_factory=Viewers)
     # The dicts whose keys are in another order in some examples.
     unordered: set[int] = field(default_factory=set)
     # The containers that have been read, and the names of the attributes that have.
@@ -134,6 +136,12 @@ class Run:
         if len(set(map(id, alive))) > 1 and any(x is tensor for x in alive):
             reason = "the attributes of a tensor that is another in each example are changed"
             self.regroup(reason, "Change those of a detach() of it")
+
+    def will_be_uneven(self, container: Any) -> None:
+        """Before a list's length, or a dict's keys, come to differ."""
+        if self.objects.viewers.of(container):
+            reason = "a container comes to differ while an iterator or a view has it"
+            self.regroup(reason, "Loop over a copy, or take the view where it is used")
 
     def records(self, owner: Any) -> bool:
         """Whether a change to `owner`, which is about to be made, must be recorded."""
@@ -226,6 +234,11 @@ def new(made: T) -> T:
     """Records that the run created `made`, so that changes to it need no undoing."""
     active().mark_new(made)
     return made
+
+
+def viewing(container: Any, viewer: T) -> T:
+    """Records a new iterator over a list, or a new view of a dict."""
+    return active().objects.viewers.add(container, new(viewer))
 
 
 def abandon_if_in_branch(what: str) -> None:

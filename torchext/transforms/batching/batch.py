@@ -70,9 +70,9 @@ class Divergence:
     seconds: float = 0.0
 
     @property
-    def has_run_first(self) -> bool:
-        """See Note [Following the first example]."""
-        return bool(self.level and self.level.has_followed_to_end)
+    def followed(self) -> C.VmapLevel | None:
+        """Its level, if that has run the first example. See Note [Following the first example]."""
+        return self.level if self.level and self.level.has_followed_to_end else None
 
     @property
     def has_drawn(self) -> bool:
@@ -93,8 +93,8 @@ class RunOptions:
     tape: C.Tape | None = None
     # The run is only to fill the tape, and must be abandoned however it ends.
     records: bool = False
-    # The first example has run already, and its changes to Python's objects stand.
-    repeats_first: bool = False
+    # The level that has run the first example already. See Note [Following the first example].
+    first: C.VmapLevel | None = None
 
 
 class RunReport(NamedTuple):
@@ -165,8 +165,14 @@ class Batch:
         if outcome is None and not self._flip_last_read(level, error):
             raise
         torch.set_grad_enabled(grad_mode)
+        first = options.first if options else None
+        has_repeated = first and first.mark_writes_repeated_in(level)
         level.undo_writes()
-        return outcome
+        if not (first and has_repeated):
+            return outcome
+        first.undo_writes()
+        level.rewind_generators()
+        return None
 
     def _flip_last_read(self, level: C.VmapLevel, error: BaseException) -> bool:
         """For an empty batch that raised: prepares a retry in which its last read differs."""
@@ -224,9 +230,11 @@ class Batch:
 
         def body() -> Any:
             if options.converted:
-                result = attempt.call_mapped(call, not options.on_copies, options.repeats_first)
+                result = attempt.call_mapped(call, not options.on_copies, bool(options.first))
             else:
                 result = call()
+            if options.first and options.first.mark_writes_repeated_in(level):
+                level.split("it has repeated a write of the first run's", "")
             if options.records:
                 level.split("its random numbers have been recorded", "")
             if options.on_copies and level.has_written:
@@ -245,7 +253,7 @@ class Batch:
             raise
         finally:
             self.report = RunReport(attempt.has_diverged, attempt.hit_unconvertible)
-        attempt.discard() if options.repeats_first and level.batch_size == 1 else attempt.keep()
+        attempt.discard() if options.first and level.batch_size == 1 else attempt.keep()
         if is_outermost:
             if verdict := cost.verdict():
                 self.report = self.report._replace(loss=loops.Event("split", *verdict))

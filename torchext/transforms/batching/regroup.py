@@ -106,7 +106,7 @@ class _Parts:
             return self.results.add(examples or (), outcome)
         examples = examples or range(size)
         self._runs_to_spare = 1 + size // _EXAMPLES_PER_ABANDONED_RUN
-        self._first = (examples[0], plain) if plain and plain.has_run_first else None
+        self._first = (examples[0], plain) if plain and plain.followed else None
         alone = self._finish(examples, leaves, outcome)
         if not (loss or outcome.has_drawn) and 4 * alone > 3 * size and size > 2 * _SMALLEST_GROUP:
             history.note_loss(batch.func, size, outcome.event)
@@ -117,7 +117,7 @@ class _Parts:
         batch, started = self._batch, time.perf_counter()
         if plain:
             plain.rewind_generators()
-        options = RunOptions(converted=True, repeats_first=bool(plain and plain.has_run_first))
+        options = RunOptions(converted=True, first=plain.followed if plain else None)
         outcome = batch.run(leaves, size, self._seeds, options)
         self._converted = not batch.report.hit_unconvertible
         history.note_run(batch.func, batch.report.has_diverged and self._converted)
@@ -199,7 +199,7 @@ class _Parts:
         )
         if outputs is None or is_tracked:
             leaves = next(slicing.singles(self._batch, [example], keep_dim=True))
-            options = RunOptions(converted=True, repeats_first=True)
+            options = RunOptions(converted=True, first=plain.followed)
             again = self._batch.run(leaves, 1, self._seeds, options)
             outputs = again if isinstance(again, Outputs) else outputs
         if outputs is not None:
@@ -239,10 +239,8 @@ class _Parts:
         for place, (example, leaves) in enumerate(zip(examples, each)):
             if tape:
                 tape.play(place)
-            repeats = bool(self._first and example == self._first[0])
-            options = RunOptions(
-                repeats or thread.run is not None, tape=tape, repeats_first=repeats
-            )
+            first = self._first[1].followed if self._first and example == self._first[0] else None
+            options = RunOptions(bool(first or thread.run), tape=tape, first=first)
             outcome = self._batch.run(leaves, 1, self._seeds, options)
             if isinstance(outcome, Divergence):
                 raise RuntimeError(

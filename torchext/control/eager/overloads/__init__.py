@@ -121,7 +121,7 @@ calls.KNOWN |= {
     functools.reduce: iterables.reduce,
     getattr: access.get_attribute,
     hasattr: access.has_attribute,
-    setattr: access.set_attribute,
+    setattr: lambda owner, name, value, /: access.Attributes(owner).__setitem__(name, value),
     delattr: access.delete_attribute,
     operator.call: lambda function, /, *args, **kwargs: C.callee(function)(*args, **kwargs),
     operator.getitem: C.item,

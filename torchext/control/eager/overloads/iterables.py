@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 import types
+from functools import partial
 from typing import Any
 
 from torchext.control.eager import (
@@ -31,7 +32,7 @@ from torchext.control.eager.per_example import (
     PerExampleScalar,
     is_ragged,
 )
-from torchext.control.eager.run import new
+from torchext.control.eager.run import new, viewing
 from torchext.core.native import C
 
 
@@ -92,7 +93,7 @@ def reversed_of(items: Any, /) -> Any:
         return C.callee(py_builtins.by_index_reversed)(items)
     if not containers.is_uneven(items):
         C.note_read(items)
-        return new(reversed(items))
+        return (partial(viewing, items) if type(items) is list else new)(reversed(items))
     return iteration.as_iterator(containers.reading(items, lambda x: new(list(reversed(x)))))
 
 
@@ -121,7 +122,7 @@ def structural(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     def adapted(value: Any) -> Any:
         is_function = callable(value) and not hasattr(type(value), "__iter__")
-        return Converted(value) if is_function else iterable(value)
+        return Converted(value) if is_function else iteration.for_iterator(value)
 
     named = {key: adapted(x) if callable(x) else x for key, x in kwargs.items()}
     return new(function(*(x if per_example.is_scalar(x) else adapted(x) for x in args), **named))
@@ -130,7 +131,7 @@ def structural(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def mapped(function: Any, /, *sources: Any) -> Any:
     if len(sources) == 1 and _may_branch(sources[0]):
         return C.callee(py_builtins.mapped)(function, iteration.started(sources[0]))
-    return new(map(Converted(function), *map(iterable, sources)))
+    return new(map(Converted(function), *map(iteration.for_iterator, sources)))
 
 
 def extreme(function: Any, beats: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -138,5 +138,9 @@ def skip_own_frame(code: CodeType) -> None:
     eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(*actions))
 
 
+def has_hooks(tensor: Tensor) -> bool:
+    return any(getattr(tensor, name) for name in GRADIENT_HOOKS)
+
+
 def has_accumulation_hooks(leaf: Tensor) -> bool:
     return bool(leaf._post_accumulate_grad_hooks)

@@ -9,7 +9,7 @@ A leaf's `.grad` is a place that a branch may change, like any attribute.
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -28,6 +28,10 @@ from torchext.core.native import C
 
 # The nodes that a join may put between a merged tensor and a source.
 _MOVES = ("WidenBackward", "NarrowBackward", "CloneBackward0")
+_NAN = (
+    "a gradient is NaN, perhaps from a value that only the other side of a branch uses",
+    "Compute that value inside the branch",
+)
 
 
 def _listed(given: Any) -> list[Any]:
@@ -125,6 +129,32 @@ def _check(run: Run, outputs: Any, inputs: Any, gives: str) -> None:
             run.objects.partly_reached[id(leaf)] = leaf
 
 
+def check_gradients(roots: Iterable[Any], gradients: Iterable[Tensor | None]) -> None:
+    """Regroups if a NaN in them may be one that a loop would not make.
+
+    What is computed before a fork, and used only on one side, gets zeros for the other examples. A
+    loop would not run that node at all, and its formula may divide those by zero, as `sqrt`'s does.
+    """
+    run = thread.run
+    while run and not run.last_fork:
+        run = run.outer
+    if not run or not (given := [x for x in gradients if x is not None]):
+        return
+    with torch.no_grad():
+        is_suspect = sum(x.sum().to(given[0].device) for x in given).isnan()  # type: ignore[union-attr]
+        if not _in_any_example(is_suspect):
+            return
+        # An example that has diverged has NaN in a loop too.
+        for root in (x for x in roots if isinstance(x, Tensor)):
+            is_suspect = is_suspect & root.isfinite().all().to(is_suspect.device)
+    if _in_any_example(is_suspect):
+        run.regroup(*_NAN)
+
+
+def _in_any_example(tensor: Tensor, test: Callable[[Tensor], Tensor] = Tensor.any) -> bool:
+    return C.run_in_frame(None, lambda: bool(test(C.innermost(tensor).detach())), ())
+
+
 def differentiate(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The overload of `autograd.grad`, `autograd.backward` and `Tensor.backward`."""
 
@@ -134,7 +164,10 @@ def differentiate(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             unused = "zeros" if given.get("materialize_grads") else "None"
             gives = unused if function is torch.autograd.grad else "grad"
             _check(active(), given.get(_PARAMETERS[function][0]), given.get("inputs"), gives)
-        return numbers.call(function, args, kwargs, False)
+        result = numbers.call(function, args, kwargs, False)
+        if function is torch.autograd.grad and type(result) is tuple:
+            check_gradients(_listed(args[0] if args else kwargs["outputs"]), result)
+        return result
 
     return specialize_deep(call, args, kwargs)
 
@@ -200,22 +233,23 @@ def set_grad(tensor: Tensor, value: Any) -> None:
 
 def accumulate(backward: Callable[[tuple[Any, ...]], Any], args: tuple[Any, ...]) -> Any:
     """Runs a pass that adds to `.grad`, for the open examples. `args` are the engine's."""
-    if C.subsets_for([]) is None:
+    run, is_narrowed = thread.run, C.subsets_for([]) is not None
+    if not (is_narrowed or (run and run.has_forked)):
         return backward(args)
     # The other examples' gradients are then zeros, so that every node has all its rows.
-    roots = tuple(C.narrowed([x])[0] if isinstance(x, Tensor) else x for x in args[0])
-    _, seeds, keeps_graph, creates_graph, inputs, *rest = args
-    run = thread.run
+    roots, seeds, keeps_graph, creates_graph, inputs, *rest = args
+    roots = tuple(C.narrowed([x])[0] if is_narrowed and isinstance(x, Tensor) else x for x in roots)
     is_in_branch = bool(run and run.innermost_branch())
     # The other side may need the graph too.
     args = roots, seeds, keeps_graph or is_in_branch, creates_graph, inputs, *rest
-    if not (run and (is_in_branch or run.objects.shadows)):
+    if not run:
         return backward(args)
     leaves = leaves_of(nodes_of(inputs) if inputs else reachable_nodes(nodes_of(roots)))
-    changes = [x for x in map(Grad, leaves) if x.is_per_example()]
-    # The other examples' zeros, which a NaN or a hook can spoil, would be added to such a leaf's.
-    if len(changes) < len(leaves) or not all(map(C.level_of, leaves)):
-        run.abandon_if_in_branch("calls backward() for a leaf from outside the function")
+    is_recorded = is_narrowed and (is_in_branch or run.objects.shadows)
+    changes = [x for x in map(Grad, leaves if is_recorded else ()) if x.is_per_example()]
+    # It would be given the other examples' zeros too, and what it made of them would be added.
+    if any(_torch.has_hooks(x) and not C.level_of(x) for x in leaves):
+        run.abandon_if_in_branch("calls backward() for a leaf from outside that has a hook")
     for change in changes:
         if _torch.has_accumulation_hooks(change.owner):
             run.abandon_if_in_branch("calls backward() for a leaf that has a hook on its `.grad`")
@@ -230,4 +264,10 @@ def accumulate(backward: Callable[[tuple[Any, ...]], Any], args: tuple[Any, ...]
                     lambda x, y=own, add=add: y if x is None else add(x, y), change.old
                 )
         change.set(change.old if own is None else own)
+    held = [(x, grad) for x in leaves if isinstance(grad := Grad(x).old, Tensor)]
+    check_gradients(roots, (grad for _, grad in held))
+    # No join drops the other examples' rows of what is added to a leaf from outside.
+    outside = (grad for x, grad in held if is_in_branch and not C.level_of(x))
+    if any(_in_any_example(grad, lambda x: x.sum().isnan()) for grad in outside):
+        run.regroup(*_NAN)
     return result

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchext import _torch
+from torchext.control.eager.autograd import check_gradients
 from torchext.core import trees
 from torchext.core.native import C
 from torchext.core.transformed import is_differentiable
@@ -125,6 +126,10 @@ class Recording:
             )
             # A deferred value could not be differentiated.
             grads = backward() if create_graph else run_first_order(backward, deferred)
+            if not deferred:
+                check_gradients(
+                    map(self.peel, roots), (self.peel(x) for x in grads if x is not None)
+                )
         self.reached = [grad is not None for grad in grads]
         found = [
             torch.zeros_like(self.peel(leaf)) if grad is None else self.peel(grad)

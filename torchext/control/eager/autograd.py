@@ -7,6 +7,7 @@ reach gets zeros in the rest, where a loop leaves None.
 A leaf's `.grad` is a place that a branch may change, like any attribute.
 """
 
+import cmath
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -138,21 +139,25 @@ def check_gradients(roots: Iterable[Any], gradients: Iterable[Tensor | None]) ->
     run = thread.run
     while run and not run.last_fork:
         run = run.outer
-    if not run or not (given := [x for x in gradients if x is not None]):
+    if not run or not _has_nan(given := [x for x in gradients if x is not None]):
         return
     with torch.no_grad():
-        is_suspect = sum(x.sum().to(given[0].device) for x in given).isnan()  # type: ignore[union-attr]
-        if not _in_any_example(is_suspect):
-            return
+        suspects = [x.sum() for x in given]
         # An example that has diverged has NaN in a loop too.
         for root in (x for x in roots if isinstance(x, Tensor)):
-            is_suspect = is_suspect & root.isfinite().all().to(is_suspect.device)
-    if _in_any_example(is_suspect):
+            suspects = [torch.where(root.isfinite().all().to(x.device), x, 0) for x in suspects]
+    if _has_nan(suspects):
         run.regroup(*_NAN)
 
 
-def _in_any_example(tensor: Tensor, test: Callable[[Tensor], Tensor] = Tensor.any) -> bool:
-    return C.run_in_frame(None, lambda: bool(test(C.innermost(tensor).detach())), ())
+def _has_nan(tensors: list[Tensor]) -> bool:
+    """In any example, open or not. Infinities of both signs count too."""
+
+    def test() -> bool:
+        sums = [C.innermost(x).detach().sum() for x in tensors]
+        return cmath.isnan(sum((x.to(sums[0].device) for x in sums[1:]), sums[0]).item())
+
+    return bool(tensors) and C.run_in_frame(None, test, ())
 
 
 def differentiate(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -265,9 +270,8 @@ def accumulate(backward: Callable[[tuple[Any, ...]], Any], args: tuple[Any, ...]
                 )
         change.set(change.old if own is None else own)
     held = [(x, grad) for x in leaves if isinstance(grad := Grad(x).old, Tensor)]
-    check_gradients(roots, (grad for _, grad in held))
     # No join drops the other examples' rows of what is added to a leaf from outside.
-    outside = (grad for x, grad in held if is_in_branch and not C.level_of(x))
-    if any(_in_any_example(grad, lambda x: x.sum().isnan()) for grad in outside):
+    if is_in_branch and _has_nan([grad for x, grad in held if not C.level_of(x)]):
         run.regroup(*_NAN)
+    check_gradients(roots, (grad for x, grad in held if C.level_of(x) or not is_in_branch))
     return result

@@ -185,6 +185,9 @@ void bind_vmap(py::module_& m) {
            })
       .def("rewind_generators", raising([](VmapLevel& self) { self.seeds->rewind(); }))
       .def("note_error", raising([](VmapLevel& self) { self.note_error(); }))
+      .def("check_skipped_nodes", raising([](VmapLevel& self, const std::vector<Tensor>& outputs) {
+             self.check_skipped_nodes(outputs);
+           }))
       .def("example_indices", raising(example_indices))
       .def_readonly("has_drawn", &VmapLevel::has_drawn)
       .def_readonly("has_merged_history", &VmapLevel::has_merged_history)

@@ -39,6 +39,10 @@ void bind_wrappers(py::module_& m) {
     const Wrapper* wrapper = Wrapper::of(tensor);
     return wrapper ? wrapper->level() : nullptr;
   });
+  m.def("is_fresh", [](const Tensor& tensor) {
+    const Wrapper* wrapper = Wrapper::of(tensor);
+    return wrapper && wrapper->fresh;
+  });
   // The innermost level at which `tensor` is per example, or None.
   m.def("mapping_level", [](const Tensor& tensor) {
     const Wrapper* wrapper = Wrapper::of(tensor);

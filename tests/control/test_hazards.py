@@ -13,7 +13,7 @@ from oracles import check_gradients, check_map, gradient, loop
 from torch import nn
 from torch.testing import assert_close
 
-from torchext import grad, loop_fallback, vmap
+from torchext import cond, example_grads, grad, loop_fallback, vmap
 
 pytestmark = pytest.mark.usefixtures("may_loop")
 
@@ -55,6 +55,40 @@ def viewed_before_a_key(x):
     if x[0] > 0:
         table["b"] = 2
     return x + len(values)
+
+
+def grown_under_zip(x):
+    items = [1, 2] if x[0] > 0 else [1]
+    if x[1] > 0:
+        items.append(3)
+    pairs = zip(items, range(9))
+    items.append(10)
+    return x + sum(a * b for a, b in pairs)
+
+
+def set_under_reversed(x):
+    items, total = [1, 2], 0
+    if x[0] > 0:
+        items.append(3)
+    for item in reversed(items):
+        items[0], total = 10, total + item
+    return x + total
+
+
+def set_under_items(x):
+    table, total = {"a": 1, "b": 2}, 0
+    if x[0] > 0:
+        table["c"] = 3
+    for _, value in table.items():
+        table["b"], total = 10, total + value
+    return x + total
+
+
+def an_array_behind_a_tensor(x):
+    array = np.zeros(1)
+    if x[0] > 0:
+        torch.from_numpy(array).add_(1)
+    return x + array.item()
 
 
 def keys_as_a_set(x):
@@ -104,7 +138,8 @@ def tuples_that_share_their_halves(x):
     [
         *(popped_in_its_loop, grown_under_enumerate, grown_under_an_iterator, viewed_before_a_key),
         *(keys_as_a_set, lists_in_a_heap, a_ragged_list_in_a_deque, equal_members_of_two_types),
-        tuples_that_share_their_halves,
+        *(tuples_that_share_their_halves, grown_under_zip, set_under_reversed, set_under_items),
+        an_array_behind_a_tensor,
     ],
 )
 def test_containers(func):
@@ -202,6 +237,58 @@ def test_a_logged_object_with_slots():
     assert [(type(x.value), x.value) for x in log] == [(float, x) for x in rows()[:, 0].tolist()]
 
 
+def by_default(logs, hit):
+    logs["hits"].append(hit)
+
+
+def by_setdefault(logs, hit):
+    logs.setdefault("hits", []).append(hit)
+
+
+def by_a_test(logs, hit):
+    if "hits" not in logs:
+        logs["hits"] = []
+    logs["hits"].append(hit)
+
+
+@pytest.mark.parametrize("kind", [list, collections.deque])
+@pytest.mark.parametrize("add", [by_default, by_setdefault, by_a_test])
+def test_a_log_that_the_first_example_starts(add, kind):
+    def func(x):
+        add(logs, int(x[0] < 9))
+        return x * 2 if x[0] > 0 else x
+
+    # The later calls start converted.
+    for _ in range(3):
+        logs = collections.defaultdict(kind)
+        vmap(func)(rows())
+        assert list(logs["hits"]) == [1] * 12
+
+
+def test_each_example_logs_objects_of_its_own():
+    log = []
+
+    def func(x):
+        log.append((torch.zeros(2), {1}, x[0].item()))
+        return x
+
+    vmap(func)(rows())
+    log[0][0].add_(1), log[0][1].add(2)
+    assert (log[1][0].tolist(), log[1][1]) == ([0, 0], {1})
+
+
+def test_a_logged_closure():
+    log = []
+
+    def func(x):
+        first = x[0].item()
+        log.append(lambda: first)
+        return x
+
+    vmap(func)(rows())
+    assert [(type(x()), x()) for x in log] == [(float, x) for x in rows()[:, 0].tolist()]
+
+
 def test_a_total_that_is_infinite():
     state = types.SimpleNamespace(total=math.inf)
 
@@ -234,6 +321,67 @@ def test_a_singular_value_that_only_one_side_uses(derivative):
     x = rows()
     x[[1, 4]] = 0
     assert_close(vmap(derivative(normalized))(x), loop(gradient(normalized))(x))
+
+
+def by_cond(x):
+    length = x.square().sum().sqrt()
+    return cond(length == 0, lambda: x, lambda: x / length).sin().sum()
+
+
+def picked(x):
+    root = x.sqrt()
+    return (root if x.min() > 0 else x).sum()
+
+
+def until_it_is_zero(x):
+    for _ in range(3):
+        if (length := x.square().sum().sqrt()) < 1:
+            break
+        x = (x - x / length).relu()
+    return x.sum()
+
+
+def with_a_second_output(x):
+    length = x.square().sum().sqrt()
+    return (x if length == 0 else x / length).sum(), length
+
+
+@pytest.mark.parametrize(
+    "func", [normalized, by_cond, picked, until_it_is_zero, with_a_second_output]
+)
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_singular_value_in_a_backward_pass_afterwards(func, depth):
+    def gradients(mapping):
+        x, scale = rows(), torch.ones(3, dtype=torch.float64, requires_grad=True)
+        x[[1, 4]] = 0
+        x = x.view(*(3, 4) if depth == 2 else (12,), 3).requires_grad_()
+        mapped = mapping(lambda x: func(x * scale))
+        result = (mapping(mapped) if depth == 2 else mapped)(x)
+        return torch.autograd.grad(
+            (result[0] if type(result) is tuple else result).sum(), (x, scale)
+        )
+
+    assert_close(gradients(vmap), gradients(loop))
+
+
+def test_a_singular_value_under_grad_and_among_factors():
+    x = rows()
+    x[[1, 4]] = 0
+    x = x.repeat(1, 32)
+    weight = torch.randn(96, 96, dtype=torch.float64)
+
+    def loss(weight, x):
+        return normalized(weight @ x)
+
+    each = loop(lambda x: gradient(lambda weight: loss(weight, x))(weight))(x)
+    assert_close(grad(lambda w: vmap(loss, (None, 0))(w, x).sum())(weight), each.sum(0))
+    norms = example_grads(loss, in_dims=(None, 0))(weight, x).norms()
+    assert_close(norms, each.flatten(1).norm(dim=1))
+
+
+def test_a_value_of_one_side_that_is_regular_does_not_regroup():
+    with loop_fallback("error"):
+        check_gradients(until_it_is_zero, rows().abs() + 9 * torch.arange(12)[:, None].remainder(2))
 
 
 def test_an_example_of_nan_does_not_regroup_the_rest():

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchext import _torch
 from torchext._context import setting
+from torchext.control.eager.autograd import check_gradients
 from torchext.core import call_site, errors, trees
 from torchext.core.native import C
 from torchext.core.scopes import check_choice
@@ -153,8 +154,19 @@ class _OneExample(Gradient):
         reasons = uses.reasons_to_build(recording, self.create_graph) if observed else []
         with setting(deferral.wants_dense, True):
             grads = recording.pull_back([output], [seed], False, self.create_graph, deferred=True)
+        check_gradients([recording.peel(output)], map(_stand_in, grads))
         extras = unaliased((recording.taken_out(output), recording.aux), recording.inputs)
         return [x if used else None for x, used in zip(grads, recording.reached)], reasons, extras
+
+
+def _stand_in(grad: Tensor) -> Tensor:
+    """Has a NaN in the examples where `grad` has one, and builds no factors' product."""
+    value = C.innermost(grad)
+    if not (isinstance(value, Deferred) and (factored := value.factored())):
+        return grad
+    factors = [x for term in factored.terms for x in term.tensors]
+    sums = C.run_in_frame(None, lambda: sum(x.reshape(len(x), -1).sum(1) for x in factors), ())
+    return C.level_of(grad).wrap(sums, True)  # type: ignore[union-attr]
 
 
 class _Parts(Results):

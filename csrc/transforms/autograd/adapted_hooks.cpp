@@ -32,6 +32,9 @@ AdaptedHooks::AdaptedHooks(Frame& frame) {
   if (outer_ && outer_->pack_ == top_pack_hook() && outer_->frame_->find(*frame.level)) {
     return;
   }
+  for (const Frame* at = &frame; at; at = at->parent.get()) {
+    at->level->has_hooked_saves = true;
+  }
   FramePtr owner = share(&frame);
   while (owner && owner->outer_hooks >= hook_stack().size()) {
     owner = FramePtr(owner->parent);

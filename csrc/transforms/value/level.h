@@ -111,6 +111,8 @@ class Level : public std::enable_shared_from_this<Level> {
   std::atomic<int> runs{0};
   // Whether any of its wrappers holds only some of the examples.
   std::atomic<bool> narrowed{false};
+  // Whether any operator has saved its tensors through hooks.
+  std::atomic<bool> has_hooked_saves{false};
   // How many subsets it has opened.
   int64_t epoch = 0;
   // How often a wrapper of this level was asked for memory that it could not show.

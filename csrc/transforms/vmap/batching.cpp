@@ -187,6 +187,10 @@ void prepare_write(const Step& step, VmapLevel& level, const Dependence& depende
   level.check_view_copies(target);
   Wrapper* wrapper = step.ours(target);
   const bool fresh = wrapper && wrapper->fresh;
+  if (fresh && dependence.subset && level.splitter.can_split() && !level.follows_first() &&
+      is_borrowed(target)) {
+    level.splitter.split("a branch writes to memory that is not torch's", kWriteToClone);
+  }
   if (dependence.per_example && !(wrapper && wrapper->batched())) {
     TORCHEXT_REFUSE_UNLESS(
         level, fresh, "vmap: ", name_of(step.op), " would write per-example values into `",

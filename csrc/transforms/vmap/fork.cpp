@@ -184,9 +184,17 @@ Tensor Fork::merge_by_mask(const Tensor& if_true, const Tensor& if_false) const 
   }
   // If either source is contiguous the result is, so that `reshape` aliases it wherever it would.
   const Tensor first = extend(if_true, /*constants_too=*/false);
-  return at::where(mask_.to(if_true.device()),
-                   if_false.is_contiguous() ? first.contiguous() : first,
-                   extend(if_false, /*constants_too=*/false));
+  const Tensor merged =
+      at::where(mask_.to(if_true.device()), if_false.is_contiguous() ? first.contiguous() : first,
+                extend(if_false, /*constants_too=*/false));
+  for (const auto& [level, parent] : examples_.axes) {
+    const Tensor& value = layer_at(merged, *level)->value();
+    if (value.requires_grad() && level->splitter.can_split()) {
+      const SkippedNodes::Gate gate{parent, parent, values_.size(0), values_};
+      level->skipped_nodes.add(value, values_.dim() == 1 ? std::optional(gate) : std::nullopt);
+    }
+  }
+  return merged;
 }
 
 Keys Fork::keys() const {

@@ -67,13 +67,16 @@ void pin_lineage(Wrapper& wrapper) {
   }
 }
 
+bool is_borrowed(const Tensor& tensor) {
+  // torch can resize any memory of its own.
+  const Tensor plain = innermost(tensor);
+  return !plain.key_set().has(DispatchKey::Python) && !plain._is_zerotensor() &&
+         plain.has_storage() && !plain.storage().resizable();
+}
+
 bool gain_batch_dimension(Wrapper& wrapper, Frame& frame, const SymInt& batch_size) {
   const auto root = LineagePtr::reclaim_copy(root_of(wrapper));
-  // Memory that torch cannot resize came from elsewhere, as by `from_numpy`.
-  const Tensor plain = innermost(root->value);
-  const bool borrowed = !plain.key_set().has(DispatchKey::Python) && !plain._is_zerotensor() &&
-                        plain.has_storage() && !plain.storage().resizable();
-  if (root->pinned || borrowed) {
+  if (root->pinned || is_borrowed(root->value)) {
     return false;
   }
   c10::AutoFwGradMode keep_tangents(true);

@@ -12,4 +12,7 @@ void pin_lineage(Wrapper& wrapper);
 // Returns false, with nothing done, if they cannot move.
 bool gain_batch_dimension(Wrapper& wrapper, Frame& frame, const SymInt& batch_size);
 
+// Whether its memory came from elsewhere, as by `from_numpy`.
+bool is_borrowed(const Tensor& tensor);
+
 }  // namespace torchext

@@ -3,6 +3,8 @@
 #include <ATen/ops/arange.h>
 #include <c10/util/ScopeExit.h>
 
+#include <list>
+
 #include "transforms/value/host.h"
 #include "transforms/vmap/fresh.h"
 
@@ -144,6 +146,37 @@ void VmapLevel::check_view_copies(const Tensor& target) {
   if (std::optional<Keys> keys = view_copies.disturbed_by(target)) {
     splitter.split("a tensor is written while a per-example alias of it is in use", kWriteToClone,
                    std::move(*keys));
+  }
+}
+
+void VmapLevel::check_skipped_nodes(const std::vector<Tensor>& outputs) {
+  std::vector<Tensor> values;
+  for (const Tensor& output : outputs) {
+    if (const Wrapper* layer = layer_at(output, *this); layer && layer->value().requires_grad()) {
+      values.push_back(layer->value());
+    }
+  }
+  // A checkpoint would recompute its function for each node that is tried.
+  if (values.empty() || has_hooked_saves || !splitter.can_split()) {
+    return;
+  }
+  std::optional<Keys> keys;
+  {
+    Frame& frame = *frame_of(*this);
+    // As in a backward pass, operators are to go by their arguments' subsets.
+    std::list<Reopened> outer;
+    for (Frame* at = frame.parent.get(); at; at = at->parent.get()) {
+      if (VmapLevel* level = of(*at->level)) {
+        outer.emplace_back(*level, nullptr);
+        level->open_.pass = Visit().pass;
+      }
+    }
+    Descend below(frame);
+    keys = skipped_nodes.find_nan(values);
+  }
+  if (keys) {
+    splitter.split("a value that only one side of a branch uses has a gradient of NaN",
+                   "Compute that value inside the branch", std::move(*keys));
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include "transforms/autograd/transparent_level.h"
 #include "transforms/vmap/random.h"
+#include "transforms/vmap/skipped_nodes.h"
 #include "transforms/vmap/split.h"
 #include "transforms/vmap/tape.h"
 #include "transforms/vmap/undo.h"
@@ -120,6 +121,10 @@ class VmapLevel final : public TransparentLevel {
   // See Note [Copies for views].
   void check_view_copies(const Tensor& target);
 
+  // Abandons the run if a later backward pass from `outputs` would be spoiled. See Note [Skipped
+  // nodes].
+  void check_skipped_nodes(const std::vector<Tensor>& outputs);
+
   // Calls `body`, which computes an operator for the whole batch. See Note [Caught errors].
   template <class Body>
   auto noting_errors(Body&& body) {
@@ -149,6 +154,7 @@ class VmapLevel final : public TransparentLevel {
 
   Splitter splitter;
   ViewCopies view_copies;
+  SkippedNodes skipped_nodes;
   // Whether any wrapper depends on numbers that were drawn for each example.
   bool has_drawn = false;
   bool has_read_draws = false;

@@ -69,9 +69,9 @@ struct Move {
     if (narrows()) {
       const Tensor index = on_its_device(to->rows_in(from.get()).index);
       // With rows for each outer example, `index_select` would save the value, and forbid writes.
-      return {Wrapper::of(index) ? operand.value.index(c10::List<std::optional<Tensor>>({index}))
-                                 : operand.value.index_select(0, index),
-              true};
+      return noted(Wrapper::of(index)
+                       ? operand.value.index(c10::List<std::optional<Tensor>>({index}))
+                       : operand.value.index_select(0, index));
     }
     const Rows rows = from->rows_in(to.get());
     const Tensor value =
@@ -90,7 +90,16 @@ struct Move {
             ? zeros.index_put(c10::List<std::optional<Tensor>>({on_its_device(index)}), value)
         : current_frame() ? zeros.index_copy(0, on_its_device(index), value)
                           : zeros.index_copy_(0, on_its_device(index), value);
-    return {spare ? wide.narrow_symint(0, 0, size) : wide, true};
+    return noted(spare ? wide.narrow_symint(0, 0, size) : wide);
+  }
+
+  Operand noted(const Tensor& moved) const {
+    if (moved.requires_grad() && level->splitter.can_split()) {
+      const SkippedNodes::Gate gate{from, to, level->size_of(from), {}};
+      const bool is_padded = (narrows() ? to : from)->padded;
+      level->skipped_nodes.add(moved, is_padded ? std::nullopt : std::optional(gate));
+    }
+    return {moved, true};
   }
 
   std::shared_ptr<VmapLevel> level;

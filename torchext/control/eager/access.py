@@ -289,8 +289,10 @@ class _Place:
             reads.discard(mark)
         return self._old
 
-    def _note_write(self, run: Run, key: tuple[int, Any], mark: Any) -> None:
+    def _note_write(self, run: Run, key: tuple[int, Any], mark: Any, value: Any) -> None:
         """See `outside.py`."""
+        if type(value) is list and not value:
+            run.stored_empty[id(value)] = value
         if self._is_sum:
             run.writes.setdefault(key, (mark, self._old))
         elif run.writes.get(key) is not RESET:
@@ -310,7 +312,7 @@ class Attributes(_Place):
         owner, run, kind = self._owner, active(), type(self._owner)
         if kind not in KINDS and type(name) is str and not run.is_newer(owner, run.sides[0]):
             table = attributes_of(owner)
-            self._note_write(run, (id(owner if table is None else table), name), name)
+            self._note_write(run, (id(owner if table is None else table), name), name, value)
         set_attribute(owner, name, value)
 
     def __delitem__(self, name: str) -> None:
@@ -398,7 +400,7 @@ class Items(_Place):
             and type(key) in SCALARS
             and not run.is_newer(owner, run.sides[0])
         ):
-            self._note_write(run, (id(owner), key), id(owner))
+            self._note_write(run, (id(owner), key), id(owner), value)
         set_item(owner, key, value)
 
     def __delitem__(self, key: Any) -> None:

@@ -22,7 +22,7 @@ from torchext.control.eager.per_example import (
     PerExampleChoice,
     is_ragged,
 )
-from torchext.control.eager.run import Run, active, new, viewing
+from torchext.control.eager.run import Run, active, new, viewing, viewing_copy
 from torchext.core.containers import UNBOUND, contents
 from torchext.core.native import C
 
@@ -205,6 +205,7 @@ def _check_comparable(*values: Any) -> None:
 
 
 def append(items: list[Any], item: Any, /) -> None:
+    active().check_is_uncopied(items)
     if not is_ragged(items):
         if (run := active()).records(items):
             run.record(Tail(items, list.__len__(items)))
@@ -223,6 +224,8 @@ def last_items(items: list[Any], count: int) -> list[Any] | None:
 def call_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a C method of a list, a dict, a set or a deque."""
     owner, name = method.__self__, method.__name__
+    if name not in _READERS:
+        active().check_is_uncopied(owner)
     if isinstance(owner, dict):
         return _call_dict_method(method, owner, name, args, kwargs)
     if isinstance(owner, list) and not kwargs:
@@ -330,6 +333,8 @@ def _call_dict_method(method: Any, table: Any, name: str, args: Any, kwargs: Any
                 return _missing(method, table, key)
             if name not in _READERS:
                 will_set(run, table, key, table, name not in ("__setitem__", "setdefault"))
+            if name == "setdefault" and not dict.__contains__(table, key):
+                _share_default(table, *args[1:2])
             return method(*args, **kwargs)
 
         return with_key(table, key, table, call)
@@ -361,7 +366,8 @@ def _call_dict_method(method: Any, table: Any, name: str, args: Any, kwargs: Any
 
     C.note_read(table)
     was_uneven = is_uneven(table)
-    return settled(table, call_whole)
+    result = settled(table, call_whole)
+    return viewing_copy(result, table) if was_uneven and name in _VIEWS else result
 
 
 def _missing(method: Any, table: Any, key: Any) -> Any:
@@ -369,6 +375,15 @@ def _missing(method: Any, table: Any, key: Any) -> Any:
         return own(key)
     if isinstance(table, defaultdict) and (factory := table.default_factory) is not None:
         value = C.callee(factory)()
+        _share_default(table, value)
         C.callee(table.__setitem__)(key, value)
         return value
     return method(key)
+
+
+def _share_default(table: Any, default: Any = None) -> None:
+    """In a loop the first example would put it into a dict from outside, for the others to find."""
+    run = active()
+    is_outside = not run.is_newer(table, run.sides[0]) and run.writes.get(id(table)) is not RESET
+    if is_outside and isinstance(default, CONTAINERS):
+        run.objects.created_at.pop(id(default), None)

@@ -15,7 +15,7 @@ from torchext.control.eager.changes import Change
 from torchext.control.eager.cost import Cost
 from torchext.control.eager.per_example import PerExampleScalar
 from torchext.control.eager.run import Run, thread
-from torchext.core import frames
+from torchext.core import frames, trees
 from torchext.core.native import C
 
 
@@ -72,6 +72,9 @@ class Attempt:
             if keeps_logs or run.has_per_example:
                 self._final_values = list(outside.final_values(run, keeps_logs, may_log))
             outside.settle_shadows(run)
+            if run.has_forked and (is_mapped or not run.outer):
+                for each in [level] if run.outer else frames.levels(C.VmapLevel):
+                    each.check_skipped_nodes(trees.tensors_in(result))
             return result
         except RecursionError:
             run.hit_unconvertible = True

@@ -99,6 +99,7 @@ class Loop:
         advanced |= {key: self._scopes[0].side for key, side in advanced.items() if side in sides}
 
     def join(self) -> None:
+        self._items = None
         while self._scopes:
             *self._scopes, scope = self._scopes
             scope.join()
@@ -110,7 +111,8 @@ class Loop:
             return self._over_range(*items)
         if type(items) is tuple or type(items) is range:
             return self._over_sequence(items)
-        source = iteration.started(items)
+        # A view counts as in use for as long as it is held.
+        source, self._items = iteration.started(items), items
         # Nothing else can advance an iterator that was made for this loop.
         is_sequence = type(source) is list or type(items) in iteration.COLLECTIONS
         return self._over_sequence(source) if is_sequence else self._over_iterator(source)

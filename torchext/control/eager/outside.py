@@ -15,7 +15,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from operator import is_
-from types import CellType
+from types import CellType, FunctionType
 from typing import Any
 
 from torch import Tensor
@@ -27,7 +27,7 @@ from torchext.control.eager.merging import attributes_of, blank_like, state_of, 
 from torchext.control.eager.per_example import KINDS, SCALARS, PerExampleChoice, PerExampleScalar
 from torchext.control.eager.run import Run
 from torchext.core import frames
-from torchext.core.containers import UNBOUND, is_same, refill
+from torchext.core.containers import UNBOUND, contents, is_same, refill
 from torchext.core.native import C
 
 _ADVICE = "Return it, or append it to a list that the function does not read"
@@ -58,15 +58,22 @@ def final_values(run: Run, keeps_logs: bool, may_log: bool) -> Iterator[tuple[Ch
                 "a Python value that differs is left in an object from outside", _ADVICE
             )
         elif keeps_logs and how is not RESET:
+            if _may_be_log(run, change, now):
+                run.level.split("a deque from outside, or a list that is put there, grows", _ADVICE)
             has_counted |= _is_counter(change, now)
     # A counter that moved once would not fit a log or a total that has all the examples.
     if has_counted and has_logged:
         run.level.split("the function reads a counter from outside that it changes", _ADVICE)
 
 
-def _is_counter(change: Change, now: Any) -> bool:
+def _may_be_log(run: Run, change: Change, now: Any) -> bool:
+    """A list that is put outside while empty may be a log, or a cache that one example fills."""
     if isinstance(change.owner, deque):
         return not is_same(now, change.old)
+    return id(now) in run.stored_empty and bool(now) and type(change.old) is not list
+
+
+def _is_counter(change: Change, now: Any) -> bool:
     pairs = zip(change.old, now) if type(change) is Tail else [(change.old, now)]
     return any(type(a) in (int, float) and type(b) in (int, float) and a != b for a, b in pairs)
 
@@ -123,7 +130,9 @@ def holds_per_example(run: Run, value: Any) -> bool:
         if type(value) not in SCALARS and id(value) not in seen:
             seen[id(value)] = value
             waiting += per_example.members_of(value) or ()
-            if run.is_newer(value, run.sides[0]) and type(value) is not CellType:
+            if type(value) is FunctionType:
+                waiting += map(contents, value.__closure__ or ())
+            elif run.is_newer(value, run.sides[0]) and type(value) is not CellType:
                 waiting += (attributes_of(value) or {}).values()
                 waiting += gc.get_referents(value) if per_example.has_slots(type(value)) else ()
     return False
@@ -152,16 +161,20 @@ class _Columns:
         if issubclass(kind, Tensor):
             rows, is_batched = run.level.peel(C.Fork.widen(value))
             below = C.current_frame().parent  # type: ignore[union-attr]
-            return (
-                list(C.run_in_frame(below, rows.unbind, ())) if is_batched else [rows] * self._size
-            )
+            if is_batched:
+                return list(C.run_in_frame(below, rows.unbind, ()))
+            is_new = rows is not value and C.is_fresh(value)
+            return [
+                C.run_in_frame(below, rows.clone, ()) if is_new else rows for _ in range(self._size)
+            ]
         if issubclass(kind, tuple) and per_example.is_rebuilt(kind):
             return [per_example.like(value, items) for items in self.of_items(value)]
         # An older object is one and the same for all the examples.
         if (state := state_of(value)) is None or not run.is_newer(value, run.sides[0]):
-            if not run.is_newer(value, run.sides[0]) or not holds_per_example(run, value):
-                return [value] * self._size
-            run.level.split(f"a {kind.__name__} that differs is left outside", _ADVICE)
+            is_new = run.is_newer(value, run.sides[0])
+            if (is_new or kind is FunctionType) and holds_per_example(run, value):
+                run.level.split(f"a {kind.__name__} that differs is left outside", _ADVICE)
+            return [set(value) if is_new and kind is set else value for _ in range(self._size)]
         self._known[id(value)] = (copies := [blank_like(value) for _ in range(self._size)]), value
         if isinstance(state, dict):
             columns = [(key, self.of(item)) for key, item in state.items()]

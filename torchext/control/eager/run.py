@@ -70,6 +70,8 @@ class Objects:
     # For each iterator that only some examples have advanced: the side that did so.
     advanced: dict[int, Side] = field(default_factory=dict)
     viewers: Viewers = field(default_factory=Viewers)
+    # Those that go through a copy instead, since the container was uneven.
+    copy_viewers: Viewers = field(default_factory=Viewers)
     # The dicts whose keys are in another order in some examples.
     unordered: set[int] = field(default_factory=set)
     # The containers that have been read, and the names of the attributes that have.
@@ -86,6 +88,8 @@ class Run:
         self.reads, self._created_at = self.objects.reads, self.objects.created_at
         # By a change's key: how the run has written to that place outside. See `outside.py`.
         self.writes: dict[Hashable, Any] = {}
+        # By their ids: the lists that it has put there while they were empty.
+        self.stored_empty: dict[int, list[Any]] = {}
         self.has_per_example: bool = bool(outer and outer.has_per_example)
         self.has_forked = False
         # Whether it was abandoned at code that cannot be converted, as every rerun would be.
@@ -100,7 +104,7 @@ class Run:
 
     def release(self) -> None:
         """At its end. A hook or a backward may keep the run, which must keep nothing else alive."""
-        self.sides[0].changes, self.writes, self.last_fork = {}, {}, None
+        self.sides[0].changes, self.writes, self.stored_empty, self.last_fork = {}, {}, {}, None
         self.objects = Objects()
         self.reads, self._created_at = self.objects.reads, self.objects.created_at
 
@@ -139,9 +143,17 @@ class Run:
 
     def will_be_uneven(self, container: Any) -> None:
         """Before a list's length, or a dict's keys, come to differ."""
-        if self.objects.viewers.of(container):
+        if self.objects.viewers.see(container):
             reason = "a container comes to differ while an iterator or a view has it"
             self.regroup(reason, "Loop over a copy, or take the view where it is used")
+
+    def check_is_uncopied(self, container: Any) -> None:
+        """Before a change that an iterator over a copy would miss."""
+        if self.objects.copy_viewers.see(container):
+            reason = (
+                "a container whose members differ is changed while an iterator or a view has it"
+            )
+            self.regroup(reason, "Loop over a copy")
 
     def records(self, owner: Any) -> bool:
         """Whether a change to `owner`, which is about to be made, must be recorded."""
@@ -238,7 +250,11 @@ def new(made: T) -> T:
 
 def viewing(container: Any, viewer: T) -> T:
     """Records a new iterator over a list, or a new view of a dict."""
-    return active().objects.viewers.add(container, new(viewer))
+    return active().objects.viewers.add(new(viewer), container)
+
+
+def viewing_copy(viewer: T, *containers: Any) -> T:
+    return active().objects.copy_viewers.add(viewer, *containers)
 
 
 def abandon_if_in_branch(what: str) -> None:

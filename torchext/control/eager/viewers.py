@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from types import GeneratorType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -17,20 +18,25 @@ _ONLY_OURS = _references((None, object()))
 
 class Viewers:
     def __init__(self) -> None:
-        self._pairs: list[tuple[int, Any]] = []
+        self._pairs: list[tuple[list[int], Any]] = []
         self._limit = 0
 
-    def add(self, container: Any, viewer: T) -> T:
+    def add(self, viewer: T, *containers: Any) -> T:
         if len(self._pairs) > self._limit:
             self._pairs = [pair for pair in self._pairs if _references(pair) > _ONLY_OURS]
             self._limit = 2 * len(self._pairs) + 4
-        self._pairs.append((id(container), viewer))
+        self._pairs.append((list(map(id, containers)), viewer))
         return viewer
 
-    def of(self, container: Any) -> list[Any]:
-        """Those that are still in use, and are not iterators at their end."""
-        own = id(container)
-        used = [
-            pair[1] for pair in self._pairs if pair[0] == own and _references(pair) > _ONLY_OURS
-        ]
-        return [x for x in used if not isinstance(x, Iterator) or len(x.__reduce__()) > 2]
+    def see(self, container: Any) -> bool:
+        """Whether any that is still in use, and is not an iterator at its end, has `container`."""
+        for pair in self._pairs:
+            if id(container) in pair[0] and _references(pair) > _ONLY_OURS and _goes_on(pair[1]):
+                return True
+        return False
+
+
+def _goes_on(viewer: Any) -> bool:
+    if type(viewer) is GeneratorType:
+        return viewer.gi_frame is not None
+    return not isinstance(viewer, Iterator) or len(viewer.__reduce__()) > 2

@@ -32,7 +32,7 @@ from torchext.control.eager.per_example import (
     PerExampleScalar,
     is_ragged,
 )
-from torchext.control.eager.run import new, viewing
+from torchext.control.eager.run import new, viewing, viewing_copy
 from torchext.core.native import C
 
 
@@ -87,14 +87,18 @@ def reversed_of(items: Any, /) -> Any:
     if type(items) is list and is_ragged(items):
         C.note_read(items)
         entries = per_example.entries_of(items)[::-1]
-        return iteration.as_iterator(new(per_example.from_entries(entries)))
+        return _over_copy(new(per_example.from_entries(entries)), items)
     is_sequence = hasattr(type(items), "__len__") and not hasattr(type(items), "__reversed__")
     if is_sequence and trust.special_method(items, "__getitem__"):
         return C.callee(py_builtins.by_index_reversed)(items)
     if not containers.is_uneven(items):
         C.note_read(items)
         return (partial(viewing, items) if type(items) is list else new)(reversed(items))
-    return iteration.as_iterator(containers.reading(items, lambda x: new(list(reversed(x)))))
+    return _over_copy(containers.reading(items, lambda x: new(list(reversed(x)))), items)
+
+
+def _over_copy(items: Any, *sources: Any) -> Any:
+    return viewing_copy(iteration.as_iterator(items), *sources)
 
 
 def _may_branch(items: Any) -> bool:
@@ -116,9 +120,10 @@ def structural(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             own = (case if x is uneven[0] else x for x in args)
             return list_of(structural(function, *own, **kwargs))
 
+        sources = [x for x in args if isinstance(x, containers.CONTAINERS)]
         if type(uneven[0]) is PerExampleChoice:
-            return iteration.as_iterator(specialize(given, uneven[0]))
-        return iteration.as_iterator(containers.reading(uneven[0], given))
+            return _over_copy(specialize(given, uneven[0]), *sources, *uneven[0].options)
+        return _over_copy(containers.reading(uneven[0], given), *sources)
 
     def adapted(value: Any) -> Any:
         is_function = callable(value) and not hasattr(type(value), "__iter__")

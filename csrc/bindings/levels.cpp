@@ -179,9 +179,10 @@ void bind_vmap(py::module_& m) {
                              [](VmapLevel& self) { return self.undo_log.irreversible(); })
       .def("undo_writes",
            raising([](VmapLevel& self) { self.undo_log.undo(self.has_followed_to_end); }))
-      .def("mark_writes_repeated_in",
-           [](VmapLevel& self, const VmapLevel& rerun) {
-             return self.undo_log.mark_repeated_in(rerun.undo_log);
+      .def_property_readonly("written", [](VmapLevel& self) { return self.undo_log.targets(); })
+      .def("revoke_writes",
+           [](VmapLevel& self, const std::vector<Tensor>& tensors) {
+             return self.undo_log.revoke(tensors);
            })
       .def("rewind_generators", raising([](VmapLevel& self) { self.seeds->rewind(); }))
       .def("note_error", raising([](VmapLevel& self) { self.note_error(); }))

@@ -409,3 +409,16 @@ def test_backward_for_the_examples_with_a_finite_loss(hook):
         return weight.grad
 
     assert_close(gradient_by(vmap), gradient_by(loop))
+
+
+def test_an_example_alone_calls_a_kernel_that_starts_a_transform():
+    @torch.library.custom_op("hazards::slope", mutates_args=())
+    def slope(x: torch.Tensor) -> torch.Tensor:
+        return vmap(lambda x: x * x.dim())(x)
+
+    def func(x):
+        return slope(x + x.numpy().sum()) + torch.ones(
+            (), dtype=torch.promote_types(x.dtype, x.dtype)
+        )
+
+    assert_close(vmap(func)(rows()), torch.ones_like(rows()))

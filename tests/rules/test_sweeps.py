@@ -38,8 +38,6 @@ EXCEPTIONS = [
     ),
     # It reads values that differ between examples, so the batch splits.
     (Verdict.LOOPS, VALUES + GRADIENTS, "tensor_split"),
-    # So do these, but without a gradient, a loop has results of different shapes and no stack.
-    (Verdict.LOOPS, GRADIENTS, "masked_select __getitem__"),
     # torch lacks a formula that one of the compositions needs.
     (
         Verdict.RAISES,
@@ -138,7 +136,9 @@ def test_the_sweep_tells_the_verdicts_apart():
     x = torch.tensor([1.0, -1.0])
     runs = {
         Verdict.VECTORIZED: lambda: torchext.vmap(torch.abs)(x),
-        Verdict.LOOPS: lambda: torchext.vmap(lambda v: v.abs() + v[v > 0].sum() * 0)(x),
+        Verdict.LOOPS: lambda: torchext.vmap(lambda v: v.abs() + torch.histogram(v, 1)[0][0] * 0)(
+            x
+        ),
         Verdict.RAISES: lambda: torchext.vmap(torch.abs, 1)(x),
         Verdict.WRONG: lambda: x,
     }

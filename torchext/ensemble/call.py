@@ -92,6 +92,10 @@ class Call:
         """Returns the arguments for this run, and the record of its swap."""
         if self._has_run:
             self.restore()
+            # A run that has followed its first member leaves its writes to what all share.
+            level = self.part.level
+            if level and level.revoke_writes(trees.tensors_in(self._unmapped())):
+                C.run_in_frame(self._frame, level.undo_writes, ())
         self._has_run = True
         self.part, self._own = Part(own[""], self.size), own | self._weights
         if not self.part.is_whole:
@@ -116,10 +120,12 @@ class Call:
             for key, value in state.attributes(module).items()
             if state.joined(prefix, key) not in self.attributes
         ]
-        leaves, dims, _ = trees.flatten_beside(*self.given)
-        unmapped = [leaf for leaf, dim in zip(leaves, dims) if dim is None]
-        self._snapshot = SharedSnapshot(unmapped, objects, self._weights.values())
+        self._snapshot = SharedSnapshot(self._unmapped(), objects, self._weights.values())
         return args, kwargs
+
+    def _unmapped(self) -> list[Any]:
+        leaves, dims, _ = trees.flatten_beside(*self.given)
+        return [leaf for leaf, dim in zip(leaves, dims) if dim is None]
 
     def end(self, get_output: Callable[[], Any]) -> Any:
         """Undoes the swap. Returns the output and the assigned values, for vmap to stack."""

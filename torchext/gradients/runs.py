@@ -166,7 +166,7 @@ def _stand_in(grad: Tensor) -> Tensor:
         return grad
     factors = [x for term in factored.terms for x in term.tensors]
     sums = C.run_in_frame(None, lambda: sum(x.reshape(len(x), -1).sum(1) for x in factors), ())
-    return C.level_of(grad).wrap(sums, True)  # type: ignore[union-attr]
+    return C.level_of(grad).wrap(sums, True)  # type: ignore[union-attr, arg-type]
 
 
 class _Parts(Results):

@@ -1,6 +1,5 @@
 #include "transforms/dispatch/front.h"
 
-#include "core/keys.h"
 #include "transforms/autograd/adapted_hooks.h"
 #include "transforms/autograd/captures.h"
 #include "transforms/autograd/derivative_level.h"
@@ -78,8 +77,8 @@ void route(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
   }
   Frame* frame = current_frame();
   if (!frame && !ks.has(DispatchKey::Python) && is_passed_on(known)) {
-    c10::impl::ExcludeDispatchKeyGuard below(keys::kFront);
-    return op.redispatchBoxed(ks & DispatchKeySet(DispatchKeySet::FULL_AFTER, keys::kFront), stack);
+    const PastFront past;
+    return op.redispatchBoxed(PastFront::rest(ks), stack);
   }
   drop_ended_levels(last(*stack, known.schema.arity), frame);
   ExampleAlone::watch(op, known.schema, last(*stack, known.schema.arity));

@@ -98,8 +98,8 @@ class Kernel : public c10::OperatorKernel {
     Frame* frame = current_frame();
     if (!frame && takes(Shortcut::kPlainPointwise) && is_plain_call(op_, args...)) {
       // An example that runs alone, and that has nothing here to be watched for.
-      c10::impl::ExcludeDispatchKeyGuard below(keys::kFront);
-      return op_.redispatch(ks & DispatchKeySet(DispatchKeySet::FULL_AFTER, keys::kFront), args...);
+      const PastFront past;
+      return op_.redispatch(PastFront::rest(ks), args...);
     }
     if (VmapLevel* level = level_with_nothing_to_add(op_, ks, frame)) {
       Survey survey(*level);

@@ -42,10 +42,14 @@ void UndoLog::give_up(const OperatorHandle& op) {
   }
 }
 
-bool UndoLog::mark_repeated_in(const UndoLog& rerun) {
+std::vector<Tensor> UndoLog::targets() const {
+  return c10::fmap(saved_, [](const Saved& each) { return each.value; });
+}
+
+bool UndoLog::revoke(const std::vector<Tensor>& tensors) {
   for (Saved& own : saved_) {
-    own.may_stand &= std::ranges::none_of(rerun.saved_, [&](const Saved& other) {
-      return innermost(own.value).is_alias_of(innermost(other.value));
+    own.may_stand &= std::ranges::none_of(tensors, [&](const Tensor& other) {
+      return innermost(own.value).is_alias_of(innermost(other));
     });
   }
   return !std::ranges::all_of(saved_, &Saved::may_stand);

@@ -23,9 +23,10 @@ class UndoLog {
   // Called after the run, where it was started. With `keeps_shared`, writes to shared tensors
   // stand, and stay in the log. See Note [Following the first example].
   void undo(bool keeps_shared);
-  // Has the next `undo` take back the writes that stand, if `rerun` has written to their memory
-  // too. Returns whether there are any.
-  bool mark_repeated_in(const UndoLog& rerun);
+  // Has the next `undo` take back the writes that stand, if they are to the memory of any of these.
+  // Returns whether there are any.
+  bool revoke(const std::vector<Tensor>& tensors);
+  std::vector<Tensor> targets() const;
 
  private:
   struct Saved {

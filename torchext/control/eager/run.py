@@ -4,6 +4,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from types import GeneratorType
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from torch import Tensor
@@ -69,6 +70,8 @@ class Objects:
     shadows: dict[int, tuple[Any, Any]] = field(default_factory=dict)
     # For each iterator that only some examples have advanced: the side that did so.
     advanced: dict[int, Side] = field(default_factory=dict)
+    # Those of them that C has made, since another may reuse the id and not be marked as new.
+    kept_alive: dict[int, Any] = field(default_factory=dict)
     viewers: Viewers = field(default_factory=Viewers)
     # Those that go through a copy instead, since the container was uneven.
     copy_viewers: Viewers = field(default_factory=Viewers)
@@ -186,6 +189,8 @@ class Run:
             if not self.is_newer(iterator, self.outermost().sides[0]):
                 self.abandon_if_in_branch("advances an iterator from outside the function")
             self.objects.advanced[id(iterator)] = side
+            if type(iterator) is not GeneratorType:
+                self.objects.kept_alive[id(iterator)] = iterator
 
     def outermost(self) -> "Run":
         return self.outer.outermost() if self.outer else self

@@ -166,7 +166,7 @@ class Batch:
             raise
         torch.set_grad_enabled(grad_mode)
         first = options.first if options else None
-        has_repeated = first and first.mark_writes_repeated_in(level)
+        has_repeated = first and first.revoke_writes(level.written)
         level.undo_writes()
         if not (first and has_repeated):
             return outcome
@@ -233,7 +233,7 @@ class Batch:
                 result = attempt.call_mapped(call, not options.on_copies, bool(options.first))
             else:
                 result = call()
-            if options.first and options.first.mark_writes_repeated_in(level):
+            if options.first and options.first.revoke_writes(level.written):
                 level.split("it has repeated a write of the first run's", "")
             if options.records:
                 level.split("its random numbers have been recorded", "")

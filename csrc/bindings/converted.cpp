@@ -19,9 +19,11 @@ namespace {
 
 // From `control/eager/runtime.py`, which describes each.
 struct BackEnd {
-  py::handle attribute, item, callee, if_stmt, retry, call_torch, mark_new;
+  py::handle attribute, item, callee, if_stmt, to_bool, not_, is_, is_not, retry, call_torch,
+      mark_new;
   py::handle look_up, chosen_attribute, missing_attribute, module_getattr, module_tables;
-  py::handle always, never, abandon_run, choice, converted_codes, known_callees, special_methods;
+  py::handle always, never, abandon_run, choice, converted_codes, known_callees;
+  py::handle special_attributes, special_methods;
   std::vector<PyTypeObject*> plain_types;
   PyTypeObject* guarded;
 } back_end;
@@ -155,6 +157,10 @@ bool is_choice(PyObject* value) {
   return value && Py_IS_TYPE(value, reinterpret_cast<PyTypeObject*>(back_end.choice.ptr()));
 }
 
+bool is_per_example(PyObject* value) {
+  return Py_TYPE(value)->tp_base == reinterpret_cast<PyTypeObject*>(back_end.choice.ptr())->tp_base;
+}
+
 PyObject* call_converted(PyObject* function, const Arguments& arguments) {
   const auto converted = py::reinterpret_steal<py::object>(callee(nullptr, function));
   return converted ? arguments.pass_to(converted.ptr()) : nullptr;
@@ -164,17 +170,24 @@ PyObject* interned(const char* name) {
   return PyUnicode_InternFromString(name);
 }
 
-// Whether any class that `super()` may look in describes `name`.
-bool is_described_above(PyObject* proxy, PyObject* name) {
-  static PyObject* const self_class = interned("__self_class__");
-  const auto type = py::reinterpret_steal<py::object>(PyObject_GetAttr(proxy, self_class));
-  if (!type || !PyType_Check(type.ptr())) {
-    return true;
+// What `super()` finds in a class, for an instance. Null if nothing, and None for any other proxy.
+PyObject* find_above(PyObject* proxy, PyObject* name, py::object& instance) {
+  static PyObject *const self = interned("__self__"), *const this_class = interned("__thisclass__");
+  instance = py::reinterpret_steal<py::object>(PyObject_GetAttr(proxy, self));
+  const auto start = py::reinterpret_steal<py::object>(PyObject_GetAttr(proxy, this_class));
+  const auto bases = py::reinterpret_borrow<py::tuple>(Py_TYPE(instance.ptr())->tp_mro);
+  auto at = std::find_if(bases.begin(), bases.end(), [&](py::handle x) { return x.is(start); });
+  if (at == bases.end() || PyType_Check(instance.ptr())) {
+    return Py_None;
   }
-  const py::handle bases = reinterpret_cast<PyTypeObject*>(type.ptr())->tp_mro;
-  return std::any_of(bases.begin(), bases.end(), [&](py::handle base) {
-    return is_described(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(base.ptr()), name));
-  });
+  while (++at != bases.end()) {
+    // A builtin class has no dict here, and no descriptor that runs Python.
+    PyObject* own = reinterpret_cast<PyTypeObject*>((*at).ptr())->tp_dict;
+    if (PyObject* found = own ? PyDict_GetItem(own, name) : nullptr) {
+      return found;
+    }
+  }
+  return nullptr;
 }
 
 PyObject* look_up(PyObject*, PyObject* const* values, Py_ssize_t count) {
@@ -184,17 +197,19 @@ PyObject* look_up(PyObject*, PyObject* const* values, Py_ssize_t count) {
     return arguments.pass_to(back_end.look_up.ptr());
   }
   PyObject *owner = values[0], *name = values[1];
-  PyObject* found = _PyType_Lookup(Py_TYPE(owner), name);
+  auto instance = py::reinterpret_borrow<py::object>(owner);
+  const bool is_class = PyType_Check(owner), is_proxy = Py_IS_TYPE(owner, &PySuper_Type);
+  PyObject* found =
+      is_proxy ? find_above(owner, name, instance) : _PyType_Lookup(Py_TYPE(owner), name);
   if (found && Py_IS_TYPE(found, &PyProperty_Type)) {
     const auto getter = py::reinterpret_steal<py::object>(PyObject_GetAttr(found, fget));
     if (!getter.is_none()) {
-      return getter ? call_converted(getter.ptr(), {values, 1}) : nullptr;
+      return getter ? call_converted(getter.ptr(), {&instance.ptr(), 1}) : nullptr;
     }
   }
-  const bool is_class = PyType_Check(owner), is_proxy = Py_IS_TYPE(owner, &PySuper_Type);
   if (is_described(found) || (THPVariable_Check(owner) && !THPVariable_CheckExact(owner)) ||
       (is_class && is_described(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(owner), name))) ||
-      (is_proxy && is_described_above(owner, name))) {
+      (is_proxy && found == Py_None)) {
     return arguments.pass_to(back_end.look_up.ptr());
   }
   PyTypeObject* base = Py_TYPE(owner);
@@ -233,7 +248,7 @@ PyObject* attribute(PyObject*, PyObject* const* values, Py_ssize_t count) {
   PyObject* found = nullptr;
   if (THPVariable_CheckExact(owner)) {
     // Anything that its class lacks may be one that a join has lost.
-    if (PySet_Contains(back_end.special_methods.ptr(), name) || !_PyType_Lookup(type, name)) {
+    if (PySet_Contains(back_end.special_attributes.ptr(), name) || !_PyType_Lookup(type, name)) {
       return in_python();
     }
     return PyObject_GenericGetAttr(owner, name);
@@ -243,8 +258,8 @@ PyObject* attribute(PyObject*, PyObject* const* values, Py_ssize_t count) {
     return in_python();
   }
   const bool is_in_c = Py_IS_TYPE(own, &PyWrapperDescr_Type);
-  if (type->tp_base == reinterpret_cast<PyTypeObject*>(back_end.choice.ptr())->tp_base ||
-      !(is_in_c || PyFunction_Check(own)) || (reads && PySet_Add(reads, name) < 0)) {
+  if (is_per_example(owner) || !(is_in_c || PyFunction_Check(own)) ||
+      (reads && PySet_Add(reads, name) < 0)) {
     return in_python();
   }
   if (is_in_c && missing == back_end.module_getattr.ptr() && !_PyType_Lookup(type, name)) {
@@ -271,6 +286,13 @@ PyObject* item(PyObject*, PyObject* const* values, Py_ssize_t count) {
     PyObject *owner = values[0], *key = values[1];
     if (PyTuple_CheckExact(owner) && PyLong_CheckExact(key)) {
       return PyObject_GetItem(owner, key);
+    }
+    if (PyList_CheckExact(owner) && PyLong_CheckExact(key)) {
+      // What stands for the items that only some examples have is last.
+      const Py_ssize_t i = PyNumber_AsSsize_t(key, nullptr);
+      if (i >= 0 && i < PyList_GET_SIZE(owner) && !is_per_example(PyList_GET_ITEM(owner, i))) {
+        return note_read(owner) ? Py_NewRef(PyList_GET_ITEM(owner, i)) : nullptr;
+      }
     }
     if (is_plain_type(Py_TYPE(owner)) && is_plain(key)) {
       return call_or_retry(getitem.ptr(), arguments);
@@ -338,6 +360,29 @@ PyObject* if_stmt(PyObject*, PyObject* const* values, Py_ssize_t count) {
     return Py_NewRef((values[0] == Py_True ? back_end.always : back_end.never).ptr());
   }
   return PyObject_Vectorcall(back_end.if_stmt.ptr(), values, count, nullptr);
+}
+
+template <bool negated>
+PyObject* to_bool(PyObject*, PyObject* value) {
+  if (PyBool_Check(value) || value == Py_None) {
+    return PyBool_FromLong((value == Py_True) != negated);
+  }
+  return PyObject_CallOneArg((negated ? back_end.not_ : back_end.to_bool).ptr(), value);
+}
+
+template <bool negated>
+PyObject* is(PyObject*, PyObject* const* values, Py_ssize_t count) {
+  if (count == 2 && values[1] == Py_None && !is_per_example(values[0])) {
+    return PyBool_FromLong((values[0] == Py_None) != negated);
+  }
+  return PyObject_Vectorcall((negated ? back_end.is_not : back_end.is_).ptr(), values, count,
+                             nullptr);
+}
+
+template <int position>
+PyObject* pick(PyObject*, PyObject* const* values, Py_ssize_t count) {
+  return count == 2 ? Py_NewRef(values[position])
+                    : PyErr_Format(PyExc_TypeError, "needs two values");
 }
 
 PyObject* retried(PyObject*, PyObject* const* values, Py_ssize_t count, PyObject* names) {
@@ -424,6 +469,10 @@ void connect_back_end(const py::kwargs& given) {
   back_end.item = kept("item");
   back_end.callee = kept("callee");
   back_end.if_stmt = kept("if_stmt");
+  back_end.to_bool = kept("to_bool");
+  back_end.not_ = kept("not_");
+  back_end.is_ = kept("is_");
+  back_end.is_not = kept("is_not");
   back_end.retry = kept("retry");
   back_end.call_torch = kept("call_torch");
   back_end.mark_new = kept("mark_new");
@@ -433,6 +482,7 @@ void connect_back_end(const py::kwargs& given) {
   back_end.choice = kept("choice");
   back_end.converted_codes = kept("converted_codes");
   back_end.known_callees = kept("known_callees");
+  back_end.special_attributes = kept("special_attributes");
   back_end.special_methods = kept("special_methods");
   for (const py::handle type : kept("plain_types")) {
     back_end.plain_types.push_back(reinterpret_cast<PyTypeObject*>(type.ptr()));
@@ -452,6 +502,12 @@ void bind_converted(py::module_& m) {
                                     {"item", untyped(item), METH_FASTCALL},
                                     {"callee", callee, METH_O},
                                     {"if_stmt", untyped(if_stmt), METH_FASTCALL},
+                                    {"to_bool", to_bool<false>, METH_O},
+                                    {"not_", to_bool<true>, METH_O},
+                                    {"is_", untyped(is<false>), METH_FASTCALL},
+                                    {"is_not", untyped(is<true>), METH_FASTCALL},
+                                    {"first", untyped(pick<0>), METH_FASTCALL},
+                                    {"second", untyped(pick<1>), METH_FASTCALL},
                                     {"retried", untyped(retried), METH_FASTCALL | METH_KEYWORDS},
                                     {}};
   if (PyModule_AddFunctions(m.ptr(), functions) < 0) {

@@ -20,9 +20,12 @@ from torchext.patches.probes import in_vmap, rows
 ).installs("torch._dynamo.eval_frame:DynamoStance.stance")
 def _make_the_stance_depend_on_the_thread() -> None:
     sys.modules["torch._dynamo.eval_frame"].DynamoStance.stance = property(
-        lambda self: "force_eager" if is_in_transform() else vars(self)["stance"],
-        lambda self, stance: vars(self).update(stance=stance),
+        _stance, lambda self, stance: vars(self).update(stance=stance)
     )
+
+
+def _stance(holder: Any) -> str:
+    return "force_eager" if is_in_transform() else vars(holder)["stance"]
 
 
 def _recompiles_for_a_policy() -> bool:

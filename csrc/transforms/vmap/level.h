@@ -74,11 +74,12 @@ class VmapLevel final : public TransparentLevel {
   // A generator that the function seeds is in one state for all examples.
   void note_seeding(const at::Generator& generator) {
     if (!was_seeded(generator)) {
-      seeded_.push_back(generator);
+      std::erase_if(seeded_, std::mem_fn(&WeakGenerator::expired));
+      seeded_.emplace_back(generator.getIntrusivePtr());
     }
   }
   bool was_seeded(const at::Generator& generator) const {
-    return std::ranges::find(seeded_, generator) != seeded_.end();
+    return std::ranges::find(seeded_, WeakGenerator(generator.getIntrusivePtr())) != seeded_.end();
   }
 
   // Whether all examples would draw the same numbers from it.
@@ -183,7 +184,7 @@ class VmapLevel final : public TransparentLevel {
 
   OpenSubset open_;
   SubsetPtr first_;
-  std::vector<at::Generator> seeded_;
+  std::vector<WeakGenerator> seeded_;
   // Weak, because a wrapper holds its level.
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> last_read_{
       Tensor().getIntrusivePtr()};

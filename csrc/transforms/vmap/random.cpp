@@ -80,19 +80,23 @@ std::string refusal_to_draw(std::string_view what) {
 }
 
 void Seeds::remember(at::Generator generator) {
-  if (std::ranges::any_of(states_, [&](const auto& known) { return known.first == generator; })) {
+  const WeakGenerator weak(generator.getIntrusivePtr());
+  std::erase_if(states_, [](const auto& known) { return known.first.expired(); });
+  if (std::ranges::any_of(states_, [&](const auto& known) { return known.first == weak; })) {
     return;
   }
   try {
-    states_.emplace_back(generator, get_state(generator));
+    states_.emplace_back(weak, get_state(generator));
   } catch (const c10::Error&) {
     complete_ = false;
   }
 }
 
 void Seeds::rewind() const {
-  for (const auto& [generator, state] : states_) {
-    set_state(generator, state);
+  for (const auto& [weak, state] : states_) {
+    if (auto generator = weak.lock()) {
+      set_state(at::Generator(std::move(generator)), state);
+    }
   }
 }
 

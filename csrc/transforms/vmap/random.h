@@ -7,6 +7,9 @@
 
 namespace torchext {
 
+// A function may make a generator for each draw, so the records of them keep none alive.
+using WeakGenerator = c10::weak_intrusive_ptr<c10::GeneratorImpl>;
+
 // Where each generator stood when a mapped function first drew from it. An abandoned run puts them
 // back there. Under `randomness="same"` the chunks and groups of one call share this.
 class Seeds {
@@ -18,7 +21,7 @@ class Seeds {
   bool complete() const { return complete_; }
 
  private:
-  std::vector<std::pair<at::Generator, Tensor>> states_;
+  std::vector<std::pair<WeakGenerator, Tensor>> states_;
   bool complete_ = true;
 };
 

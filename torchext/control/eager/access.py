@@ -6,7 +6,7 @@ recorded first. See Note [Rejoining].
 
 import operator
 from functools import partial
-from types import FunctionType, MemberDescriptorType, ModuleType
+from types import FunctionType, MemberDescriptorType, ModuleType, NoneType
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from torchext.control.eager.per_example import (
     TENSORS,
     PerExampleChoice,
     PerExampleScalar,
+    PerExampleValue,
 )
 from torchext.control.eager.run import Run, active, new
 from torchext.control.eager.trust import is_users_method, on_class, special_method
@@ -35,7 +36,7 @@ from torchext.core.native import C
 
 def attribute(owner: Any, name: str, default: Any = UNBOUND) -> Any:
     kind = type(owner)
-    if kind in TENSORS and name not in vars(owner):
+    if kind in TENSORS and (name == "grad" or name not in vars(owner)):
         if name == "grad":
             return autograd.grad_of(owner)
         active().check_attribute(owner, name)
@@ -300,6 +301,16 @@ class _Place:
             run.writes[key] = RESET if is_reset and not run.innermost_branch() else None
 
 
+def _only_stores(kind: type, name: Any) -> bool:
+    """Whether setting that attribute does no more than put the value in a table or a slot."""
+    return (
+        on_class(kind, "__setattr__") is object.__setattr__
+        and type(name) is str
+        and type(on_class(kind, name)) in (NoneType, MemberDescriptorType)
+        and not issubclass(kind, (Tensor, PerExampleValue))
+    )
+
+
 class Attributes(_Place):
     """`Attributes(x)["name"]` replaces `x.name`."""
 
@@ -310,6 +321,10 @@ class Attributes(_Place):
 
     def __setitem__(self, name: str, value: Any) -> None:
         owner, run, kind = self._owner, active(), type(self._owner)
+        if kind in TENSORS and name == "grad":
+            return autograd.set_grad(owner, value)
+        if _only_stores(kind, name) and not run.records(owner):
+            return setattr(owner, name, value)
         if kind not in KINDS and type(name) is str and not run.is_newer(owner, run.sides[0]):
             table = attributes_of(owner)
             self._note_write(run, (id(owner if table is None else table), name), name, value)

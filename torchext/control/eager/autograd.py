@@ -21,10 +21,17 @@ from torchext import _torch
 from torchext.control.eager import numbers
 from torchext.control.eager.branches import specialize, specialize_deep
 from torchext.control.eager.changes import Change
-from torchext.control.eager.per_example import PerExampleChoice
+from torchext.control.eager.per_example import TENSORS, PerExampleChoice
 from torchext.control.eager.run import MERGE, Run, active, thread
 from torchext.core import frames
-from torchext.core.graphs import children, leaf_of, leaves_of, nodes_of, reachable_nodes
+from torchext.core.graphs import (
+    children,
+    leaf_of,
+    leaves_behind,
+    leaves_of,
+    nodes_of,
+    reachable_nodes,
+)
 from torchext.core.native import C
 
 # The nodes that a join may put between a merged tensor and a source.
@@ -125,7 +132,7 @@ def _check(run: Run, outputs: Any, inputs: Any, gives: str) -> None:
             leaf is not None
             and gives == "grad"
             and not by_all
-            and not isinstance(Grad(leaf).old, Tensor)
+            and not isinstance(_grad_in(run, leaf), Tensor)
         ):
             run.objects.partly_reached[id(leaf)] = leaf
 
@@ -154,8 +161,8 @@ def _has_nan(tensors: list[Tensor]) -> bool:
     """In any example, open or not. Infinities of both signs count too."""
 
     def test() -> bool:
-        sums = [C.innermost(x).detach().sum() for x in tensors]
-        return cmath.isnan(sum((x.to(sums[0].device) for x in sums[1:]), sums[0]).item())
+        total, *rest = [C.innermost(x).detach().sum() for x in tensors]
+        return cmath.isnan(sum((x.to(total.device) for x in rest), total).item())
 
     return bool(tensors) and C.run_in_frame(None, test, ())
 
@@ -191,9 +198,7 @@ class Grad(Change):
     is_undone_with_run = False
 
     def get(self) -> Any:
-        shadow = active().objects.shadows.get(id(self.owner))
-        with _torch.DisableSubclasses():
-            return shadow[1] if shadow else self.owner.grad
+        return _grad_in(active(), self.owner)
 
     def set(self, value: Any) -> None:
         shadows = active().objects.shadows
@@ -214,10 +219,19 @@ class Grad(Change):
         return not isinstance(self.old, Tensor) or C.level_of(self.old) is not None
 
 
+def _grad_in(run: Run, tensor: Tensor) -> Any:
+    if shadow := run.objects.shadows.get(id(tensor)):
+        return shadow[1]
+    if type(tensor) in TENSORS:
+        return tensor.grad
+    with _torch.DisableSubclasses():
+        return tensor.grad
+
+
 def grad_of(tensor: Tensor) -> Any:
     run = active()
     run.check_attribute(tensor, "grad")
-    grad = Grad(tensor).old
+    grad = _grad_in(run, tensor)
     if id(tensor) in run.objects.partly_reached and grad is not None:
         run.regroup("a `.grad` is None for only some examples", "Use torchext.grad")
     return grad
@@ -249,7 +263,7 @@ def accumulate(backward: Callable[[tuple[Any, ...]], Any], args: tuple[Any, ...]
     args = roots, seeds, keeps_graph or is_in_branch, creates_graph, inputs, *rest
     if not run:
         return backward(args)
-    leaves = leaves_of(nodes_of(inputs) if inputs else reachable_nodes(nodes_of(roots)))
+    leaves = leaves_of(nodes_of(inputs)) if inputs else leaves_behind(nodes_of(roots))
     is_recorded = is_narrowed and (is_in_branch or run.objects.shadows)
     changes = [x for x in map(Grad, leaves if is_recorded else ()) if x.is_per_example()]
     # It would be given the other examples' zeros too, and what it made of them would be added.
@@ -269,7 +283,7 @@ def accumulate(backward: Callable[[tuple[Any, ...]], Any], args: tuple[Any, ...]
                     lambda x, y=own, add=add: y if x is None else add(x, y), change.old
                 )
         change.set(change.old if own is None else own)
-    held = [(x, grad) for x in leaves if isinstance(grad := Grad(x).old, Tensor)]
+    held = [(x, grad) for x in leaves if isinstance(grad := _grad_in(run, x), Tensor)]
     # No join drops the other examples' rows of what is added to a leaf from outside.
     if is_in_branch and _has_nan([grad for x, grad in held if not C.level_of(x)]):
         run.regroup(*_NAN)

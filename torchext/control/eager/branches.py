@@ -3,6 +3,7 @@
 import contextvars
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import CellType, FunctionType
 from typing import Any
 
@@ -120,8 +121,9 @@ class Agreed:
     __slots__ = ("join", "orelse", "pick", "taken")
 
     def __init__(self, taken: bool) -> None:
-        self.taken, self.orelse, self.join = taken, (not taken).__bool__, taken.__bool__
-        self.pick = (lambda a, _: a) if taken else lambda _, b: b
+        # The cheapest calls there are: `bool()` is false, and `object()` is true.
+        self.taken, self.orelse, self.join = taken, bool if taken else object, bool
+        self.pick = C.first if taken else C.second
 
 
 ALWAYS, NEVER = Agreed(True), Agreed(False)
@@ -191,20 +193,18 @@ def if_exp(test: Any, if_true: Thunk, if_false: Thunk, explicit: bool = False) -
 # ---- Running something once for each case
 
 
-def by_cases(which: Any, cases: Sequence[Any], use: Callable[[Any], Any]) -> Any:
-    """Calls `use(cases[which])`, in a subset for each case."""
-
-    def among(start: int, stop: int) -> Any:
-        if stop - start == 1:
-            return use(cases[start])
-        # By halves, so that no example is merged more than a few times.
-        middle = (start + stop) // 2
-        if type(fork := truth(which.tensor < middle)) is bool:
-            return among(start, middle) if fork else among(middle, stop)
-        (scope := BranchScope(fork)).is_lookup = True
-        return scope.pick(among(start, middle), scope.orelse() and among(middle, stop))
-
-    return among(0, len(cases))
+def by_cases(which: Any, cases: Sequence[Any], use: Callable[[Any], Any], start: int = 0) -> Any:
+    """Calls `use(cases[which - start])`, in a subset for each case."""
+    if len(cases) == 1:
+        return use(cases[0])
+    # By halves, so that no example is merged more than a few times.
+    half = len(cases) // 2
+    lower = partial(by_cases, which, cases[:half], use, start)
+    upper = partial(by_cases, which, cases[half:], use, start + half)
+    if type(fork := truth(which.tensor < start + half)) is bool:
+        return lower() if fork else upper()
+    (scope := BranchScope(fork)).is_lookup = True
+    return scope.pick(lower(), scope.orelse() and upper())
 
 
 def specialize(function: Callable[..., Any], *args: Any, kinds: Any = KINDS) -> Any:

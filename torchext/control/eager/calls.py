@@ -55,6 +55,8 @@ TENSOR_MUTATORS = frozenset(
 )
 # Trusted Python that only calls operators, so that a call of it can be repeated.
 _OPERATORS = ("torch.functional", "torch.nn.functional", "torch._tensor", "torch._jit_internal")
+# Our transforms that call their function at once.
+_RECORDING = ("vjp", "jvp", "linearize")
 _MAY_BE_KNOWN = (FunctionType, types.BuiltinFunctionType, type)
 _GUARDED = type(C.guarded(None, None))
 _C_METHODS = (types.BuiltinFunctionType, types.MethodWrapperType)
@@ -113,8 +115,14 @@ def _python(function: FunctionType) -> Any:
             CONVERTED_CODES[id(code)] = converted.__code__
             source.when_freed(code, CONVERTED_CODES.pop, id(code), None)
         return converted
-    is_operator = trust.module_of(function) in _OPERATORS and not _is_special(function.__name__)
-    guarded = C.guarded(function, call_torch) if is_operator else partial(call_trusted, function)
+    if _is_special(function.__name__):
+        guarded: Any = partial(call_trusted, function)
+    elif trust.is_inert(function):
+        guarded = partial(_call_inert, function)
+    else:
+        guarded = C.guarded(
+            function, call_torch if trust.module_of(function) in _OPERATORS else call_trusted
+        )
     if function.__closure__ is None and "<locals>" not in function.__code__.co_qualname:
         KNOWN[function] = guarded
     return guarded
@@ -206,34 +214,36 @@ def call_trusted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             access.will_change_tensor(first, f"calls {name} on")
         if name.endswith("_hook") and len(args) == 2:
             return function(first, Converted(args[1]))
-    elif isinstance(first, logging.Logger):
-        return foreign.output(function, *args, **kwargs)
     elif isinstance(first, torch.autograd.function.FunctionCtx):
         access.will_change_attributes(first)
-    elif (
-        name in ("vjp", "jvp", "linearize") and function.__module__.startswith("torchext") and args
-    ):
-        return function(Converted(first), *args[1:], **kwargs)
     is_repeatable = type(function) is not FunctionType or trust.module_of(function) in _OPERATORS
     return _call(function, args, kwargs, is_repeatable and name not in ("apply", "backward"))
 
 
+def _call_inert(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    if args and isinstance(args[0], logging.Logger):
+        return foreign.output(function, *args, **kwargs)
+    if args and function.__name__ in _RECORDING and function.__module__.startswith("torchext"):
+        return function(Converted(args[0]), *args[1:], **kwargs)
+    # It only passes a list on, which is no reading of it.
+    reads = C.record_reads(None)
+    leaves = per_example.leaves_of((args, kwargs))
+    C.record_reads(reads)
+    for leaf in leaves:
+        if type(leaf) in KINDS or numbers.is_overridden(leaf):
+            return numbers.call(function, args, kwargs, False)
+    return function(*args, **kwargs)
+
+
 def call_torch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The same, for one of torch's operators."""
+    """Calls one of torch's operators."""
     if isinstance(owner := getattr(function, "__self__", None), Tensor):
         function, args = getattr(_torch.TensorBase, function.__name__), (owner, *args)
     return _call(function, args, kwargs, True)
 
 
 def _call(function: Any, args: Any, kwargs: dict[str, Any], is_repeatable: bool) -> Any:
-    if type(function) is FunctionType and trust.is_inert(function):
-        # It only passes a list on, which is no reading of it.
-        reads = C.record_reads(None)
-        leaves = per_example.leaves_of((args, kwargs))
-        C.record_reads(reads)
-        if not any(type(x) in KINDS or numbers.is_overridden(x) for x in leaves):
-            return function(*args, **kwargs)
-    elif type(function) is FunctionType and function.__name__ != "apply":
+    if type(function) is FunctionType and function.__name__ != "apply":
         given = (x for x in (*args, *kwargs.values()) if type(x) not in TENSORS)
         if any(map(trust.is_users_callable, given)):
             return _converted(function)(*args, **kwargs)

@@ -105,7 +105,8 @@ def is_uneven(value: Any) -> bool:
     """Whether it is a container in which the examples have different members."""
     if not issubclass(type(value), dict):
         return is_ragged(value)
-    return bool(partial_keys(value)) or id(value) in active().objects.unordered
+    is_partial = id(value) in partial_dicts and bool(partial_keys(value))
+    return is_partial or id(value) in active().objects.unordered
 
 
 def with_key(table: dict[Any, Any], key: Any, owner: Any, use: Thunk) -> Any:
@@ -185,6 +186,9 @@ def as_key(value: Any) -> Any:
     """Checks a value that C is about to hash and compare."""
     if type(value) in per_example.SCALARS:
         return value
+    if type(value) in per_example.TENSORS:
+        active().check_identity(value)
+        return value
     value, run = per_example.concretize(value), active()
     for each in per_example.leaves_of(value):
         if type(each).__eq__ in (object.__eq__, Tensor.__eq__):
@@ -205,9 +209,9 @@ def _check_comparable(*values: Any) -> None:
 
 
 def append(items: list[Any], item: Any, /) -> None:
-    active().check_is_uncopied(items)
+    (run := active()).check_is_uncopied(items)
     if not is_ragged(items):
-        if (run := active()).records(items):
+        if run.records(items):
             run.record(Tail(items, list.__len__(items)))
         return list.append(items, item)
     last = list.__getitem__(items, -1)

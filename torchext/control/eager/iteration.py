@@ -1,6 +1,7 @@
 """Iterators in converted code. Advancing one is a change that cannot be undone."""
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterator
 from functools import partial
 from types import GeneratorType
@@ -14,8 +15,12 @@ from torchext.control.eager.per_example import PerExampleChoice, PerExampleScala
 from torchext.control.eager.run import active, new, viewing
 from torchext.core.native import C
 
-_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
-COLLECTIONS = frozenset((*_VIEWS, dict, set, frozenset, str, *per_example.TENSORS))
+_VIEWS = [
+    type(view) for x in ({}, OrderedDict[Any, Any]()) for view in (x.keys(), x.values(), x.items())
+]
+# What C can always iterate over unwatched.
+PLAIN = frozenset((*_VIEWS, tuple, range, str, *per_example.TENSORS))
+COLLECTIONS = PLAIN | {dict, set, frozenset}
 
 
 def is_iterator(value: Any) -> bool:
@@ -103,7 +108,7 @@ class _Returns:
 def is_plain_iterable(value: Any) -> bool:
     """Whether C can iterate over it to its end unwatched."""
     kind = type(value)
-    if kind is tuple or kind is range or kind is str or kind in per_example.TENSORS:
+    if kind in PLAIN:
         return True
     if kind in containers.CONTAINERS and not containers.is_uneven(value):
         C.note_read(value)
@@ -113,7 +118,7 @@ def is_plain_iterable(value: Any) -> bool:
 
 def iterable(value: Any) -> Any:
     """What C is to iterate over in place of `value`. The examples must agree on its length."""
-    if is_plain_iterable(value):
+    if type(value) is tuple or is_plain_iterable(value):
         return value
     if type(value) is PerExampleChoice:
         return iterable(per_example.resolved(specialize(lambda x: tuple(iterable(x)), value)))
@@ -132,11 +137,11 @@ def for_iterator(value: Any) -> Any:
 
 def mapping(value: Any) -> Any:
     """What C is to read keys and values from in place of `value`, as for `**`."""
-    value = per_example.resolved(value)
-    if not hasattr(type(value), "keys"):
-        return value
-    if not isinstance(value, dict) or trust.special_method(value, "__iter__"):
-        value = per_example.resolved(C.callee(py_builtins.dict_of)(value))
+    if type(value) is not dict:
+        if not hasattr(type(value := per_example.resolved(value)), "keys"):
+            return value
+        if not isinstance(value, dict) or trust.special_method(value, "__iter__"):
+            value = per_example.resolved(C.callee(py_builtins.dict_of)(value))
     C.note_read(value)
     if not containers.is_uneven(value):
         return value

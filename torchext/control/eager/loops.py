@@ -145,7 +145,7 @@ class Loop:
             return
 
     def _over_iterator(self, iterator: Any) -> Iterator[Any]:
-        while self.resumes():
+        while not (self._flag or self._iteration) or self.resumes():
             run = active()
             if not self._is_inside_generator:
                 own = run.sides[-1]

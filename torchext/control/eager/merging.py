@@ -12,7 +12,7 @@ from torch import Tensor
 from torchext.control.eager import per_example
 from torchext.control.eager.changes import Change, Contents, Entry, Order, Tail
 from torchext.control.eager.per_example import TENSORS, PerExampleChoice, PerExampleScalar
-from torchext.control.eager.run import DEAD, MERGE, MergeInfo, Run, Side
+from torchext.control.eager.run import DEAD, MERGE, MergeInfo, Run, Side, new
 from torchext.core.containers import contents, refill
 from torchext.core.native import C
 
@@ -177,7 +177,7 @@ class Join:
         else:
             refill(state, self._merge_items(contents(ours), contents(theirs)))
         for group in ((merged, a, b), (state, ours, theirs)):
-            self._run.mark_new(group[0])
+            new(group[0])
             self._run.objects.aliases.add(*group)
         if not self._run.objects.unordered.isdisjoint(map(id, (ours, theirs))):
             self._run.objects.unordered.add(id(state))

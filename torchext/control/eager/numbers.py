@@ -177,7 +177,8 @@ def call(function: Any, args: Args, kwargs: dict[str, Any], is_repeatable: bool 
 
 def is_overridden(value: Any) -> bool:
     """Whether torch would call a `__torch_function__` of the user's for it."""
-    return trust.is_users_method(trust.on_class(type(value), "__torch_function__"))
+    found = trust.on_class(type(value), "__torch_function__")
+    return found is not None and trust.is_users_method(found)
 
 
 class _Overrides(TorchFunctionMode):

@@ -41,6 +41,7 @@ from torchext.core.native import C
 
 # An operator on these types runs no user code.
 _OPERANDS = frozenset((*TENSORS, int, float, bool, PerExampleScalar))
+_SCALARS = frozenset(SCALARS)
 _SEQUENCES = (str, bytes, bytearray, tuple, list, deque)
 _HASHED = (dict, set, frozenset, str, OrderedDict, MappingProxyType)
 _NAMES = {function: name for name, function in OPERATORS.items()}
@@ -61,12 +62,14 @@ def is_(a: Any, b: Any, /) -> Any:
 
 
 def is_not(a: Any, b: Any, /) -> Any:
-    return a is not None if b is None and type(a) not in KINDS else not_(is_(a, b))
+    return not_(is_(a, b))
 
 
 def in_(element: Any, container: Any, /) -> Any:
     kind = type(container)
     if type(element) is str and kind in _HASHED and id(container) not in partial_dicts:
+        return element in C.note_read(container)
+    if (kind is list or kind is tuple) and _SCALARS.issuperset(map(type, (element, *container))):
         return element in C.note_read(container)
     if kind in KINDS:
         return specialize(partial(in_, element), container)
@@ -134,7 +137,8 @@ def _by_methods(function: Any, a: Any, b: Any, own: str, reflected: str) -> Any:
     # A sequence is concatenated or repeated only once the other operand has declined.
     is_last = name in ("add", "mul") and isinstance(a, _SEQUENCES) and not special_method(a, own)
 
-    def from_turn(i: int) -> Any:
+    # Given itself, since a cycle would keep the operands alive.
+    def from_turn(again: Any, i: int) -> Any:
         if i == len(turns):
             if is_last or name in ("eq", "ne"):
                 return _in_c(function, a, b) if is_last else (is_ if name == "eq" else is_not)(a, b)
@@ -147,17 +151,17 @@ def _by_methods(function: Any, a: Any, b: Any, own: str, reflected: str) -> Any:
             return specialize(binary, function, a, b)
         is_there = any(method in x.__dict__ for x in type(owner).__mro__)
         if not is_there or type(owner) in KINDS or (is_last and owner is a and method == own):
-            return from_turn(i + 1)
+            return again(again, i + 1)
         found = trust.bound(on_class(type(owner), method), owner, type(owner))
         is_python = special_method(owner, method) or method == "__ne__"
         result = (C.callee(found) if is_python else found)(other)
-        return (
-            specialize_choice(lambda x: from_turn(i + 1) if x is NotImplemented else x, result)
-            if _may_decline(result)
-            else result
+        if not _may_decline(result):
+            return result
+        return specialize_choice(
+            lambda x: again(again, i + 1) if x is NotImplemented else x, result
         )
 
-    return from_turn(0)
+    return from_turn(from_turn, 0)
 
 
 def _may_decline(result: Any) -> bool:
@@ -289,10 +293,11 @@ class _Manager:
 
 def context_manager(value: Any) -> Any:
     kind = type(value := per_example.resolved(value))
-    found = [on_class(kind, name) for name in ("__enter__", "__exit__")]
-    if any(x is None for x in found) or not any(map(is_users_method, found)):
+    enter, leave = on_class(kind, "__enter__"), on_class(kind, "__exit__")
+    if enter is None or leave is None or not (is_users_method(enter) or is_users_method(leave)):
         return value
-    return _Manager(*(C.callee(trust.bound(x, value, kind)) for x in found))
+    enter, leave = trust.bound(enter, value, kind), trust.bound(leave, value, kind)
+    return _Manager(C.callee(enter), C.callee(leave))
 
 
 def as_exception(value: Any) -> Any:

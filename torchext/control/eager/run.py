@@ -88,7 +88,7 @@ class Run:
         self.level, self.outer = level, outer
         self.sides = [Side(None, next(self.clock))]
         self.objects: Objects = outer.objects if outer else Objects()
-        self.reads, self._created_at = self.objects.reads, self.objects.created_at
+        self.reads, self.created_at = self.objects.reads, self.objects.created_at
         # By a change's key: how the run has written to that place outside. See `outside.py`.
         self.writes: dict[Hashable, Any] = {}
         # By their ids: the lists that it has put there while they were empty.
@@ -109,15 +109,10 @@ class Run:
         """At its end. A hook or a backward may keep the run, which must keep nothing else alive."""
         self.sides[0].changes, self.writes, self.stored_empty, self.last_fork = {}, {}, {}, None
         self.objects = Objects()
-        self.reads, self._created_at = self.objects.reads, self.objects.created_at
-
-    def mark_new(self, made: Any) -> None:
-        self._created_at[id(made)] = next(self.clock)
-        if self.objects.advanced:
-            self.objects.advanced.pop(id(made), None)
+        self.reads, self.created_at = self.objects.reads, self.objects.created_at
 
     def is_newer(self, value: Any, than: Side) -> bool:
-        return self._created_at.get(id(value), -1) > than.started
+        return self.created_at.get(id(value), -1) > than.started
 
     def merge_info(self, value: Any) -> MergeInfo | None:
         found = self.objects.merges.get(id(value))
@@ -152,7 +147,7 @@ class Run:
 
     def check_is_uncopied(self, container: Any) -> None:
         """Before a change that an iterator over a copy would miss."""
-        if self.objects.copy_viewers.see(container):
+        if self.objects.copy_viewers.pairs and self.objects.copy_viewers.see(container):
             reason = (
                 "a container whose members differ is changed while an iterator or a view has it"
             )
@@ -165,7 +160,7 @@ class Run:
             self.regroup(reason, "Make a new one, and leave that as it is")
         if issubclass(type(owner), Tensor):
             return C.predates_branch(owner)
-        return self._created_at.get(id(owner), -1) <= self.sides[-1].started
+        return self.created_at.get(id(owner), -1) <= self.sides[-1].started
 
     def record(self, change: Change) -> None:
         side = self.sides[-1]
@@ -185,6 +180,8 @@ class Run:
         if (last := self.objects.advanced.get(id(iterator))) and not last.is_open:
             reason = "an iterator is used that only some examples have advanced"
             self.regroup(reason, "Index a list of its items")
+        if self.is_newer(iterator, self.sides[-1]):
+            return
         if (side := self.innermost_branch()) and not self.is_newer(iterator, side):
             if not self.is_newer(iterator, self.outermost().sides[0]):
                 self.abandon_if_in_branch("advances an iterator from outside the function")
@@ -230,9 +227,6 @@ class Run:
 class _Idle(Run):
     """For a converted generator that is resumed after its run. There is nothing to record."""
 
-    def mark_new(self, made: Any) -> None:
-        pass
-
     def records(self, owner: Any) -> bool:
         return False
 
@@ -249,7 +243,10 @@ active: Callable[[], Run] = thread.getter(lambda: _Idle(None, None))  # type: ig
 
 def new(made: T) -> T:
     """Records that the run created `made`, so that changes to it need no undoing."""
-    active().mark_new(made)
+    if (run := active()).level:
+        run.created_at[id(made)] = next(Run.clock)
+        if run.objects.advanced:
+            run.objects.advanced.pop(id(made), None)
     return made
 
 

@@ -36,6 +36,10 @@ C.connect_back_end(
     item=access.item,
     callee=calls.callee,
     if_stmt=branches.if_stmt,
+    to_bool=branches.to_bool,
+    not_=branches.not_,
+    is_=operators.is_,
+    is_not=operators.is_not,
     call_torch=calls.call_torch,
     retry=branches.retry,
     mark_new=run.new,
@@ -48,10 +52,10 @@ C.connect_back_end(
     module_tables=modules.TABLES,
     converted_codes=calls.CONVERTED_CODES,
     known_callees=calls.KNOWN,
-    # The attributes of a tensor that it must hand over.
+    # Of a tensor: the reads and the calls that it must hand over.
+    special_attributes={*GRAPH_ATTRIBUTES, "requires_grad", "__class__"},
     special_methods={
-        *(*calls.TENSOR_OVERLOADS, *calls.TENSOR_MUTATORS, *numbers.TAKE_NUMBERS),
-        *(*GRAPH_ATTRIBUTES, "requires_grad", "__class__", "__setattr__"),
+        *(*calls.TENSOR_OVERLOADS, *calls.TENSOR_MUTATORS, *numbers.TAKE_NUMBERS, "__setattr__")
     },
     plain_types=[
         *(*per_example.TENSORS, *per_example.SCALARS, type(...), torch.Size, torch.dtype),
@@ -62,13 +66,12 @@ C.connect_back_end(
 
 def _names() -> dict[str, Any]:
     homes = {
-        C: "attribute item callee if_stmt",
+        C: "attribute item callee if_stmt to_bool not_ is_ is_not",
         access: "Attributes Items if_bound new_cells will_assign",
-        branches: "not_ to_bool",
         containers: "append as_key",
         iteration: "iterable mapping started",
         loops: "Loop",
-        operators: "is_ is_not in_ not_in format_field join_strings context_manager as_exception "
+        operators: "in_ not_in format_field join_strings context_manager as_exception "
         "open_side note_caught resumed",
         iterables: "loop_range",
         per_example: "of_first",
@@ -95,7 +98,7 @@ def _names() -> dict[str, Any]:
 
 
 def _started(items: Any) -> Any:
-    return items if type(items) is loops.Range else iteration.started(items)
+    return items if type(items) in (loops.Range, tuple, range) else iteration.started(items)
 
 
 vars(calls.BACK_END).update(_names())

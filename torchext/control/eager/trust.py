@@ -62,13 +62,15 @@ def is_trusted_module(name: str) -> bool:
 
 
 def is_in_trusted_module(thing: Any) -> bool:
-    return is_trusted_module(module_of(thing))
+    return _is_among(module_of(thing), _TRUSTED)
 
 
 def is_trusted(thing: Any) -> bool:
     """Whether a Python function or a class is in a trusted module, and wraps no user's code."""
-    cells = (thing.__closure__ or ()) if type(thing) is FunctionType else ()
-    return is_in_trusted_module(thing) and not any(
+    cells = thing.__closure__ if type(thing) is FunctionType else None
+    if not (is_inside := _is_among(module_of(thing), _TRUSTED)) or not cells:
+        return is_inside
+    return not any(
         held is not thing and type(held) is not type and is_users_callable(held, look_inside=False)
         for held in map(contents, cells)
     )
@@ -103,6 +105,8 @@ def bound(found: Any, value: Any, kind: type) -> Any:
     """What a class's attribute is for an instance, or for the class if `value` is None."""
     if kind is types.NoneType:
         return functools.partial(found, None)
+    if type(found) is FunctionType and value is not None:
+        return types.MethodType(found, value)
     getter = on_class(type(found), "__get__")
     if is_users_method(getter):
         return C.callee(getter)(found, value, kind)

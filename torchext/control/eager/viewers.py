@@ -18,19 +18,20 @@ _ONLY_OURS = _references((None, object()))
 
 class Viewers:
     def __init__(self) -> None:
-        self._pairs: list[tuple[list[int], Any]] = []
+        # The ids of the containers, and the iterator or the view that has them.
+        self.pairs: list[tuple[list[int], Any]] = []
         self._limit = 0
 
     def add(self, viewer: T, *containers: Any) -> T:
-        if len(self._pairs) > self._limit:
-            self._pairs = [pair for pair in self._pairs if _references(pair) > _ONLY_OURS]
-            self._limit = 2 * len(self._pairs) + 4
-        self._pairs.append((list(map(id, containers)), viewer))
+        if len(self.pairs) > self._limit:
+            self.pairs = [pair for pair in self.pairs if _references(pair) > _ONLY_OURS]
+            self._limit = 2 * len(self.pairs) + 4
+        self.pairs.append((list(map(id, containers)), viewer))
         return viewer
 
     def see(self, container: Any) -> bool:
         """Whether any that is still in use, and is not an iterator at its end, has `container`."""
-        for pair in self._pairs:
+        for pair in self.pairs:
             if id(container) in pair[0] and _references(pair) > _ONLY_OURS and _goes_on(pair[1]):
                 return True
         return False

@@ -35,6 +35,8 @@ from torchext.control.eager.per_example import (
 from torchext.control.eager.run import new, viewing, viewing_copy
 from torchext.core.native import C
 
+_AS_THEY_ARE = iteration.PLAIN | {int}
+
 
 def list_of(items: Any = (), /) -> Any:
     if type(items) is list or iteration.is_plain_iterable(items):
@@ -108,11 +110,13 @@ def _may_branch(items: Any) -> bool:
 def numbered(iterable: Any, start: Any = 0) -> Any:
     if _may_branch(iterable) or type(start) in KINDS:
         return C.callee(py_builtins.numbered)(iteration.started(iterable), start)
-    return structural(enumerate, iterable, start)
+    return new(enumerate(iteration.for_iterator(iterable), start))
 
 
 def structural(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Overloads an iterator that only rearranges items, and so accepts per-example ones."""
+    if not kwargs and _AS_THEY_ARE.issuperset(map(type, args)):
+        return new(function(*args))
     uneven = [x for x in args if type(x) is PerExampleChoice or containers.is_uneven(x)]
     if uneven and not any(iteration.is_iterator(x) or callable(x) for x in args):
 

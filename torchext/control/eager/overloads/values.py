@@ -129,13 +129,18 @@ def type_query(function: Any, value: Any, /, *rest: Any) -> Any:
 
 
 def is_instance(value: Any, kinds: Any, /) -> Any:
-    kind = type(value)
     # Whatever a merged tensor stands for is a tensor.
-    is_plain = kinds is Tensor or (kind is not Tensor and type(kinds) in _PLAIN_METACLASSES)
+    is_plain = type(value) not in KINDS if kinds is Tensor else _has_one_type(value)
+    if is_plain and type(kinds) in _PLAIN_METACLASSES:
+        return isinstance(value, kinds)
+    return type_query(isinstance, value, kinds)
+
+
+def _has_one_type(value: Any) -> bool:
     return (
-        isinstance(value, kinds)
-        if is_plain and kind not in KINDS
-        else type_query(isinstance, value, kinds)
+        id(value) not in active().objects.merges
+        if type(value) is Tensor
+        else type(value) not in KINDS
     )
 
 
@@ -154,7 +159,7 @@ def is_among(function: Any, value: Any, kinds: Any) -> Any:
 
 def type_of(*args: Any, **kwargs: Any) -> Any:
     if len(args) == 1 and not kwargs:
-        return type_query(type, *args)
+        return type(*args) if _has_one_type(*args) else type_query(type, *args)
     active().unconverted("a class is made")
     if len(args) == 3 and type(args[2]) is dict:
         # Python would take it from this frame.

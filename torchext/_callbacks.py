@@ -11,6 +11,7 @@ from torchext.control.eager.rng import track as track_generator
 from torchext.core import call_site, compiler, errors, native
 from torchext.core.native import C
 from torchext.patches import probes
+from torchext.rules import registry
 from torchext.rules.recipes import find_recipes
 from torchext.transforms.autograd.saved_tensors import push_adapted_hooks
 from torchext.transforms.autograd.tangents import tangent_from_backward
@@ -32,6 +33,8 @@ def start() -> None:
     """Before the first transform. Until then, torch is as it would be without us."""
     native.require("transforms")
     patching.install("transform")
+    # Every view calls `as_strided`, whose own derivative is faulty only through a level.
+    C.watch_when_alone([x for x in registry.differentiable_forms if "as_strided" not in x])
     # The probes are transforms, and so come here themselves.
     if versions.TORCH_IS_NEWER and _probed.acquire(blocking=False):
         probes.warn_of_failures()

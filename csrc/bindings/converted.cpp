@@ -21,6 +21,7 @@ namespace {
 struct BackEnd {
   py::handle attribute, item, callee, if_stmt, to_bool, not_, is_, is_not, retry, call_torch,
       mark_new;
+  py::handle append, call_method;
   py::handle look_up, chosen_attribute, missing_attribute, module_getattr, module_tables;
   py::handle always, never, abandon_run, choice, converted_codes, known_callees;
   py::handle special_attributes, special_methods;
@@ -339,6 +340,13 @@ PyObject* callee(PyObject*, PyObject* function) {
       return make_guarded(function, back_end.call_torch.ptr());
     }
   }
+  if (self && (PyList_CheckExact(self) || PyDict_CheckExact(self))) {
+    const std::string_view name = reinterpret_cast<PyCFunctionObject*>(function)->m_ml->ml_name;
+    if (!name.starts_with("__")) {
+      return name == "append" ? PyMethod_New(back_end.append.ptr(), self)
+                              : PyMethod_New(back_end.call_method.ptr(), function);
+    }
+  }
   PyObject* plain = PyMethod_Check(function) ? PyMethod_GET_FUNCTION(function) : function;
   // Any other kind might have a `__hash__` of the user's.
   const bool may_be_known =
@@ -475,6 +483,8 @@ void connect_back_end(const py::kwargs& given) {
   back_end.is_not = kept("is_not");
   back_end.retry = kept("retry");
   back_end.call_torch = kept("call_torch");
+  back_end.append = kept("append");
+  back_end.call_method = kept("call_method");
   back_end.mark_new = kept("mark_new");
   back_end.always = kept("always");
   back_end.never = kept("never");

@@ -271,8 +271,8 @@ py::object will_draw(PyObject* generator, PyObject*, PyObject*) {
 // ---- Backward passes
 
 // The backward of a Function that was applied in a transform may run after it.
-bool may_meet_wrappers() {
-  return current_frame() || torch::autograd::get_current_graph_task_id() >= 0;
+bool is_pass_followed() {
+  return is_in_transform_or_alone() || torch::autograd::get_current_graph_task_id() >= 0;
 }
 
 template <class Test>
@@ -304,13 +304,19 @@ py::object run_backward(PyObject* engine, PyObject* args, PyObject* kwargs) {
     watch->will_accumulate(tensors_among(roots));
   }
   if (!any_wrapper_in(roots, std::mem_fn(&Level::running))) {
-    return {};
+    if (!c10::impl::tls_is_dispatch_key_included(keys::kAlone) || !kwargs ||
+        !py::bool_(py::handle(kwargs).attr("get")("accumulate_grad"))) {
+      return {};
+    }
+    const c10::impl::IncludeDispatchKeyGuard front(keys::kFront);
+    using Hook = MethodHook<run_backward, is_pass_followed>;
+    return steal_or_throw(Hook::call_torch(engine, args, kwargs));
   }
   return python_backward(py::handle(engine), py::handle(args),
                          kwargs ? py::handle(kwargs) : py::none());
 }
 
-using BackwardHook = MethodHook<run_backward, may_meet_wrappers>;
+using BackwardHook = MethodHook<run_backward, is_pass_followed>;
 
 PyGetSetDef torch_grad{};
 

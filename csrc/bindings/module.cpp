@@ -97,6 +97,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("install_autocast", raising([] { autocast::install(); }));
   m.def("install_fallback", raising([] { fallback::install(); }));
   m.attr("FRONT_KEY") = keys::kFront;
+  m.attr("ALONE_KEY") = keys::kAlone;
   m.attr("AUTOCAST_KEY") = keys::kAutocast;
   m.attr("FALLBACK_KEY") = keys::kFallback;
   // Leaves a class subscriptable, but not a sequence to C code, which Python cannot express.

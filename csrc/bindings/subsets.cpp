@@ -158,6 +158,7 @@ void bind_subsets(py::module_& m) {
   m.def("is_wider", raising(is_wider));
   m.def("predates_branch", raising(predates_branch));
 
+  m.def("watch_when_alone", raising(ExampleAlone::install));
   m.def("run_alone", raising([](bool may_draw, Seeds* seeds, py::object function, py::tuple args,
                                 py::dict kwargs) {
           const auto scope = [&](auto&& body) { ExampleAlone::run(may_draw, seeds, body); };

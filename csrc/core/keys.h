@@ -8,6 +8,9 @@ namespace torchext::keys {
 
 // Above autocast and autograd. A running transform puts it in the thread's include set.
 inline constexpr DispatchKey kFront = DispatchKey::DeferredInit;
+// For an example that runs alone. It brings a few operators to the front, and costs the rest
+// nothing.
+inline constexpr DispatchKey kAlone = DispatchKey::TESTING_ONLY_GenericWrapper;
 // Filled by the `Autograd` alias, so it runs torch's own autograd kernels on wrappers.
 inline constexpr DispatchKey kLevelAutograd = DispatchKey::AutogradPrivateUse3;
 // Below autograd, and only ever passed in an explicit key set. Unlike dense `PrivateUse3`, it is

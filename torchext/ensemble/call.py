@@ -63,6 +63,7 @@ class Call:
                     self._map(f"{name}[{i}]", tensor)
         self._usage = CallUsage(usage, self.tensors, self._parameters.keys())
         self._has_run = False
+        self.part: Part
         self._snapshot: SharedSnapshot | None = None
         self._assigned: set[str] = set()
         self._aliases: dict[str, list[str | None]] = {}

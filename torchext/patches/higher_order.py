@@ -52,6 +52,7 @@ def _register_existing() -> None:
 def _register_keys(op: HigherOrderOperator) -> None:
     if native.holds("transforms"):
         op.py_kernels[C.FRONT_KEY] = functools.partial(_front, op)
+        op.fallthrough(C.ALONE_KEY)
     for layer, key in (("autocast", C.AUTOCAST_KEY), ("fallback", C.FALLBACK_KEY)):
         if native.holds(layer):
             op.fallthrough(key)

@@ -76,10 +76,6 @@ void route(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
     return;
   }
   Frame* frame = current_frame();
-  if (!frame && !ks.has(DispatchKey::Python) && is_passed_on(known)) {
-    const PastFront past;
-    return op.redispatchBoxed(PastFront::rest(ks), stack);
-  }
   drop_ended_levels(last(*stack, known.schema.arity), frame);
   ExampleAlone::watch(op, known.schema, last(*stack, known.schema.arity));
   if (!frame) {
@@ -113,10 +109,6 @@ void route(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
 }
 
 }  // namespace
-
-bool is_passed_on(const Operator& known) {
-  return known.rules.faulty == Faulty::kNever && !ExampleAlone::cares_about(known.schema);
-}
 
 Detours::Detours(DispatchKeySet ks)
     : from_autograd(!ks.has(DispatchKey::AutogradFunctionality) && AutogradCall::current()),

@@ -9,11 +9,12 @@
 namespace torchext {
 
 void install_transforms(torch::CppFunction autograd_fallback) {
-  for (const DispatchKey key : {keys::kFront, keys::kLevelAutograd, keys::kBack}) {
+  for (const DispatchKey key : {keys::kFront, keys::kAlone, keys::kLevelAutograd, keys::kBack}) {
     keys::check_free(key, "transforms");
   }
   register_intercepts();
   keys::install(keys::kFront, torch::CppFunction::makeFromBoxedFunction<&front_kernel>());
+  keys::install(keys::kAlone, torch::CppFunction::makeFallthrough());
   keys::install(keys::kLevelAutograd, std::move(autograd_fallback));
   keys::install(keys::kBack,
                 torch::CppFunction::makeFromBoxedFunction<&AutogradCall::back_kernel>());

@@ -2,10 +2,8 @@
 
 #include "core/keys.h"
 #include "core/operators.h"
-#include "transforms/autograd/captures.h"
 #include "transforms/autograd/inner_tracers.h"
 #include "transforms/dispatch/front.h"
-#include "transforms/vmap/alone.h"
 #include "transforms/vmap/deferral.h"
 #include "transforms/vmap/level.h"
 #include "transforms/vmap/unobserved.h"
@@ -68,20 +66,6 @@ const Tensor& physical(const Tensor& tensor) {
   return wrapper ? wrapper->value() : tensor;
 }
 
-bool is_wrapper(const at::Scalar&) {
-  return false;
-}
-bool is_wrapper(const Tensor& tensor) {
-  return Wrapper::of(tensor);
-}
-
-// With no level, whether the front would only pass the call on.
-template <class... Args>
-bool is_plain_call(const OperatorHandle& op, const Args&... args) {
-  return !(is_wrapper(args) || ...) && is_passed_on(Operator::of(op)) &&
-         !OperatorWatch::innermost();
-}
-
 template <class... Args>
 class Kernel : public c10::OperatorKernel {
  public:
@@ -96,11 +80,6 @@ class Kernel : public c10::OperatorKernel {
 
   Tensor operator()(DispatchKeySet ks, const Args&... args) {
     Frame* frame = current_frame();
-    if (!frame && takes(Shortcut::kPlainPointwise) && is_plain_call(op_, args...)) {
-      // An example that runs alone, and that has nothing here to be watched for.
-      const PastFront past;
-      return op_.redispatch(PastFront::rest(ks), args...);
-    }
     if (VmapLevel* level = level_with_nothing_to_add(op_, ks, frame)) {
       Survey survey(*level);
       (survey.add(args), ...);

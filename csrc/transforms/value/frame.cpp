@@ -93,7 +93,8 @@ Descend::Descend(const FramePtr& target)
       grad_mode_(autograd_.get_grad_mode()),
       fw_grad_mode_(autograd_.get_fw_grad_mode()) {
   const DispatchKeySet front(keys::kFront);
-  keys_.set_included(target ? keys_.included() | front : keys_.included() - front);
+  const DispatchKeySet included = keys_.included().remove(keys::kAlone);
+  keys_.set_included(target ? included | front : included - front);
 }
 
 Descend::Descend(const Frame& frame) : Descend(frame.parent) {

@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include "core/carried.h"
+#include "core/keys.h"
 #include "transforms/autograd/transparent_level.h"
 
 namespace torchext {
@@ -15,7 +16,25 @@ const Carried<ExampleAlone*> innermost_alone("torchext.alone");
 // In the whole process. It spares every other operator the lookup.
 std::atomic<int> running_count{0};
 
+void bring_to_front(const OperatorHandle& op, DispatchKeySet ks, Stack* stack) {
+  const c10::impl::IncludeDispatchKeyGuard front(keys::kFront);
+  ks = ks.add(keys::kFront) - c10::impl::tls_local_dispatch_key_set().excluded_;
+  op.redispatchBoxed(ks & DispatchKeySet(DispatchKeySet::FULL_AFTER, keys::kAlone), stack);
+}
+
 }  // namespace
+
+void ExampleAlone::install(const std::vector<std::string>& names) {
+  for (const auto& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    const auto op = c10::Dispatcher::singleton().findSchema(name);
+    const bool is_watched = op && (op->hasTag(at::Tag::nondeterministic_seeded) ||
+                                   std::ranges::count(names, name_of(*op)));
+    if (is_watched && !op->hasKernelForDispatchKey(keys::kAlone)) {
+      keys::install(keys::kAlone, *op,
+                    c10::KernelFunction::makeFromBoxedFunction<&bring_to_front>());
+    }
+  }
+}
 
 void ExampleAlone::run(bool may_draw, Seeds* seeds, c10::function_ref<void()> body) {
   if (seeds) {
@@ -35,7 +54,7 @@ void ExampleAlone::run(bool may_draw, Seeds* seeds, c10::function_ref<void()> bo
         std::swap(leaf.mutable_grad(), old);
       }
     });
-    FrameScope brings_operators_to_the_front(share(current_frame()));
+    const c10::impl::IncludeDispatchKeyGuard watched(keys::kAlone);
     body();
     TORCH_CHECK(alone.refusal_.empty(), alone.refusal_, kCaught);
   }
@@ -50,13 +69,9 @@ bool ExampleAlone::is_any_running() {
   return running_count > 0;
 }
 
-bool ExampleAlone::cares_about(const Schema& schema) {
-  return schema.random || is_accumulating();
-}
-
 void ExampleAlone::watch(const OperatorHandle& op, const Schema& schema, Values arguments) {
   ExampleAlone* const* carried =
-      running_count && cares_about(schema) ? innermost_alone.get() : nullptr;
+      running_count && (schema.random || is_accumulating()) ? innermost_alone.get() : nullptr;
   for (ExampleAlone* alone = carried ? *carried : nullptr; alone; alone = alone->outer_) {
     const bool is_draw = alone->frame_ == current_frame() && schema.random && draws(op, arguments);
     if (is_draw && !alone->may_draw_) {

@@ -14,10 +14,11 @@ class ExampleAlone {
   // If all the examples are to draw the same numbers, `seeds` has where those start.
   static void run(bool may_draw, Seeds* seeds, c10::function_ref<void()> body);
 
+  // Has the random operators come to the front while an example runs alone, and also these. So does
+  // all of a pass that adds to `.grad`.
+  static void install(const std::vector<std::string>& names);
   // Shows an operator to the examples that this thread is running alone.
   static void watch(const OperatorHandle& op, const Schema& schema, Values arguments);
-  // If false, that would do nothing.
-  static bool cares_about(const Schema& schema);
   // On any thread.
   static bool is_any_running();
 

@@ -10,8 +10,8 @@ namespace {
 bool is_ordinary(DispatchKeySet ks) {
   constexpr DispatchKeySet ordinary =
       DispatchKeySet({DispatchKey::Dense, DispatchKey::BackendSelect, DispatchKey::ADInplaceOrView,
-                      DispatchKey::AutogradFunctionality, keys::kFront, keys::kAutocast,
-                      keys::kFallback}) |
+                      DispatchKey::AutogradFunctionality, keys::kFront, keys::kAlone,
+                      keys::kAutocast, keys::kFallback}) |
       DispatchKeySet(DispatchKeySet::RAW, c10::full_backend_mask) | c10::autocast_dispatch_keyset;
   return (ks | ordinary) == ordinary;
 }

@@ -121,6 +121,11 @@ class _Statements:
 
     def _rewrite(self, node: ast.stmt, live: Live) -> list[Any]:
         match node:
+            case ast.If(test, [ast.Break() | ast.Continue() as jump], []):
+                # The flags are all that it changes, so it needs no branch.
+                stays = self._call("not_", self._expressions.test(test))
+                flags: list[Any] = list(map(store, sorted(self._cleared_by([type(jump)]))))
+                return [*self._expressions.take_definitions(), ast.Assign(flags, at(test, stays))]
             case ast.If():
                 return self._branch(node, live)
             case ast.While() | ast.For():

@@ -143,7 +143,8 @@ def to_bool(value: Any) -> Any:
     if (method := special_method(value, "__bool__")) is not None:
         return _checked_truth(method())
     if issubclass(kind, Tensor):
-        return to_bool(per_example.read(value)) if value.numel() == 1 else bool(value)
+        fork = C.fork_on(value) if active().level else bool(value)
+        return fork if isinstance(fork, bool) else PerExampleScalar(fork.mask)
     if hasattr(kind, "__len__") and not hasattr(kind, "__bool__"):
         return to_bool(C.callee(len)(value))
     return bool(value)

@@ -298,8 +298,6 @@ def _initialized(cls: type, made: Any, args: Any, kwargs: dict[str, Any]) -> Any
 def _builtin(function: Any) -> Any:
     owner, name = function.__self__, function.__name__
     kind = type(owner)
-    if kind is list and name == "append":
-        return MethodType(containers.append, owner)
     if kind in containers.CONTAINERS and name not in _OF_OBJECTS:
         return partial(containers.call_method, function)
     if kind is str or kind is torch.Size:

@@ -16,7 +16,9 @@ from torchext.control.eager.run import active, new, viewing
 from torchext.core.native import C
 
 _VIEWS = [
-    type(view) for x in ({}, OrderedDict[Any, Any]()) for view in (x.keys(), x.values(), x.items())
+    type(view)
+    for x in (dict[Any, Any](), OrderedDict[Any, Any]())
+    for view in (x.keys(), x.values(), x.items())
 ]
 # What C can always iterate over unwatched.
 PLAIN = frozenset((*_VIEWS, tuple, range, str, *per_example.TENSORS))

@@ -107,14 +107,16 @@ class Loop:
     # ---- `for`
 
     def over(self, items: Any) -> Iterator[Any]:
-        if type(items) is Range:
-            return self._over_range(*items)
-        if type(items) is tuple or type(items) is range:
+        if (kind := type(items)) is list:
+            return self._over_sequence(C.note_read(items))
+        if kind is tuple or kind is range:
             return self._over_sequence(items)
+        if kind is Range:
+            return self._over_range(*items)
         # A view counts as in use for as long as it is held.
         source, self._items = iteration.started(items), items
         # Nothing else can advance an iterator that was made for this loop.
-        is_sequence = type(source) is list or type(items) in iteration.COLLECTIONS
+        is_sequence = type(source) is list or kind in iteration.COLLECTIONS
         return self._over_sequence(source) if is_sequence else self._over_iterator(source)
 
     def _over_range(self, index: Any, stop: Any, step: int) -> Iterator[Any]:

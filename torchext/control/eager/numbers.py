@@ -45,7 +45,8 @@ _FILLED = ("full", "full_like", "new_full")
 FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor", "scalar_tensor")
 # torch would read a tensor with `item()` where these take a number, and so split the batch.
 TAKE_NUMBERS = frozenset([*FROM_DATA, *_SCALES, *(f"{name}_" for name in _SCALES)])
-_PLAIN = frozenset((*TENSORS, *SCALARS, torch.dtype, torch.device, torch.Size))
+_SCALARS = frozenset(SCALARS)
+_PLAIN = _SCALARS | {*TENSORS, torch.dtype, torch.device, torch.Size}
 
 
 def scale_of(function_name: str) -> str:
@@ -151,6 +152,8 @@ def _call_batched(function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
 
 def call(function: Any, args: Args, kwargs: dict[str, Any], is_repeatable: bool = True) -> Any:
     """Calls one of torch's functions on arguments that may hold per-example values."""
+    if _PLAIN.issuperset(map(type, args)) and _SCALARS.issuperset(map(type, kwargs.values())):
+        return C.retried(function, *args, **kwargs) if is_repeatable else function(*args, **kwargs)
     name = getattr(function, "__name__", "")
     if type(scale := kwargs.get(key := scale_of(name))) in TENSORS and not scale.dim():  # type: ignore[union-attr]
         kwargs = kwargs | {key: scale if scale.requires_grad else per_example.read(scale)}  # type: ignore[union-attr, arg-type]

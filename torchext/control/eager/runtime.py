@@ -43,6 +43,8 @@ C.connect_back_end(
     call_torch=calls.call_torch,
     retry=branches.retry,
     mark_new=run.new,
+    append=containers.append,
+    call_method=containers.call_method,
     # What it returns, or looks for.
     always=branches.ALWAYS,
     never=branches.NEVER,

@@ -58,10 +58,7 @@ def halving(x):
     while loop.resumes() and loop.keeps(rt.gt(x, 1)):
         looping = True
         x, count = (rt.floordiv(x, 2), rt.add(count, 1))
-        branch = rt.if_stmt(rt.eq(count, 3), lambda: (looping,), ('looping',))
-        if branch.taken:
-            looping = False
-        branch.join()
+        looping = rt.not_(rt.eq(count, 3))
     loop.join()
     return count""",
     )

@@ -96,7 +96,9 @@ class Loop:
         self.keeps(continues)
         # The examples that go on have advanced whatever any of those subsets did.
         advanced = active().objects.advanced
-        advanced |= {key: self._scopes[0].side for key, side in advanced.items() if side in sides}
+        advanced |= {
+            key: self._scopes[0].side for key, side in advanced.copy().items() if side in sides
+        }
 
     def join(self) -> None:
         self._items = None

@@ -70,8 +70,8 @@ class Objects:
     shadows: dict[int, tuple[Any, Any]] = field(default_factory=dict)
     # For each iterator that only some examples have advanced: the side that did so.
     advanced: dict[int, Side] = field(default_factory=dict)
-    # Those of them that C has made, since another may reuse the id and not be marked as new.
-    kept_alive: dict[int, Any] = field(default_factory=dict)
+    # The same iterators, so that none which the run does not see made can take the id of one.
+    held: dict[int, Any] = field(default_factory=dict)
     viewers: Viewers = field(default_factory=Viewers)
     # Those that go through a copy instead, since the container was uneven.
     copy_viewers: Viewers = field(default_factory=Viewers)
@@ -185,9 +185,12 @@ class Run:
         if (side := self.innermost_branch()) and not self.is_newer(iterator, side):
             if not self.is_newer(iterator, self.outermost().sides[0]):
                 self.abandon_if_in_branch("advances an iterator from outside the function")
-            self.objects.advanced[id(iterator)] = side
-            if type(iterator) is not GeneratorType:
-                self.objects.kept_alive[id(iterator)] = iterator
+            advanced, key = self.objects.advanced, id(iterator)
+            advanced[key] = side
+            # A generator's clean-up must not wait, and other iterators take no weak reference.
+            if type(iterator) is GeneratorType:
+                iterator = weakref.ref(iterator, lambda _: advanced.pop(key, None))
+            self.objects.held[key] = iterator
 
     def outermost(self) -> "Run":
         return self.outer.outermost() if self.outer else self

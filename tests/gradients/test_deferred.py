@@ -186,3 +186,14 @@ def test_the_users_tensors_never_become_copy_on_write(chunk_size):
     w, shared, xs = torch.randn(8, 8), torch.randn(2, 8), torch.randn(BATCH, 2, 8)
     clipped_grad(loss, 1.0, (None, 0), chunk_size=chunk_size)(w, xs)
     assert not any(map(torch._C._is_cow_tensor, (w, shared, xs)))
+
+
+def test_the_run_that_follows_its_first_example_builds_nothing(monkeypatch):
+    def loss(w, x):
+        return F.linear(x if x[0] > 0 else -x, w).tanh().sum()
+
+    w, xs = torch.randn(WIDTH, WIDTH) / WIDTH, torch.randn(BATCH, WIDTH)
+    xs[:2, 0] = torch.tensor([1, -1])
+    monkeypatch.delattr(Factored, "build")
+    got = clipped_grad(loss, torch.inf, (None, 0))(w, xs)
+    assert_close(got, loop(gradient(loss), (None, 0))(w, xs).sum(0))

@@ -195,7 +195,7 @@ class Batch:
         assert divergence
         first = divergence.first = self._outputs(result, level, inputs)
         for i, (leaf, dim) in enumerate(zip(first.leaves, first.dims)):
-            first.leaves[i] = leaf[:1] if dim is not None and isinstance(leaf, Tensor) else leaf
+            first.leaves[i] = _first_row(leaf) if dim is not None and isinstance(leaf, Tensor) else leaf
         return divergence
 
     def _outputs(self, result: Any, level: C.VmapLevel, inputs: list[Any]) -> Outputs:
@@ -289,6 +289,13 @@ class Batch:
                 f"vmap: out_dims{error.path} {error}. It must mirror what the function returns, "
                 "with an int or None for each tensor or container."
             ) from None
+
+
+def _first_row(rows: Tensor) -> Tensor:
+    if type(rows) is Tensor or rows.is_nested:
+        return rows[:1]
+    # A gradient that is kept as factors would be built for a view of it.
+    return rows.index_select(0, torch.zeros(1, dtype=torch.int64, device=rows.device))
 
 
 def _wrap(level: C.VmapLevel, dim: int, tensor: Tensor) -> Tensor:

@@ -48,6 +48,10 @@ DIFFERENCES = {
         call.vectorcall_override exceptions.recursion_in_except_handler
         exceptions.testSettingException exceptions.lineno_after_raise_in_with_exit generators.name
         index.index_returns_int_subclass""",
+    "The back end may hold an iterator, and so free its items later": "iter.ref_counting_behavior",
+    "C code gets a function or an iterator inside a wrapper": """
+        ordered_dict.sizeof_exact call.setvectorcall call.setvectorcall_load_attr_specialization_skip
+        call.setvectorcall_load_attr_specialization_deopt""",
     "A set's members may be hashed once more": "set.do_not_rehash_dict_keys",
     "A tracer sees more lines": """
         patma.default_capture patma.default_wildcard patma.no_default patma.only_default_capture

@@ -337,8 +337,9 @@ def _call_dict_method(method: Any, table: Any, name: str, args: Any, kwargs: Any
                 return _missing(method, table, key)
             if name not in _READERS:
                 will_set(run, table, key, table, name not in ("__setitem__", "setdefault"))
-            if name == "setdefault" and not dict.__contains__(table, key):
-                _share_default(table, *args[1:2])
+            is_default = name == "setdefault" and isinstance(args[-1], CONTAINERS)
+            if is_default and not dict.__contains__(table, key):
+                _share_default(table, args[-1])
             return method(*args, **kwargs)
 
         return with_key(table, key, table, call)
@@ -385,7 +386,7 @@ def _missing(method: Any, table: Any, key: Any) -> Any:
     return method(key)
 
 
-def _share_default(table: Any, default: Any = None) -> None:
+def _share_default(table: Any, default: Any) -> None:
     """In a loop the first example would put it into a dict from outside, for the others to find."""
     run = active()
     is_outside = not run.is_newer(table, run.sides[0]) and run.writes.get(id(table)) is not RESET

@@ -88,6 +88,8 @@ overload(values.holds, itertools.repeat, traceback.format_stack, traceback.print
 overload(values.refers, super, weakref.ref, weakref.proxy)
 overload(stack.variables, locals, vars, dir)
 overload(stack.reads_stack, sys._getframe, inspect.currentframe, inspect.stack)
+if sys.version_info >= (3, 12):
+    overload(stack.reads_stack, sys._getframemodulename)
 overload(stack.evaluates, eval, exec)
 calls.KNOWN |= {
     globals: globals,

@@ -422,3 +422,8 @@ def test_an_example_alone_calls_a_kernel_that_starts_a_transform():
         )
 
     assert_close(vmap(func)(rows()), torch.ones_like(rows()))
+
+
+def test_the_two_halves_of_a_cut_in_an_empty_batch():
+    rejoined = vmap(lambda x, i: torch.cat([x[:i], x[i:]]))
+    assert rejoined(torch.zeros(0, 3), torch.zeros(0, dtype=torch.int64)).shape == (0, 3)

@@ -178,7 +178,9 @@ def _locate(code: CodeType, definitions: list[_Located]) -> _Located | None:
             return True
         # A line may have several lambdas. The right one spans all of the code's instructions.
         body = node.body
-        spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if c or d]
+        whole = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+        # Python 3.12 places a `return` on the whole lambda.
+        spans = {((a, c), (b, d)) for a, b, c, d in code.co_positions() if c or d} - {whole}
         start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
         return bool(spans) and all(start <= first and last <= end for first, last in spans)
 

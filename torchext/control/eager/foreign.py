@@ -53,6 +53,7 @@ class Converted:
 
     def __init__(self, function: Any) -> None:
         self.__wrapped__ = function
+        self.__doc__ = function.__doc__ if type(function) is types.FunctionType else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function = self.__wrapped__

@@ -72,6 +72,8 @@ def _slice(item: slice, source: Tensor, dim: int, windows: list[Picks]) -> slice
         bound = bound.long()
         return torch.where(bound < 0, bound + size, bound).clamp(0, size)
 
+    if item.stop is None and not C.innermost(item.start).numel():
+        return slice(None, None, item.step)  # An empty batch reads 0, and `x[:i]` is then empty.
     start, stop = within(item.start, 0), within(item.stop, size)
     # Examples whose lengths differ regroup here.
     length = int((stop - start).clamp(min=0))

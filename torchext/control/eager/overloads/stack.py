@@ -46,13 +46,12 @@ def reads_stack(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     run.regroup(reason, "Pass the callee what it looks for")
 
 
-def evaluates(function: Any, source: Any, namespace: Any = None, /, *rest: Any, **more: Any) -> Any:
+def evaluates(
+    function: Any, source: Any, /, globals: Any = None, locals: Any = None, **more: Any
+) -> Any:
     """`eval` and `exec`."""
     active().unconverted(f"{function.__name__} runs code that cannot be converted")
-    if namespace is None:
+    if globals is None:
         caller = sys._getframe(1)
-        namespace, rest = (
-            caller.f_globals,
-            rest if any(x is not None for x in rest) else (caller.f_locals,),
-        )
-    return function(source, namespace, *rest, **more)
+        globals, locals = caller.f_globals, caller.f_locals if locals is None else locals
+    return function(source, globals, locals, **more)

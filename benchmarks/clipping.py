@@ -1,6 +1,7 @@
-"""Workloads for `clipped_grad`."""
+"""Workloads for `clipped_grad` and `per_example`."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -156,3 +157,66 @@ def _register_llama(peer: str, target: float) -> None:
 
 _register_llama("plain gradient", 1 / 1.6)
 _register_llama("Opacus", 1)
+
+
+def _language_model_step(dtype: torch.dtype, way: str, peer: str, scale: int) -> Contest:
+    """A whole step's gradients. Each row's loss is its mean over the tokens."""
+    from opacus.grad_sample import GradSampleModuleFastGradientClipping
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_attention_heads": 8}
+    model = LlamaForCausalLM(LlamaConfig(8000, num_hidden_layers=2, use_cache=False, **sizes))
+    tokens = torch.randint(8000, (64 * scale, 17))
+    region = torch.autocast(tokens.device.type, torch.bfloat16, enabled=dtype is torch.bfloat16)
+
+    def losses(call: Any, tokens: Tensor) -> Tensor:
+        with region:
+            logits = call(tokens[:, :-1]).logits.flatten(0, 1)
+            return (
+                F.cross_entropy(logits, tokens[:, 1:].flatten(), reduction="none")
+                .view(-1, 16)
+                .mean(1)
+            )
+
+    def gradients(model: nn.Module) -> Any:
+        found = {name: p.grad for name, p in model.named_parameters()}
+        model.zero_grad()
+        return found
+
+    def step(model: nn.Module) -> Any:
+        losses(model, tokens).mean().backward()
+        return gradients(model)
+
+    def loss(params: Any, row: Tensor) -> Tensor:
+        return losses(partial(torchext.functional_call, model, params), row[None])[0]
+
+    def by_opacus() -> Any:
+        (each := losses(ghost, tokens)).sum().backward(retain_graph=True)
+        twin.zero_grad()
+        weights = ghost.get_clipping_coef()
+        ghost.disable_hooks()
+        (each * weights).sum().backward()
+        ghost.enable_hooks()
+        return gradients(twin)
+
+    params, twin = {name: p.detach() for name, p in model.named_parameters()}, copy.deepcopy(model)
+    ours = {
+        "per_example": partial(step, torchext.per_example(copy.deepcopy(model), 1.0)),
+        "clipped_grad": partial(torchext.clipped_grad(loss, 1.0, (None, 0)), params, tokens),
+    }[way]
+    if peer == "plain step":
+        target = 1 / (2.1 if dtype is torch.bfloat16 else 1.25)
+        return Contest(ours, partial(step, model), target, peer, unchecked=("torchext",))
+    ghost = GradSampleModuleFastGradientClipping(twin, loss_reduction="sum", max_grad_norm=1.0)
+    # Opacus rounds its norms and its sum to bfloat16.
+    return Contest(ours, by_opacus, 1, peer, tolerance=1e-2 if dtype is torch.bfloat16 else 1e-3)
+
+
+for _dtype in (torch.float32, torch.bfloat16):
+    for _way, _peer in (
+        ("per_example", "plain step"),
+        ("clipped_grad", "plain step"),
+        ("per_example", "Opacus"),
+    ):
+        _title = f"`{_way}` in {str(_dtype)[6:]}, Llama of 2 layers of 512, 64 x 16 tokens"
+        workload(f"{_title}, against {_peer}")(partial(_language_model_step, _dtype, _way, _peer))

@@ -1,44 +1,70 @@
-"""Trains a classifier of digits with differential privacy: our clipping, and Opacus's accountant.
+"""Trains a classifier of digits with differential privacy, by `per_example` and by Opacus alone.
 
-The noise comes from torch's ordinary generator, with a fixed seed. Real data needs a secret one.
+Both take Opacus's sampler, noise and accountant. The noise comes from torch's ordinary generator,
+with a fixed seed. Real data needs a secret one.
 """
 
+import time
+import warnings
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from digits import load_split
+from opacus import PrivacyEngine
 from opacus.accountants import RDPAccountant
-from torch import Tensor, nn
+from opacus.data_loader import DPDataLoader
+from opacus.optimizers import DPOptimizerFastGradientClipping
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import torchext
 
-MAX_NORM, NOISE_MULTIPLIER, SAMPLE_RATE, STEPS, DELTA = 1.0, 2.5, 0.15, 200, 1e-5
+NOISE = {"noise_multiplier": 2.5, "max_grad_norm": 1.0}
+EPOCHS, DELTA = 28, 1e-5
+
+
+def with_torchext(model: nn.Module, optimizer: Any, loader: Any) -> tuple[Any, ...]:
+    torchext.per_example(model, max_norm=NOISE["max_grad_norm"])
+    # The accountant assumes that each image joins each batch independently.
+    loader, accountant = DPDataLoader.from_data_loader(loader), RDPAccountant()
+    size = int(loader.sample_rate * len(loader.dataset))
+    optimizer = DPOptimizerFastGradientClipping(optimizer, **NOISE, expected_batch_size=size)
+    optimizer.attach_step_hook(accountant.get_optimizer_hook_fn(loader.sample_rate))
+    return model, optimizer, loader, accountant
+
+
+def with_opacus(model: nn.Module, optimizer: Any, loader: Any) -> tuple[Any, ...]:
+    engine = PrivacyEngine(accountant="rdp")
+    made = engine.make_private(module=model, optimizer=optimizer, data_loader=loader, **NOISE)
+    return *made, engine.accountant
 
 
 def main() -> None:
-    torch.manual_seed(0)
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "Secure RNG turned off|Full backward hook")
     images, labels, test_images, test_labels = load_split()
-    model = nn.Sequential(nn.Flatten(-3), nn.Linear(64, 48), nn.Tanh(), nn.Linear(48, 10))
-    params = {name: p.detach() for name, p in model.named_parameters()}
+    for name, make_private in {"torchext": with_torchext, "Opacus": with_opacus}.items():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Flatten(), nn.Linear(64, 48), nn.Tanh(), nn.Linear(48, 10))
+        plain = torch.optim.SGD(model.parameters(), lr=1.0)
+        batches = DataLoader(TensorDataset(images, labels), batch_size=210)
+        model, optimizer, loader, accountant = make_private(model, plain, batches)
 
-    def loss(params: Any, image: Tensor, label: Tensor) -> Tensor:
-        return F.cross_entropy(torchext.functional_call(model, params, (image,)), label)
+        started = time.perf_counter()
+        for _ in range(EPOCHS):
+            for x, y in loader:
+                optimizer.zero_grad()
+                F.cross_entropy(model(x), y).backward()
+                optimizer.step()
+        seconds, epsilon = time.perf_counter() - started, accountant.get_epsilon(DELTA)
 
-    clipped_sum = torchext.clipped_grad(loss, MAX_NORM, in_dims=(None, 0, 0))
-    accountant = RDPAccountant()
-    for _ in range(STEPS):
-        # The accountant assumes that each image joins each batch independently.
-        chosen = torch.rand(len(images)) < SAMPLE_RATE
-        for name, total in clipped_sum(params, images[chosen], labels[chosen]).items():
-            noisy = total + torch.randn_like(total) * NOISE_MULTIPLIER * MAX_NORM
-            params[name] -= noisy / (SAMPLE_RATE * len(images))
-        accountant.step(noise_multiplier=NOISE_MULTIPLIER, sample_rate=SAMPLE_RATE)
-
-    accuracy = (model(test_images).argmax(1) == test_labels).float().mean()
-    epsilon = accountant.get_epsilon(DELTA)
-    print(f"held-out accuracy {accuracy:.1%} at epsilon {epsilon:.2f} (delta {DELTA})")
+        with torch.no_grad():
+            accuracy = (model(test_images).argmax(1) == test_labels).float().mean()
+        print(
+            f"{name:8}  held-out accuracy {accuracy:.1%} at epsilon {epsilon:.2f} "
+            f"(delta {DELTA}), in {seconds:.1f} s"
+        )
 
 
 if __name__ == "__main__":

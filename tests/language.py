@@ -47,7 +47,8 @@ DIFFERENCES = {
         contextlib.exit_exception_traceback descr.slots generators.frame_resurrect
         call.vectorcall_override exceptions.recursion_in_except_handler
         exceptions.testSettingException exceptions.lineno_after_raise_in_with_exit generators.name
-        index.index_returns_int_subclass""",
+        index.index_returns_int_subclass dictcomps.exception_locations
+        listcomps.exception_locations setcomps.exception_locations""",
     "The back end may hold an iterator, and so free its items later": "iter.ref_counting_behavior",
     "C code gets a function or an iterator inside a wrapper": """
         ordered_dict.sizeof_exact call.setvectorcall call.setvectorcall_load_attr_specialization_skip

@@ -59,7 +59,10 @@ def test_influence_finds_images_of_the_predicted_digit(tmp_path):
 
 
 def test_private_training_learns():
-    assert number_in("private_training.py", r"accuracy ([\d.]+)% at epsilon [1-9]\.") >= 85
+    printed = run("-c", _RUNNER.format("private_training.py"))
+    ours, theirs = re.findall(r"accuracy ([\d.]+)% at epsilon ([1-9]\.\d+)", printed)
+    assert float(ours[0]) >= 85 and float(ours[0]) == pytest.approx(float(theirs[0]), abs=1)
+    assert ours[1] == theirs[1]
 
 
 @pytest.mark.parametrize(

@@ -280,6 +280,7 @@ class Shortcut(_Enum):
     functional_call: ClassVar[Shortcut]
     flat_call: ClassVar[Shortcut]
     copied_rows: ClassVar[Shortcut]
+    wide_products: ClassVar[Shortcut]
     plain_values: ClassVar[Shortcut]
 
 class Taken(_Enum):

@@ -18,6 +18,7 @@ with naming_the_version():
     from torchext.ensemble.module import Ensemble
     from torchext.gradients.clipping import clipped_grad
     from torchext.gradients.example_grads import ExampleGrads, example_grads
+    from torchext.gradients.per_example import per_example
     from torchext.lazy import lazy, realize_all
     from torchext.rules.registry import register_vmap
     from torchext.transforms.batching.loops import loop_fallback
@@ -54,6 +55,7 @@ __all__ = [
     "lazy",
     "linearize",
     "loop_fallback",
+    "per_example",
     "realize_all",
     "rearrange",
     "register_vmap",

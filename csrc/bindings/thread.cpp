@@ -132,6 +132,7 @@ void bind_shortcuts(py::module_& m) {
       .value("functional_call", Shortcut::kFunctionalCall)
       .value("flat_call", Shortcut::kFlatCall)
       .value("copied_rows", Shortcut::kCopiedRows)
+      .value("wide_products", Shortcut::kWideProducts)
       .value("plain_values", Shortcut::kPlainValues);
   py::enum_<Taken>(m, "Taken", py::module_local())
       .value("if_it_pays", Taken::kIfItPays)

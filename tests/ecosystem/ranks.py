@@ -1,5 +1,6 @@
 """Training under DDP and FSDP2. As a script, it is one rank and saves what it learned."""
 
+import contextlib
 import itertools
 import sys
 from pathlib import Path
@@ -120,6 +121,28 @@ def steer_ensembles(rank):
             yield (name, "steered"), (states, str(error))
 
 
+def private_batches():
+    """For each step, each rank's rows. In the second, a rank has none."""
+    data = torch.Generator().manual_seed(1)
+    sizes = [(3, 5), (0, 2), (4, 4)]
+    return [[torch.randn(n, 4, generator=data).double() for n in pair] for pair in sizes]
+
+
+def clip_examples(rank):
+    """The gradients after each step, which accumulate. The first is not reduced."""
+    for order in ("inside", "around"):
+        member, found = members()[0][:], []
+        if order == "inside":
+            model = DistributedDataParallel(torchext.per_example(member, 0.3))
+        else:
+            model = torchext.per_example(DistributedDataParallel(member), 0.3)
+        for step, shards in enumerate(private_batches()):
+            with contextlib.nullcontext() if step else model.no_sync():
+                model(shards[rank]).sin().sum(1).mean().backward()
+            found.append([p.grad.clone() for p in member.parameters()])
+        yield ("ddp", "clipped", order), found[1:]
+
+
 def main(folder):
     dist.init_process_group("gloo")
     rank, results = dist.get_rank(), {}
@@ -135,6 +158,7 @@ def main(folder):
             }
     results.update(train_ensembles(rank))
     results.update(steer_ensembles(rank))
+    results.update(clip_examples(rank))
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 

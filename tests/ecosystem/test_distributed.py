@@ -62,6 +62,20 @@ def test_training_matches_one_process(trained, wrapper, span):
         assert_close(results[wrapper, span], dict(model.state_dict()))
 
 
+@pytest.mark.parametrize("order", ["inside", "around"])
+def test_each_rank_clips_its_own_examples(trained, order):
+    model, expected = ranks.members()[0][:], []
+    total = [torch.zeros_like(p) for p in model.parameters()]
+    for shards in ranks.private_batches():
+        for row in torch.cat(shards):
+            grads = torch.autograd.grad(model(row).sin().sum(), list(model.parameters()))
+            scale = min(1, 0.3 / torch.nn.utils.get_total_norm(grads))
+            total = [x + scale * grad for x, grad in zip(total, grads)]
+        expected.append(total)
+    for results in trained:
+        assert_close(results["ddp", "clipped", order], expected[1:])
+
+
 @pytest.mark.parametrize("rule", ranks.OPTIMIZERS)
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_an_ensemble_matches_its_members(trained, wrapper, rule):

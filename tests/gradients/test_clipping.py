@@ -146,7 +146,8 @@ def test_under_autocast_the_norms_are_float32():
         grads = loop(gradient(loss), (None, 0))(parameters_of(net), x)
     norms = torch.cat([g.flatten(1) for g in grads.values()], 1).norm(dim=1)
     want = {name: torch.tensordot(1 / norms.clamp(min=1), g, 1) for name, g in grads.items()}
-    assert_close(got[:2], (want, norms))
+    # The loop rounds each element of its gradients to bfloat16.
+    assert_close(got[:2], (want, norms), rtol=2**-8, atol=2**-8)
 
 
 def test_an_empty_batch_gives_zeros():
@@ -344,7 +345,7 @@ def test_bad_bounds():
     assert_expected_inline(
         "\n".join([*map(message, bounds), message(1, nonfinite="skip")]),
         """\
-ValueError: clipped_grad: max_norm must be one bound, or have the structure of the first argument. It lacks ['w'].
+ValueError: clipped_grad: max_norm must be one bound, or have the structure of the parameters. It lacks ['w'].
 ValueError: clipped_grad: max_norm['w'] must be a positive number, not -1
 ValueError: clipped_grad: max_norm must be a positive number, or a real tensor with no dimensions, but is a float32 tensor of shape [2]
 RuntimeError: clipped_grad: max_norm must be positive
@@ -352,13 +353,19 @@ ValueError: clipped_grad: nonfinite must be one of "propagate", "drop", "error",
     )
 
 
-@pytest.mark.parametrize(("precision", "trusted"), [("highest", True), ("high", False)])
-def test_factors_are_not_trusted_where_products_round_them(precision, trusted):
-    """As TF32 does, after which a norm from these rows would be far from float32's."""
+@pytest.mark.parametrize("precision", ["highest", "high", "medium"])
+def test_factors_are_used_where_products_round_them(precision):
+    """As TF32 does. The norms are those of the rounded factors."""
     left = torch.randn(4, 1, 64) * torch.tensor([[1.0], [-1.0]])
     right = torch.randn(4, 1, 64) + torch.randn(4, 2, 64)
     torch.set_float32_matmul_precision(precision)
     try:
-        assert Factored.product(Product(left, right)).check()[1].tolist() == [trusted] * 4
+        norms, passed = Factored.product(Product(left, right)).check()
     finally:
         torch.set_float32_matmul_precision("highest")
+    if precision != "highest":
+        # float16 has the bits of TF32.
+        low = torch.float16 if precision == "high" else torch.bfloat16
+        left, right = left.to(low), right.to(low)
+    assert passed.all()
+    assert_close(norms, (left.double().mT @ right.double()).flatten(1).norm(dim=1).float())

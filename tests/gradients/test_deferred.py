@@ -1,5 +1,7 @@
 """Deferring a per-example gradient changes no value."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -24,15 +26,25 @@ def _something_is_deferred(monkeypatch):
     assert calls
 
 
-def check(loss, w, xs):
-    """Under `vmap(grad)` and under `clipped_grad`. Each run gets inputs that it may spoil."""
+def check(loss, w, xs, exact=None):
+    """Under `vmap(grad)` and under `clipped_grad`. Each run gets inputs that it may spoil.
+
+    `exact` is the loss with no rounding, to which clipping may be nearer than a loop is.
+    """
     want = loop(gradient(loss), (None, 0))(w, xs.clone())
     assert_close(vmap(grad(loss), (None, 0))(w, xs.clone()), want, rtol=0, atol=0)
-    rows, wide = want.flatten(1).double(), torch.promote_types(w.dtype, torch.float32)
-    norms = rows.norm(dim=1)
-    total = ((1 / norms).clamp(max=1) @ rows).view_as(w)
-    got = clipped_grad(loss, 1.0, (None, 0), return_details=True)(w, xs.clone())
-    assert_close(got[:2], (total.to(wide), norms.to(wide)), equal_nan=True)
+
+    def clipped(grads):
+        rows, wide = grads.flatten(1).double(), torch.promote_types(w.dtype, torch.float32)
+        norms = rows.norm(dim=1)
+        return ((1 / norms).clamp(max=1) @ rows).view_as(w).to(wide), norms.to(wide)
+
+    got = clipped_grad(loss, 1.0, (None, 0), return_details=True)(w, xs.clone())[:2]
+    if exact is None:
+        return assert_close(got, clipped(want), equal_nan=True)
+    best = clipped(loop(gradient(exact), (None, 0))(w.double(), xs))
+    for ours, theirs, right in zip(got, clipped(want), best):
+        assert (ours - right).norm() <= (theirs - right).norm() + 1e-6 * right.norm()
 
 
 def whole(*shape, below=10):
@@ -148,23 +160,23 @@ def test_casts_sums_and_shuffles(combine):
 @pytest.mark.parametrize("low", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("cast", ["each use", "once", "never"])
 @pytest.mark.parametrize("uses", [1, 4])
-def test_low_precision_products_are_rounded(low, cast, uses):
-    def loss(w, x):
+def test_low_precision_is_rounded_as_in_a_loop_only_if_it_is_built(low, cast, uses):
+    def loss(w, x, low=low):
         x, w = x.to(low), w.to(low) if cast == "once" else w
         return sum((F.linear(x[i], w.to(low)) * x[i + 1]).float().sum() for i in range(uses))
 
     w = torch.zeros(WIDTH, WIDTH, dtype=low if cast == "never" else torch.float32)
-    check(loss, w, whole(BATCH, uses + 1, 2, WIDTH, below=80))
+    check(loss, w, whole(BATCH, uses + 1, 2, WIDTH, below=80), partial(loss, low=torch.float64))
 
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_low_precision_table(tied):
     def loss(table, ids):
         rows = F.embedding(ids, table) * slopes
-        return rows.float().sum() + (F.linear(slopes, table).float().sum() if tied else 0)
+        return rows.float().sum() + (F.linear(slopes.to(table), table).float().sum() if tied else 0)
 
     slopes = whole(6, WIDTH, below=200).bfloat16()
-    check(loss, torch.zeros(4096, WIDTH).bfloat16(), torch.randint(2, (BATCH, 6)))
+    check(loss, torch.zeros(4096, WIDTH).bfloat16(), torch.randint(2, (BATCH, 6)), loss)
 
 
 def test_float16_overflows_where_a_grad_scaler_looks_for_it():

@@ -88,7 +88,8 @@ def test_the_second_run_has_the_same_draws_and_casts(region):
 
     got = derivatives()
     with _shortcuts.taken("never", "deferral"):
-        assert_close(got, derivatives())
+        # A gradient that is built is rounded to bfloat16. Other draws would change it wholly.
+        assert_close(got, derivatives(), rtol=2**-5, atol=2**-5)
 
 
 def test_a_change_before_backward_raises():

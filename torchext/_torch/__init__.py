@@ -108,6 +108,9 @@ backward_class_of = attrgetter("_backward_cls")
 current_node, current_graph_task_id = _C._current_autograd_node, _C._current_graph_task_id
 top_saved_tensors_hooks = _C._autograd._top_saved_tensors_default_hooks
 push_saved_tensors_hooks = _C._autograd._push_saved_tensors_default_hooks
+engine = torch.autograd.Variable._execution_engine
+keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+will_execute = _C._will_engine_execute_node
 AccumulateGrad = _C._functions.AccumulateGrad
 is_fwd_grad_enabled = _C._is_fwd_grad_enabled
 set_fwd_grad_enabled = forward_ad._set_fwd_grad_enabled
@@ -140,6 +143,11 @@ def skip_own_frame(code: CodeType) -> None:
 
 def has_hooks(tensor: Tensor) -> bool:
     return any(getattr(tensor, name) for name in GRADIENT_HOOKS)
+
+
+def hooks_of(tensor: Tensor) -> dict[int, Any]:
+    """Those from `register_hook`, in the dict that autograd reads."""
+    return tensor._backward_hooks or {}
 
 
 def has_accumulation_hooks(leaf: Tensor) -> bool:

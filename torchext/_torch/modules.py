@@ -57,6 +57,13 @@ def find_slots(module: nn.Module, prefix: str, slots: dict[str, Slot]) -> bool:
     return has_hooks
 
 
+def ranks_averaging(module: nn.Module) -> int:
+    """Over how many ranks the DDP that is calling `module` averages. 1 if there is none."""
+    ddp = nn.parallel.DistributedDataParallel._active_ddp_module
+    is_inside = ddp is not None and any(x is module for x in ddp.modules())
+    return int(ddp.process_group.size()) if ddp is not None and is_inside else 1
+
+
 def slots_given(module: nn.Module, given: Mapping[str, Any]) -> Iterator[Slot]:
     """Where torch's `functional_call` has put `given`, tied names included."""
     ids = {id(tensor) for tensor in given.values() if tensor is not None}

@@ -1,6 +1,5 @@
 """Giving a module a precision of its own, whoever calls it."""
 
-import inspect
 import threading
 from collections.abc import Callable, Container
 from itertools import chain
@@ -15,10 +14,10 @@ from torchext.amp.policy import Policy, check_policy
 from torchext.amp.region import Switches, autocast, flip_switches, read_switches
 from torchext.core import errors, trees
 from torchext.core.compiler import disable_dynamo, inline_only, is_compiled
+from torchext.core.forwards import ForwardWrapper, check_module
 from torchext.core.scopes import Scope
 
 M = TypeVar("M", bound=nn.Module)
-Forward = Callable[..., Any]
 
 _LOW = (torch.float16, torch.bfloat16)
 
@@ -38,38 +37,21 @@ def mixed_precision(
         dtype: `torch.bfloat16` or `torch.float16`.
         policy: A `torchext.amp.Policy`. By default that of the enclosing region, if any.
     """
-    if not isinstance(module, nn.Module):
-        raise errors.TypeError(f"mixed_precision: module must be a torch.nn.Module, not {module!r}")
+    check_module("mixed_precision", module)
     if dtype not in _LOW:
         raise errors.ValueError(
             f"mixed_precision: dtype must be torch.bfloat16 or torch.float16, not {dtype!r}"
         )
     check_policy("mixed_precision", policy)
     # Hooks would leave the region open after a KeyboardInterrupt, which trainers catch.
-    replaced = vars(module).get("forward")
-    if isinstance(replaced, _MixedForward):
-        replaced = replaced.replaced
-    vars(module)["forward"] = _MixedForward(module, replaced, dtype, policy)
+    _MixedForward(module, dtype, policy)
     return module
 
 
-class _MixedForward:
-    """A module's `forward` in a region. Unlike a closure, it survives `deepcopy` and pickling."""
-
-    def __init__(
-        self, module: nn.Module, replaced: Forward | None, dtype: torch.dtype, policy: Policy | None
-    ) -> None:
-        self.module, self.replaced, self.dtype, self.policy = module, replaced, dtype, policy
-
-    @property
-    def _forward(self) -> Forward:
-        return self.replaced or type(self.module).forward.__get__(self.module)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        # The class's may be a descriptor that depends on the module, as an ensemble's is.
-        own = inspect.getattr_static(type(self.module), "forward").__get__(self.module)
-        return inspect.signature(self.replaced or own)
+class _MixedForward(ForwardWrapper):
+    def __init__(self, module: nn.Module, dtype: torch.dtype, policy: Policy | None) -> None:
+        super().__init__(module)
+        self.dtype, self.policy = dtype, policy
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         device = _device_type(self.module, (args, kwargs))

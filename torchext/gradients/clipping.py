@@ -17,7 +17,7 @@ from torchext.core.compiler import transform
 from torchext.core.scopes import check_choice
 from torchext.core.transformed import describe
 from torchext.gradients.factors.norms import is_traced, is_transformed, total_norms
-from torchext.gradients.factors.param_grads import ParamGrads, norms_of
+from torchext.gradients.factors.param_grads import ParamGrads, norms_of, scaled
 from torchext.gradients.recomputed import check_norms, with_history
 from torchext.gradients.runs import ExampleRun, Outcome, OverExamples
 from torchext.transforms.batching.joining import Examples
@@ -77,17 +77,15 @@ class ClippedGradient(OverExamples):
     ) -> None:
         super().__init__("clipped_grad", func, in_dims, has_aux, randomness, chunk_size)
         check_choice("clipped_grad", "nonfinite", nonfinite, get_args(Nonfinite))
-        bounds, structure = trees.flatten(max_norm)
-        bounds = list(map(_checked_bound, bounds, trees.paths(structure, "max_norm")))
-        self._max_norm = trees.unflatten(structure, bounds)
+        self._max_norm = checked_bounds("clipped_grad", max_norm)
         self._return_details = return_details
         self._nonfinite = nonfinite
 
     @transform
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         run = ExampleRun(self, args, kwargs)
-        bounds = self._bounds_for(run.structure)
-        total = _Total(bounds, self._nonfinite)
+        bounds = bounds_for("clipped_grad", self._max_norm, run.structure)
+        total = ClippedSum(bounds, self._nonfinite)
         try:
             outcome = run.run(total.add, streaming=True)
         except Exception:
@@ -103,7 +101,7 @@ class ClippedGradient(OverExamples):
         norms = total.norms()
 
         def again() -> Any:
-            total = _Total(bounds, self._nonfinite)
+            total = ClippedSum(bounds, self._nonfinite)
             outcome = repeat(total.add)
             check_norms("clipped_grad", norms, total.norms())
             return self._results(total, outcome, run.structure)
@@ -111,21 +109,7 @@ class ClippedGradient(OverExamples):
         inputs = outcome.inputs + trees.tensors_in(bounds)
         return with_history("clipped_grad", results, again, inputs)
 
-    def _bounds_for(self, structure: trees.Structure) -> Bound | list[Bound]:
-        bounds = self._max_norm
-        if not isinstance(bounds, Bound):
-            bounds = trees.flatten_like(bounds, structure)
-        if bounds is None:
-            raise errors.ValueError(
-                "clipped_grad: max_norm must be one bound, or have the structure of the first "
-                f"argument. {trees.difference(structure, trees.flatten(self._max_norm)[1])}"
-            )
-        if tensors := trees.tensors_in(bounds):
-            least = torch.stack([x.detach().to(tensors[0].device) for x in tensors]).min()
-            require(least > 0, "clipped_grad: max_norm must be positive")
-        return bounds
-
-    def _results(self, total: "_Total", outcome: Outcome, structure: trees.Structure) -> Any:
+    def _results(self, total: "ClippedSum", outcome: Outcome, structure: trees.Structure) -> Any:
         results = [trees.unflatten(structure, total.sums())]
         if self._return_details:
             norms = total.norms()
@@ -143,24 +127,45 @@ def _any_loss(params: Any, /, *args: Any, **kwargs: Any) -> Any:
     return sum(x.sum().real for x in trees.tensors_in(params))
 
 
+def checked_bounds(name: str, max_norm: Any) -> Any:
+    bounds, structure = trees.flatten(max_norm)
+    paths = trees.paths(structure, f"{name}: max_norm")
+    return trees.unflatten(structure, list(map(_checked_bound, bounds, paths)))
+
+
+def bounds_for(name: str, max_norm: Any, structure: trees.Structure) -> Bound | list[Bound]:
+    """One for all the parameters, or one for each."""
+    bounds = max_norm if isinstance(max_norm, Bound) else trees.flatten_like(max_norm, structure)
+    if bounds is None:
+        raise errors.ValueError(
+            f"{name}: max_norm must be one bound, or have the structure of the parameters. "
+            f"{trees.difference(structure, trees.flatten(max_norm)[1])}"
+        )
+    if tensors := trees.tensors_in(bounds):
+        least = torch.stack([x.detach().to(tensors[0].device) for x in tensors]).min()
+        require(least > 0, f"{name}: max_norm must be positive")
+    return bounds
+
+
 def _checked_bound(bound: Any, path: str) -> Bound:
     if isinstance(bound, Tensor):
         if bound.dim() or bound.is_complex() or bound.dtype is torch.bool:
             raise errors.ValueError(
-                f"clipped_grad: {path} must be a positive number, or a real tensor with no "
+                f"{path} must be a positive number, or a real tensor with no "
                 f"dimensions, but is {describe(bound)}"
             )
         return bound
     if isinstance(bound, bool) or not isinstance(bound, Real) or bound <= 0 or bound != bound:
-        raise errors.ValueError(f"clipped_grad: {path} must be a positive number, not {bound!r}")
+        raise errors.ValueError(f"{path} must be a positive number, not {bound!r}")
     return float(bound) if bound <= sys.float_info.max else math.inf
 
 
-class _Total:
+class ClippedSum:
     """The clipped sum of the gradients that have been added, and their norms."""
 
-    def __init__(self, bounds: Bound | list[Bound], nonfinite: Nonfinite) -> None:
-        self._bounds = bounds
+    def __init__(self, bounds: Bound | list[Bound], nonfinite: Nonfinite, gain: Bound = 1) -> None:
+        """The sum is multiplied by `gain`."""
+        self._bounds, self._gain = bounds, gain
         self._nonfinite = nonfinite
         self._sums: list[Tensor] = []
         self._units: list[Bound] = []
@@ -178,7 +183,9 @@ class _Total:
         kept = self._kept(norms, examples)
         tiny = max(torch.finfo(grad.wide).tiny for grad in grads)
         self._units = [_unit(each, bound, tiny) for each, bound in zip(norms, bounds)]
-        scales = [_scales(*each, kept) for each in zip(norms, bounds, self._units)]
+        scales = [
+            scaled(_scales(*each, kept), self._gain) for each in zip(norms, bounds, self._units)
+        ]
         self._order += examples or ()
         self._norms.append(norms)
         sums = []
@@ -190,7 +197,7 @@ class _Total:
 
     def sums(self) -> list[Tensor]:
         """Each parameter's clipped sum, in at least float32."""
-        return list(map(_times, self._sums, itertools.cycle(self._units)))
+        return list(map(scaled, self._sums, itertools.cycle(self._units)))
 
     def norms(self) -> list[Tensor]:
         """The norms that each bound applies to, in the examples' order."""
@@ -227,12 +234,6 @@ def _unit(norms: Tensor, bound: Bound, tiny: float) -> Bound:
     if isinstance(bound, Tensor):
         return bound.detach().to(norms).clamp(tiny, 1)
     return 1.0 if bound >= _SMALL_BOUND else max(bound, tiny)
-
-
-def _times(total: Tensor, unit: Bound) -> Tensor:
-    if isinstance(unit, Tensor):
-        return total * unit.to(total.device, total.dtype.to_real())
-    return total if unit == 1 else total * unit
 
 
 def _scales(norms: Tensor, bound: Bound, unit: Bound, kept: Tensor | None) -> Tensor:

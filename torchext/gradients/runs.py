@@ -1,13 +1,11 @@
 """Runs `vmap(grad(func))` for `example_grads` and `clipped_grad`, and keeps each part's factors."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchext import _torch
 from torchext._context import setting
 from torchext.control.eager.autograd import check_gradients
 from torchext.core import call_site, errors, trees
@@ -15,10 +13,9 @@ from torchext.core.native import C
 from torchext.core.scopes import check_choice
 from torchext.core.transformed import Transformed, argument_name, check_chunk_size
 from torchext.gradients import uses
+from torchext.gradients.collecting import Collector, Consumer
 from torchext.gradients.factors import deferral
-from torchext.gradients.factors.blocks import Block, Built
 from torchext.gradients.factors.deferred import Deferred
-from torchext.gradients.factors.param_grads import ParamGrads, Piece, consolidated, validated
 from torchext.gradients.factors.snapshots import copying_on_write
 from torchext.gradients.recomputed import Replay, may_postpone
 from torchext.transforms.batching import loops, ragged, regroup
@@ -31,9 +28,6 @@ from torchext.transforms.vmap import RANDOMNESS, Mapped, Randomness
 
 # With so few elements in all, building the gradients with their graph costs less than a rerun.
 _SMALL = 1 << 20
-
-# Gets the gradients of some examples, and which those are; None for the whole batch.
-Consumer = Callable[[list[ParamGrads], Examples | None], None]
 
 
 class OverExamples(Transformed):
@@ -121,7 +115,8 @@ class ExampleRun:
         batch = self._batch
         batch.leaves[0] = trees.unflatten(self.structure, params)
         self._gradient.create_graph = False if replay else None
-        parts = _Parts(self, consume, streaming, replay)
+        collector = Collector(self.params, self.size, consume, streaming)
+        parts = _Parts(self, collector, replay)
         mapped = [x for x, dim in zip(batch.leaves, batch.dims) if dim is not None]
         if batch.is_ragged:
             chunks = ragged.run_into(parts, batch)
@@ -130,9 +125,9 @@ class ExampleRun:
         with copying_on_write(mapped):
             for _ in chunks:
                 if streaming:
-                    parts.flush()
-            parts.flush()
-        if self.params and not parts.any_used:
+                    collector.flush()
+            collector.flush()
+        if self.params and not any(collector.is_used):
             call_site.warn_at(
                 f"{self._owner._name}: the loss does not depend on any tensor in "
                 f"{argument_name(self._owner._func, 0)}, so every gradient is zero. To run a "
@@ -172,17 +167,9 @@ def _stand_in(grad: Tensor) -> Tensor:
 class _Parts(Results):
     """Takes the gradients out of each part's outputs. The rest are joined as `vmap`'s are."""
 
-    def __init__(
-        self, run: ExampleRun, consume: Consumer, streaming: bool, replay: Replay | None
-    ) -> None:
+    def __init__(self, run: ExampleRun, collector: Collector, replay: Replay | None) -> None:
         super().__init__()
-        self._run = run
-        self._consume = consume
-        self._streaming = streaming
-        self._replay = replay
-        self._waiting: list[tuple[Examples, list[Block | None]]] = []
-        self._built = 0
-        self.any_used = False
+        self._run, self._collector, self._replay = run, collector, replay
 
     def add_alone(self, examples: Examples, each: Iterable[Outputs]) -> None:
         for example, outputs in zip(examples, each):
@@ -193,47 +180,9 @@ class _Parts(Results):
         outputs.leaves.clear()
         leaves, structure = trees.flatten(self._replay.detached(extras) if self._replay else extras)
         super().add(examples, Outputs(leaves, [0] * len(leaves), structure))
-        blocks = [None if grad is None else _block_of(grad) for grad in grads]
-        self.any_used |= any(blocks)
-        self._waiting.append((examples, blocks))
-        for path, block, why in zip(self._run.paths(), blocks, reasons) if reasons else ():
-            if isinstance(block, Built):
+        built = self._collector.add(examples, grads)
+        for path, size, why in zip(self._run.paths(), built, reasons) if reasons else ():
+            if size is not None:
                 event = loops.Event("built", reason or why, call_site.find(), "")
-                event.parameter, event.bytes = path, block.values.nbytes
+                event.parameter, event.bytes = path, size
                 loops.report(event, 0)
-        if examples and self._streaming:
-            self._built += len(examples) * sum(x.size for x in blocks if isinstance(x, Built))
-            if self._built > 4 * _SMALL:
-                self.flush()
-
-    def flush(self) -> None:
-        if not self._waiting:
-            return
-        parts, self._waiting, self._built = self._waiting, [], 0
-        order = [example for examples, _ in parts for example in examples]
-        examples = sorted(order) if order else None
-        places: Sequence[Tensor | None] = [None]
-        if len(parts) > 1:
-            places = torch.tensor(order).argsort().argsort().split([len(x) for x, _ in parts])
-        count = len(order) if order else self._run.size
-        grads = []
-        with _torch.DisableAutocast():
-            for i, param in enumerate(self._run.params):
-                pieces = [
-                    Piece(None if where is None else where.to(block.device), block)
-                    for where, (_, blocks) in zip(places, parts)
-                    if (block := blocks[i]) and math.prod(param.shape)
-                ]
-                for _, blocks in parts:
-                    blocks[i] = None  # Joining copies it.
-                pieces = consolidated(pieces)
-                grads.append(ParamGrads(param.shape, param.dtype, param.device, count, pieces))
-            # Rebound, so that `consume` holds the only reference and can free each in turn.
-            grads = validated(grads)
-            self._consume(grads, examples)
-
-
-def _block_of(grad: Tensor) -> Block:
-    if isinstance(grad, Deferred):
-        return grad.factored() or Built.of_gradients(grad.build())
-    return Built.of_gradients(grad)

@@ -28,6 +28,7 @@ enum class Shortcut {
   kFlatCall,
   kCopiedRows,
   kPlainValues,
+  kWideProducts,
   kCount
 };
 

@@ -8,8 +8,8 @@ operator that would compute it gives a `Deferred` tensor instead, which holds th
 A `Term` is one use of a weight. A `Block` is a weight's gradients for some of the examples:
 `Factored`, a sum of terms, or `Built`, a dense tensor. `ParamGrads` has a whole batch's blocks.
 
-Deferring changes no value. A factor is copied before anything writes to it, and a product that a
-loop would round to a lower precision is built, a few examples at a time, and rounded too. So is one
-whose factors overflow, underflow or nearly cancel. Everything here is immutable, and must be called
-with autocast off.
+A factor is copied before anything writes to it. A `Deferred` that is built is rounded as in a loop.
+A statistic is not: it takes the factors as they are, and accumulates in at least float32, so it is
+no further from the exact value. An example whose factors overflow, underflow or nearly cancel is
+built, a few at a time. Everything here is immutable, and must be called with autocast off.
 """

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from torchext.gradients.factors.norms import plain_norms, rescaled_norms
+from torchext.gradients.factors.precision import is_coarse, product_eps
 from torchext.gradients.factors.sketch import Sketch
-from torchext.gradients.factors.terms import product_eps, scratch
+from torchext.gradients.factors.terms import scratch
 
 # A band of all the examples may take this many times the scratch space: a thin one is slow.
 _BAND = 8
@@ -85,7 +86,7 @@ class Block:
         total = None
         for some, rows in self.in_chunks():
             rows = rows if kept is None else torch.where(kept[some, None], rows, 0)
-            if product_eps(rows) > torch.finfo(rows.dtype).eps:
+            if is_coarse(product_eps(rows), rows):
                 # A product would round the rows, which would no longer have the norms measured.
                 part = (weights[some, None] * rows).sum(0)
                 total = part if total is None else total.add_(part)

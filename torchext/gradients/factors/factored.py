@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torchext.gradients.factors.blocks import Block, concatenated
 from torchext.gradients.factors.norms import are_in_range, inner_products, plain_norms
+from torchext.gradients.factors.precision import is_coarse, product_eps
 from torchext.gradients.factors.sketch import Sketch
 from torchext.gradients.factors.snapshots import snapshot
 from torchext.gradients.factors.terms import Convolution, Lookup, Product, Routed, Term, scratch
@@ -21,16 +22,28 @@ from torchext.gradients.factors.terms import Convolution, Lookup, Product, Route
 # A squared norm is trusted if it is this many rounding errors away from zero. In float32, the terms
 # that it sums may then cancel to a sixteenth. The bound on a clipped example depends on this.
 _MARGIN = 2.0**19
+# Short of the largest float16, by what a sum of many terms may gain in rounding.
+_HALF_LIMIT = 2.0**15
 # What an element costs, in the multiplications of a matrix product.
 _SCATTER_COST, _FOURIER_COST = 50, 300
 
+# In a sum: take the next term, add the last two values, or cast the last to a dtype.
+Step = str | torch.dtype
+_TERM, _ADD = "term", "add"
+
 
 class Factored(Block):
-    """A sum of terms. Each is rounded to its own dtype, and they are added in order, in `dtype`."""
+    """A sum of terms. `build` rounds it as a loop does, and the statistics do not round it."""
 
     def __init__(
-        self, terms: tuple[Term, ...], dtype: torch.dtype, checked_norms: Tensor | None = None
+        self,
+        terms: tuple[Term, ...],
+        dtype: torch.dtype,
+        steps: tuple[Step, ...] = (_TERM,),
+        checked_norms: Tensor | None = None,
     ) -> None:
+        """`steps` is how a loop would add and cast the terms, in postfix notation."""
+        self.steps = steps
         self.terms, self.shape = terms, terms[0].shape
         # Each example's norm, once `check` has passed. Until then, every statistic builds.
         self.checked_norms = checked_norms
@@ -43,7 +56,7 @@ class Factored(Block):
 
     @property
     def is_rounded(self) -> bool:
-        """Whether each element is rounded more coarsely than sums over the factors would be."""
+        """Whether a loop rounds each element more coarsely than the statistics do."""
         return any(term.right.dtype != self.wide for term in self.terms)
 
     @property
@@ -56,45 +69,51 @@ class Factored(Block):
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         """Applies `change`, which selects or moves examples, to each factor."""
         norms = None if self.checked_norms is None else change(self.checked_norms)
-        return type(self)(tuple(term.map(change) for term in self.terms), self.dtype, norms)
+        return type(self)(
+            tuple(term.map(change) for term in self.terms), self.dtype, self.steps, norms
+        )
 
     def transposed(self) -> "Factored | None":
         terms = tuple(filter(None, (term.transposed() for term in self.terms)))
-        return Factored(terms, self.dtype) if len(terms) == len(self.terms) else None
+        return Factored(terms, self.dtype, self.steps) if len(terms) == len(self.terms) else None
 
     def plus(self, other: "Factored") -> "Factored | None":
-        """The sum, or None if no list of terms would round as it does."""
         if (self.shape, self.dtype) != (other.shape, other.dtype):
             return None
-        if len(other.terms) == 1 or self.dtype == self.wide:
-            return Factored(self.terms + other.terms, self.dtype)
-        # In low precision, (a + b) + (c + d) is not ((a + b) + c) + d.
-        return other.plus(self) if len(self.terms) == 1 else None
+        # The longer first, so that few values wait to be added.
+        a, b = (self, other) if len(self.terms) >= len(other.terms) else (other, self)
+        return Factored(a.terms + b.terms, self.dtype, (*a.steps, *b.steps, _ADD))
 
     def to(self, dtype: torch.dtype) -> "Factored | None":
-        """The cast, or None if a list of terms would leave out a rounding."""
+        """The cast, or None if it would round."""
         if dtype == self.dtype:
             return self
         widens = dtype in (torch.float32, torch.float64) and dtype.itemsize > self.dtype.itemsize
-        return Factored(self.terms, dtype) if widens and len(self.terms) == 1 else None
+        return Factored(self.terms, dtype, (*self.steps, dtype)) if widens else None
 
     def build(self) -> Tensor:
         """The gradients (B,rows,columns), contiguous and in new memory."""
-        if self.is_rounded:
-            products = (term.build().to(self.dtype) for term in self.terms)
-            return functools.reduce(Tensor.add_, products).contiguous()
-        return _sum(self._merged)
+        if not self.is_rounded:
+            return _sum(_by_kind(self.terms))
+        terms, values = iter(self.terms), []
+        for step in self.steps:
+            if step == _TERM:
+                values.append(next(terms).build())
+            else:
+                last = values.pop()
+                values.append(values.pop().add_(last) if step == _ADD else last.to(step))
+        return values[0].contiguous()
 
     # ---- As a block
 
     @property
     def kind(self) -> Hashable:
-        return self.dtype, *((term.kind, term.length) for term in self.terms)
+        return self.dtype, self.steps, *((term.kind, term.length) for term in self.terms)
 
     @classmethod
     def joined(cls, blocks: Sequence[Self]) -> Self:
         columns = zip(*(block.terms for block in blocks))
-        return cls(tuple(_cat(column, 0) for column in columns), blocks[0].dtype)
+        return cls(tuple(_cat(column, 0) for column in columns), blocks[0].dtype, blocks[0].steps)
 
     def of(self, examples: slice | Tensor) -> Self:
         if isinstance(examples, slice) and examples.indices(self.count) == (0, self.count, 1):
@@ -112,7 +131,7 @@ class Factored(Block):
         unit, columns = self.band_size, self.shape[1]
         first, last = start // unit * unit, -(-stop // unit) * unit
         terms = tuple(term.band(first // columns, last // columns) for term in self.terms)
-        return Factored(terms, self.dtype).rows()[:, start - first : stop - first]
+        return Factored(terms, self.dtype, self.steps).rows()[:, start - first : stop - first]
 
     def norms(self, rescaled: bool) -> Tensor:
         return super().norms(rescaled) if self.checked_norms is None else self.checked_norms
@@ -122,25 +141,23 @@ class Factored(Block):
             return super().weighted_sum(weights, kept)
         # A gradient of zero may have one large factor, which could overflow when it is weighted.
         weights = weights * self.checked_norms.sign()
-        terms = [term.pooled(weights) for term in self._merged]
-        if any(term.eps > torch.finfo(self.dtype).eps for term in terms):
-            # Factors that a product has rounded would no longer have the norms measured.
-            terms = [term.map_floats(Tensor.double) for term in terms]
+        terms = [x for term in self._exact(may_stay_low=True) for x in term.pooled(weights)]
         # An example with a single row is rounded once, however long the sum that it joins.
-        total = _sum(terms) if self._length == 1 else _accurate_sum(terms)
-        return total.flatten().to(self.dtype)
+        if self._length == 1:
+            return functools.reduce(Tensor.add_, (x.build_wide() for x in terms)).flatten()
+        return _accurate_sum(terms).flatten()
 
     def square_sum(self) -> Tensor:
-        term, *others = self._merged
-        if self.checked_norms is None or others:
+        term, *others = _by_kind(self.terms)
+        if (
+            self.checked_norms is None
+            or others
+            or not (isinstance(term, Lookup) or term.length == 1)
+        ):
             return super().square_sum()
         # Where no two outer products meet in an element, its square is a product of squares.
-        if isinstance(term, Lookup):
-            term = term.coalesced()
-        elif term.length == 1:
-            term = term.unfolded()
-        else:
-            return super().square_sum()
+        term = term.exact(self.wide)
+        term = term.coalesced() if isinstance(term, Lookup) else term.unfolded()
         squares = term.map_floats(Tensor.square).map(lambda x: x.transpose(0, 1))
         return squares.as_one_example().build().flatten()
 
@@ -148,7 +165,7 @@ class Factored(Block):
         if self.checked_norms is None:
             return super().dot(vector)
         matrix = vector.view(self.shape)
-        return functools.reduce(torch.add, (term.dot(matrix) for term in self._merged))
+        return functools.reduce(torch.add, (term.dot(matrix) for term in self._exact()))
 
     def gram(self, other: Block) -> Tensor:
         if not (isinstance(other, Factored) and self._has_cheaper_overlaps_with(other)):
@@ -158,7 +175,9 @@ class Factored(Block):
 
         def tile(block: Factored, start: int) -> tuple[int, list[Term]]:
             some = block.of(slice(start, start + step))
-            return some.count, [term.unfolded().as_one_example() for term in some._merged]
+            return some.count, [
+                term.unfolded().as_one_example() for term in some._exact(may_stay_low=True)
+            ]
 
         def between(rows: int, ours: list[Term], columns: int, theirs: list[Term]) -> Tensor:
             pairs = (_overlaps(a, b) for a in ours for b in theirs)
@@ -169,7 +188,7 @@ class Factored(Block):
 
         if max(self.count, other.count) <= step:
             return between(*tile(self, 0), *tile(other, 0))
-        total = torch.empty(self.count, other.count, dtype=self.dtype, device=self.device)
+        total = torch.empty(self.count, other.count, dtype=self.wide, device=self.device)
         for i in range(0, self.count, step):
             ours = tile(self, i)
             for j in range(i if other is self else 0, other.count, step):
@@ -181,18 +200,20 @@ class Factored(Block):
     def project(self, sketch: Sketch) -> Tensor:
         if self.checked_norms is None or self.shape != sketch.shape:
             return super().project(sketch)
-        term, *others = self._merged
+        term, *others = _by_kind(self.terms)
         if others:
-            blocks = (Factored((x,), self.dtype, self.checked_norms) for x in (term, *others))
+            blocks = (
+                Factored((x,), self.dtype).checked(self.checked_norms) for x in (term, *others)
+            )
             return functools.reduce(torch.add, (block.project(sketch) for block in blocks))
         if isinstance(term, Lookup):
             slices = self.slices(term.length * term.width)
-            return concatenated([sketch.of_lookup(term.map(lambda x: x[s])) for s in slices])  # noqa: B023
+            return concatenated([sketch.of_lookup(self.of(s)._exact()[0]) for s in slices])  # type: ignore[arg-type]
         by_fourier = term.length * sketch.size * _FOURIER_COST
         if isinstance(term, Routed) or by_fourier > self.size * (term.length + _SCATTER_COST):
             return super().project(sketch)
         slices = self.slices(term.length * max(sketch.size, term.width))
-        return concatenated([sketch.of_product(self.of(s)._merged[0].unfolded()) for s in slices])
+        return concatenated([sketch.of_product(self.of(s)._exact()[0].unfolded()) for s in slices])
 
     # ---- Conditioning
 
@@ -201,23 +222,33 @@ class Factored(Block):
 
         They are not if their rows overflow, underflow, or cancel so nearly that rounding decides.
         """
-        first = self.terms[0]
-        if len(self.terms) == first.length == 1 and isinstance(first, Product):
+        first, length, width = self.terms[0], self._length, self._width
+        if length == 1 and isinstance(first, Product) and first.right.dtype != torch.float16:
+            first = first.exact(self.wide)
             both = torch.cat([plain_norms(first.left), plain_norms(first.right)], 1)
             return both.prod(1), are_in_range(both).all(1)
-        length, width = self._length, self._width
         by_overlaps = length * max(width, length) <= self.size and _have_overlaps(self.terms)
         each = length * length if by_overlaps else self.size
-        if any(isinstance(term, Convolution) for term in self.terms):
+        if self.is_rounded or any(isinstance(term, Convolution) for term in self.terms):
             each = max(each, length * width // 4)
         measure = _by_overlaps if by_overlaps else _by_building
-        parts = [measure([x.unfolded() for x in self.of(s)._merged]) for s in self.slices(each)]
-        squares, gross, largest = map(concatenated, zip(*parts))
+
+        def measured(some: slice) -> tuple[Tensor, ...]:
+            terms = [x.unfolded() for x in self.of(some)._exact(may_stay_low=by_overlaps)]
+            peaks = [torch.stack([x.peaks() for x in terms]).sum(0)] if may_overflow else []
+            return *measure(terms), *peaks
+
+        may_overflow = any(term.right.dtype == torch.float16 for term in self.terms)
+        squares, gross, largest, *peaks = map(concatenated, zip(*map(measured, self.slices(each))))
         # What underflows in one factor is multiplied by the other.
-        info = torch.finfo(self.dtype)
-        eps = max(term.eps for term in self.terms)
-        least = torch.add(gross * (_MARGIN * eps), largest + 1, alpha=info.tiny / info.eps)
-        return squares.sqrt(), (squares >= least) & (squares < torch.inf)
+        info = torch.finfo(self.wide)
+        least = torch.add(gross * (_MARGIN * info.eps), largest + 1, alpha=info.tiny / info.eps)
+        passed = (squares >= least) & (squares < torch.inf)
+        # A `GradScaler` must see an inf wherever float16 would have one.
+        return squares.sqrt(), passed & (peaks[0] < _HALF_LIMIT) if peaks else passed
+
+    def checked(self, norms: Tensor) -> "Factored":
+        return Factored(self.terms, self.dtype, self.steps, norms)
 
     def are_zero(self) -> Tensor:
         """Whether each example has a factor of zeros in every term, beside one that is in range."""
@@ -225,19 +256,13 @@ class Factored(Block):
         def is_zero(term: Term) -> Tensor:
             factors = [x.flatten(1) for x in (term.left, term.right) if x.is_floating_point()]
             largest = torch.stack([torch.linalg.vector_norm(x, torch.inf, 1) for x in factors])
-            return (largest.amin(0) == 0) & (largest.amax(0) < torch.finfo(self.dtype).max ** 0.25)
+            limit = torch.finfo(self.wide).max ** 0.25
+            return (largest.amin(0) == 0) & (largest.amax(0).to(self.wide) < limit)
 
         return functools.reduce(torch.logical_and, map(is_zero, self.terms))
 
-    @property
-    def _merged(self) -> Sequence[Term]:
-        """The same sum, with one term of each kind. Lookups come last, as they add cheaply."""
-        if len(self.terms) == 1:
-            return self.terms
-        kinds: dict[Hashable, list[Term]] = {}
-        for term in sorted(self.terms, key=lambda term: isinstance(term, Lookup)):
-            kinds.setdefault(term.kind, []).append(term)
-        return [_cat(same, 1) for same in kinds.values()]
+    def _exact(self, may_stay_low: bool = False) -> Sequence[Term]:
+        return _by_kind([term.exact(self.wide, may_stay_low) for term in self.terms])
 
     @property
     def _length(self) -> int:
@@ -253,10 +278,20 @@ class Factored(Block):
         return (
             self.checked_norms is not None
             and other.checked_norms is not None
-            and (self.shape, self.dtype, self.device) == (other.shape, other.dtype, other.device)
+            and (self.shape, self.wide, self.device) == (other.shape, other.wide, other.device)
             and _have_overlaps(self.terms + other.terms)
             and ours * theirs * self._width <= by_building
         )
+
+
+def _by_kind(terms: Sequence[Term]) -> Sequence[Term]:
+    """The same sum, with one term of each kind. Lookups come last, as they add cheaply."""
+    if len(terms) == 1:
+        return terms
+    kinds: dict[Hashable, list[Term]] = {}
+    for term in sorted(terms, key=lambda term: isinstance(term, Lookup)):
+        kinds.setdefault(term.kind, []).append(term)
+    return [_cat(same, 1) for same in kinds.values()]
 
 
 def _cat(terms: Sequence[Term], dim: int) -> Term:
@@ -283,7 +318,11 @@ def _have_overlaps(terms: Sequence[Term]) -> bool:
 
 def _overlaps(one: Term, other: Term) -> tuple[Tensor, Tensor]:
     """The Gram matrices (B,K,L) of two unfolded terms' rows: of the left factors, and the right."""
-    return _left_overlaps(one, other), inner_products(one.right, other.right)
+    a, b = one.right, other.right
+    # A lookup's rows have all their bits, which such a product would round away.
+    if Lookup in (type(one), type(other)) and any(is_coarse(product_eps(x), x) for x in (a, b)):
+        return _left_overlaps(one, other), inner_products(a.double(), b.double()).float()
+    return _left_overlaps(one, other), inner_products(a, b)
 
 
 def _left_overlaps(one: Term, other: Term) -> Tensor:

@@ -6,6 +6,7 @@ from torch import Tensor
 from torchext import _torch
 from torchext._torch import is_traced
 from torchext.core.native import C
+from torchext.gradients.factors.precision import wide_product
 
 # The kernels of norms and products add terms one after another, so their error grows with the
 # length: to 1% for millions of equal terms. Over this many it is about 1e-6.
@@ -39,7 +40,7 @@ def plain_norms(rows: Tensor) -> Tensor:
 def inner_products(one: Tensor, other: Tensor) -> Tensor:
     """B,K,N x B,L,N -> B,K,L"""
     if one.shape[2] <= LONGEST_RUN:
-        return one @ other.mT
+        return wide_product(one, other.mT)
     first, second = zip(one.chunk(2, 2), other.chunk(2, 2))
     return inner_products(*first).add_(inner_products(*second))
 

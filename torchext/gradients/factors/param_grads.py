@@ -47,6 +47,8 @@ class ParamGrads:
     device: torch.device
     count: int
     pieces: Sequence[Piece]
+    # The gradients are this many times what the pieces hold, which would be rounded if multiplied.
+    scale: float | Tensor = 1
 
     @property
     def wide(self) -> torch.dtype:
@@ -63,7 +65,7 @@ class ParamGrads:
 
     def weighted_sum(self, weights: Tensor, kept: Tensor | None = None) -> Tensor:
         """The result is at least float32."""
-        weights = weights.to(self.wide)
+        weights = scaled(weights.to(self.wide), self.scale)
         sums = [
             x.block.weighted_sum(x.select(weights), None if kept is None else x.select(kept))
             for x in self.pieces
@@ -73,29 +75,32 @@ class ParamGrads:
     def square_sum(self) -> Tensor:
         total = self._total([piece.block.square_sum() for piece in self.pieces])
         total = total.view(-1, 2).sum(1) if self.dtype.is_complex else total
-        return total.view(self.shape).to(self.dtype.to_real())
+        return scaled(total, self.scale**2).view(self.shape).to(self.dtype.to_real())
 
     def dot(self, other: Tensor) -> Tensor:
         dtype = torch.promote_types(self.dtype, torch.float32)
         vector = as_real(other.to(self.device, dtype)).flatten()
-        return self.scattered([piece.block.dot(vector) for piece in self.pieces])
+        return scaled(self.scattered([x.block.dot(vector) for x in self.pieces]), self.scale)
 
     def gram(self, other: "ParamGrads") -> Tensor:
         def against(block: Block) -> Tensor:
             columns = [block.gram(piece.block).T.to(other.device) for piece in other.pieces]
             return other.scattered(columns, block.count).T.to(self.device)
 
-        return self.scattered([against(piece.block) for piece in self.pieces], other.count)
+        products = self.scattered([against(piece.block) for piece in self.pieces], other.count)
+        return scaled(scaled(products, self.scale), other.scale)
 
     def project(self, size: int, key: str) -> Tensor:
         rows = math.prod(self.shape[:1])
         sketch = Sketch.of((rows, self._size // max(rows, 1)), size, key, self.device)
-        return self.scattered([piece.block.project(sketch) for piece in self.pieces], size)
+        return scaled(
+            self.scattered([x.block.project(sketch) for x in self.pieces], size), self.scale
+        )
 
     def dense(self) -> Tensor:
         """The built gradients, in new memory."""
         parts = [piece.block.rows() for piece in self.pieces]
-        rows = self.scattered(parts, self._size, dtype=self.dtype.to_real())
+        rows = scaled(self.scattered(parts, self._size, dtype=self.dtype.to_real()), self.scale)
         is_stored = parts and rows is parts[0] and isinstance(self.pieces[0].block, Built)
         return self._shaped(rows.clone() if is_stored else rows, self.count)
 
@@ -127,6 +132,14 @@ class ParamGrads:
         return flat.reshape((*batch, *self.shape))
 
 
+def scaled(value: Tensor, scale: float | Tensor) -> Tensor:
+    if isinstance(scale, Tensor):
+        return value * scale.to(
+            value.device, torch.promote_types(value.dtype.to_real(), torch.float32)
+        )
+    return value if scale == 1 else value * scale
+
+
 def consolidated(pieces: Sequence[Piece]) -> list[Piece]:
     """The same gradients, with many pieces of one kind joined into one."""
     if len(pieces) <= _MOST_BLOCKS_APART:
@@ -148,7 +161,7 @@ def validated(grads: Sequence[ParamGrads]) -> list[ParamGrads]:
     The host reads once for all the parameters, and once more if any example fails.
     """
     blocks = (piece.block for grad in grads for piece in grad.pieces)
-    checks = {x: x.check() for x in blocks if isinstance(x, Factored) and not x.is_rounded}
+    checks = {x: x.check() for x in blocks if isinstance(x, Factored)}
     failures = false_indices([passed for _, passed in checks.values()])
     suspects = [block for block, found in zip(checks, failures) if found]
     # Examples with no gradient can be most of a batch, and need no building.
@@ -156,9 +169,9 @@ def validated(grads: Sequence[ParamGrads]) -> list[ParamGrads]:
 
     def divided(piece: Piece) -> list[Piece]:
         block = piece.block
-        if not isinstance(block, Factored) or block not in checks:
+        if not isinstance(block, Factored):
             return [piece]
-        marked = piece._replace(block=Factored(block.terms, block.dtype, checks[block][0]))
+        marked = piece._replace(block=block.checked(checks[block][0]))
         if not (apart := to_build.get(block)):
             return [marked]
         rest = sorted(set(range(block.count)).difference(apart))
@@ -178,4 +191,4 @@ def norms_of(grads: Sequence[ParamGrads]) -> list[Tensor]:
             some = torch.tensor(unsafe, device=norms[i].device)
             norms[i] = norms[i].index_copy(0, some, blocks[i].rescaled_norms_of(unsafe))
     found = iter(norms)
-    return [grad.scattered([next(found) for _ in grad.pieces]) for grad in grads]
+    return [scaled(x.scattered([next(found) for _ in x.pieces]), x.scale) for x in grads]

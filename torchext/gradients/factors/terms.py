@@ -9,11 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchext.gradients.factors.precision import (
+    has_wide_products,
+    is_coarse,
+    product_eps,
+    rounded,
+    wide_product,
+)
 from torchext.rules import grouped_mm
 
 aten = torch.ops.aten
 
-_EPS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 # How many rows a kernel may add one after another. With 512 equal rows, float32 is off by about
 # 4e-6. Each run writes a whole matrix, so only a lookup's, which writes one row, can be shorter.
 _RUN, _LOOKUP_RUN = 512, 16
@@ -22,15 +28,6 @@ _RUN, _LOOKUP_RUN = 512, 16
 def scratch(device: torch.device) -> int:
     """How many elements to work on at a time: what a CPU's cache holds, or keeps a GPU busy."""
     return 1 << 19 if device.type == "cpu" else 1 << 25
-
-
-def product_eps(factor: Tensor, backend: Any = None) -> float:
-    """The precision to which `backend`, by default matmul's, rounds its operands, as with TF32."""
-    eps = torch.finfo(factor.dtype).eps
-    if factor.dtype != torch.float32:
-        return eps
-    backend = backend or (torch.backends.cuda if factor.is_cuda else torch.backends.mkldnn).matmul
-    return _EPS.get(backend.fp32_precision, eps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +78,12 @@ class Term:
     def map_floats(self, change: Callable[[Tensor], Tensor]) -> Self:
         return self.map(lambda x: change(x) if x.is_floating_point() else x)
 
+    def exact(self, wide: torch.dtype, may_stay_low: bool = False) -> Self:
+        """With factors that no product rounds: widened, or rounded as a loop's kernel would."""
+        term = self if self.right.dtype == wide else self.map_floats(lambda x: x.to(wide))
+        eps = term.eps
+        return term.map_floats(lambda x: rounded(x, eps)) if is_coarse(eps, self.right) else term
+
     def as_one_example(self) -> Self:
         """The sum over the examples, whose rows become those of one."""
         return self.map(lambda x: x.flatten(0, 1)[None])
@@ -89,14 +92,18 @@ class Term:
         """The matrices (B,rows,columns) in new memory, rounded as one example's gradient is."""
         raise NotImplementedError
 
+    def build_wide(self) -> Tensor:
+        """Like `build` for an `exact` term, in at least float32."""
+        return self.build()
+
     def build_accurately(self) -> Tensor:
-        """Like `build`, with an error that does not grow with `length`.
+        """Like `build_wide`, with an error that does not grow with `length`.
 
         A kernel may add the rows one after another, and round each time in the same direction.
         So it gets short runs of them, and the runs are added pairwise.
         """
         if self.length <= _RUN or self.right.dtype == torch.float64:
-            return self.build()
+            return self.build_wide()
         if self.left.shape[1] == 1:  # One image, with many positions.
             return self.unfolded().build_accurately()
         return self._sum_of_two(self.left.shape[1] // 2)
@@ -112,13 +119,23 @@ class Term:
         """The term for rows `start:stop` of each matrix."""
         return replace(self, left=self.left[:, :, start:stop])
 
-    def pooled(self, weights: Tensor) -> "Term":
-        """A term with one example, whose matrix is the weighted sum of these."""
+    def pooled(self, weights: Tensor) -> list[Self]:
+        """For an `exact` term: exact terms with one example, which add up to the weighted sum."""
         on_left = self.left.is_floating_point() and self.left.numel() <= self.right.numel()
         factor = self.left if on_left else self.right
-        factor = factor * weights.view(-1, *[1] * (factor.dim() - 1))
-        scaled = replace(self, left=factor) if on_left else replace(self, right=factor)
-        return scaled.as_one_example()
+        parts = self._exact_parts(factor * weights.view(-1, *[1] * (factor.dim() - 1)))
+        terms = (replace(self, left=x) if on_left else replace(self, right=x) for x in parts)
+        return [term.as_one_example() for term in terms]
+
+    def _exact_parts(self, factor: Tensor) -> list[Tensor]:
+        """Rounded in one piece, a weighted factor would not have the norm that was measured."""
+        if factor.dtype != self.right.dtype:
+            high = factor.to(self.right.dtype)
+            return [high, factor.sub_(high).to(high.dtype)]
+        if not is_coarse(self.eps, factor):
+            return [factor]
+        high = rounded(factor, self.eps)
+        return [high, factor.sub_(high)]
 
     def dot(self, matrix: Tensor) -> Tensor:
         """Each example's inner product with `matrix`."""
@@ -130,6 +147,13 @@ class Term:
     def unfolded(self) -> "Term":
         """An equal term with a row in `right` (B,K,M) for each outer product, as by im2col."""
         return self
+
+    def peaks(self) -> Tensor:
+        """For an unfolded term: a bound on any element of each example's matrix."""
+        largest = [
+            x.abs().amax(2).float() for x in (self.left, self.right) if x.is_floating_point()
+        ]
+        return torch.stack(largest).prod(0).sum(1)
 
     def left_squares(self) -> Tensor:
         """The squared norm of each row of an unfolded term's left factor."""
@@ -146,6 +170,13 @@ class Product(Term):
     def build(self) -> Tensor:
         return self.left.mT * self.right if self.length == 1 else self.left.mT @ self.right
 
+    def exact(self, wide: torch.dtype, may_stay_low: bool = False) -> Self:
+        stays = may_stay_low and wide == torch.float32 and has_wide_products(self.right)
+        return self if stays else super().exact(wide)
+
+    def build_wide(self) -> Tensor:
+        return wide_product(self.left.mT, self.right)
+
     def build_accurately(self) -> Tensor:
         count, (runs, rest) = len(self.left), divmod(self.length, _RUN)
         if runs < 2 or count * runs * math.prod(self.shape) > scratch(self.right.device):
@@ -154,7 +185,7 @@ class Product(Term):
             return self._sum_of_two(runs * _RUN)
         # One call for all the runs, where a call for each would cost more than its arithmetic.
         as_examples = self.map(lambda x: x.reshape(count * runs, _RUN, -1))
-        return as_examples.build().unflatten(0, (count, runs)).sum(1)
+        return as_examples.build_wide().unflatten(0, (count, runs)).sum(1)
 
     def add_to(self, total: Tensor) -> Tensor:
         return total.baddbmm_(self.left.mT, self.right)
@@ -179,6 +210,11 @@ class Lookup(Term):
     @property
     def width(self) -> int:
         return self.right.shape[2]
+
+    @property
+    def eps(self) -> float:
+        """Its rows are only added."""
+        return torch.finfo(self.right.dtype).eps
 
     def build(self) -> Tensor:
         # One long table, by the kernel that a single example meets: `scatter_add` rounds otherwise.

@@ -65,8 +65,8 @@ class Recording:
         ]
         result = level.run(func, inputs.replaced(leaves), kwargs)
         # Kept for the backward pass, in which a checkpoint may need them.
-        self._adopted = level.take_adopted()
-        if self._adopted:
+        self.adopted = level.take_adopted()
+        if self.adopted:
             result = level.run(with_adopted, (result,), {})
         self._sources = inputs.leaves if inputs.has_lazy else None
         # What is differentiated, without any `Lazy` that was never built.

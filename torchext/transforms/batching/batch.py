@@ -195,7 +195,9 @@ class Batch:
         assert divergence
         first = divergence.first = self._outputs(result, level, inputs)
         for i, (leaf, dim) in enumerate(zip(first.leaves, first.dims)):
-            first.leaves[i] = _first_row(leaf) if dim is not None and isinstance(leaf, Tensor) else leaf
+            first.leaves[i] = (
+                _first_row(leaf) if dim is not None and isinstance(leaf, Tensor) else leaf
+            )
         return divergence
 
     def _outputs(self, result: Any, level: C.VmapLevel, inputs: list[Any]) -> Outputs:

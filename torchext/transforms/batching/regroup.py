@@ -12,6 +12,7 @@ from torchext import _shortcuts
 from torchext._context import setting
 from torchext.control.eager.run import thread
 from torchext.core import frames
+from torchext.core.compiler import OpaqueResult
 from torchext.core.native import C
 from torchext.transforms.batching import collectives, history, loops, slicing
 from torchext.transforms.batching.batch import Batch, Divergence, Outputs, RunOptions
@@ -195,13 +196,15 @@ class _Parts:
         outputs = plain.first
         # Its graph has rows for the others, and a hook need not make zeros of their zeros.
         is_tracked = outputs and any(
-            isinstance(x, Tensor) and x.requires_grad for x in outputs.leaves
+            isinstance(x, OpaqueResult) or (isinstance(x, Tensor) and x.requires_grad)
+            for x in outputs.leaves
         )
         if outputs is None or is_tracked:
             leaves = next(slicing.singles(self._batch, [example], keep_dim=True))
             options = RunOptions(converted=True, first=plain.followed)
             again = self._batch.run(leaves, 1, self._seeds, options)
-            outputs = again if isinstance(again, Outputs) else outputs
+            has_graph = outputs and any(isinstance(x, OpaqueResult) for x in outputs.leaves)
+            outputs = again if isinstance(again, Outputs) else None if has_graph else outputs
         if outputs is not None:
             self.results.add([example], outputs)
         return outputs is not None

@@ -1,0 +1,43 @@
+"""Products of factors that round no operand, and accumulate in float32. See Note [Factors]."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchext.core.native import C
+
+_EPS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
+
+
+def product_eps(factor: Tensor, backend: Any = None) -> float:
+    """The precision to which `backend`, by default matmul's, rounds its operands, as with TF32."""
+    eps = torch.finfo(factor.dtype).eps
+    if factor.dtype != torch.float32:
+        return eps
+    backend = backend or (torch.backends.cuda if factor.is_cuda else torch.backends.mkldnn).matmul
+    return _EPS.get(backend.fp32_precision, eps)
+
+
+def is_coarse(eps: float, factor: Tensor) -> bool:
+    return eps > torch.finfo(factor.dtype).eps
+
+
+def rounded(factor: Tensor, eps: float) -> Tensor:
+    """A float32 `factor`, with only the bits that `eps` leaves, by Veltkamp's splitting."""
+    large = factor * (eps / torch.finfo(torch.float32).eps + 1)
+    return large - (large - factor)
+
+
+def has_wide_products(factor: Tensor) -> bool:
+    """Whether to multiply it in its own precision. float16 lacks the range for a weight in it."""
+    return factor.dtype == torch.bfloat16 and C.takes(C.Shortcut.wide_products, factor.is_cuda)
+
+
+def wide_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` of two batches, in at least float32."""
+    if torch.bfloat16 not in (a.dtype, b.dtype):
+        return a @ b
+    if a.is_cuda and a.dtype == b.dtype:
+        return torch.bmm(a, b, out_dtype=torch.float32)
+    return a.float() @ b.float()

@@ -34,13 +34,15 @@ MODULES = """
 DIFFERENCES = {
     "A builtin that is given the wrong arguments words its error otherwise": """
         builtin.setattr call.varargs1min call.varargs2min call.varargs3_kw call.varargs5_kw
-        call.varargs6_kw call.varargs7_kw""",
+        call.varargs6_kw call.varargs7_kw contains.common_tests dict.update_type_error""",
     "Some iterators are generators, which cannot be pickled and have no length": """
         builtin.filter_pickle iter.iter_neg_setstate iter.iter_overflow iter.seq_class_for
         iter.seq_class_iter iter.mutating_seq_class_iter_pickle enumerate.len""",
     "The back end asks an object for its `__class__`": """
         descr.module_subclasses descr.special_method_lookup""",
-    "A container is changed by a comparison of its own items": """
+    "A sum of numbers of several types is rounded as by `+`": "builtin.sum_accuracy",
+    "A container is changed by a comparison of its own items, or by its own factory": """
+        defaultdict.factory_conflict_with_set_value
         dict.merge_and_mutate list.equal_operator_modifying_operand list.sort sort.bug453523
         sort.undetected_mutation sort.key_with_mutating_del sort.key_with_mutation""",
     "The back end has frames and objects of its own": """
@@ -48,7 +50,8 @@ DIFFERENCES = {
         call.vectorcall_override exceptions.recursion_in_except_handler
         exceptions.testSettingException exceptions.lineno_after_raise_in_with_exit generators.name
         index.index_returns_int_subclass dictcomps.exception_locations
-        listcomps.exception_locations setcomps.exception_locations""",
+        listcomps.exception_locations setcomps.exception_locations generators.modify_f_locals
+        generators.new_gen_from_gi_code""",
     "The back end may hold an iterator, and so free its items later": "iter.ref_counting_behavior",
     "C code gets a function or an iterator inside a wrapper": """
         ordered_dict.sizeof_exact call.setvectorcall call.setvectorcall_load_attr_specialization_skip
@@ -63,7 +66,7 @@ DIFFERENCES = {
         class.testForExceptionsRaisedInInstanceGetattr2""",
     "It takes away the builtins or the terminal, or sends a signal": """
         iter.reduce_mutating_builtins_iter builtin.input_no_stdout_fileno
-        generators.raise_and_yield_from""",
+        generators.raise_and_yield_from builtin.all_any_tuple_optimization""",
 }
 
 

@@ -4,6 +4,7 @@
 # ruff: noqa: SIM110, UP028
 
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -84,7 +85,10 @@ def dataclass_eq(a: Any, b: Any) -> Any:
     if a.__class__ is not b.__class__:
         return NotImplemented
     names = [name for name, field in a.__dataclass_fields__.items() if field.compare]
-    return [getattr(a, name, None) for name in names] == [getattr(b, name, None) for name in names]
+    ours, theirs = ([getattr(x, name, None) for name in names] for x in (a, b))
+    if sys.version_info < (3, 13):
+        return ours == theirs
+    return a is b or all(x == y for x, y in zip(ours, theirs))
 
 
 # ---- Iterators

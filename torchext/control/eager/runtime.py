@@ -100,7 +100,9 @@ def _names() -> dict[str, Any]:
 
 
 def _started(items: Any) -> Any:
-    return items if type(items) in (loops.Range, tuple, range) else iteration.started(items)
+    """For a generator expression, whose loop starts the result once more."""
+    source = items if type(items) in (loops.Range, tuple, range) else iteration.started(items)
+    return source if hasattr(type(source), "__iter__") else iteration.Tracked(source)
 
 
 vars(calls.BACK_END).update(_names())

@@ -87,9 +87,8 @@ overload(
 overload(values.holds, itertools.repeat, traceback.format_stack, traceback.print_stack)
 overload(values.refers, super, weakref.ref, weakref.proxy)
 overload(stack.variables, locals, vars, dir)
-overload(stack.reads_stack, sys._getframe, inspect.currentframe, inspect.stack)
-if sys.version_info >= (3, 12):
-    overload(stack.reads_stack, sys._getframemodulename)
+overload(stack.reads_stack, inspect.currentframe, inspect.stack)
+overload(stack.reads_stack, *(x for name, x in vars(sys).items() if name.startswith("_getframe")))
 overload(stack.evaluates, eval, exec)
 calls.KNOWN |= {
     globals: globals,

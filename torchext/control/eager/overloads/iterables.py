@@ -137,10 +137,10 @@ def structural(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return new(function(*(x if per_example.is_scalar(x) else adapted(x) for x in args), **named))
 
 
-def mapped(function: Any, /, *sources: Any) -> Any:
-    if len(sources) == 1 and _may_branch(sources[0]):
+def mapped(function: Any, /, *sources: Any, **options: Any) -> Any:
+    if len(sources) == 1 and not options and _may_branch(sources[0]):
         return C.callee(py_builtins.mapped)(function, iteration.started(sources[0]))
-    return new(map(Converted(function), *map(iteration.for_iterator, sources)))
+    return new(map(Converted(function), *map(iteration.for_iterator, sources), **options))
 
 
 def extreme(function: Any, beats: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -42,7 +42,7 @@ DIFFERENCES = {
         descr.module_subclasses descr.special_method_lookup""",
     "A sum of numbers of several types is rounded as by `+`": "builtin.sum_accuracy",
     "A container is changed by a comparison of its own items, or by its own factory": """
-        defaultdict.factory_conflict_with_set_value
+        defaultdict.factory_conflict_with_set_value descr.type_lookup_mro_reference
         dict.merge_and_mutate list.equal_operator_modifying_operand list.sort sort.bug453523
         sort.undetected_mutation sort.key_with_mutating_del sort.key_with_mutation""",
     "The back end has frames and objects of its own": """

@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from torchext.gradients.factors.norms import plain_norms, rescaled_norms
-from torchext.gradients.factors.precision import is_coarse, product_eps
+from torchext.gradients.factors.norms import is_transformed, may_read, plain_norms, rescaled_norms
+from torchext.gradients.factors.precision import is_coarse, product_eps, wide_of
 from torchext.gradients.factors.sketch import Sketch
 from torchext.gradients.factors.terms import scratch
 
@@ -24,8 +24,7 @@ class Block:
 
     def __init__(self, count: int, size: int, dtype: torch.dtype, device: torch.device) -> None:
         self.count, self.size, self.dtype, self.device = count, size, dtype, device
-        # The dtype of the statistics.
-        self.wide = torch.promote_types(dtype, torch.float32)
+        self.wide = wide_of(dtype)
 
     @property
     def kind(self) -> Hashable:
@@ -134,7 +133,8 @@ class Built(Block):
 
     @classmethod
     def of_gradients(cls, grads: Tensor) -> Self:
-        return cls(as_real(grads.to_dense())[..., None].flatten(1))
+        real = as_real(grads if grads.layout is torch.strided else grads.to_dense())
+        return cls(real if real.dim() == 2 else real[..., None].flatten(1))
 
     @property
     def kind(self) -> Hashable:
@@ -167,7 +167,9 @@ class Built(Block):
         return super().spans(count if isinstance(count, int) else 1)
 
     def in_chunks(self) -> Iterator[tuple[slice, Tensor]]:
-        yield slice(None), self.values.to(self.wide)
+        if self.dtype != self.wide and may_read(self.values) and not is_transformed():
+            return super().in_chunks()
+        return iter([(slice(None), self.values.to(self.wide))])
 
 
 def as_real(value: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ less.
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Self
 
@@ -222,11 +223,7 @@ class Factored(Block):
 
         They are not if their rows overflow, underflow, or cancel so nearly that rounding decides.
         """
-        first, length, width = self.terms[0], self._length, self._width
-        if length == 1 and isinstance(first, Product) and first.right.dtype != torch.float16:
-            first = first.exact(self.wide)
-            both = torch.cat([plain_norms(first.left), plain_norms(first.right)], 1)
-            return both.prod(1), are_in_range(both).all(1)
+        length, width = self._length, self._width
         by_overlaps = length * max(width, length) <= self.size and _have_overlaps(self.terms)
         each = length * length if by_overlaps else self.size
         if self.is_rounded or any(isinstance(term, Convolution) for term in self.terms):
@@ -282,6 +279,28 @@ class Factored(Block):
             and _have_overlaps(self.terms + other.terms)
             and ours * theirs * self._width <= by_building
         )
+
+
+def check_all(blocks: Sequence[Factored]) -> dict[Factored, tuple[Tensor, Tensor]]:
+    """Each one's `check`. Those with one outer product need only the norms of its two factors."""
+    checks, simple = {}, defaultdict(list)
+    for block in blocks:
+        first, *others = block.terms
+        if (
+            others
+            or type(first) is not Product
+            or first.length > 1
+            or first.right.dtype == torch.float16
+        ):
+            checks[block] = block.check()
+        else:
+            simple[block.count, block.wide, block.device].append(block)
+    for alike in simple.values():
+        terms = [block.terms[0].exact(block.wide) for block in alike]
+        both = torch.stack([plain_norms(x) for term in terms for x in (term.left, term.right)])
+        both = both.view(len(alike), 2, -1)
+        checks.update(zip(alike, zip(both.prod(1).unbind(), are_in_range(both).all(1).unbind())))
+    return checks
 
 
 def _by_kind(terms: Sequence[Term]) -> Sequence[Term]:

@@ -70,14 +70,39 @@ def rescaled_norms(rows: Tensor) -> Tensor:
 
 def total_norms(each: list[Tensor]) -> Tensor:
     """Each example's norm over all parameters, from its norm for each."""
-    return rescaled_norms(torch.stack([norms.to(each[0].device) for norms in each], 1))
+    rows = torch.stack([on(each[0].device, norms) for norms in each], 1)
+    # No square of a float32 leaves the range of float64.
+    if (
+        rows.dtype == torch.float32
+        and rows.is_cpu
+        and not rows.requires_grad
+        and not is_transformed()
+    ):
+        return plain_norms(rows.double()).float()
+    return rescaled_norms(rows)
+
+
+def on(device: torch.device, tensor: Tensor) -> Tensor:
+    """A third of the cost of `to`, where it is there already."""
+    return tensor if tensor.device == device else tensor.to(device)
+
+
+def out_of_range(norms: list[Tensor]) -> list[list[int]]:
+    """For each vector, the indices that fail `are_in_range`."""
+    if len({(x.dtype, x.device) for x in norms}) != 1:
+        return false_indices(list(map(are_in_range, norms)))
+    return _false_among(are_in_range(torch.cat(norms)), norms)
 
 
 def false_indices(flags: list[Tensor]) -> list[list[int]]:
     """The indices at which each vector is false, with one device synchronization for all."""
     if not flags:
         return []
-    together = torch.cat([each.to(flags[0].device) for each in flags]).cpu()
+    return _false_among(torch.cat([on(flags[0].device, each) for each in flags]), flags)
+
+
+def _false_among(together: Tensor, parts: list[Tensor]) -> list[list[int]]:
+    together = together.cpu()
     if together.all():
-        return [[] for _ in flags]
-    return [(~each).nonzero()[:, 0].tolist() for each in together.split(list(map(len, flags)))]
+        return [[] for _ in parts]
+    return [(~each).nonzero()[:, 0].tolist() for each in together.split(list(map(len, parts)))]

@@ -10,8 +10,15 @@ import torch
 from torch import Tensor
 
 from torchext.gradients.factors.blocks import Block, Built, as_real
-from torchext.gradients.factors.factored import Factored
-from torchext.gradients.factors.norms import are_in_range, false_indices, is_transformed, may_read
+from torchext.gradients.factors.factored import Factored, check_all
+from torchext.gradients.factors.norms import (
+    false_indices,
+    is_transformed,
+    may_read,
+    on,
+    out_of_range,
+)
+from torchext.gradients.factors.precision import wide_of
 from torchext.gradients.factors.sketch import Sketch
 
 # Joining blocks copies them, which pays only against the overhead of many.
@@ -29,7 +36,7 @@ class Piece(NamedTuple):
         return self.examples
 
     def select(self, vector: Tensor) -> Tensor:
-        vector = vector.to(self.block.device)
+        vector = on(self.block.device, vector)
         return vector if self.examples is None else vector[self.examples]
 
     def of(self, chosen: Sequence[int]) -> "Piece":
@@ -52,8 +59,7 @@ class ParamGrads:
 
     @property
     def wide(self) -> torch.dtype:
-        """The dtype of the statistics."""
-        return torch.promote_types(self.dtype.to_real(), torch.float32)
+        return wide_of(self.dtype)
 
     def materialized(self) -> "ParamGrads":
         """See `Built.materialized`."""
@@ -134,9 +140,7 @@ class ParamGrads:
 
 def scaled(value: Tensor, scale: float | Tensor) -> Tensor:
     if isinstance(scale, Tensor):
-        return value * scale.to(
-            value.device, torch.promote_types(value.dtype.to_real(), torch.float32)
-        )
+        return value * scale.to(value.device, wide_of(value.dtype))
     return value if scale == 1 else value * scale
 
 
@@ -161,7 +165,7 @@ def validated(grads: Sequence[ParamGrads]) -> list[ParamGrads]:
     The host reads once for all the parameters, and once more if any example fails.
     """
     blocks = (piece.block for grad in grads for piece in grad.pieces)
-    checks = {x: x.check() for x in blocks if isinstance(x, Factored)}
+    checks = check_all([x for x in blocks if isinstance(x, Factored)])
     failures = false_indices([passed for _, passed in checks.values()])
     suspects = [block for block, found in zip(checks, failures) if found]
     # Examples with no gradient can be most of a batch, and need no building.
@@ -186,8 +190,10 @@ def norms_of(grads: Sequence[ParamGrads]) -> list[Tensor]:
     readable = all(may_read(block.values) for block in blocks if isinstance(block, Built))
     readable = readable and not is_transformed()
     norms = [block.norms(rescaled=not readable) for block in blocks]
-    for i, unsafe in enumerate(false_indices(list(map(are_in_range, norms))) if readable else ()):
-        if unsafe and getattr(blocks[i], "checked_norms", None) is None:
+    doubtful = [i for i, x in enumerate(blocks) if getattr(x, "checked_norms", None) is None]
+    outside = out_of_range([norms[i] for i in doubtful]) if readable else ()
+    for i, unsafe in zip(doubtful, outside):
+        if unsafe:
             some = torch.tensor(unsafe, device=norms[i].device)
             norms[i] = norms[i].index_copy(0, some, blocks[i].rescaled_norms_of(unsafe))
     found = iter(norms)

@@ -1,5 +1,6 @@
 """Products of factors that round no operand, and accumulate in float32. See Note [Factors]."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,6 +9,12 @@ from torch import Tensor
 from torchext.core.native import C
 
 _EPS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
+
+
+@functools.cache
+def wide_of(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the statistics of such gradients."""
+    return torch.promote_types(dtype.to_real(), torch.float32)
 
 
 def product_eps(factor: Tensor, backend: Any = None) -> float:

@@ -41,7 +41,7 @@ def _was_made_by_the_run(value: Tensor) -> bool:
     return (
         inputs is not None
         # Otherwise it may be a shared tensor, expanded.
-        and len(value) > 1
+        and value.shape[0] > 1
         and value.stride(0) != 0
         and not any(_torch.is_alias_of(value, x) for x in inputs)
         # A custom operator may return memory that NumPy shares.

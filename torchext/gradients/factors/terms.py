@@ -73,7 +73,7 @@ class Term:
         return tuple((x.shape[2:], x.dtype) if isinstance(x, Tensor) else x for x in fields)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return type(self)(*(change(x) if isinstance(x, Tensor) else x for x in vars(self).values()))
+        return type(self)(*[change(x) if isinstance(x, Tensor) else x for x in vars(self).values()])
 
     def map_floats(self, change: Callable[[Tensor], Tensor]) -> Self:
         return self.map(lambda x: change(x) if x.is_floating_point() else x)
@@ -124,8 +124,9 @@ class Term:
         on_left = self.left.is_floating_point() and self.left.numel() <= self.right.numel()
         factor = self.left if on_left else self.right
         parts = self._exact_parts(factor * weights.view(-1, *[1] * (factor.dim() - 1)))
-        terms = (replace(self, left=x) if on_left else replace(self, right=x) for x in parts)
-        return [term.as_one_example() for term in terms]
+        pairs = ((x, self.right) if on_left else (self.left, x) for x in parts)
+        rest = list(vars(self).values())[2:]
+        return [type(self)(*pair, *rest).as_one_example() for pair in pairs]
 
     def _exact_parts(self, factor: Tensor) -> list[Tensor]:
         """Rounded in one piece, a weighted factor would not have the norm that was measured."""

@@ -337,9 +337,8 @@ def _call_dict_method(method: Any, table: Any, name: str, args: Any, kwargs: Any
                 return _missing(method, table, key)
             if name not in _READERS:
                 will_set(run, table, key, table, name not in ("__setitem__", "setdefault"))
-            is_default = name == "setdefault" and isinstance(args[-1], CONTAINERS)
-            if is_default and not dict.__contains__(table, key):
-                _share_default(table, args[-1])
+            if name == "setdefault":
+                _share_default(table, key, args[-1])
             return method(*args, **kwargs)
 
         return with_key(table, key, table, call)
@@ -380,15 +379,15 @@ def _missing(method: Any, table: Any, key: Any) -> Any:
         return own(key)
     if isinstance(table, defaultdict) and (factory := table.default_factory) is not None:
         value = C.callee(factory)()
-        _share_default(table, value)
+        _share_default(table, key, value)
         C.callee(table.__setitem__)(key, value)
         return value
     return method(key)
 
 
-def _share_default(table: Any, default: Any) -> None:
+def _share_default(table: Any, key: Any, default: Any) -> None:
     """In a loop the first example would put it into a dict from outside, for the others to find."""
     run = active()
     is_outside = not run.is_newer(table, run.sides[0]) and run.writes.get(id(table)) is not RESET
-    if is_outside and isinstance(default, CONTAINERS):
+    if is_outside and isinstance(default, CONTAINERS) and not dict.__contains__(table, key):
         run.objects.created_at.pop(id(default), None)

@@ -167,7 +167,12 @@ class Built(Block):
         return super().spans(count if isinstance(count, int) else 1)
 
     def in_chunks(self) -> Iterator[tuple[slice, Tensor]]:
-        if self.dtype != self.wide and may_read(self.values) and not is_transformed():
+        if (
+            self.dtype != self.wide
+            and may_read(self.values)
+            and not is_transformed()
+            and self.count
+        ):
             return super().in_chunks()
         return iter([(slice(None), self.values.to(self.wide))])
 

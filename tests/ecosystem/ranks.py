@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import torchext
 
@@ -128,12 +129,19 @@ def private_batches():
     return [[torch.randn(n, 4, generator=data).double() for n in pair] for pair in sizes]
 
 
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(self[0], x.requires_grad_(), use_reentrant=True)
+
+
 def clip_examples(rank):
     """The gradients after each step, which accumulate. The first is not reduced."""
-    for order in ("inside", "around"):
+    for order in ("inside", "around", "checkpoint"):
         member, found = members()[0][:], []
         if order == "inside":
             model = DistributedDataParallel(torchext.per_example(member, 0.3))
+        elif order == "checkpoint":
+            model = DistributedDataParallel(Checkpointed(torchext.per_example(member, 0.3)))
         else:
             model = torchext.per_example(DistributedDataParallel(member), 0.3)
         for step, shards in enumerate(private_batches()):
@@ -141,6 +149,10 @@ def clip_examples(rank):
                 model(shards[rank]).sin().sum(1).mean().backward()
             found.append([p.grad.clone() for p in member.parameters()])
         yield ("ddp", "clipped", order), found[1:]
+    try:
+        sharded(torchext.per_example(Model(torchext.vmap), 0.3))(torch.ones(2, 4))
+    except RuntimeError as error:
+        yield ("fsdp", "clipped"), str(error)
 
 
 def main(folder):

@@ -62,7 +62,7 @@ def test_training_matches_one_process(trained, wrapper, span):
         assert_close(results[wrapper, span], dict(model.state_dict()))
 
 
-@pytest.mark.parametrize("order", ["inside", "around"])
+@pytest.mark.parametrize("order", ["inside", "around", "checkpoint"])
 def test_each_rank_clips_its_own_examples(trained, order):
     model, expected = ranks.members()[0][:], []
     total = [torch.zeros_like(p) for p in model.parameters()]
@@ -74,6 +74,7 @@ def test_each_rank_clips_its_own_examples(trained, order):
         expected.append(total)
     for results in trained:
         assert_close(results["ddp", "clipped", order], expected[1:])
+        assert "cannot be used with fully_shard" in results["fsdp", "clipped"]
 
 
 @pytest.mark.parametrize("rule", ranks.OPTIMIZERS)

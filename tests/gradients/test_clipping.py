@@ -355,7 +355,7 @@ ValueError: clipped_grad: nonfinite must be one of "propagate", "drop", "error",
 
 @pytest.mark.parametrize("precision", ["highest", "high", "medium"])
 def test_factors_are_used_where_products_round_them(precision):
-    """As TF32 does. The norms are those of the rounded factors."""
+    """As TF32 does."""
     left = torch.randn(4, 1, 64) * torch.tensor([[1.0], [-1.0]])
     right = torch.randn(4, 1, 64) + torch.randn(4, 2, 64)
     torch.set_float32_matmul_precision(precision)
@@ -363,9 +363,5 @@ def test_factors_are_used_where_products_round_them(precision):
         norms, passed = Factored.product(Product(left, right)).check()
     finally:
         torch.set_float32_matmul_precision("highest")
-    if precision != "highest":
-        # float16 has the bits of TF32.
-        low = torch.float16 if precision == "high" else torch.bfloat16
-        left, right = left.to(low), right.to(low)
     assert passed.all()
     assert_close(norms, (left.double().mT @ right.double()).flatten(1).norm(dim=1).float())

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import torchext
 from torchext import _shortcuts, example_grads, functional_call, grad, vmap
-from torchext.gradients.factors import blocks, factored, terms
+from torchext.gradients.factors import blocks, factored, param_grads, terms
 
 
 def randn(*shape):
@@ -281,8 +281,8 @@ Built 1.3 MB of per-example gradients:
 
 @pytest.mark.parametrize("case", ["plain", "small", "transform", "saved-tensor hooks"])
 def test_when_everything_is_built(case, monkeypatch):
-    kept, check_factors = [], factored.Factored.check
-    monkeypatch.setattr(factored.Factored, "check", lambda x: kept.append(1) or check_factors(x))
+    kept = []
+    monkeypatch.setattr(param_grads, "check_all", lambda x: kept.extend(x) or factored.check_all(x))
     w = torch.randn(256, 256, requires_grad=case != "transform")
     xs = torch.randn(8 if case == "small" else 32, 256)
 

@@ -11,6 +11,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.nn.utils.prune
 from expecttest import assert_expected_inline
 from torch import nn
 from torch.testing import assert_close
@@ -69,7 +70,7 @@ def check(model, *inputs, loss=cross_entropy, **options):
 def errors_of(*calls):
     messages = []
     for call in calls:
-        with pytest.raises((RuntimeError, TypeError, ValueError)) as caught:
+        with pytest.raises((AttributeError, RuntimeError, TypeError, ValueError)) as caught:
             call()
         messages.append(str(caught.value))
     return "\n".join(messages)
@@ -273,10 +274,78 @@ def test_rows_along_another_dimension_and_a_shared_mask():
     assert_close(layer(x, mask), want)
 
 
-def test_tokens_that_are_flattened_into_the_batch():
-    model, x = Wrapped(lambda self, x: self.net(x).flatten(0, 1)), torch.randn(3, 2, 4).double()
-    want = model(x)
-    assert_close(per_example(model)(x), want)
+@pytest.mark.parametrize("own_loss", [False, True])
+def test_a_squeeze_of_every_dimension(own_loss):
+    def forward(self, x, y):
+        guess = self.net(x)[:, :1].squeeze().sigmoid()
+        return F.mse_loss(guess, y.squeeze()) if own_loss else guess
+
+    def loss(model, x, y):
+        return model(x, y) if own_loss else (model(x, y) - y).square().mean()
+
+    check(Wrapped(forward), batch()[0], torch.rand(6).double(), loss=loss)
+
+
+def test_an_output_that_cannot_be_joined_raises_only_if_it_is_used(may_loop):
+    def forward(self, x):
+        output = self.net(x)
+        return output, output.T, self.net[0].bias, output.sum().item()
+
+    model, (x, y) = Wrapped(forward), batch()
+    check(model, x, y, loss=lambda model, x, y: F.cross_entropy(model(x)[0], y))
+    _, transposed, bias, number = model(x)
+    assert_expected_inline(
+        errors_of(lambda: transposed.shape, lambda: torch.cat([x[0], bias]), lambda: 1 + number),
+        """\
+per_example: for a batch of one, output[1] has shape [3, 1], with no row in dimension 0. Return it with its batch there, and give squeeze() a dimension.
+per_example: for a batch of one, output[2] has shape [24], with no row in dimension 0. Return it with its batch there, and give squeeze() a dimension.
+per_example: output[3] differs between the rows. Return it as a tensor.""",
+    )
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_the_state_of_one_recurrent_layer_is_not_joined_along_its_layers(kind):
+    def forward(self, x, flips):
+        output, state = self.net(x)
+        state = state[0] if kind is nn.LSTM else state
+        return output, state.transpose(0, 1) if flips else state
+
+    model, x = Wrapped(forward), torch.randn(5, 6, 3)
+    model.net = kind(3, 4, batch_first=True)
+    want = model(x, True)
+    assert_close(per_example(model)(x, True), want)
+    assert_expected_inline(
+        errors_of(lambda: model(x, False)[1][-1]),
+        """per_example: for a batch of one, an output of shape [1, 1, 4] is stacked along dimension 0, as the state of an RNN is, so its row may be in another. Transpose it in forward.""",
+    )
+
+
+def test_a_first_layer_may_write_to_an_input_that_requires_grad():
+    def gradient(prepare):
+        source = x.clone().requires_grad_()
+        cross_entropy(prepare(copy.deepcopy(model)), source * 1, y).backward()
+        return source.grad
+
+    model, (x, y) = nn.Sequential(nn.ReLU(inplace=True), mlp()), batch()
+    assert_close(gradient(per_example), gradient(lambda model: model))
+
+
+def test_a_hook_on_a_parameter_gets_the_clipped_sum():
+    model, (x, y) = mlp(), batch()
+    rows = rows_of(model, cross_entropy, x, y)
+    for parameter in model.parameters():
+        parameter.register_hook(torch.neg)
+    cross_entropy(per_example(model, 0.5), x, y).backward()
+    assert_close(accumulated(model), -clipped(rows, 0.5))
+
+
+def test_a_loss_that_is_kept_holds_no_batch():
+    model, (x, y) = per_example(Wrapped(lambda self, x: (self.net(x), Wrapped(None))), 1), batch()
+    output, extra = model(x)
+    (loss := F.cross_entropy(output, y)).backward()
+    kept = weakref.ref(x.untyped_storage()), weakref.ref(extra)
+    del x, extra
+    assert [x() for x in kept] == [None, None] and loss.grad_fn
 
 
 def test_an_output_may_be_written():
@@ -396,7 +465,7 @@ def test_a_call_leaves_nothing_for_the_collector(has_backward):
         gc.enable()
 
 
-def test_what_would_break_the_bound():
+def test_what_would_break_the_bound(may_loop):
     (x, y), model = batch(), per_example(mlp(), 0.01)
 
     def twice():
@@ -407,7 +476,20 @@ def test_what_would_break_the_bound():
         self.mean = x.mean(0)
         return self.net(x)
 
-    stateful = Wrapped(assigning)
+    def writing(self, x):
+        self.mean.fill_(x.mean().item())
+        return self.net(x)
+
+    def unfrozen():
+        layer = per_example(nn.Linear(4, 2).requires_grad_(False), 1)
+        copy.deepcopy(layer).requires_grad_().bias.sum().backward()
+
+    def in_checkpoint():
+        return checkpoint(model, x.clone().requires_grad_(), use_reentrant=True).sum()
+
+    stateful, written = Wrapped(assigning), Wrapped(writing)
+    written.register_buffer("mean", torch.zeros(4))
+    hooked = nn.utils.prune.identity(nn.Linear(4, 2).double(), "weight")
     stateful.register_buffer("mean", torch.zeros(4))
     assert_expected_inline(
         errors_of(
@@ -418,6 +500,11 @@ def test_what_would_break_the_bound():
             lambda: model[0](x).sum().backward(inputs=model[0].bias),
             lambda: per_example(nn.Sequential(nn.BatchNorm1d(4)), 1)(torch.ones(3, 4, 2)),
             lambda: per_example(stateful, 1)(x),
+            lambda: per_example(written, 1)(x),
+            unfrozen,
+            lambda: (in_checkpoint() + in_checkpoint()).backward(),
+            lambda: per_example(hooked, 1)(x),
+            lambda: per_example(stateful, 1)(x, count=y.count_nonzero()),
             lambda: per_example(mlp().bfloat16(), 1)(x.bfloat16()),
         ),
         """\
@@ -428,6 +515,11 @@ per_example: a gradient reaches 0.weight other than through one call of the modu
 per_example: a gradient reaches 0.bias other than through one call of the module, so one example could move `.grad` by more than max_norm. Use it only inside forward, and leave weight decay to the optimizer.
 per_example: 0 updates running statistics, through which one example would reach the others. Use GroupNorm, or call its eval().
 per_example: the module sets its buffer mean from its batch, through which one example would reach the others. Update it outside forward.
+per_example: the module sets its buffer mean from its batch, through which one example would reach the others. Update it outside forward.
+per_example: a gradient reaches bias other than through one call of the module, so one example could move `.grad` by more than max_norm. Use it only inside forward, and leave weight decay to the optimizer.
+per_example: one loss has two calls of the module, so one example could move `.grad` by more than max_norm. Make one call, whose forward takes both inputs.
+per_example: forward uses weight_orig through another reference, or a tensor that was computed from it beforehand, as by the module's own hook. Read it from the module in forward, or wrap that module in an nn.Sequential.
+per_example: count is an integer with no rows, and may be a count over the batch. Leave it out, or if it does not depend on the examples, pass in_dims={'count': None}.
 per_example: 0.weight is torch.bfloat16, to which its clipped sum would be rounded, so one example could move `.grad` by more than max_norm. Keep trainable parameters in float32, and use autocast.""",
     )
     assert not stateful.mean.any()
@@ -459,7 +551,9 @@ def test_bad_arguments():
             lambda: per_example(mlp(), in_dims=2)(x),
             lambda: per_example(mlp(), in_dims=(None,))(x),
             lambda: per_example(two)(x, mask=torch.ones(4, 4)),
-            lambda: per_example(Wrapped(lambda self, x: (self.net(x), self.net[0].bias)))(x),
+            lambda: per_example(two)(x[:1], mask=torch.ones(4, 4)),
+            lambda: per_example(two)(x, mask=[1] * 6),
+            lambda: per_example(mlp(), in_dims=(0, 0)),
             lambda: per_example(nn.LazyLinear(2), 1).forward(x),
             lambda: per_example(mlp())(x).sum().backward(create_graph=True),
             written,
@@ -476,8 +570,10 @@ per_example: in_dims must be an int, a tuple for the positional arguments, or a 
 per_example: in_dims has 'x', but forward takes only input
 per_example: input is a float64 tensor of shape [6, 4], and cannot be cut into rows along dimension 2. Pad it, or give it another entry in in_dims.
 per_example: no argument has rows. Pass the batch as a tensor, or in a container of tensors, and not under None in in_dims.
-per_example: the arguments differ in their rows: mask has 4 and args[0] has 6. For one that all rows share, pass in_dims={'its_name': None}.
-per_example: for a batch of one, output[1] is a float64 tensor of shape [24], which has no row in dimension 0. Return it with its batch there, or leave it out.
+per_example: mask has 4 rows, and args[0] has 6. For one that all rows share, pass in_dims={'its_name': None}.
+per_example: mask has 4 rows, and args[0] has 1. For one that all rows share, pass in_dims={'its_name': None}.
+per_example: mask has an entry for each row, but is no tensor. Make it one, or if it does not depend on the examples, pass in_dims={'mask': None}.
+per_example: in_dims has 2 entries, but forward takes only input
 per_example: weight has no shape yet. Call the module once under torch.no_grad().
 per_example: a backward pass with create_graph=True is not possible. For a penalty on a gradient, take it with torchext.grad inside forward.
 per_example: a parameter or an argument has been written to since the forward pass. Call backward() first.

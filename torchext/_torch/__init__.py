@@ -117,6 +117,22 @@ set_fwd_grad_enabled = forward_ad._set_fwd_grad_enabled
 make_dual, unpack_dual = torch._make_dual, torch._unpack_dual
 
 
+def input_shape(node: Any, position: int) -> list[int]:
+    """That of the tensor whose gradient `node` takes there."""
+    return list(node._input_metadata[position].shape)
+
+
+def is_loss_node(node: Any) -> bool:
+    """Whether its operator has reduced a batch as its `reduction` says. 0 is "none"."""
+    return bool(getattr(node, "_saved_reduction", 0))
+
+
+def stacked_dim(tensor: Tensor) -> int | None:
+    """The dimension that `torch.stack` has given it, if autograd has recorded that."""
+    node: Any = tensor.grad_fn
+    return node._saved_dim if node and node.name() == "StackBackward0" else None
+
+
 def primal_of(tensor: Tensor) -> Tensor:
     return torch.ops.aten._fw_primal(tensor, 0)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.conv import _ConvNd as Convolution  # noqa: F401
 from torch.optim import Optimizer
@@ -62,6 +63,15 @@ def ranks_averaging(module: nn.Module) -> int:
     ddp = nn.parallel.DistributedDataParallel._active_ddp_module
     is_inside = ddp is not None and any(x is module for x in ddp.modules())
     return int(ddp.process_group.size()) if ddp is not None and is_inside else 1
+
+
+def is_reduced_by_hooks(module: nn.Module) -> bool:
+    """Whether any part of it is under `fully_shard` or `replicate`, which change its class."""
+    homes = "torch.distributed.fsdp", "torch.distributed._composable.replicate"
+    kinds = (
+        set(map(type, module.modules())) if dist.is_available() and dist.is_initialized() else ()
+    )
+    return any(base.__module__.startswith(homes) for kind in kinds for base in kind.__mro__)
 
 
 def slots_given(module: nn.Module, given: Mapping[str, Any]) -> Iterator[Slot]:

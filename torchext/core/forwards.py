@@ -20,13 +20,16 @@ class ForwardWrapper:
     """Replaces `module.forward`. Unlike a closure, it survives `deepcopy` and pickling."""
 
     def __init__(self, module: nn.Module) -> None:
-        replaced = vars(module).get("forward")
-        # A second one of a kind replaces the first.
-        self.replaced: Forward | None = (
-            replaced.replaced if type(replaced) is type(self) else replaced
-        )
+        self.replaced: Forward | None = self._without_own_kind(vars(module).get("forward"))
         self.module = module
         vars(module)["forward"] = self
+
+    def _without_own_kind(self, forward: Forward | None) -> Forward | None:
+        """A second wrapper of a kind replaces the first."""
+        if not isinstance(forward, ForwardWrapper):
+            return forward
+        forward.replaced = self._without_own_kind(forward.replaced)
+        return forward.replaced if type(forward) is type(self) else forward
 
     @property
     def _forward(self) -> Forward:

@@ -4,10 +4,12 @@ A hook on a parameter gets the total of all that one pass sends it. That is the 
 marked, unchanged, only if nothing else has sent any.
 """
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from torchext import _torch
+from torchext._torch import modules
+from torchext.core.transformed import is_differentiable
 
 _MARK = "_version_when_clipped"
 
@@ -39,9 +41,17 @@ def mark(total: Tensor) -> Tensor:
 
 
 def guard(name: str, parameter: Tensor) -> None:
-    is_trained = parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter)
-    if is_trained and _Guard not in map(type, _torch.hooks_of(parameter).values()):
-        parameter.register_hook(_Guard(name))
+    """Also one that is frozen for now."""
+    if is_lazy(parameter) or not is_differentiable(parameter) or parameter.is_inference():
+        return
+    if _Guard not in map(type, _torch.hooks_of(parameter).values()):
+        is_trained = parameter.requires_grad
+        handle = parameter.requires_grad_().register_hook(_Guard(name))
+        parameter.requires_grad_(is_trained)
+        # The user's hooks may replace the gradient, and so come after.
+        hooks = _torch.hooks_of(parameter)
+        for key in [key for key in hooks if key != handle.id]:
+            hooks[key] = hooks.pop(key)
 
 
 def release(parameter: Tensor) -> None:
@@ -50,7 +60,12 @@ def release(parameter: Tensor) -> None:
         del hooks[key]
 
 
-def check_parameters(params: dict[str, Tensor]) -> None:
+def check_module(module: nn.Module, params: dict[str, Tensor]) -> None:
+    if modules.is_reduced_by_hooks(module):
+        raise RuntimeError(
+            "per_example: max_norm cannot be used with fully_shard or replicate, which would "
+            "average the ranks' clipped sums. Use DistributedDataParallel."
+        )
     for name, parameter in params.items():
         if parameter.dtype.to_real().itemsize < 4:
             raise broken(

@@ -14,6 +14,7 @@ from torchext._torch.modules import Slot
 from torchext.core import errors, swaps, trees
 from torchext.core.compiler import eagerly, inline_only
 from torchext.core.forwards import ForwardWrapper, check_module
+from torchext.core.graphs import leaves_behind, nodes_of
 from torchext.core.native import C
 from torchext.core.scopes import check_choice
 from torchext.core.transformed import describe
@@ -23,7 +24,7 @@ from torchext.gradients.collecting import Collector
 from torchext.gradients.example_grads import ExampleGrads
 from torchext.gradients.factors.param_grads import ParamGrads
 from torchext.gradients.pullbacks import Pullbacks
-from torchext.gradients.rows import Rows, check_in_dims
+from torchext.gradients.rows import Rows, agreed, check_in_dims
 from torchext.gradients.runs import Outcome
 from torchext.transforms.batching.joining import Examples
 
@@ -70,8 +71,6 @@ def per_example(
     check_in_dims(in_dims, inner.forward)
     bounds = None if max_norm is None else checked_bounds("per_example", max_norm)
     _PerExampleForward(inner, _Settings(bounds, observe, in_dims, loss_reduction, scaler))
-    for name, parameter in inner.named_parameters():
-        bound.release(parameter) if bounds is None else bound.guard(name, parameter)
     return module
 
 
@@ -92,12 +91,24 @@ class _PerExampleForward(ForwardWrapper):
     def __init__(self, module: nn.Module, settings: _Settings) -> None:
         super().__init__(module)
         self.settings = settings
+        # Of the latest call outside a backward pass. A reentrant checkpoint repeats it inside one.
+        self._ranks = 1
+        # For a copy, whose module is still empty when it gets its state.
+        self._guarded = dict(module.named_parameters())
+        self.__setstate__({})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for name, parameter in self._guarded.items():
+            bound.guard(name, parameter) if self.settings.clips else bound.release(parameter)
 
     @inline_only
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return self._forward(*args, **kwargs)
-        return self._with_gradients(args, kwargs)
+        if torch.is_grad_enabled():
+            return self._with_gradients(args, kwargs)
+        if not torch.compiler.is_compiling():
+            self._ranks = modules.ranks_averaging(self.module)
+        return self._forward(*args, **kwargs)
 
     @eagerly
     def _with_gradients(self, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -107,7 +118,9 @@ class _PerExampleForward(ForwardWrapper):
         if C.current_frame() or not any(x.requires_grad for _, _, x in slots.values()):
             return self._forward(*args, **kwargs)
         rows = Rows(self._forward, self.settings.in_dims, args, kwargs)
-        return _Call(self.module, self.settings, slots, rows).run(self._forward)
+        if _torch.current_graph_task_id() < 0:
+            self._ranks = modules.ranks_averaging(self.module)
+        return _Call(self.module, self.settings, slots, rows, self._ranks).run(self._forward)
 
 
 # For each module: the latest backward pass that has clipped its gradients.
@@ -118,7 +131,7 @@ class _Call:
     """One forward pass, and the backward passes through it."""
 
     def __init__(
-        self, module: nn.Module, settings: _Settings, slots: dict[str, Slot], rows: Rows
+        self, module: nn.Module, settings: _Settings, slots: dict[str, Slot], rows: Rows, ranks: int
     ) -> None:
         self._module, self._settings, self._rows = module, settings, rows
         self._slots = [slot for slot in slots.values() if slot[2].requires_grad]
@@ -128,25 +141,34 @@ class _Call:
         self._structure = trees.flatten(self._params)[1]
         _check_can_run(module, self._params)
         if settings.clips:
-            bound.check_parameters(self._params)
+            bound.check_module(module, self._params)
             self._bounds = bounds_for("per_example", settings.max_norm, self._structure)
         # DDP averages what the ranks leave, and the clipped sum is over all their examples.
-        self._ranks = modules.ranks_averaging(module) if settings.clips else 1
+        self._ranks = ranks
+        # Under a reentrant checkpoint, this is the pass that the user has started.
+        self._outer_pass = _torch.current_graph_task_id()
         self._has_clipped = False
         self.sums: Sequence[Tensor | None] = ()
 
     def run(self, forward: Callable[..., Any]) -> Any:
         rows, params = self._rows, list(self._params.values())
+        versions = {name: _version(x) for name, (_, _, x) in self._constants.items()}
         self.pullbacks = made = Pullbacks(
             "per_example", forward, self._invoke, params, rows.tensors, rows.dims
         )
+        self._check_buffers(versions, made.has_read)
+        self._check_captured(vars(made).pop("captured"))
         scalars = [x.detach() for x in made.outputs if x.dim() == 1 and x.is_floating_point()]
         self._losses = scalars[0].clone() if scalars else None
         token = _ToParameters.apply(self, *params)
         outputs = _ThroughExamples.apply(self, token, *rows.tensors, *made.outputs)
-        leaves = list(made.leaves)
-        for place, output in zip(made.places, outputs):
-            leaves[place] = rows.joined(output, self._settings.reduction)
+        stacked, leaves = dict(zip(made.places, outputs)), []
+        for i, column in enumerate(vars(made).pop("columns")):
+            path = lambda i=i: trees.paths(made.structure, "output")[i]  # noqa: E731
+            if i in stacked:
+                leaves.append(rows.joined(stacked[i], self._settings.reduction, path))
+            else:
+                leaves.append(agreed(column, path))
         del self._rows
         return trees.unflatten(made.structure, leaves)
 
@@ -155,19 +177,28 @@ class _Call:
     ) -> Any:
         own = dict(zip(map(id, self._params.values()), params))
         with swaps.swapped([(table, key, own[id(x)]) for table, key, x in self._slots]):
-            result = self._rows.call(forward, tensors)
+            return self._rows.call(forward, tensors)
+
+    def _check_buffers(self, versions: dict[str, int], has_read: bool) -> None:
         for name, (table, key, old) in self._constants.items():
-            if (
-                isinstance(now := table.get(key), Tensor)
-                and now is not old
-                and C.mapping_level(now)
-            ):
+            if (now := table.get(key)) is old and _version(old) == versions[name]:
+                continue
+            if has_read or (isinstance(now, Tensor) and C.mapping_level(now)):
                 swaps.assign(self._constants.values())
                 raise RuntimeError(
                     f"per_example: the module sets its buffer {name} from its batch, through which "
                     "one example would reach the others. Update it outside forward."
                 )
-        return result
+
+    def _check_captured(self, captured: list[Tensor]) -> None:
+        is_watched = self._settings.clips or self._settings.observe
+        reached = set(map(id, leaves_behind(nodes_of(captured)) if is_watched else ()))
+        for name in (name for name, x in self._params.items() if id(x) in reached):
+            raise RuntimeError(
+                f"per_example: forward uses {name} through another reference, or a tensor that was "
+                "computed from it beforehand, as by the module's own hook. Read it from the module "
+                "in forward, or wrap that module in an nn.Sequential."
+            )
 
     def backward(self, cotangents: Sequence[Tensor | None], wants_parameters: bool) -> Any:
         """Leaves the parameters' gradients in `sums`, and returns those of the arguments."""
@@ -189,6 +220,7 @@ class _Call:
         scale = (made.size if settings.reduction == "mean" else 1) / loss_scale
         clipped = self._start_clipping(loss_scale) if settings.clips else None
         totals: list[Tensor] = []
+        observed: list[ParamGrads] = []
 
         def consume(grads: list[ParamGrads], examples: Examples | None) -> None:
             if not clipped:
@@ -196,8 +228,7 @@ class _Call:
                 parts = [grad.weighted_sum(ones) for grad in grads]
                 totals[:] = map(torch.add, totals, parts) if totals else parts
             grads[:] = [dataclasses.replace(grad, scale=scale) for grad in grads]
-            if settings.observe:
-                self._observed = self._example_grads(list(grads))
+            observed.extend(grads if settings.observe else ())
             if clipped:
                 clipped.add(grads, examples)
 
@@ -206,7 +237,7 @@ class _Call:
             collector.add((), [None] * len(params))
         of_arguments = made.pull_back(cotangents, collector, _torch.keeps_graph())
         if settings.observe:
-            settings.observe(vars(self).pop("_observed"))
+            settings.observe(self._example_grads(observed))
         if clipped:
             # Whether a `.grad` is None must not tell of the examples.
             self.sums = list(map(bound.mark, clipped.sums()))
@@ -216,7 +247,7 @@ class _Call:
         return of_arguments
 
     def _start_clipping(self, loss_scale: Any) -> ClippedSum:
-        present = _torch.current_graph_task_id()
+        present = self._outer_pass if self._outer_pass >= 0 else _torch.current_graph_task_id()
         if self._has_clipped:
             raise bound.broken(
                 "a second backward pass goes through one call", "Add the losses up first"
@@ -233,6 +264,10 @@ class _Call:
         unknown = torch.full((grads[0].count,), torch.nan, device=grads[0].device)
         losses = unknown if self._losses is None else self._losses
         return ExampleGrads(grads, self._structure, Outcome(losses, None, []))
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else _torch.version_of(tensor)
 
 
 def _check_can_run(module: nn.Module, params: dict[str, Tensor]) -> None:

@@ -98,7 +98,8 @@ class _Recorded(Transformed):
             self.stand_ins += params
 
         def run(params: list[Tensor], tracked: list[Tensor]) -> list[Tensor]:
-            own = dict(zip(self._tracked, tracked))
+            # Copies, since the function may write to them.
+            own = {i: x.clone() for i, x in zip(self._tracked, tracked)}
             result = self._invoke(
                 self._func, params, [own.get(i, x) for i, x in enumerate(tensors)]
             )
@@ -133,7 +134,7 @@ class _Parts(Results):
     def add(self, examples: Examples, outputs: Outputs) -> None:
         *tensors, graph = outputs.leaves
         self.graphs.append((examples, graph))
-        # What is no tensor, such as a cache, is not compared. The result has the first part's.
+        # What is no tensor, such as a cache, is not compared.
         leaves = list(map(dict(zip(graph.places, tensors)).get, range(len(graph.leaves))))
         super().add(examples, Outputs(leaves, [0] * len(leaves), graph.structure))
 
@@ -159,12 +160,17 @@ class Pullbacks:
         for _ in regroup.run_into(parts, batch, None, in_levels=True):
             pass
         self._graphs, self._versions = parts.graphs, self._present_versions()
-        first, joined = self._graphs[0][1], parts.joined().leaves
-        self.leaves, self.structure, self.places = first.leaves, first.structure, first.places
+        graphs, joined = [graph for _, graph in self._graphs], parts.joined().leaves
+        self.structure, self.places = graphs[0].structure, graphs[0].places
+        # For each leaf of the result, what each part has there.
+        self.columns = list(zip(*(vars(graph).pop("leaves") for graph in graphs)))
+        # Whether Python has seen any example's values.
+        self.has_read = len(graphs) > 1 or not graphs[0].level or graphs[0].level.has_read
         # Each has a row for each example. Their history leads to what `func` has captured.
         self.outputs: list[Tensor] = [joined[i] for i in self.places]
-        roots = [x for x in self.outputs if x.requires_grad]
-        if set(map(id, C.graph_inputs(roots, since))) <= set(map(id, recorded.stand_ins)):
+        roots, own = [x for x in self.outputs if x.requires_grad], set(map(id, recorded.stand_ins))
+        self.captured = [x for x in C.graph_inputs(roots, since) if id(x) not in own]
+        if not self.captured:
             self.outputs = [x.detach() for x in self.outputs]
         self.has_history = [
             x.requires_grad or any(graph.edges[i] for _, graph in self._graphs)
@@ -213,6 +219,7 @@ class Pullbacks:
                 del graph, grads
             if collector:
                 collector.flush()
+        self._tensors = self._tensors if keeps_graph else []
         return totals
 
     def _added(self, total: Tensor | None, i: int, index: Tensor | None, rows: Tensor) -> Tensor:

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from torchext.gradients.factors.blocks import Block, concatenated
 from torchext.gradients.factors.norms import are_in_range, inner_products, plain_norms
-from torchext.gradients.factors.precision import is_coarse, product_eps
 from torchext.gradients.factors.sketch import Sketch
 from torchext.gradients.factors.snapshots import snapshot
 from torchext.gradients.factors.terms import Convolution, Lookup, Product, Routed, Term, scratch
@@ -142,10 +141,11 @@ class Factored(Block):
             return super().weighted_sum(weights, kept)
         # A gradient of zero may have one large factor, which could overflow when it is weighted.
         weights = weights * self.checked_norms.sign()
-        terms = [x for term in self._exact(may_stay_low=True) for x in term.pooled(weights)]
+        terms = [x for term in self._widened(may_stay_low=True) for x in term.pooled(weights)]
         # An example with a single row is rounded once, however long the sum that it joins.
         if self._length == 1:
-            return functools.reduce(Tensor.add_, (x.build_wide() for x in terms)).flatten()
+            parts = (x.build_wide() for term in terms for x in term.unrounded())
+            return functools.reduce(Tensor.add_, parts).flatten()
         return _accurate_sum(terms).flatten()
 
     def square_sum(self) -> Tensor:
@@ -157,7 +157,7 @@ class Factored(Block):
         ):
             return super().square_sum()
         # Where no two outer products meet in an element, its square is a product of squares.
-        term = term.exact(self.wide)
+        term = term.widened(self.wide)
         term = term.coalesced() if isinstance(term, Lookup) else term.unfolded()
         squares = term.map_floats(Tensor.square).map(lambda x: x.transpose(0, 1))
         return squares.as_one_example().build().flatten()
@@ -166,7 +166,7 @@ class Factored(Block):
         if self.checked_norms is None:
             return super().dot(vector)
         matrix = vector.view(self.shape)
-        return functools.reduce(torch.add, (term.dot(matrix) for term in self._exact()))
+        return functools.reduce(torch.add, (term.dot(matrix) for term in self._widened()))
 
     def gram(self, other: Block) -> Tensor:
         if not (isinstance(other, Factored) and self._has_cheaper_overlaps_with(other)):
@@ -177,7 +177,7 @@ class Factored(Block):
         def tile(block: Factored, start: int) -> tuple[int, list[Term]]:
             some = block.of(slice(start, start + step))
             return some.count, [
-                term.unfolded().as_one_example() for term in some._exact(may_stay_low=True)
+                term.unfolded().as_one_example() for term in some._widened(may_stay_low=True)
             ]
 
         def between(rows: int, ours: list[Term], columns: int, theirs: list[Term]) -> Tensor:
@@ -209,12 +209,14 @@ class Factored(Block):
             return functools.reduce(torch.add, (block.project(sketch) for block in blocks))
         if isinstance(term, Lookup):
             slices = self.slices(term.length * term.width)
-            return concatenated([sketch.of_lookup(self.of(s)._exact()[0]) for s in slices])  # type: ignore[arg-type]
+            return concatenated([sketch.of_lookup(self.of(s)._widened()[0]) for s in slices])  # type: ignore[arg-type]
         by_fourier = term.length * sketch.size * _FOURIER_COST
         if isinstance(term, Routed) or by_fourier > self.size * (term.length + _SCATTER_COST):
             return super().project(sketch)
         slices = self.slices(term.length * max(sketch.size, term.width))
-        return concatenated([sketch.of_product(self.of(s)._exact()[0].unfolded()) for s in slices])
+        return concatenated(
+            [sketch.of_product(self.of(s)._widened()[0].unfolded()) for s in slices]
+        )
 
     # ---- Conditioning
 
@@ -231,7 +233,7 @@ class Factored(Block):
         measure = _by_overlaps if by_overlaps else _by_building
 
         def measured(some: slice) -> tuple[Tensor, ...]:
-            terms = [x.unfolded() for x in self.of(some)._exact(may_stay_low=by_overlaps)]
+            terms = [x.unfolded() for x in self.of(some)._widened(may_stay_low=by_overlaps)]
             peaks = [torch.stack([x.peaks() for x in terms]).sum(0)] if may_overflow else []
             return *measure(terms), *peaks
 
@@ -258,8 +260,8 @@ class Factored(Block):
 
         return functools.reduce(torch.logical_and, map(is_zero, self.terms))
 
-    def _exact(self, may_stay_low: bool = False) -> Sequence[Term]:
-        return _by_kind([term.exact(self.wide, may_stay_low) for term in self.terms])
+    def _widened(self, may_stay_low: bool = False) -> Sequence[Term]:
+        return _by_kind([term.widened(self.wide, may_stay_low) for term in self.terms])
 
     @property
     def _length(self) -> int:
@@ -296,7 +298,7 @@ def check_all(blocks: Sequence[Factored]) -> dict[Factored, tuple[Tensor, Tensor
         else:
             simple[block.count, block.wide, block.device].append(block)
     for alike in simple.values():
-        terms = [block.terms[0].exact(block.wide) for block in alike]
+        terms = [block.terms[0].widened(block.wide) for block in alike]
         both = torch.stack([plain_norms(x) for term in terms for x in (term.left, term.right)])
         both = both.view(len(alike), 2, -1)
         checks.update(zip(alike, zip(both.prod(1).unbind(), are_in_range(both).all(1).unbind())))
@@ -327,7 +329,8 @@ def _sum(terms: Sequence[Term]) -> Tensor:
 
 
 def _accurate_sum(terms: Sequence[Term]) -> Tensor:
-    return functools.reduce(Tensor.add_, (term.build_accurately() for term in terms))
+    parts = (x.build_accurately() for term in terms for x in term.unrounded())
+    return functools.reduce(Tensor.add_, parts)
 
 
 def _have_overlaps(terms: Sequence[Term]) -> bool:
@@ -337,11 +340,7 @@ def _have_overlaps(terms: Sequence[Term]) -> bool:
 
 def _overlaps(one: Term, other: Term) -> tuple[Tensor, Tensor]:
     """The Gram matrices (B,K,L) of two unfolded terms' rows: of the left factors, and the right."""
-    a, b = one.right, other.right
-    # A lookup's rows have all their bits, which such a product would round away.
-    if Lookup in (type(one), type(other)) and any(is_coarse(product_eps(x), x) for x in (a, b)):
-        return _left_overlaps(one, other), inner_products(a.double(), b.double()).float()
-    return _left_overlaps(one, other), inner_products(a, b)
+    return _left_overlaps(one, other), inner_products(one.right, other.right)
 
 
 def _left_overlaps(one: Term, other: Term) -> Tensor:

@@ -1,12 +1,14 @@
 """Norms that are right at any length, and even where their squares overflow or underflow."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from torchext import _torch
 from torchext._torch import is_traced
 from torchext.core.native import C
-from torchext.gradients.factors.precision import wide_product
+from torchext.gradients.factors.precision import product_eps, unrounded, wide_product
 
 # The kernels of norms and products add terms one after another, so their error grows with the
 # length: to 1% for millions of equal terms. Over this many it is about 1e-6.
@@ -40,7 +42,10 @@ def plain_norms(rows: Tensor) -> Tensor:
 def inner_products(one: Tensor, other: Tensor) -> Tensor:
     """B,K,N x B,L,N -> B,K,L"""
     if one.shape[2] <= LONGEST_RUN:
-        return wide_product(one, other.mT)
+        if one.dtype != other.dtype:
+            one, other = one.float(), other.float()
+        pairs = unrounded(one, other, product_eps(one))
+        return functools.reduce(Tensor.add_, (wide_product(a, b.mT) for a, b in pairs))
     first, second = zip(one.chunk(2, 2), other.chunk(2, 2))
     return inner_products(*first).add_(inner_products(*second))
 

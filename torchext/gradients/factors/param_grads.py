@@ -160,7 +160,7 @@ def consolidated(pieces: Sequence[Piece]) -> list[Piece]:
 
 
 def validated(grads: Sequence[ParamGrads]) -> list[ParamGrads]:
-    """Runs `Factored.check`, and moves the examples that fail it to pieces that will be built.
+    """Checks the factors, and moves the examples that fail to pieces that will be built.
 
     The host reads once for all the parameters, and once more if any example fails.
     """

@@ -30,10 +30,19 @@ def is_coarse(eps: float, factor: Tensor) -> bool:
     return eps > torch.finfo(factor.dtype).eps
 
 
-def rounded(factor: Tensor, eps: float) -> Tensor:
-    """A float32 `factor`, with only the bits that `eps` leaves, by Veltkamp's splitting."""
+def split(factor: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The bits of a float32 that `eps` leaves, and the rest, by Veltkamp's method."""
     large = factor * (eps / torch.finfo(torch.float32).eps + 1)
-    return large - (large - factor)
+    high = large - (large - factor)
+    return high, factor - high
+
+
+def unrounded(a: Tensor, b: Tensor, eps: float) -> list[tuple[Tensor, Tensor]]:
+    """Pairs whose products add up to that of `a` and `b`, even if a kernel rounds them to `eps`."""
+    if a.dtype != torch.float32 or not is_coarse(eps, a):
+        return [(a, b)]
+    (a_high, a_low), (b_high, b_low) = split(a, eps), split(b, eps)
+    return [(a_high, b_high), (a_high, b_low), (a_low, b)]
 
 
 def has_wide_products(factor: Tensor) -> bool:
@@ -43,8 +52,8 @@ def has_wide_products(factor: Tensor) -> bool:
 
 def wide_product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` of two batches, in at least float32."""
-    if torch.bfloat16 not in (a.dtype, b.dtype):
+    if a.dtype != torch.bfloat16:
         return a @ b
-    if a.is_cuda and a.dtype == b.dtype:
+    if a.is_cuda:
         return torch.bmm(a, b, out_dtype=torch.float32)
     return a.float() @ b.float()

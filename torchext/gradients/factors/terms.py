@@ -11,9 +11,8 @@ from torch import Tensor
 
 from torchext.gradients.factors.precision import (
     has_wide_products,
-    is_coarse,
     product_eps,
-    rounded,
+    unrounded,
     wide_product,
 )
 from torchext.rules import grouped_mm
@@ -78,11 +77,17 @@ class Term:
     def map_floats(self, change: Callable[[Tensor], Tensor]) -> Self:
         return self.map(lambda x: change(x) if x.is_floating_point() else x)
 
-    def exact(self, wide: torch.dtype, may_stay_low: bool = False) -> Self:
-        """With factors that no product rounds: widened, or rounded as a loop's kernel would."""
-        term = self if self.right.dtype == wide else self.map_floats(lambda x: x.to(wide))
-        eps = term.eps
-        return term.map_floats(lambda x: rounded(x, eps)) if is_coarse(eps, self.right) else term
+    def widened(self, wide: torch.dtype, may_stay_low: bool = False) -> Self:
+        """With `may_stay_low`, only if its products would otherwise be rounded."""
+        return self if self.right.dtype == wide else self.map_floats(lambda x: x.to(wide))
+
+    def unrounded(self) -> list[Self]:
+        """Terms that add up to it, though their kernels round their operands, as with TF32."""
+        return [self._with(*pair) for pair in unrounded(self.left, self.right, self.eps)]
+
+    def _with(self, left: Tensor, right: Tensor) -> Self:
+        is_same = left is self.left and right is self.right
+        return self if is_same else type(self)(left, right, *list(vars(self).values())[2:])
 
     def as_one_example(self) -> Self:
         """The sum over the examples, whose rows become those of one."""
@@ -93,7 +98,7 @@ class Term:
         raise NotImplementedError
 
     def build_wide(self) -> Tensor:
-        """Like `build` for an `exact` term, in at least float32."""
+        """Like `build` for a `widened` term, in at least float32."""
         return self.build()
 
     def build_accurately(self) -> Tensor:
@@ -120,23 +125,16 @@ class Term:
         return replace(self, left=self.left[:, :, start:stop])
 
     def pooled(self, weights: Tensor) -> list[Self]:
-        """For an `exact` term: exact terms with one example, which add up to the weighted sum."""
+        """For a `widened` term: terms with one example, which add up to the weighted sum."""
         on_left = self.left.is_floating_point() and self.left.numel() <= self.right.numel()
         factor = self.left if on_left else self.right
-        parts = self._exact_parts(factor * weights.view(-1, *[1] * (factor.dim() - 1)))
+        parts = [weighted := factor * weights.view(-1, *[1] * (factor.dim() - 1))]
+        if weighted.dtype != factor.dtype:
+            # Rounded in one piece, it would not have the norm that was measured.
+            high = weighted.to(factor.dtype)
+            parts = [high, weighted.sub_(high).to(factor.dtype)]
         pairs = ((x, self.right) if on_left else (self.left, x) for x in parts)
-        rest = list(vars(self).values())[2:]
-        return [type(self)(*pair, *rest).as_one_example() for pair in pairs]
-
-    def _exact_parts(self, factor: Tensor) -> list[Tensor]:
-        """Rounded in one piece, a weighted factor would not have the norm that was measured."""
-        if factor.dtype != self.right.dtype:
-            high = factor.to(self.right.dtype)
-            return [high, factor.sub_(high).to(high.dtype)]
-        if not is_coarse(self.eps, factor):
-            return [factor]
-        high = rounded(factor, self.eps)
-        return [high, factor.sub_(high)]
+        return [self._with(*pair).as_one_example() for pair in pairs]
 
     def dot(self, matrix: Tensor) -> Tensor:
         """Each example's inner product with `matrix`."""
@@ -171,9 +169,9 @@ class Product(Term):
     def build(self) -> Tensor:
         return self.left.mT * self.right if self.length == 1 else self.left.mT @ self.right
 
-    def exact(self, wide: torch.dtype, may_stay_low: bool = False) -> Self:
+    def widened(self, wide: torch.dtype, may_stay_low: bool = False) -> Self:
         stays = may_stay_low and wide == torch.float32 and has_wide_products(self.right)
-        return self if stays else super().exact(wide)
+        return self if stays else super().widened(wide)
 
     def build_wide(self) -> Tensor:
         return wide_product(self.left.mT, self.right)
@@ -211,11 +209,6 @@ class Lookup(Term):
     @property
     def width(self) -> int:
         return self.right.shape[2]
-
-    @property
-    def eps(self) -> float:
-        """Its rows are only added."""
-        return torch.finfo(self.right.dtype).eps
 
     def build(self) -> Tensor:
         # One long table, by the kernel that a single example meets: `scatter_add` rounds otherwise.

@@ -165,13 +165,15 @@ def _language_model_step(dtype: torch.dtype, way: str, peer: str, scale: int) ->
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_attention_heads": 8}
-    model = LlamaForCausalLM(LlamaConfig(8000, num_hidden_layers=2, use_cache=False, **sizes))
+    model = LlamaForCausalLM(
+        LlamaConfig(vocab_size=8000, num_hidden_layers=2, use_cache=False, **sizes)
+    )
     tokens = torch.randint(8000, (64 * scale, 17))
     region = torch.autocast(tokens.device.type, torch.bfloat16, enabled=dtype is torch.bfloat16)
 
     def losses(call: Any, tokens: Tensor) -> Tensor:
         with region:
-            logits = call(tokens[:, :-1]).logits.flatten(0, 1)
+            logits = call(tokens[:, :-1].contiguous()).logits.flatten(0, 1)
             return (
                 F.cross_entropy(logits, tokens[:, 1:].flatten(), reduction="none")
                 .view(-1, 16)

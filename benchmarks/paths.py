@@ -204,7 +204,7 @@ def growing_lists(scale: int = 1) -> Contest:
         return torch.stack(kept).sum()
 
     return against_loop(
-        kept_sum, 1 / 1.25, torch.randn(1024 * scale, 8, dtype=DOUBLE), rejoins=False
+        kept_sum, 1 / 1.25, torch.randn(1024 * scale, 8, dtype=DOUBLE), rejoins=True
     )
 
 

@@ -1,15 +1,28 @@
 import contextlib
 import itertools
+import os
+import random
+from collections import defaultdict
 
+import devices
 import pytest
 import torch
 from device_threads import as_on_a_gpu
+from devices import BACKEND
 from watching import watched
 
 import torchext
 from torchext import _shortcuts
 
 SHORTCUTS = ("if_it_pays", "never", "always")
+# How many cases of each test `--slice` keeps.
+SLICE = 24
+
+devices.select()
+if devices.DEVICE != "cpu":
+    # These test the build, the source and other libraries, and none of the layers.
+    collect_ignore = ["build", "ecosystem", "stored"]
+    collect_ignore += ["test_layout.py", "test_manual.py", "test_patches.py", "test_stub.py"]
 
 
 def pytest_addoption(parser):
@@ -23,6 +36,23 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail a test in which the user's code runs unconverted where that matters",
     )
+    parser.addoption("--slice", action="store_true", help=f"keep {SLICE} cases of each test")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--slice"):
+        cases = defaultdict(list)
+        for item in items:
+            cases[item.path, item.originalname].append(item)
+        chosen = (random.Random(0).sample(x, min(SLICE, len(x))) for x in cases.values())
+        kept = set(itertools.chain(*chosen))
+        items[:] = [item for item in items if item in kept]
+
+
+def pytest_runtest_logreport(report):
+    """A worker whose device is lost ends once it has reported, and xdist starts another."""
+    if report.when == "teardown" and "PYTEST_XDIST_WORKER" in os.environ and devices.is_lost():
+        os._exit(1)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -34,6 +64,10 @@ def pytest_pyfunc_call(pyfuncitem):
     try:
         with watched() if watches else contextlib.nullcontext([]) as unconverted:
             result = yield
+    except Exception as error:
+        if devices.is_not_simulated(error):
+            pytest.skip("the simulated device lacks this layout")
+        raise
     finally:
         pyfuncitem.obj = test
     assert unconverted == []
@@ -50,7 +84,7 @@ def each_way(request):
 @pytest.fixture(autouse=True)
 def _reproducible():
     torch.manual_seed(0)
-    # The suite runs in two processes.
+    # The suite runs in a process for each core.
     torch.set_num_threads(1)
 
 
@@ -71,11 +105,11 @@ _namespaces = itertools.count()
 
 @pytest.fixture
 def define():
-    """Defines a custom operator with a CPU kernel, for the length of a test."""
+    """Defines a custom operator with a kernel for the device, for the length of a test."""
     namespace = f"torchext_test_{next(_namespaces)}"
     with torch.library._scoped_library(namespace, "FRAGMENT") as library:
 
-        def define(schema, kernel, key="CPU"):
+        def define(schema, kernel, key=BACKEND):
             name = library.define(schema)
             library.impl(name, kernel, key)
             return getattr(getattr(torch.ops, namespace), name)

@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 import torch
+from devices import without_device
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 
@@ -113,7 +114,7 @@ def integers(high, *shape, low=0):
 def message_of(func, *args, **kwargs):
     with pytest.raises(Exception) as caught:
         func(*args, **kwargs)
-    return f"{caught.type.__name__}: {caught.value}"
+    return without_device(f"{caught.type.__name__}: {caught.value}")
 
 
 def parameters_of(module):

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
+from devices import DEVICE
 from torch.autograd import forward_ad
 
 import torchext
@@ -326,7 +327,7 @@ class Program:
         return scope["f"]
 
     def run(self, library):
-        generator = torch.Generator().manual_seed(self.seed)
+        generator = torch.Generator(DEVICE).manual_seed(self.seed)
         args = [torch.randn(shape, generator=generator) for shape in self.shapes]
         args[PLACE] = torch.randint(SIZE, self.shapes[PLACE], generator=generator)
         func = self.function()

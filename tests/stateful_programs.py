@@ -14,6 +14,7 @@ import sys
 import types
 
 import torch
+from devices import DEVICE
 from oracles import gradient, loop
 from torch.testing import assert_close
 
@@ -243,7 +244,7 @@ def build(seed):
 def trial(seed, rejoining=True):
     """Asserts that they agree. Returns "invalid", "refused", "regrouped" or "whole"."""
     text, func, log, nest = build(seed)
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator(DEVICE).manual_seed(seed)
     w, x = (torch.randn(shape, generator=generator) for shape in ((3,), (12, 3, 3)))
     given = w.clone(), x.clone()  # A program may write to its arguments.
     try:

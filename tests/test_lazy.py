@@ -17,6 +17,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import DEVICE
 from torch.testing import assert_close
 
 from torchext import autocast, vmap
@@ -221,7 +222,7 @@ def test_torch_functions_and_their_gradients(use):
 def test_as_an_index(index):
     x = torch.arange(9.0).view(3, 3)
     assert_close(x[defer(index)], x[index])
-    with torch.device("cpu"):  # A function mode reaches indexing by another route.
+    with torch.device(DEVICE):  # A function mode reaches indexing by another route.
         assert_close(x[defer(index)], x[index])
     expected = x.clone()
     expected[index] = x[defer(index)] = -1
@@ -335,7 +336,7 @@ def test_realize_all_at_any_depth(kind):
 
 @pytest.mark.parametrize(
     "state",
-    [torch.no_grad, torch.inference_mode, lambda: autocast("cpu")],
+    [torch.no_grad, torch.inference_mode, lambda: autocast(DEVICE, torch.bfloat16)],
     ids=["no_grad", "inference", "autocast"],
 )
 def test_the_factory_runs_in_the_state_where_it_was_given(state):

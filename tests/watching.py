@@ -39,6 +39,7 @@ OPAQUE_FILES = tuple(
     TORCH + name
     for name in (
         "_ops.py",
+        "utils/_device.py",
         "_library",
         "library.py",
         "_meta_registrations",

@@ -280,6 +280,7 @@ class Shortcut(_Enum):
     functional_call: ClassVar[Shortcut]
     flat_call: ClassVar[Shortcut]
     copied_rows: ClassVar[Shortcut]
+    attention_blocks: ClassVar[Shortcut]
     wide_products: ClassVar[Shortcut]
     plain_values: ClassVar[Shortcut]
 
@@ -289,6 +290,8 @@ class Taken(_Enum):
     always: ClassVar[Taken]
 
 def takes(shortcut: Shortcut, pays: bool = True) -> bool: ...
+def shrink_limits(most: int, /) -> int: ...
+def most_expert_groups(on_cuda: bool, /) -> int: ...
 def set_taken(shortcut: Shortcut, taken: Taken, /) -> Taken: ...
 
 # ---- Wrappers

@@ -25,6 +25,16 @@ def taken(when: Literal["if_it_pays", "never", "always"], *names: str) -> Iterat
 
 
 @contextlib.contextmanager
+def with_limits_of(most: int) -> Iterator[None]:
+    """Gives every kernel with a limit this one, on any device. See Note [Limits] in the C++."""
+    before = C.shrink_limits(most)
+    try:
+        yield
+    finally:
+        C.shrink_limits(before)
+
+
+@contextlib.contextmanager
 def without_rejoining() -> Iterator[None]:
     """Has every split regroup. It applies to the whole process."""
     global rejoins

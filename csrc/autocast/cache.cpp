@@ -68,7 +68,7 @@ bool may_be_captured(c10::Device device) {
   if constexpr (requires { stream.is_capturing(); }) {
     return stream.is_capturing();
   }
-  return true;
+  return stream.id() != 0;  // The default stream cannot be captured.
 }
 
 // By their bits, which tell the zeros apart and let a NaN equal itself.

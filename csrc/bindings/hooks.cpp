@@ -3,6 +3,7 @@
 // entries in torch's tables of methods and slots. Replacing an attribute would miss any reference
 // that was taken earlier, such as `relu = MyRelu.apply`. Outside a transform, each hook calls
 // torch's function and nothing else. `torchext/patches/` declares them.
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/forward_grad.h>
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -318,6 +319,9 @@ py::object run_backward(PyObject* engine, PyObject* args, PyObject* kwargs) {
 
 using BackwardHook = MethodHook<run_backward, is_pass_followed>;
 
+// The engine takes the seeds before it has a graph task.
+thread_local bool starts_pass = false;
+
 PyGetSetDef torch_grad{};
 
 // Returns false, with an error set, on failure.
@@ -470,8 +474,14 @@ void bind_hooks(py::module_& m) {
           python_backward = keep(std::move(function));
           BackwardHook::install("_ImperativeEngine", "run_backward");
           hook_grad_attribute();
+          host().is_in_engine = [] {
+            return !PyGILState_Check() &&
+                   (starts_pass || torch::autograd::get_current_graph_task_id() >= 0);
+          };
         }));
   m.def("unhooked_backward", [](py::object engine, py::tuple args, py::dict kwargs) {
+    const auto finish =
+        c10::make_scope_exit([was = std::exchange(starts_pass, true)] { starts_pass = was; });
     return steal_or_throw(BackwardHook::call_torch(engine.ptr(), args.ptr(), kwargs.ptr()));
   });
   m.def("run_in_dual_level", raising(run_in_dual_level));

@@ -8,6 +8,7 @@
 #include "transforms/autograd/adapted_hooks.h"
 #include "transforms/autograd/captures.h"
 #include "transforms/autograd/kernels.h"
+#include "transforms/call.h"
 #include "transforms/value/run.h"
 #include "transforms/vmap/deferral.h"
 
@@ -133,12 +134,17 @@ void bind_shortcuts(py::module_& m) {
       .value("flat_call", Shortcut::kFlatCall)
       .value("copied_rows", Shortcut::kCopiedRows)
       .value("wide_products", Shortcut::kWideProducts)
+      .value("attention_blocks", Shortcut::kAttentionBlocks)
       .value("plain_values", Shortcut::kPlainValues);
   py::enum_<Taken>(m, "Taken", py::module_local())
       .value("if_it_pays", Taken::kIfItPays)
       .value("never", Taken::kNever)
       .value("always", Taken::kAlways);
   m.def("takes", takes, py::arg("shortcut"), py::arg("pays") = true);
+  m.def("shrink_limits", [](int64_t most) { return shrunk_limit.exchange(most); });
+  m.def("most_expert_groups", [](bool on_cuda) {
+    return shrunk_limit ? shrunk_limit.load() : on_cuda ? kMostExpertGroups : INT32_MAX;
+  });
   m.def("set_taken", [](Shortcut shortcut, Taken taken) {
     return shortcut_settings.at(static_cast<int>(shortcut)).exchange(taken);
   });

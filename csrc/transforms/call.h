@@ -104,6 +104,29 @@ struct C10_EXPORT RegisterRules {
   RegisterRules(std::initializer_list<Family> families);
 };
 
+// Note [Limits]
+// A rule hands a kernel the work of all examples, which may be more than a CUDA kernel can take.
+// An operator then has a limit, and its rule gets as many examples at a time as fit.
+
+// One example adds `each` to something of which the kernel takes at most `most`.
+struct Load {
+  SymInt each;
+  int64_t most;
+};
+using Loads = c10::SmallVector<Load, 2>;
+using Limit = std::function<Loads(Call&)>;
+
+// Like `RegisterRules`. The operator must have a rule, and neither write nor return a view.
+struct C10_EXPORT RegisterLimits {
+  RegisterLimits(std::initializer_list<std::pair<std::vector<const char*>, Limit>> families);
+};
+
+// Unless 0, it stands for every `most`, on any device. For the tests.
+inline std::atomic<int64_t> shrunk_limit = 0;
+
+// What `_grouped_mm` takes.
+inline constexpr int64_t kMostExpertGroups = 1023;
+
 // Whether a backward pass at some lower level may reach `value`.
 C10_EXPORT bool may_need_gradient(const Tensor& value);
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from devices import as_default
 from torch.testing import assert_close
 from torch.utils import cpp_extension
 
@@ -32,7 +33,7 @@ def gradients(output, inputs):
 
 
 def in_thread(function):
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+    with concurrent.futures.ThreadPoolExecutor(1, initializer=as_default) as pool:
         return pool.submit(function).result()
 
 

@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 from amp.explicit import BF16, FP32, assert_same, gradients, linear
+from devices import DEVICE
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import (
@@ -27,14 +28,14 @@ class Recompute(torch.autograd.Function):
     """A checkpoint as libraries write their own."""
 
     @staticmethod
-    @torch.amp.custom_fwd(device_type="cpu")
+    @torch.amp.custom_fwd(device_type=DEVICE)
     def forward(ctx, func, x):
         ctx.func = func
         ctx.save_for_backward(x)
         return func(x)
 
     @staticmethod
-    @torch.amp.custom_bwd(device_type="cpu")
+    @torch.amp.custom_bwd(device_type=DEVICE)
     def backward(ctx, output_grad):
         x = ctx.saved_tensors[0].detach().requires_grad_()
         with torch.enable_grad():
@@ -62,9 +63,9 @@ def test_recomputation_has_the_policy(layer, x, run, backward_in):
     inputs = [x.requires_grad_(), layer.weight]
     # `linear` in float32, and the product in bfloat16.
     want = gradients(linear(layer, x, FP32).to(BF16) @ layer.weight.detach().to(BF16), inputs)
-    with autocast("cpu", policy=PRECISE):
+    with autocast(DEVICE, BF16, policy=PRECISE):
         y = run(lambda t: layer(t) @ layer.weight.detach(), x)
-    with autocast("cpu", policy=backward_in) if backward_in else contextlib.nullcontext():
+    with autocast(DEVICE, BF16, policy=backward_in) if backward_in else contextlib.nullcontext():
         y.float().sin().sum().backward()
         assert layer(x).dtype == (BF16 if backward_in else FP32)
     assert_same([t.grad for t in inputs], want)
@@ -74,14 +75,14 @@ def test_recomputation_has_the_policy(layer, x, run, backward_in):
 def test_recomputation_has_our_default_table(run):
     rnn, x = nn.LSTM(4, 4), torch.randn(3, 2, 4, requires_grad=True)
     (want,) = gradients(copy.deepcopy(rnn).to(BF16)(x.to(BF16))[0], [x])
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         y = run(lambda t: rnn(t)[0], x)
     y.float().sin().sum().backward()
     assert_same(x.grad, want)
 
 
 def test_under_transforms(layer, x):
-    @autocast("cpu", policy=PRECISE)
+    @autocast(DEVICE, BF16, policy=PRECISE)
     def loss(row):
         return non_reentrant(lambda t: layer(t).sin(), row).sum()
 
@@ -97,11 +98,11 @@ def test_a_failed_recomputation_leaves_no_policy_behind(layer, x, run):
         return layer(t)
 
     calls = [1]
-    with autocast("cpu", policy=PRECISE):
+    with autocast(DEVICE, BF16, policy=PRECISE):
         y = run(once, x.requires_grad_())
     with pytest.raises(IndexError):
         y.sum().backward()
-    with torch.autocast("cpu"):
+    with torch.autocast(DEVICE, BF16):
         assert layer(x).dtype == BF16
 
 
@@ -111,7 +112,7 @@ def test_the_graph_is_freed_without_the_cycle_collector(layer, run):
     alive = weakref.ref(x)
     gc.disable()
     try:
-        with autocast("cpu"):
+        with autocast(DEVICE, BF16):
             run(layer, x)
         del x
         assert alive() is None
@@ -123,7 +124,7 @@ def test_a_function_made_outside_every_region_is_untouched(x):
     class Plain(torch.autograd.Function):
         forward = staticmethod(lambda ctx, t: t * 2)
 
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         pass
     assert vars(Plain.apply(x.requires_grad_()).grad_fn) == {}
 
@@ -131,7 +132,7 @@ def test_a_function_made_outside_every_region_is_untouched(x):
 @each_checkpoint
 def test_a_hook_in_the_recomputed_graph_may_switch_autocast_on(layer, x, run):
     def hook(_):
-        with torch.autocast("cpu"):
+        with torch.autocast(DEVICE, BF16):
             seen.append((x @ x.T).dtype)
 
     def block(t):
@@ -141,7 +142,7 @@ def test_a_hook_in_the_recomputed_graph_may_switch_autocast_on(layer, x, run):
         return hidden.sin()
 
     seen = []
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         y = run(block, x.clone().requires_grad_())
     y.sum().backward()
     assert seen == [BF16]
@@ -158,7 +159,7 @@ def test_with_compiled_code(layer, x, run, where):
 
     torch.compiler.reset()
     want = gradients(block(x.requires_grad_()), [layer.weight])
-    with autocast("cpu", policy=PRECISE):
+    with autocast(DEVICE, BF16, policy=PRECISE):
         y = compiled(lambda t: run(block, t))(x) if where == "around" else run(compiled(block), x)
     y.sin().sum().backward()
     assert_close((layer.weight.grad,), want)
@@ -169,7 +170,7 @@ def test_a_selective_checkpoint_may_save_casts(saved):
     layer, x = nn.Linear(4, 4), torch.randn(3, 4)
     operators = [getattr(torch.ops.aten, name).default for name in saved.split()]
     contexts = functools.partial(create_selective_checkpoint_contexts, operators)
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         for _ in range(2):
             layer(x)  # The cache now has casts that the recomputation would not find.
         y = checkpoint(

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from amp.explicit import BF16, FP16, FP32, HAS_TRIPWIRE, assert_same, gradients, in_thread, linear
 from device_threads import as_on_a_gpu
+from devices import BACKEND, DEVICE, IS_SIMULATED, only_on_the_cpu, shares_with_numpy
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -45,9 +46,9 @@ def warm(layer, x):
 def test_weights_are_reused_until_the_outermost_region_ends(layer, x, trainable, mode):
     layer.requires_grad_(trainable)
     x = x.to(BF16)
-    with mode(), autocast("cpu", enabled=False):
-        with autocast("cpu"):
-            with autocast("cpu"):
+    with mode(), autocast(DEVICE, enabled=False):
+        with autocast(DEVICE, BF16):
+            with autocast(DEVICE, BF16):
                 warm(layer, x)
             before = cache_info()
             assert_same(layer(x), linear(layer, x))
@@ -57,7 +58,7 @@ def test_weights_are_reused_until_the_outermost_region_ends(layer, x, trainable,
 
 @needs_tripwire
 def test_weights_made_in_inference_mode(x):
-    with torch.inference_mode(), autocast("cpu"):
+    with torch.inference_mode(), autocast(DEVICE, BF16):
         layer = nn.Linear(6, 6)
         warm(layer, x)
         layer.weight.mul_(2)
@@ -65,7 +66,7 @@ def test_weights_made_in_inference_mode(x):
 
 
 def test_cache_can_be_turned_off(layer, x):
-    with autocast("cpu", cache_enabled=False), autocast("cpu"):
+    with autocast(DEVICE, BF16, cache_enabled=False), autocast(DEVICE, BF16):
         layer(x), layer(x)
         assert cache_info() == (0, 0, 0)
 
@@ -83,6 +84,8 @@ def step_with(kind, **options):
 
 
 def refill_storage(layer):
+    if IS_SIMULATED:
+        pytest.skip("the simulated device cannot resize a storage")
     storage = layer.weight.untyped_storage()
     size = storage.nbytes()
     storage.resize_(0)
@@ -91,7 +94,7 @@ def refill_storage(layer):
 
 
 def write_in_a_disabled_region(layer):
-    with autocast("cpu", enabled=False), torch.autocast("cpu", enabled=False):
+    with autocast(DEVICE, enabled=False), torch.autocast(DEVICE, enabled=False):
         layer.weight.data.add_(1)
 
 
@@ -128,14 +131,16 @@ WRITES = {
     "in a disabled region": write_in_a_disabled_region,
     "in backward": write_in_backward,
     "other thread": lambda m: in_thread(lambda: m.weight.detach().add_(1)),
-    "other thread's region": lambda m: in_thread(autocast("cpu")(lambda: m.weight.data.add_(1))),
+    "other thread's region": lambda m: in_thread(
+        autocast(DEVICE, BF16)(lambda: m.weight.data.add_(1))
+    ),
 }
 
 
 @pytest.mark.parametrize("write", WRITES)
 def test_never_stale(layer, x, write):
     old = linear(layer, x).detach()
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         warm(layer, x)
         WRITES[write](layer)
         got = layer(x)
@@ -143,14 +148,15 @@ def test_never_stale(layer, x, write):
     assert not torch.equal(got, old)
 
 
+@shares_with_numpy
 def test_write_that_fails_half_way(lib, layer, x):
     def kernel(t):
         t.numpy()[:] = 1
         raise KeyError
 
     lib.define("spoil(Tensor(a!) t) -> ()")
-    lib.impl("spoil", kernel, "CPU")
-    with autocast("cpu"):
+    lib.impl("spoil", kernel, BACKEND)
+    with autocast(DEVICE, BF16):
         warm(layer, x)
         with pytest.raises(KeyError):
             torch.ops.amp_test.spoil(layer.weight.data)
@@ -160,7 +166,7 @@ def test_write_that_fails_half_way(lib, layer, x):
 @needs_tripwire
 def test_a_pointer_taken_before_the_first_cast_needs_clear_cache(layer, x):
     pointer = layer.weight.data_ptr()
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         warm(layer, x)
         ctypes.memset(pointer, 0, layer.weight.nbytes)
         assert not torch.equal(layer(x), linear(layer, x))
@@ -196,9 +202,10 @@ def shared_between_processes():
     ],
     ids=["numpy", "from_numpy", "from_dlpack", "shared"],
 )
+@shares_with_numpy
 def test_memory_that_others_refill_is_not_cached(layer, make, mode):
     x, array = make()
-    with mode(), autocast("cpu"):
+    with mode(), autocast(DEVICE, BF16):
         for step in range(4):
             array[:] = step
             assert_same(layer(x), linear(layer, x))
@@ -207,8 +214,9 @@ def test_memory_that_others_refill_is_not_cached(layer, make, mode):
 
 @needs_tripwire
 @pytest.mark.parametrize("lend", [torch.Tensor.numpy, np.from_dlpack])
+@shares_with_numpy
 def test_memory_that_is_lent_after_its_first_cast(layer, x, lend):
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         warm(layer, x)
         array = lend(layer.weight.detach())
         for step in range(4):
@@ -243,9 +251,10 @@ USES = {
 @pytest.mark.parametrize("mode", GRAD_MODES)
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("export", EXPORTS)
+@shares_with_numpy
 def test_memory_that_was_exported_before_its_first_cast(layer, x, export, use, mode):
     array, results = EXPORTS[export](layer.weight), []
-    with mode(), autocast("cpu"):
+    with mode(), autocast(DEVICE, BF16):
         for step in range(60, 64):
             results += [USES[use](x.requires_grad_(), layer.weight) for _ in range(2)]
             array.fill(step)
@@ -256,7 +265,7 @@ def test_memory_that_was_exported_before_its_first_cast(layer, x, export, use, m
 
 def test_uses_of_a_weight_that_has_an_alias_still_save_one_copy(layer, x):
     state = layer.state_dict()
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         outputs = [layer(x.requires_grad_()) for _ in range(4)]
     assert len({y.grad_fn._saved_mat2.data_ptr() for y in outputs}) == 1
     assert state["weight"].data_ptr() == layer.weight.data_ptr()
@@ -267,7 +276,7 @@ def test_uses_of_a_weight_that_has_an_alias_still_save_one_copy(layer, x):
 @pytest.mark.parametrize("transform", [lambda f: f, torchext.vmap], ids=["plain", "vmap"])
 def test_a_weight_that_nothing_else_holds_is_kept(layer, use, transform):
     x = torch.randn(2, 3, 6).to(BF16)
-    with torch.no_grad(), autocast("cpu"):
+    with torch.no_grad(), autocast(DEVICE, BF16):
         for _ in range(3):
             transform(lambda x: USES[use](x.view(-1, 6), layer.weight))(x)
         assert cache_info().hits > 0
@@ -291,14 +300,17 @@ def test_a_replayed_graph(layer, x, monkeypatch):
         monkeypatch.delattr(torch._C, name, raising=False)
     monkeypatch.setattr(torch._C, "_CUDAGraph", Base)
     torchext.patches.amp.drop_casts_at_replays()
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         warm(layer, x)
         replay()
         assert_same(layer(x), linear(layer, x))
 
 
 def as_compiled_code_does(tensor):
-    ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)
+    if DEVICE == "cpu" or IS_SIMULATED:
+        return ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)
+    memset = ctypes.CDLL("libcuda.so.1").cuMemsetD8_v2
+    return memset(ctypes.c_uint64(tensor.data_ptr()), 0, ctypes.c_size_t(tensor.nbytes))
 
 
 @needs_tripwire
@@ -307,14 +319,14 @@ def as_compiled_code_does(tensor):
     "write",
     [
         lambda m: as_compiled_code_does(m.weight),
-        lambda m: m.weight.data.apply_(abs),
+        pytest.param(lambda m: m.weight.data.apply_(abs), marks=only_on_the_cpu("as is apply_")),
         lambda m: in_thread(torch.inference_mode()(lambda: m.weight.data.add_(1))),
         lambda m: in_thread(torch.inference_mode()(lambda: WRITES["fused sgd"](m))),
     ],
     ids=["pointer", "apply_", "other thread's data", "other thread's fused step"],
 )
 def test_writes_that_no_version_counts(x, write, mode):
-    with mode(), autocast("cpu"):
+    with mode(), autocast(DEVICE, BF16):
         layer = nn.Linear(6, 6)
         old = linear(layer, x)
         warm(layer, x)
@@ -326,7 +338,7 @@ def test_writes_that_no_version_counts(x, write, mode):
 @needs_tripwire
 def test_reading_a_weight_does_not_stop_its_caching():
     table, ids = nn.Embedding(6, 6), torch.arange(3)
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         for _ in range(4):
             F.linear(table(ids), table.weight).sum().backward()
             table.weight.norm()
@@ -334,7 +346,7 @@ def test_reading_a_weight_does_not_stop_its_caching():
 
 
 def test_caching_resumes_after_a_counted_write(layer, x):
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         warm(layer, x.to(BF16))
         WRITES["other thread"](layer)
         warm(layer, x.to(BF16))
@@ -342,7 +354,7 @@ def test_caching_resumes_after_a_counted_write(layer, x):
 
 @pytest.mark.parametrize("run", [operator.call, in_thread], ids=["here", "other thread"])
 def test_copy_on_write_clones_of_a_cached_weight(layer, x, run):
-    with torch.no_grad(), autocast("cpu"):
+    with torch.no_grad(), autocast(DEVICE, BF16):
         warm(layer, x)
         old, clone = layer.weight.clone(), run(lambda: torch._lazy_clone(layer.weight))
         layer(x), layer(x)
@@ -365,7 +377,7 @@ def two_ranks(tmp_path, monkeypatch):
         group = dist.ProcessGroup(store, rank, 2)
         gloo = dist.ProcessGroup.BackendType.GLOO
         group._set_default_backend(gloo)
-        group._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(store, rank, 2))
+        group._register_backend(torch.device(DEVICE), gloo, dist.ProcessGroupGloo(store, rank, 2))
         return group
 
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
@@ -382,9 +394,10 @@ def two_ranks(tmp_path, monkeypatch):
     ],
     ids=["all_reduce", "broadcast", "all_gather"],
 )
+@only_on_the_cpu("its ranks are threads that talk by Gloo")
 def test_collectives(two_ranks, layer, x, collective, used_while_waiting):
     old = linear(layer, x)
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         warm(layer, x)
         work = collective(two_ranks[0], layer.weight.data)
         if used_while_waiting:
@@ -400,7 +413,7 @@ def test_a_result_never_aliases_a_cached_cast(lib, layer, x):
     lib.define("same(Tensor(a) t) -> Tensor(a)")
     lib.impl("same", lambda t: t.view_as(t), "CompositeImplicitAutograd")
     policy = Policy().move("amp_test::same", "lower_precision")
-    with torch.no_grad(), autocast("cpu", policy=policy):
+    with torch.no_grad(), autocast(DEVICE, BF16, policy=policy):
         warm(layer, x)
         torch.ops.amp_test.same(layer.weight).zero_()
         assert_same(layer(x), linear(layer, x))
@@ -416,7 +429,7 @@ def test_threads_share_weights_in_different_dtypes(layer, x):
         want = linear(layer, x, dtype)
         start.wait()
         for _ in range(20):
-            with autocast("cpu", dtype):
+            with autocast(DEVICE, dtype):
                 for _ in range(10):
                     assert torch.equal(layer(x), want)
 
@@ -431,12 +444,12 @@ def test_a_cast_overtaken_by_a_write_is_not_kept():
     weight, one = torch.zeros(1 << 20, 1), torch.ones(1, 1)
     stop = threading.Event()
 
-    @autocast("cpu")
+    @autocast(DEVICE, BF16)
     def read():
         while not stop.is_set():
             torch.mm(weight, one)
 
-    with autocast("cpu"), concurrent.futures.ThreadPoolExecutor(1) as pool:
+    with autocast(DEVICE, BF16), concurrent.futures.ThreadPoolExecutor(1) as pool:
         reader = pool.submit(read)
         try:
             for value in range(1, 20):
@@ -456,7 +469,7 @@ def test_a_cast_overtaken_by_a_write_is_not_kept():
 def test_gradients_of_many_uses_are_summed_in_float32():
     # bfloat16 cannot count past 256 in ones.
     w = torch.ones(1, 1, requires_grad=True)
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         uses = [torch.ones(1, 1, dtype=BF16) @ w for _ in range(300)]
     torch.cat(uses).sum().backward()
     assert w.grad.item() == 300
@@ -465,7 +478,7 @@ def test_gradients_of_many_uses_are_summed_in_float32():
 @pytest.mark.parametrize("trainable", [True, False])
 def test_uses_save_one_copy(layer, x, trainable):
     layer.requires_grad_(trainable)
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         outputs = [layer(x.requires_grad_()) for _ in range(4)]
     assert len({y.grad_fn._saved_mat2.data_ptr() for y in outputs}) == 1
 
@@ -473,7 +486,7 @@ def test_uses_save_one_copy(layer, x, trainable):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_cast_made_without_grad_serves_training(layer, x, mode):
     inputs = [x.requires_grad_(), *layer.parameters()]
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         with mode():
             warm(layer, x)
         y = layer(x)
@@ -485,7 +498,7 @@ def test_second_derivatives_and_tangents(layer, x):
         (first,) = torch.autograd.grad(y.float().square().sum(), layer.weight, create_graph=True)
         return gradients(first, [layer.weight])
 
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         warm(layer, x)
         y = layer(x)
         with forward_ad.dual_level():
@@ -500,13 +513,13 @@ def test_second_derivatives_and_tangents(layer, x):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_one_pass_of_inference_holds_no_copy(x, mode):
     model = nn.Sequential(*(nn.Linear(6, 6) for _ in range(4)))
-    with mode(), autocast("cpu"):
+    with mode(), autocast(DEVICE, BF16):
         model(x)
         assert cache_info() == (0, 9, 0)
 
 
 def test_the_cache_does_not_keep_its_source_alive(x):
-    with torch.no_grad(), autocast("cpu"):
+    with torch.no_grad(), autocast(DEVICE, BF16):
         layer = nn.Linear(6, 6)
         warm(layer, x.to(BF16))
         source = StorageWeakRef(layer.weight.untyped_storage())
@@ -520,8 +533,8 @@ def test_short_lived_tensors_do_not_pile_up(lib):
     # Seen from a kernel, because `cache_info` tidies up before it counts.
     casts = []
     lib.define("note(Tensor t) -> ()")
-    lib.impl("note", lambda t: casts.append(StorageWeakRef(t.untyped_storage())), "CPU")
-    with autocast("cpu", policy=Policy().move("amp_test::note", "lower_precision")):
+    lib.impl("note", lambda t: casts.append(StorageWeakRef(t.untyped_storage())), BACKEND)
+    with autocast(DEVICE, BF16, policy=Policy().move("amp_test::note", "lower_precision")):
         for _ in range(100):
             activation = torch.randn(4)
             torch.ops.amp_test.note(activation), torch.ops.amp_test.note(activation)
@@ -531,7 +544,7 @@ def test_short_lived_tensors_do_not_pile_up(lib):
 @needs_tripwire
 def test_overlapping_views_hold_no_more_than_their_source():
     series, w = torch.randn(64, 6), torch.randn(6, 6).to(BF16)
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         for start in [*range(32)] * 2:
             series[start : start + 32] @ w
         assert 0 < cache_info().bytes <= series.nbytes
@@ -568,7 +581,7 @@ def test_any_interleaving_matches_explicit_casts(actions):
             assert_same(gradients(got, [x, *ours]), gradients(want, [x, *theirs]))
 
     with contextlib.ExitStack() as everything:
-        everything.enter_context(autocast("cpu"))
+        everything.enter_context(autocast(DEVICE, BF16))
         opened = [(BF16, None)]
         for kind, *details in actions:
             if kind == "forward":
@@ -580,7 +593,7 @@ def test_any_interleaving_matches_explicit_casts(actions):
             elif kind == "enter":
                 dtype, cache = details
                 region = everything.enter_context(contextlib.ExitStack())
-                region.enter_context(autocast("cpu", dtype, dtype != FP32, cache))
+                region.enter_context(autocast(DEVICE, dtype, dtype != FP32, cache))
                 opened.append((dtype, region))
             elif len(opened) > 1:
                 opened.pop()[1].close()
@@ -592,12 +605,12 @@ def test_cache_enabled_follows_a_backward_pass_to_another_thread(enabled):
     weight = torch.randn(64, 64)
 
     def cast_twice(_):
-        with torchext.autocast("cpu"):
+        with torchext.autocast(DEVICE, BF16):
             weight @ weight, weight @ weight
             hits.append(torchext.amp.cache_info().hits)
 
     def run():
-        with torchext.autocast("cpu", cache_enabled=enabled):
+        with torchext.autocast(DEVICE, BF16, cache_enabled=enabled):
             root = torch.ones((), requires_grad=True).clone()
             root.register_hook(cast_twice)
             root.backward()

@@ -3,10 +3,12 @@ from pathlib import Path
 
 import pytest
 from amp.explicit import BF16, FP16, FP32
+from devices import only_on_the_cpu
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@only_on_the_cpu("the example chooses its own devices")
 def test_low_precision_trains_to_float32s_accuracy(monkeypatch):
     for needed in ("sklearn", "tqdm"):
         pytest.importorskip(needed, reason="the examples extra is not installed")

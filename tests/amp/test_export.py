@@ -3,6 +3,7 @@
 import pytest
 import torch
 from amp.explicit import BF16
+from devices import DEVICE, only_on_the_cpu
 from expecttest import assert_expected_inline
 from torch import nn
 
@@ -15,7 +16,7 @@ class InRegion(nn.Module):
         self.inner, self.uses = inner, uses
 
     def forward(self, x):
-        with autocast("cpu"):
+        with autocast(DEVICE, BF16):
             return [self.inner(x) for _ in range(self.uses)]
 
 
@@ -28,6 +29,7 @@ def test_gradients_of_many_uses_are_summed_in_float32():
     assert next(exported.parameters()).grad.item() == 257
 
 
+@only_on_the_cpu("elsewhere torch casts the same operators")
 def test_a_cast_that_torch_would_not_repeat_is_refused():
     with pytest.raises(RuntimeError) as caught:
         torch.export.export(InRegion(nn.LSTM(2, 2)), (torch.ones(3, 2),))

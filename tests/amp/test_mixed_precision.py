@@ -8,6 +8,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import DEVICE
 from expecttest import assert_expected_inline
 from oracles import message_of
 from torch import nn
@@ -50,7 +51,7 @@ def test_outputs_and_gradients(dtype, reentrant, trainer_casts):
     model, x = Model(reentrant), torch.randn(3, 4, requires_grad=True)
     twin = copy.deepcopy(model)
     assert mixed_precision(model, dtype, policy=PRECISE_PRODUCT) is model
-    with torch.autocast("cpu", enabled=trainer_casts):
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=trainer_casts):
         got = model(x)
     want = by_hand(twin, x, dtype)
     assert_close(got, want, rtol=0, atol=0)
@@ -93,7 +94,7 @@ def test_compiled():
 def test_an_interrupt_closes_the_region():
     with pytest.raises(KeyboardInterrupt):
         mixed_precision(Model())(torch.ones(4), fail=KeyboardInterrupt)
-    assert not torch.is_autocast_enabled("cpu")
+    assert not torch.is_autocast_enabled(DEVICE)
 
 
 def test_with_ensembles_and_vmap():

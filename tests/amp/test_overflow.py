@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from amp.explicit import FP16, assert_same
+from devices import DEVICE
 from expecttest import assert_expected_inline
 from torch import nn
 
@@ -17,7 +18,7 @@ BIG = torch.full((2, 2), 300.0)
 
 def complaint(function):
     """The message, once its line is known to be the one that `function` is written on."""
-    with pytest.raises(RuntimeError) as caught, detect_overflow(), autocast("cpu", FP16):
+    with pytest.raises(RuntimeError) as caught, detect_overflow(), autocast(DEVICE, FP16):
         function()
     here = f"{__file__}:{function.__code__.co_firstlineno} "
     assert here in str(caught.value)
@@ -36,7 +37,7 @@ def test_names_the_first_operator():
     [
         lambda: F.linear(BIG, BIG),
         lambda: F.linear(BIG * 1000, BIG / 1e6),
-        lambda: (BIG @ torch.eye(2)).square(),
+        lambda: (low := BIG @ torch.eye(2)) * low,
         lambda: torchext.vmap(lambda row: F.linear(row, BIG))(BIG),
         lambda: torchext.grad(lambda w: F.linear(BIG, w).sum())(BIG),
     ],
@@ -44,7 +45,7 @@ def test_names_the_first_operator():
 )
 def test_the_suggested_policy_cures_it(function):
     policy = eval(re.search(r"policy=(.*)\.$", complaint(function))[1])
-    with autocast("cpu", FP16, policy=policy), detect_overflow():
+    with autocast(DEVICE, FP16, policy=policy), detect_overflow():
         assert function().isfinite().all()
 
 
@@ -59,7 +60,7 @@ def test_where_no_policy_can_help():
 
 
 def test_in_backward(request):
-    if request.config.getoption("--device-threads"):
+    if request.config.getoption("--device-threads") or DEVICE != "cpu":
         pytest.skip("a device's thread has no Python caller to name")
     w = torch.ones(2, 2, requires_grad=True)
     assert_expected_inline(
@@ -71,7 +72,7 @@ def test_in_backward(request):
 def test_quiet_about_what_is_no_overflow():
     block = nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0)
     x, mask = torch.randn(3, 2, 8), nn.Transformer.generate_square_subsequent_mask(3)
-    with autocast("cpu", FP16):
+    with autocast(DEVICE, FP16):
         want = block(x, mask)
         with detect_overflow():
             got = block(x, mask)
@@ -84,5 +85,5 @@ def test_quiet_about_what_is_no_overflow():
 
 def test_off_by_default_and_afterwards():
     complaint(lambda: BIG @ BIG)
-    with autocast("cpu", FP16, policy=Policy()):
+    with autocast(DEVICE, FP16, policy=Policy()):
         assert (BIG @ BIG).isinf().all()

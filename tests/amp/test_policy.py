@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from amp.explicit import BF16, FP32, assert_same, gradients, linear
+from devices import BACKEND, DEVICE, OTHER_DEVICE
 from expecttest import assert_expected_inline
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -20,7 +21,7 @@ PRECISE = Policy().move("linear", "float32")
 @pytest.mark.parametrize("op", ["mm", "aten::mm", torch.ops.aten.mm, torch.ops.aten.mm.default])
 def test_move_an_aten_operator(op):
     a = torch.randn(3, 3).to(BF16)
-    with autocast("cpu", policy=Policy().move(op, "float32")):
+    with autocast(DEVICE, BF16, policy=Policy().move(op, "float32")):
         got = torch.mm(a, a)
     assert_same(got, torch.mm(a.float(), a.float()))
 
@@ -42,16 +43,16 @@ def test_move_an_aten_operator(op):
 )
 def test_each_kind_of_cast(op, to, call, explicit):
     half, full = torch.randn(3, 3).to(BF16), torch.randn(3, 3)
-    with autocast("cpu", policy=Policy().move(op, to)):
+    with autocast(DEVICE, BF16, policy=Policy().move(op, to)):
         got = call(half, full)
     assert_same(got, explicit(half, full))
 
 
 def test_ban_an_operator(x):
-    with autocast("cpu", policy=Policy().move("exp", "banned")):
+    with autocast(DEVICE, BF16, policy=Policy().move("exp", "banned")):
         with pytest.raises(RuntimeError) as caught:
             x.exp()
-        assert torch.is_autocast_enabled("cpu")
+        assert torch.is_autocast_enabled(DEVICE)
     assert_expected_inline(
         str(caught.value), """autocast: aten::exp is banned by this region's policy."""
     )
@@ -59,21 +60,23 @@ def test_ban_an_operator(x):
 
 def test_move_a_custom_operator_over_its_own_rule(lib, x):
     lib.define("add_up(Tensor[] parts, Tensor? more) -> Tensor")
-    lib.impl("add_up", lambda parts, more: sum(parts), "CPU")
-    torch.library.register_autocast("amp_test::add_up", "cpu", FP32, lib=lib)
-    with autocast("cpu", policy=Policy().move("amp_test::add_up", "lower_precision")):
+    lib.impl("add_up", lambda parts, more: sum(parts), BACKEND)
+    torch.library.register_autocast("amp_test::add_up", DEVICE, FP32, lib=lib)
+    with autocast(DEVICE, BF16, policy=Policy().move("amp_test::add_up", "lower_precision")):
         got = torch.ops.amp_test.add_up([x, 2 * x], None)
     assert_same(got, x.to(BF16) + (2 * x).to(BF16))
 
 
 def test_policy_is_inherited_restored_and_per_device(layer, x):
-    with autocast("cpu", policy=PRECISE):
-        with autocast("cpu", torch.float16):
+    with autocast(DEVICE, BF16, policy=PRECISE):
+        with autocast(DEVICE, torch.float16):
             assert layer(x).dtype == FP32
-        with autocast("cpu", policy=Policy()):
+        with autocast(DEVICE, BF16, policy=Policy()):
             assert layer(x).dtype == BF16
         assert layer(x).dtype == FP32
-    with autocast("cpu", policy=Policy().move("linear", "float32", device_type="cuda")):
+    with autocast(
+        DEVICE, BF16, policy=Policy().move("linear", "float32", device_type=OTHER_DEVICE)
+    ):
         assert layer(x).dtype == BF16
 
 
@@ -94,7 +97,7 @@ def test_policy_is_a_value():
 
 def test_bad_moves(lib):
     lib.define("named(Tensor x, str? dtype=None) -> Tensor")
-    lib.impl("named", lambda x, dtype=None: x + 1, "CPU")
+    lib.impl("named", lambda x, dtype=None: x + 1, BACKEND)
     messages = []
     for op, to, device in [
         ("mm", "half", None),
@@ -130,7 +133,7 @@ def test_moved_batch_norm_still_updates_its_statistics(x):
     twin(x.to(BF16))
     with pytest.raises(ValueError, match="running statistics"):
         Policy().move("batch_norm", "float32")
-    with autocast("cpu", policy=Policy().move("batch_norm", "unchanged")):
+    with autocast(DEVICE, BF16, policy=Policy().move("batch_norm", "unchanged")):
         norm(x.to(BF16))
     assert_same(norm.state_dict(), twin.state_dict())
 
@@ -144,7 +147,7 @@ def test_keep_float32(x):
     outside = last(middle(first(x)))
     model = nn.Sequential(first, keep_float32(keep_float32(middle)), last)
     for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        with autocast("cpu"):
+        with autocast(DEVICE, BF16):
             got = each(x)
         assert_same(got, want)
         assert_same(each(x), outside)
@@ -156,7 +159,7 @@ def test_keep_float32_widens_keywords_and_keeps_containers(x):
             into.append(values["low"].dtype)
 
     seen = []
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         keep_float32(Collect())(seen, values={"low": x.to(BF16)})
     assert seen == [FP32]
 
@@ -173,7 +176,7 @@ def test_keep_float32_after_exceptions(layer, x):
 
     inner = keep_float32(nn.Identity())
     inner.register_forward_pre_hook(refuse, prepend=True)
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         assert keep_float32(Outer())(x).dtype == FP32
         with pytest.raises(RuntimeError, match="shapes"):
             keep_float32(nn.Linear(2, 2))(x)
@@ -194,7 +197,7 @@ def test_recomputation_uses_the_forwards_policy(layer, x, reentrant, way):
 
     h = layer(x.requires_grad_())
     want = gradients((h.to(BF16) @ h.t().to(BF16)).tanh(), [x, *layer.parameters()])
-    with autocast("cpu", policy=PRECISE):
+    with autocast(DEVICE, BF16, policy=PRECISE):
         function = bind(block) if "bind" in way else block
         loss = checkpoint(function, x, use_reentrant=reentrant).float().sin().sum()
         if way == "bind, backward inside":
@@ -202,14 +205,14 @@ def test_recomputation_uses_the_forwards_policy(layer, x, reentrant, way):
     if way == "bind":
         loss.backward()
     elif way == "region around backward":
-        with autocast("cpu", enabled=False, policy=PRECISE):
+        with autocast(DEVICE, enabled=False, policy=PRECISE):
             loss.backward()
     assert_same((x.grad, layer.weight.grad, layer.bias.grad), want)
-    assert not torch.is_autocast_enabled("cpu")
+    assert not torch.is_autocast_enabled(DEVICE)
 
 
 def test_bind_outside_a_region_keeps_casting_off(layer, x):
     bound = bind(layer)
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         assert bound(x).dtype == FP32
         assert layer(x).dtype == BF16

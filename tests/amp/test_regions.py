@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from amp.explicit import BF16, FP16, FP32, HAS_TRIPWIRE, assert_same, gradients, in_thread, linear
+from devices import BACKEND, DEVICE, OTHER_DEVICE
 from expecttest import assert_expected_inline
 from oracles import gradient, loop, parameters_of
 from torch import nn
@@ -32,17 +33,17 @@ def state():
 def test_nesting(layer, x):
     def check(dtype):
         assert_same(layer(x), linear(layer, x, dtype))
-        assert torch.is_autocast_enabled("cpu") == (dtype != FP32)
+        assert torch.is_autocast_enabled(DEVICE) == (dtype != FP32)
 
-    with autocast("cpu", FP16):
+    with autocast(DEVICE, FP16):
         for inner, dtype in [
-            (autocast("cpu"), FP16),
-            (autocast("cpu", BF16), BF16),
-            (autocast("cpu", enabled=False), FP32),
-            (autocast("cuda", BF16), FP16),
-            (autocast("cuda", enabled=False), FP16),
-            (torch.autocast("cpu", enabled=False), FP32),
-            (torch.autocast("cpu", BF16), BF16),
+            (autocast(DEVICE), FP16),
+            (autocast(DEVICE, BF16), BF16),
+            (autocast(DEVICE, enabled=False), FP32),
+            (autocast(OTHER_DEVICE, BF16), FP16),
+            (autocast(OTHER_DEVICE, enabled=False), FP16),
+            (torch.autocast(DEVICE, enabled=False), FP32),
+            (torch.autocast(DEVICE, BF16), BF16),
         ]:
             with inner:
                 check(dtype)
@@ -50,13 +51,13 @@ def test_nesting(layer, x):
     with autocast("cuda"):
         check(FP32)
         assert torch.get_autocast_dtype("cuda") == FP16
-    with torch.autocast("cpu"), autocast("cpu", enabled=False):
+    with torch.autocast(DEVICE, BF16), autocast(DEVICE, enabled=False):
         check(FP32)
 
 
 def test_one_object_is_reentrant_and_restores_after_an_exception(layer, x):
     before = state()
-    region = autocast("cpu", FP16, cache_enabled=False)
+    region = autocast(DEVICE, FP16, cache_enabled=False)
 
     @region
     def dive(depth):
@@ -72,10 +73,10 @@ def test_one_object_is_reentrant_and_restores_after_an_exception(layer, x):
 
 
 def test_a_region_belongs_to_its_thread(layer, x):
-    region = autocast("cpu", policy=Policy().move("tanh", "lower_precision"))
+    region = autocast(DEVICE, BF16, policy=Policy().move("tanh", "lower_precision"))
     with region:
         assert in_thread(lambda: layer(x).dtype) == FP32
-        assert in_thread(autocast("cpu")(lambda: x.tanh().dtype)) == FP32
+        assert in_thread(autocast(DEVICE, BF16)(lambda: x.tanh().dtype)) == FP32
         assert in_thread(region(lambda: x.tanh().dtype)) == BF16
         with pytest.raises(RuntimeError, match="not entered on this thread"):
             in_thread(lambda: region.__exit__(None, None, None))
@@ -116,13 +117,13 @@ def test_compile(layer, x, region_inside):
     want = head(linear(layer, x).float())
 
     def model(x):
-        with autocast("cpu") if region_inside else contextlib.nullcontext():
+        with autocast(DEVICE, BF16) if region_inside else contextlib.nullcontext():
             return head(layer(x))
 
     torch.compiler.reset()
-    with contextlib.nullcontext() if region_inside else autocast("cpu"):
+    with contextlib.nullcontext() if region_inside else autocast(DEVICE, BF16):
         assert_same(torch.compile(model, backend="aot_eager")(x), want)
-    assert not torch.is_autocast_enabled("cpu")
+    assert not torch.is_autocast_enabled(DEVICE)
 
 
 # ---- Backward
@@ -137,8 +138,10 @@ def test_backward_inside_a_region_keeps_the_forwards_precision(layer, x, way):
     want = gradients(function(x), [layer.weight])
     if way == "keep_float32":
         keep_float32(layer)
-    with autocast("cpu", policy=Policy().move("linear", "float32") if way == "policy" else None):
-        with autocast("cpu", enabled=way != "disabled"):
+    with autocast(
+        DEVICE, BF16, policy=Policy().move("linear", "float32") if way == "policy" else None
+    ):
+        with autocast(DEVICE, BF16, enabled=way != "disabled"):
             y = function(x)
         assert_same(gradients(y, [layer.weight]), want)
 
@@ -161,7 +164,7 @@ def test_checkpoints_that_share_a_warm_weight(layer, x, options, backward_inside
     explicit = linear(layer, linear(layer, x, FP16).sigmoid(), FP16).sigmoid()
     want = gradients(explicit, [x, layer.weight])
     with contextlib.ExitStack() as region:
-        region.enter_context(autocast("cpu", FP16))
+        region.enter_context(autocast(DEVICE, FP16))
         layer(x), layer(x)
         y = x
         for _ in range(2):
@@ -179,19 +182,19 @@ def test_custom_fwd_and_bwd(x, cast_inputs, backward_inside):
 
     class Probe(torch.autograd.Function):
         @staticmethod
-        @torch.amp.custom_fwd(device_type="cpu", cast_inputs=cast_inputs)
+        @torch.amp.custom_fwd(device_type=DEVICE, cast_inputs=cast_inputs)
         def forward(ctx, t):
             seen.append((t @ t.t()).dtype)
             return t.clone()
 
         @staticmethod
-        @torch.amp.custom_bwd(device_type="cpu")
+        @torch.amp.custom_bwd(device_type=DEVICE)
         def backward(ctx, grad):
             seen.append((x @ x.t()).dtype)
             return grad
 
     with contextlib.ExitStack() as region:
-        region.enter_context(autocast("cpu", FP16))
+        region.enter_context(autocast(DEVICE, FP16))
         y = Probe.apply(x.to(FP16).requires_grad_())
         if not backward_inside:
             region.close()
@@ -201,17 +204,17 @@ def test_custom_fwd_and_bwd(x, cast_inputs, backward_inside):
 
 def test_register_autocast_is_honoured(lib, x):
     lib.define("halve(Tensor x) -> Tensor")
-    lib.impl("halve", lambda x: x / 2, "CPU")
-    torch.library.register_autocast("amp_test::halve", "cpu", FP16, lib=lib)
-    with autocast("cpu"):
+    lib.impl("halve", lambda x: x / 2, BACKEND)
+    torch.library.register_autocast("amp_test::halve", DEVICE, FP16, lib=lib)
+    with autocast(DEVICE, BF16):
         got = torch.ops.amp_test.halve(x)
     assert_same(got, x.to(FP16) / 2)
 
 
 def test_another_autocast_kernel_does_not_get_torchs_cache(lib, x):
     lib.define("ask(Tensor x) -> bool")
-    lib.impl("ask", lambda x: torch.is_autocast_cache_enabled(), "AutocastCPU")
-    with autocast("cpu"):
+    lib.impl("ask", lambda x: torch.is_autocast_cache_enabled(), f"Autocast{BACKEND}")
+    with autocast(DEVICE, BF16):
         assert not torch.ops.amp_test.ask(x)
         assert torch.is_autocast_cache_enabled()
 
@@ -219,7 +222,7 @@ def test_another_autocast_kernel_does_not_get_torchs_cache(lib, x):
 def test_grad_scaler_skips_overflowing_steps_and_takes_the_rest(layer, x):
     def train(module, forward):
         optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
-        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**18)
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**18)
         for _ in range(8):
             optimizer.zero_grad()
             scaler.scale(forward().float().square().mean()).backward()
@@ -230,7 +233,7 @@ def test_grad_scaler_skips_overflowing_steps_and_takes_the_rest(layer, x):
     x = 4 * x
     start, twin = layer.weight.clone(), copy.deepcopy(layer)
     want = train(twin, lambda: linear(twin, x, FP16))
-    with autocast("cpu", FP16):
+    with autocast(DEVICE, FP16):
         assert train(layer, lambda: layer(x)) == want < 2.0**18
     assert_same(layer.state_dict(), twin.state_dict())
     assert not torch.equal(layer.weight, start)
@@ -253,7 +256,7 @@ def test_recurrent_layers(kind, given, dtype):
         return rnn(pack_padded_sequence(x, [3, 2]))[0].data if given == "packed" else rnn(x)[0]
 
     want = run(x.float())
-    with autocast("cpu", dtype):
+    with autocast(DEVICE, dtype):
         got = run(x.float() if given == "float32" else x)
     assert_close(got.float(), want, rtol=0, atol=ROUNDINGS[dtype])
     assert not torch.equal(got.float(), want)
@@ -267,7 +270,7 @@ def test_checkpointed_lstm(reentrant):
     rnn, x = nn.LSTM(4, 4), torch.randn(3, 2, 4, requires_grad=True)
     low = copy.deepcopy(rnn).to(BF16)
     (want,) = gradients(low(x.to(BF16))[0], [x])
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         y = checkpoint(bind(lambda t: rnn(t)[0]), x, use_reentrant=reentrant)
     y.float().sin().sum().backward()
     assert_same(x.grad, want)
@@ -289,7 +292,7 @@ def test_attention_fast_paths(kind, low_input, dtype):
     x = torch.randn(2, 3, 8).to(dtype)
     with torch.no_grad():
         want = run(x.float())
-        with autocast("cpu", dtype):
+        with autocast(DEVICE, dtype):
             got = run(x if low_input else x.float())
     assert_close(got.float(), want, rtol=0, atol=2 * ROUNDINGS[dtype])
     assert not torch.equal(got.float(), want)
@@ -297,7 +300,7 @@ def test_attention_fast_paths(kind, low_input, dtype):
 
 def test_scaled_dot_product_attention():
     q, k, v, mask = torch.randn(4, 1, 2, 4, 4)
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         got = F.scaled_dot_product_attention(q, k, v, mask)
     assert_same(got, F.scaled_dot_product_attention(*(t.to(BF16) for t in (q, k, v, mask))))
 
@@ -306,7 +309,7 @@ def test_scaled_dot_product_attention():
 
 
 def both_orders(transform, function):
-    region = autocast("cpu")
+    region = autocast(DEVICE, BF16)
     return [region(transform(function)), transform(region(function))]
 
 
@@ -330,7 +333,7 @@ def whole_numbers(*shape):
 def test_vmap_in_either_order_is_the_loop(function, shapes, all_mapped):
     dims = tuple(0 if all_mapped or i == 0 else None for i in range(len(shapes)))
     args = [whole_numbers(*([3] if d == 0 else []), *shape) for d, shape in zip(dims, shapes)]
-    with torch.autocast("cpu"):
+    with torch.autocast(DEVICE, BF16):
         rows = [function(*(a[i] if d == 0 else a for a, d in zip(args, dims))) for i in range(3)]
     for mapped in both_orders(lambda f: torchext.vmap(f, dims), function):
         assert_same(mapped(*args), torch.stack(rows))
@@ -360,7 +363,7 @@ def test_derivatives_in_either_order_are_those_of_explicit_casts():
 
 def test_backward_after_vmap_reaches_a_cached_weight():
     w, rows = whole_numbers(3, 4).requires_grad_(), whole_numbers(5, 4)
-    with autocast("cpu"):
+    with autocast(DEVICE, BF16):
         total = sum(torchext.vmap(lambda row: F.linear(row, w))(rows).sum() for _ in range(3))
     total.backward()
     assert_same(w.grad, 3 * rows.sum(0).expand(3, 4))
@@ -380,18 +383,18 @@ def test_a_derivative_in_a_region_keeps_a_float32_forwards_precision(make):
         return (output[0] if isinstance(output, tuple) else output).sin().sum()
 
     expected = loop(gradient(loss), (None, 0))(parameters_of(model), x)
-    with torchext.autocast("cpu"):
+    with torchext.autocast(DEVICE, BF16):
         got = torchext.vmap(torchext.grad(loss), (None, 0))(parameters_of(model), x)
     torch.testing.assert_close(got, expected)
 
 
 def test_arguments_that_torch_takes():
     x = torch.ones(2, 2)
-    with autocast("cpu:0"):
+    with autocast(f"{DEVICE}:0", BF16):
         assert (x @ x).dtype == BF16
         with autocast("hpu", enabled=False):
             assert (x @ x).dtype == BF16
-        with autocast("cpu", FP32):
+        with autocast(DEVICE, FP32):
             assert (x @ x).dtype == FP32
     with FakeTensorMode(), autocast("cuda:1", FP32):
         half = torch.empty(2, 2, dtype=FP16, device="cuda")

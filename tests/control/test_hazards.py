@@ -417,7 +417,7 @@ def test_an_example_alone_calls_a_kernel_that_starts_a_transform():
         return vmap(lambda x: x * x.dim())(x)
 
     def func(x):
-        return slope(x + x.numpy().sum()) + torch.ones(
+        return slope(x + x.cpu().numpy().sum()) + torch.ones(
             (), dtype=torch.promote_types(x.dtype, x.dtype)
         )
 

@@ -6,6 +6,7 @@ import types
 
 import pytest
 import torch
+from devices import DEVICE
 from oracles import loop
 from torch import nn
 from torch.testing import assert_close
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("may_loop")
 
 
 def rows():
-    return torch.randn(12, 3, generator=torch.Generator().manual_seed(1))
+    return torch.randn(12, 3, generator=torch.Generator(DEVICE).manual_seed(1))
 
 
 def check_state(make, **options):
@@ -30,7 +31,7 @@ def check_state(make, **options):
 
 
 def cannot_rejoin(x):
-    return x * float(x.detach().numpy()[0])
+    return x * float(x.detach().cpu().numpy()[0])
 
 
 # What comes after the disagreement: nothing, a regrouping, or examples that run alone.

@@ -15,6 +15,7 @@ from unittest import mock
 import pytest
 import stateful_programs
 import torch
+from devices import DEVICE
 from oracles import check_gradients, check_map, gradient, loop, parameters_of
 from torch import nn
 from torch.testing import assert_close
@@ -494,7 +495,7 @@ class TestDraws:
     @pytest.mark.parametrize("seeds", [[0, 1, 2], [0] * 4 + [1] * 4, [3] * 2])
     def test_a_generator_seeded_for_each_example(self, seeds, may_loop):
         def func(seed):
-            return torch.randn(3, generator=torch.Generator().manual_seed(int(seed)))
+            return torch.randn(3, generator=torch.Generator(DEVICE).manual_seed(int(seed)))
 
         check_map(func, torch.tensor(seeds), randomness="different")
 
@@ -516,7 +517,7 @@ class TestAlone:
         w.grad = torch.tensor(10.0)
 
         def func(x):
-            (w * float(x.numpy())).backward()
+            (w * float(x.cpu().numpy())).backward()
             return w.grad.clone()
 
         x = torch.tensor([1.0, 2.0, 4.0])
@@ -525,9 +526,11 @@ class TestAlone:
         assert w.grad == 10 + 7 * 3
 
     def test_any_generator_is_refused(self, may_loop):
-        generator = torch.Generator()
+        generator = torch.Generator(DEVICE)
         with pytest.raises(RuntimeError, match='randomness="error"'):
-            vmap(lambda x: float(x.numpy()) * torch.rand((), generator=generator))(torch.ones(2))
+            vmap(lambda x: float(x.cpu().numpy()) * torch.rand((), generator=generator))(
+                torch.ones(2)
+            )
 
 
 def kinds_of_value(count):

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from devices import DEVICE, from_numpy
 from oracles import check_map, loop
 from torch import nn
 from torch.testing import assert_close
@@ -110,7 +111,7 @@ class TestSharedDraws:
 
     def test_a_generator_of_its_own(self):
         def func(bound):
-            return self.rejecting(torch.Generator().manual_seed(3), bound)
+            return self.rejecting(torch.Generator(DEVICE).manual_seed(3), bound)
 
         check_map(func, torch.rand(12) * 0.8 + 0.1, randomness="different")
 
@@ -154,7 +155,7 @@ def by_catching(gradient, ratio):
 
 
 def by_numpy(gradient, ratio):
-    return torch.from_numpy(np.cumsum(gradient.numpy())) * ratio
+    return from_numpy(np.cumsum(gradient.cpu().numpy())) * ratio
 
 
 @pytest.mark.parametrize("as_hook", [False, True])

@@ -13,6 +13,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from devices import DEVICE
 from oracles import check_map
 from torch import nn
 from watching import watched
@@ -151,8 +152,8 @@ USES = {
     "field": lambda t: dataclasses.field(default_factory=t).default_factory(),
     "metaclass": lambda t: Made(t).value,
     "getattribute": lambda t: Forwarding(t).tally,
-    "torch's decorator": lambda t: torch.autocast("cpu", enabled=False)(Tally.answer)(t),
-    "our decorator": lambda t: torchext.autocast("cpu")(Tally.answer)(t),
+    "torch's decorator": lambda t: torch.autocast(DEVICE, enabled=False)(Tally.answer)(t),
+    "our decorator": lambda t: torchext.autocast(DEVICE, torch.bfloat16)(Tally.answer)(t),
     "checkpoint": lambda t: torch.utils.checkpoint.checkpoint(t, use_reentrant=False),
     "copied": lambda t: copy.copy(t).answer(),
 }

@@ -1,6 +1,7 @@
 import re
 
 import torch
+from devices import without_device
 from expecttest import assert_expected_inline
 from torch.testing import assert_close
 
@@ -33,7 +34,7 @@ def test_printing_shows_every_example(no_loop):
     vmap(grad(lambda x: shown.append(repr(x * 2)) or x.sum()))(torch.arange(4.0).view(2, 2))
     vmap(vmap(lambda x: shown.append(str(x)) or x))(torch.arange(2).view(1, 2))
     assert_expected_inline(
-        "\n".join(shown),
+        without_device("\n".join(shown)),
         """\
 tensor([[0., 2.],
         [4., 6.]], grad_fn=<MulBackward0>)

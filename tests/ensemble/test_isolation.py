@@ -7,6 +7,7 @@ import warnings
 
 import pytest
 import torch
+from devices import DEVICE
 from ensemble import models
 from ensemble.models import assert_same_state, members_of, stacked, total
 from ensemble.race import SWEEPS, Race
@@ -31,7 +32,7 @@ def test_a_poisoned_member_changes_no_bit_of_another(sweep, dtype, poison, each_
         optimizer = ensemble.optimizer(cls, **settings)
         for x in batches:
             optimizer.zero_grad()
-            with autocast("cpu", dtype, enabled=dtype is not None):
+            with autocast(DEVICE, dtype, enabled=dtype is not None):
                 total(ensemble(x).float()).backward()
             ensemble.clip_grad_norm_(1.0)
             optimizer.step()
@@ -250,10 +251,10 @@ def test_a_number_that_differs_is_not_taken_for_one_outside_a_call():
 
 
 def with_a_scaler(model, optimizer, batches, init_scale=2.0**16, weight=1.0, clip=None):
-    scaler = torch.amp.GradScaler("cpu", init_scale)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale)
     for x in batches:
         optimizer.zero_grad()
-        with autocast("cpu", torch.float16):
+        with autocast(DEVICE, torch.float16):
             losses = (model(x).float() - x).square().mean((-1, -2)) * weight
         scaler.scale(losses.sum()).backward()
         if clip:
@@ -267,7 +268,7 @@ def with_a_scaler(model, optimizer, batches, init_scale=2.0**16, weight=1.0, cli
 @pytest.mark.parametrize("sweep", ["SGD", "AdamW", "fused", "Adafactor"])
 def test_a_member_skips_only_its_own_steps(sweep, each_way):
     race = Race(*SWEEPS[sweep][:2], dtype=torch.float32)
-    scalers = [torch.amp.GradScaler("cpu", 64.0) for _ in race.pairs()]
+    scalers = [torch.amp.GradScaler(DEVICE, 64.0) for _ in race.pairs()]
     for overflowing in (1, None, 0, 0, None, None):
         x, weights = torch.randn(5, 4), torch.ones(3, 1, 1)
         if overflowing is not None:

@@ -8,6 +8,7 @@ import types
 
 import pytest
 import torch
+from devices import DEVICE
 from ensemble import models
 from ensemble.models import assert_same_state, members_of, stacked, total
 from torch import nn
@@ -298,9 +299,9 @@ def test_compiled():
 def test_autocast(dtype, each_way, no_loop):
     members, x = [models.cnn().eval() for _ in range(3)], torch.randn(5, 4)
     ensemble = Ensemble(members)
-    with torchext.autocast("cpu", dtype):
+    with torchext.autocast(DEVICE, dtype):
         got = ensemble(x)
-    with torch.autocast("cpu", dtype):
+    with torch.autocast(DEVICE, dtype):
         want = stacked([member(x) for member in members])
     # Batched kernels round in other places: allow two steps of the largest value.
     assert_close(got, want, rtol=0, atol=2 * torch.finfo(dtype).eps * want.abs().max().item())

@@ -6,6 +6,7 @@ import io
 
 import pytest
 import torch
+from devices import DEVICE
 from ensemble import models
 from ensemble.models import assert_same_state, members_of, total
 from ensemble.race import BETAS, COMMON, RATES, SWEEPS, Race
@@ -128,10 +129,10 @@ def test_a_step_invalidates_a_graph(each_way):
 
 def test_grad_scaler(each_way):
     race, x = Race(optim.SGD, COMMON, dtype=torch.float32), torch.randn(5, 4)
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**18, backoff_factor=2.0**-12)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**18, backoff_factor=2.0**-12)
     for overflows in (True, False):
         race.together.zero_grad()
-        with autocast("cpu", torch.float16):
+        with autocast(DEVICE, torch.float16):
             loss = total(race.ensemble(x).float())
         scaler.scale(loss).backward()
         scaler.unscale_(race.together)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from devices import BACKEND
 
 import torchext
 
@@ -36,7 +37,7 @@ def lib():
 
 @pytest.fixture
 def define(lib):
-    def define(kernel, signature="(Tensor x) -> Tensor", key="CPU", name=None):
+    def define(kernel, signature="(Tensor x) -> Tensor", key=BACKEND, name=None):
         name = name or f"op{next(_numbers)}"
         lib.define(name + signature)
         lib.impl(name, kernel, key)

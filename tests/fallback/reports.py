@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+from devices import from_numpy
 
 PHRASE = "an autograd kernel was not registered"
 
@@ -35,9 +36,9 @@ def leaf(*shape):
 
 
 def opaque_double(x):
-    return torch.from_numpy(x.detach().numpy() * 2)
+    return from_numpy(x.detach().cpu().numpy() * 2)
 
 
 def opaque_double_(x):
-    x.detach().numpy()[...] *= 2
+    x.data.mul_(2)
     return x

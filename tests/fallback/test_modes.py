@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from devices import DEVICE
 from expecttest import assert_expected_inline
 from fallback.reports import PHRASE, leaf, opaque_double, opaque_double_, reported, silent
 from torch.autograd import forward_ad
@@ -102,12 +103,7 @@ def test_operator_defined_before_the_block(define):
         op(leaf()).sum().backward()
 
 
-GPU = pytest.param(
-    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-)
-
-
-@pytest.mark.parametrize("device", ["cpu", "meta", GPU])
+@pytest.mark.parametrize("device", [DEVICE, "meta"])
 def test_any_device(mode, define, device):
     op = define(torch.sin, key="CompositeExplicitAutograd")
     with reported(mode):
@@ -287,8 +283,8 @@ def test_autocast(mode, define, lib, cast_by):
     if cast_by == "policy":
         policy = policy.move(op, "lower_precision")
     elif cast_by == "register_autocast":
-        torch.library.register_autocast(op, "cpu", torch.bfloat16, lib=lib)
-    with torchext.autocast("cpu", policy=policy):
+        torch.library.register_autocast(op, DEVICE, torch.bfloat16, lib=lib)
+    with torchext.autocast(DEVICE, torch.bfloat16, policy=policy):
         y = op(x)
     explicit = x.to(torch.float32 if cast_by == "nobody" else torch.bfloat16).sin()
     assert_close(y, explicit)

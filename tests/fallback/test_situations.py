@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from devices import BACKEND
 from fallback.reports import leaf, opaque_double, opaque_double_, reported, silent
 from torch.autograd import forward_ad
 from torch.testing import assert_close
@@ -243,7 +244,7 @@ def test_custom_op_that_writes_inside_a_function(mode):
 
 def test_a_marked_operator_may_write_whatever_its_tags(mode, lib):
     lib.define("marked_(Tensor(a!) x) -> ()", tags=[torch.Tag.pt2_compliant_tag])
-    lib.impl("marked_", lambda x: (opaque_double_(x), None)[1], "CPU")
+    lib.impl("marked_", lambda x: (opaque_double_(x), None)[1], BACKEND)
     torchext.autograd_fallback.mark_non_differentiable("fallback_test::marked_", lib=lib)
     with silent():
         torch.ops.fallback_test.marked_(y := leaf().clone())

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import DEVICE
 from expecttest import assert_expected_inline
 from oracles import check_per_sample, gradient, loop, message_of, parameters_of
 from torch import nn
@@ -141,7 +142,7 @@ def test_under_autocast_the_norms_are_float32():
     def loss(params, example):
         return functional_call(net, params, (example,)).float().sin().sum()
 
-    with torchext.autocast("cpu"):
+    with torchext.autocast(DEVICE, torch.bfloat16):
         got = clipped_grad(loss, 1.0, (None, 0), return_details=True)(parameters_of(net), x)
         grads = loop(gradient(loss), (None, 0))(parameters_of(net), x)
     norms = torch.cat([g.flatten(1) for g in grads.values()], 1).norm(dim=1)

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import DEVICE
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
@@ -51,7 +52,7 @@ USES = {
 @st.composite
 def examples(draw, rows, shape, dtype):
     """The two factors of one, which stands out by its size or by how nearly its rows cancel."""
-    generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
+    generator = torch.Generator(DEVICE).manual_seed(draw(st.integers(0, 99)))
     # Equal elements are all rounded the same way.
     spread = draw(st.sampled_from([0, 1]))
     inputs, slopes = (0.7 + spread * torch.randn(rows, n, generator=generator) for n in shape[::-1])
@@ -81,7 +82,7 @@ def test_neighbouring_batches(data):
         return use(params[0], inputs, slopes) + weighted(params[1], slopes[0])
 
     # Small integers, so that the others' gradients are exact whatever kernel computes them.
-    generator, count = torch.Generator().manual_seed(0), one_of(0, 1, 5)
+    generator, count = torch.Generator(DEVICE).manual_seed(0), one_of(0, 1, 5)
     others = [torch.randint(-2, 3, (count, rows, n), generator=generator) for n in shape[::-1]]
     others = [x.to(dtype) for x in others]
     extra, place = data.draw(examples(rows, shape, cast or dtype)), one_of(0, count)
@@ -91,7 +92,7 @@ def test_neighbouring_batches(data):
     clipped = clipped_grad(loss, max_norm, (None, 0, 0), chunk_size=one_of(None, 1, 2))
     with (
         _shortcuts.taken(one_of("always", "never", "if_it_pays")),
-        torchext.autocast("cpu", cast) if cast else contextlib.nullcontext(),
+        torchext.autocast(DEVICE, cast) if cast else contextlib.nullcontext(),
     ):
         before, after = clipped(params, *others), clipped(params, *more)
     assert {x.dtype for x in after} == {torch.promote_types(dtype, torch.float32)}

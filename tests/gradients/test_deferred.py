@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import DEVICE, shares_with_numpy
 from oracles import gradient, loop
 from torch.testing import assert_close
 
@@ -88,6 +89,7 @@ def test_a_factor_is_written_after_its_product(write, side):
     check(linear_with(backward), torch.zeros(WIDTH, WIDTH), whole(BATCH, 2, 2, WIDTH))
 
 
+@shares_with_numpy
 def test_a_shared_factor_is_written_through_numpy():
     def loss(w, x):
         buffer[:] = 2
@@ -180,7 +182,7 @@ def test_a_low_precision_table(tied):
 
 
 def test_float16_overflows_where_a_grad_scaler_looks_for_it():
-    @torchext.autocast("cpu", torch.float16)
+    @torchext.autocast(DEVICE, torch.float16)
     def loss(w, x):
         return F.linear(x, w).float().sum() * 300
 

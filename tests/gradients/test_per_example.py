@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch.nn.utils.prune
+from devices import DEVICE
 from expecttest import assert_expected_inline
 from torch import nn
 from torch.testing import assert_close
@@ -188,7 +189,7 @@ def regrouping(self, x):
 
 
 def by_numpy(self, x):
-    return self.net(x) * float(x.detach().numpy().max())
+    return self.net(x) * float(x.detach().cpu().numpy().max())
 
 
 def normalized(self, x):
@@ -364,10 +365,10 @@ def test_dropout_differs_between_the_rows():
 @pytest.mark.parametrize("region", [torch.autocast, torchext.autocast])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_autocast_with_a_scaler(region, dtype):
-    model, (x, y), scaler, seen = mlp().float(), batch(), torch.amp.GradScaler("cpu", 256.0), []
+    model, (x, y), scaler, seen = mlp().float(), batch(), torch.amp.GradScaler(DEVICE, 256.0), []
     rows = rows_of(model, cross_entropy, x.float(), y)
     per_example(model, 0.5, scaler=scaler, observe=seen.append)
-    with region("cpu", dtype):
+    with region(DEVICE, dtype):
         loss = cross_entropy(model, x.float(), y)
     scaler.scale(loss).backward()
     scaler.unscale_(torch.optim.SGD(model.parameters()))
@@ -379,9 +380,9 @@ def test_autocast_with_a_scaler(region, dtype):
 
 
 def test_a_scaler_skips_a_step_that_overflows():
-    model, (x, y), scaler = mlp().float(), batch(), torch.amp.GradScaler("cpu", 2.0**17)
+    model, (x, y), scaler = mlp().float(), batch(), torch.amp.GradScaler(DEVICE, 2.0**17)
     before, optimizer = copy.deepcopy(model.state_dict()), torch.optim.SGD(model.parameters())
-    with torch.autocast("cpu", torch.float16):
+    with torch.autocast(DEVICE, torch.float16):
         loss = cross_entropy(per_example(model, 0.5, scaler=scaler), 100 * x.float(), y)
     scaler.scale(loss).backward()
     scaler.step(optimizer), scaler.update()

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import DEVICE
 from expecttest import assert_expected_inline
 from oracles import message_of
 from torch import nn
@@ -82,7 +83,7 @@ def test_the_second_run_has_the_same_draws_and_casts(region):
 
     def derivatives():
         torch.manual_seed(1)
-        with region("cpu"):
+        with region(DEVICE, torch.bfloat16):
             total = clipped_grad(loss, 1, (None, 0), randomness="different")(w, xs)
         return torch.autograd.grad(total.square().sum(), (w, body.weight)), torch.rand(1)
 
@@ -137,7 +138,7 @@ def test_a_change_that_leaves_the_losses_alone_raises(changed):
 def test_low_precision_hides_no_change():
     w, scale = torch.randn(3, 4, requires_grad=True), torch.ones(())
     compute = example_grads(lambda w, x: F.linear(x, w).float().square().sum() * scale, (None, 0))
-    with torchext.autocast("cpu"):
+    with torchext.autocast(DEVICE, torch.bfloat16):
         norms = compute(w, torch.randn(5, 4)).norms()
     scale.mul_(1.01)
     assert "other losses" in message_of(norms.sum().backward)

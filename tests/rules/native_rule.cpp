@@ -9,7 +9,7 @@ at::Tensor centre(const at::Tensor& x) {
 
 TORCH_LIBRARY(torchext_native_rule, library) {
   library.def("centre(Tensor x) -> Tensor");
-  library.impl("centre", torch::dispatch(c10::DispatchKey::CPU, centre));
+  library.impl("centre", torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, centre));
 }
 
 void centre_each(torchext::Call& call) {

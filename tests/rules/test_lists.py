@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from devices import DEVICE
 from oracles import check_map, loop
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
@@ -27,7 +28,7 @@ def train(name, start, scale_of_step, scaler, **options):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_fused_step_takes_the_whole_batch(name, in_dim):
     def func(start, fused):
-        scaler = torch.amp.GradScaler("cpu", enabled=False)
+        scaler = torch.amp.GradScaler(DEVICE, enabled=False)
         return train(name, start, lambda _: 1, scaler, fused=fused)
 
     starts = torch.randn(3, 3, 3, dtype=torch.float64)
@@ -40,7 +41,7 @@ def test_a_fused_step_takes_the_whole_batch(name, in_dim):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_each_example_has_its_own_scaler(name, way, may_loop):
     def func(start, spike):
-        scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+        scaler = torch.amp.GradScaler(DEVICE, growth_interval=2)
         weight = train(name, start, lambda step: spike if step == 1 else 1, scaler, **{way: True})
         return weight, scaler._scale
 

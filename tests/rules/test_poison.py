@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import DEVICE
 from oracles import check_map
 from sweeps import layers, poison, samples
 from sweeps.verdicts import Verdict
@@ -139,7 +140,7 @@ def test_channels_read_in_pairs_stay_in_their_example(name, dtype, paired_kernel
 def test_autocast_does_not_lower_odd_channels_again(autocast, paired_kernels):
     images, filters = torch.randn(3, 4, 3, 8, 8), torch.randn(3, 3, 3, 3, 3)
     images[1] = torch.nan
-    with _shortcuts.taken("never", "widening"), autocast("cpu"):
+    with _shortcuts.taken("never", "widening"), autocast(DEVICE, torch.bfloat16):
         output = vmap(F.conv2d)(images, filters)
     assert output.dtype == torch.bfloat16
     assert output.isnan().flatten(1).any(1).tolist() == [False, True, False]
@@ -203,7 +204,7 @@ def test_rows_read_in_tiles_stay_in_their_example(name, autocast, dtype, tiled_k
     x, w = torch.randn(3, 2, 40).to(dtype), torch.randn(32, 40).to(dtype)
     x[1] = torch.nan
     # With `widening` forced, any CPU is treated as one that has AMX.
-    with _shortcuts.taken("always", "widening"), autocast("cpu", dtype):
+    with _shortcuts.taken("always", "widening"), autocast(DEVICE, dtype):
         got = vmap(PRODUCTS[name], (0, None))(x, w)
     want = torch.stack([PRODUCTS[name](row.float(), w.float()) for row in x]).to(dtype)
     torch.testing.assert_close(got, want, equal_nan=True)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import DEVICE, not_simulated
 from expecttest import assert_expected_inline
 from oracles import check_transforms, difference, gradient, loop, message_of
 from torch.testing import assert_close
@@ -10,7 +11,7 @@ from torch.testing import assert_close
 import torchext
 from torchext import grad, jacrev, jvp, vmap
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
+pytestmark = [not_simulated("sparse tensors"), pytest.mark.filterwarnings("ignore:Sparse")]
 
 INDICES = torch.tensor([[0, 0, 1, 3, 3], [0, 2, 1, 0, 3]])
 
@@ -142,9 +143,9 @@ def test_backward_under_autocast(name, backward_inside):
     # Small integers, so that every product is exact in bfloat16.
     matrix, x = dense(torch.arange(1.0, 6)), torch.arange(8.0).view(4, 2).requires_grad_()
     sparse, product = matrix.to_sparse().requires_grad_(), PRODUCTS[name]
-    with torchext.autocast("cpu"):
+    with torchext.autocast(DEVICE, torch.bfloat16):
         y = torch.mv(sparse, x[:, 0]) if name == "mv" else product(sparse, x)
-    with torchext.autocast("cpu", enabled=backward_inside):
+    with torchext.autocast(DEVICE, torch.bfloat16, enabled=backward_inside):
         got = torch.autograd.grad(y.sum(), (sparse, x))
     want = product(matrix.requires_grad_(), x)
     assert_close(y, want.bfloat16())

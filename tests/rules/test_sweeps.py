@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from devices import DEVICE
 from sweeps import batching, derivatives, modes, samples
 from sweeps.verdicts import Verdict
 from torch.utils import _pytree as pytree
@@ -93,13 +94,13 @@ def why_untested(info, mode):
     dtype = torch.float32 if mode.startswith("autocast") else samples.best_dtype(info)
     if info.name.startswith("jiterator_"):
         return "runs only on CUDA"
-    if dtype not in info.supported_dtypes("cpu"):
+    if dtype not in info.supported_dtypes(DEVICE):
         return "takes no float32, so autocast has nothing to cast"
     if info.name == "torch._scaled_mm_v2" and not runs_any_sample(info, dtype):
         return "older versions of torch refuse all of its samples on the CPU"
     if mode not in VALUES and not info.supports_autograd:
         return "has no derivative"
-    if mode not in VALUES and dtype not in info.supported_backward_dtypes("cpu"):
+    if mode not in VALUES and dtype not in info.supported_backward_dtypes(DEVICE):
         return "has no backward on the CPU, or takes only integers"
     return None
 
@@ -163,7 +164,7 @@ def test_each_sweep_sees_an_error_of_one_part_in_a_thousand(mode):
     def verdict(factor):
         def change(x):
             # The sweeps under autocast look for what it adds to the error.
-            spared = mode.startswith("autocast") and not torch.is_autocast_enabled("cpu")
+            spared = mode.startswith("autocast") and not torch.is_autocast_enabled(DEVICE)
             return x if spared else x * factor
 
         return modes.check_operator(spoiled(change), mode, OPERATORS["sin"])[0]

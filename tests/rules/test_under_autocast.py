@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import DEVICE
 from oracles import gradient, loop
 from torch.testing import assert_close
 
@@ -31,7 +32,7 @@ def matrices():
 @pytest.mark.parametrize("name", UNCAST)
 def test_an_operator_that_is_not_listed_keeps_its_precision(name, autocast):
     op, xs, direction = UNCAST[name], matrices(), torch.randn(5, 5)
-    with autocast("cpu"):
+    with autocast(DEVICE, torch.bfloat16):
         values, tangents = vmap(lambda x: jvp(op, (x,), (direction,)))(xs)
     slopes = (loop(gradient(lambda x: op(x).sum()))(xs) * direction).sum((1, 2))
     assert_close(values, loop(op)(xs))
@@ -43,7 +44,7 @@ def test_gradients_of_determinants(op, autocast):
     xs = matrices()
 
     def loss(x):
-        with autocast("cpu"):
+        with autocast(DEVICE, torch.bfloat16):
             return op(x)
 
     assert_close(vmap(grad(loss))(xs), loop(gradient(op))(xs))
@@ -52,7 +53,7 @@ def test_gradients_of_determinants(op, autocast):
 @pytest.mark.parametrize("name", CAST_WITHIN)
 def test_a_kernel_whose_parts_are_cast(name, autocast):
     op, xs, direction = CAST_WITHIN[name], matrices(), torch.randn(5, 5)
-    with autocast("cpu"):
+    with autocast(DEVICE, torch.bfloat16):
         expected = loop(op)(xs)
         assert expected.dtype == torch.bfloat16
         assert_close(vmap(op)(xs), expected)
@@ -66,7 +67,7 @@ def test_gradient_of_pinv(autocast):
     xs = matrices()
 
     def loss(x):
-        with autocast("cpu"):
+        with autocast(DEVICE, torch.bfloat16):
             return torch.linalg.pinv(x).float().sum()
 
     assert_close(vmap(grad(loss))(xs), loop(gradient(lambda x: torch.linalg.pinv(x).sum()))(xs))

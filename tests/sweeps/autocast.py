@@ -3,6 +3,7 @@
 import functools
 
 import torch
+from devices import DEVICE
 from torch.utils import _pytree as pytree
 
 import torchext
@@ -39,7 +40,7 @@ def _distance(got, want, floor):
 
 
 def _in_region(run):
-    with torchext.autocast("cpu", torch.bfloat16):
+    with torchext.autocast(DEVICE, torch.bfloat16):
         return run()
 
 
@@ -117,7 +118,7 @@ def _findings(fx, mode, sample, forward_mode):
 def check_operator(fx, mode, info, limit=None):
     """`mode` is "vmap" or "vmap(grad)"."""
     smooth = mode != "vmap"
-    usable = torch.float32 in info.supported_dtypes("cpu")
+    usable = torch.float32 in info.supported_dtypes(DEVICE)
     if not usable or (smooth and not samples.has_backward(info, torch.float32)):
         return Verdict.UNTESTED, ""
     every = samples.samples_of(info, torch.float32, smooth=smooth)

@@ -6,6 +6,7 @@ import dataclasses
 import warnings
 
 import torch
+from devices import DEVICE
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 
@@ -219,7 +220,7 @@ def module_samples(info, training, limit, dtype=torch.float64):
     rounds = []
     for seed in range(3):
         torch.manual_seed(seed)
-        rounds.append(info.module_inputs_func(info, "cpu", dtype, False, training))
+        rounds.append(info.module_inputs_func(info, DEVICE, dtype, False, training))
     usable = [versions for versions in zip(*rounds) if versions[0].forward_input is not None]
     return usable[:: max(1, len(usable) // limit)] if limit else usable
 

@@ -4,6 +4,7 @@ import functools
 import itertools
 
 import torch
+from devices import DEVICE
 
 from sweeps import samples
 from sweeps.verdicts import Verdict, worst_of
@@ -22,7 +23,7 @@ FIRST, SECOND = ("jvp", "vjp"), ("jvp(jvp)", "jvp(vjp)", "vjp(jvp)", "vjp(vjp)")
 def _surface(sample, by_s, by_t, bent):
     """A scalar function of two numbers, each of which moves some inputs in a random direction."""
     tensors = sample.draws[0]
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(DEVICE).manual_seed(0)
     directions = {
         i: torch.randn(2, *tensors[i].shape, dtype=tensors[i].dtype, generator=generator)
         for i in sample.differentiable

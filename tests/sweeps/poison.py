@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 
 import torch
+from devices import DEVICE
 from torch.utils import _pytree as pytree
 
 import torchext
@@ -150,7 +151,7 @@ def _worst(groups, limit, ways):
 
 
 def dtypes_of(info):
-    supported = info.supported_dtypes("cpu")
+    supported = info.supported_dtypes(DEVICE)
     real = [dtype for dtype in DTYPES if dtype in supported]
     return real or [dtype for dtype in (torch.float64, torch.complex64) if dtype in supported]
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy
 import torch
+from devices import DEVICE
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -44,18 +45,18 @@ def operators():
     return {
         name_of(info): info
         for info in op_db
-        if info.name not in LEFT_OUT and info.supported_dtypes("cpu")
+        if info.name not in LEFT_OUT and info.supported_dtypes(DEVICE)
     }
 
 
 def best_dtype(info):
-    supported = info.supported_dtypes("cpu")
+    supported = info.supported_dtypes(DEVICE)
     preferred = [torch.float64, torch.float32, torch.complex128, torch.int64, torch.bool]
     return next(dtype for dtype in [*preferred, *supported] if dtype in supported)
 
 
 def has_backward(info, dtype):
-    return info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    return info.supports_autograd and dtype in info.supported_backward_dtypes(DEVICE)
 
 
 @dataclass
@@ -96,7 +97,7 @@ def _draw(name, dtype, seed, requires_grad):
     random.seed(seed)
     numpy.random.seed(seed)
     info = operators()[name]
-    drawn = info.sample_inputs_func(info, "cpu", dtype, requires_grad)
+    drawn = info.sample_inputs_func(info, DEVICE, dtype, requires_grad)
     return [repairs.repaired(info, sample, requires_grad) for sample in drawn]
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from devices import DEVICE
 from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 from oracles import check_gradients, check_map, gradient, jacobian, loop
@@ -125,7 +126,7 @@ def test_programs(program):
             values.append(STATEMENTS[name](values[-1 - a % len(values)], values[b % len(values)]))
         return torch.stack([value.clone().sin().sum() for value in values])
 
-    x = torch.randn(12, 2, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    x = torch.randn(12, 2, 2, dtype=torch.float64, generator=torch.Generator(DEVICE).manual_seed(0))
     with torchext.loop_fallback("allow"):
         check_map(func, x)
         try:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from devices import DEVICE
 from expecttest import assert_expected_inline
 from oracles import check_gradients, check_map, gradient, jacobian, loop, message_of
 from torch import nn
@@ -158,7 +159,7 @@ def test_under_functionalize_and_autocast():
     x, layer = rows(9).float(), nn.Linear(3, 3)
     assert_close(vmap(functionalize(writing))(x), loop(writing)(x))
     assert_close(functionalize(vmap(writing))(x), loop(writing)(x))
-    with torchext.autocast("cpu"):
+    with torchext.autocast(DEVICE, torch.bfloat16):
         check_map(lambda a: cond(a[0] > 0, layer, lambda a: layer(-a), (a,)), x)
 
 

@@ -279,7 +279,7 @@ def test_a_constant_sparse_matrix(convert):
 def test_values_can_be_read_under_a_derivative(capsys):
     def func(x):
         print(x.detach())
-        assert x.detach().numpy().tolist() == x.tolist() == [1.0, 2.0]
+        assert x.detach().cpu().numpy().tolist() == x.tolist() == [1.0, 2.0]
         return x.sum() * x[1].item()
 
     assert_close(grad(func)(torch.tensor([1.0, 2.0])), torch.full((2,), 2.0))

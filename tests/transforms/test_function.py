@@ -3,6 +3,7 @@
 import numpy
 import pytest
 import torch
+from devices import from_numpy
 from oracles import check_gradients, check_map, gradient, jacobian, loop, message_of
 from torch.autograd import Function
 from torch.testing import assert_close
@@ -66,7 +67,7 @@ class Incremented(Function):
 
 @torch.library.custom_op("torchext_test::product", mutates_args=())
 def product(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(x.numpy(force=True) * w.numpy(force=True))
+    return from_numpy(x.numpy(force=True) * w.numpy(force=True))
 
 
 product.register_autograd(
@@ -154,10 +155,10 @@ class Sorted(Function):
 
     @staticmethod
     def forward(x):
-        order = numpy.argsort(x.detach().numpy())
-        return torch.from_numpy(
-            numpy.take_along_axis(x.detach().numpy(), order, -1)
-        ), torch.from_numpy(order)
+        order = numpy.argsort(x.detach().cpu().numpy())
+        return from_numpy(numpy.take_along_axis(x.detach().cpu().numpy(), order, -1)), from_numpy(
+            order
+        )
 
     @staticmethod
     def setup_context(ctx, inputs, output):
@@ -166,8 +167,8 @@ class Sorted(Function):
 
     @staticmethod
     def backward(ctx, g, _):
-        inverse = numpy.argsort(ctx.saved_tensors[0].numpy())
-        return torch.from_numpy(numpy.take_along_axis(g.detach().numpy(), inverse, -1))
+        inverse = numpy.argsort(ctx.saved_tensors[0].cpu().numpy())
+        return from_numpy(numpy.take_along_axis(g.detach().cpu().numpy(), inverse, -1))
 
 
 def test_numpy_runs_per_example():

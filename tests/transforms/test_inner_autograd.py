@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import from_numpy
 from oracles import check_map, gradient, jacobian, loop, message_of
 from torch import nn
 from torch.testing import assert_close
@@ -351,7 +352,7 @@ class TestCheckpoints:
     def test_hooks_that_serialize(self):
         def func(x):
             with torch.autograd.graph.saved_tensors_hooks(
-                lambda t: t.detach().numpy().copy(), torch.from_numpy
+                lambda t: t.detach().cpu().numpy().copy(), from_numpy
             ):
                 return x.sin().exp().sum()
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from devices import from_numpy
 from expecttest import assert_expected_inline
 from oracles import OwnCheckpoint, gradient, loop, message_of, parameters_of
 from torch import nn
@@ -138,7 +139,7 @@ class TestFunctionOnSharedInputs:
             lambda g: torch.ops.aten.tanh_backward(g, torch.full((3,), 0.5)),
             lambda g: torch.ones(3, 3) @ g - g.mean(),
             lambda g: g + torch.ones(3) * 0,
-            lambda g: torch.from_numpy(g.numpy() * 2),
+            lambda g: from_numpy(g.cpu().numpy() * 2),
             logged,
         ],
     )
@@ -157,7 +158,7 @@ class TestFunctionOnSharedInputs:
             lambda g: g / g.norm().item(),
             lambda g: g + 0.1,
             lambda g: torch.ones(3),
-            lambda g: torch.from_numpy(np.clip(g.numpy(), -1, 1)),
+            lambda g: from_numpy(np.clip(g.cpu().numpy(), -1, 1)),
         ],
     )
     def test_any_other_raises(self, backward):
@@ -187,10 +188,10 @@ class TestFunctionOnSharedInputs:
 
 
 def test_numpy_under_forward_mode():
-    f, x = lambda x: torch.from_numpy(x.numpy() ** 2), torch.ones(3)
+    f, x = lambda x: from_numpy(x.cpu().numpy() ** 2), torch.ones(3)
     assert_expected_inline(
         message_of(jvp, f, (x,), (x,)),
-        """RuntimeError: numpy() was called on a tensor that is being differentiated, and NumPy would lose its derivative. Use torch operators, or tensor.detach().numpy() for a constant.""",
+        """RuntimeError: numpy() was called on a tensor that is being differentiated, and NumPy would lose its derivative. Use torch operators, or tensor.detach().cpu().numpy() for a constant.""",
     )
     assert "NumPy would lose" in message_of(jacfwd(f), x)
 
@@ -420,7 +421,7 @@ class OpaqueProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, w):
         ctx.save_for_backward(x, w)
-        return torch.from_numpy(x.detach().numpy() * w.detach().numpy())
+        return from_numpy(x.detach().cpu().numpy() * w.detach().cpu().numpy())
 
     @staticmethod
     def backward(ctx, gradient):

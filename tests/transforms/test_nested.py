@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from devices import not_simulated
 from expecttest import assert_expected_inline
 from oracles import gradient, loop, message_of
 from torch.testing import assert_close
@@ -9,6 +10,7 @@ from torch.testing import assert_close
 from torchext import clipped_grad, functionalize, grad, jvp, vmap
 
 pytestmark = [
+    not_simulated("nested tensors"),
     pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors"),
     pytest.mark.usefixtures("may_loop"),
 ]

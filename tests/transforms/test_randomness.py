@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import DEVICE
 from torch.testing import assert_close
 
 from torchext import grad, loop_fallback, vmap
@@ -71,7 +72,7 @@ def test_same_draws_for_an_operator_with_no_rule_for_that():
 
 
 def test_same_with_an_explicit_generator_moves_it_on_once():
-    ours, theirs = (torch.Generator().manual_seed(1) for _ in range(2))
+    ours, theirs = (torch.Generator(DEVICE).manual_seed(1) for _ in range(2))
     got = vmap(lambda x: torch.rand(4, generator=ours), randomness="same", chunk_size=2)(
         torch.ones(5)
     )

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from devices import BACKEND, from_numpy
 from expecttest import assert_expected_inline
 from oracles import message_of
 from torch import distributions
@@ -33,17 +34,17 @@ def pushed(func):
 
 
 def alone_first(func):
-    return vmap(lambda x: (x.numpy(), func(x))[1])
+    return vmap(lambda x: (x.cpu().numpy(), func(x))[1])
 
 
 class WithNumPyBackward(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x * 2)
-    backward = staticmethod(lambda ctx, gradient: torch.from_numpy(gradient.numpy() * 2))
+    backward = staticmethod(lambda ctx, gradient: from_numpy(gradient.cpu().numpy() * 2))
 
 
 LIBRARY = torch.library.Library("refusals", "DEF")
 LIBRARY.define("opaque(Tensor x) -> Tensor")
-LIBRARY.impl("opaque", lambda x: torch.from_numpy(x.detach().numpy() * 2), "CPU")
+LIBRARY.impl("opaque", lambda x: from_numpy(x.detach().cpu().numpy() * 2), BACKEND)
 
 
 def on_a_thread(x):
@@ -70,7 +71,7 @@ REFUSED = {
     "tracing": (vmap, make_fx(lambda x: x.sin())),
     "data": (grad, lambda x: setattr(OUTSIDE, "data", x)),
     "a captured tensor": (grad, lambda x: torch.autograd.grad((x * WEIGHT).sum(), WEIGHT)),
-    "numpy": (pushed, lambda x: x.numpy()),
+    "numpy": (pushed, lambda x: x.cpu().numpy()),
     "data of an argument": (functionalize, lambda x: setattr(x, "data", x + 1)),
 }
 
@@ -90,7 +91,8 @@ def test_the_message():
 
 
 @pytest.mark.parametrize(
-    "attempt", [lambda x: x.numpy(), lambda x: x.view(7), vmap(lambda x: OUTSIDE.copy_(x.detach()))]
+    "attempt",
+    [lambda x: x.cpu().numpy(), lambda x: x.view(7), vmap(lambda x: OUTSIDE.copy_(x.detach()))],
 )
 def test_an_error_that_plain_autograd_meets_too_may_be_caught(attempt):
     assert_close(grad(catching(attempt))(torch.ones(2, 3)), -torch.ones(2, 3))

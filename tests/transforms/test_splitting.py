@@ -95,7 +95,7 @@ READERS = {
     "item": lambda x: x * x[0].item(),
     "int": lambda x: x * int(x[0]),
     "tolist": lambda x: x * sum((x > 0).tolist()),
-    "numpy": lambda x: x * float(x.detach().numpy().max()),
+    "numpy": lambda x: x * float(x.detach().cpu().numpy().max()),
     "torch.tensor": lambda x: x * torch.tensor([x[0].detach(), 1.0, 2.0], dtype=x.dtype),
     "equal": lambda x: x * torch.equal(x > 0, x > 0.5),
     "allclose": lambda x: x * torch.allclose(x, x.abs()),

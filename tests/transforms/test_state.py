@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from devices import DEVICE
 from expecttest import assert_expected_inline
 from oracles import gradient, loop, message_of
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -144,9 +145,9 @@ def test_threads_do_not_disturb_each_other(define):
         for _ in range(10):
             assert_close(vmap(grad(func))(x), loop(gradient(lambda row: row.sin().prod()))(x))
             assert_close(jvp(torch.exp, (x,), (x,))[1], x.exp() * x)
-            with torchext.autocast("cpu", (torch.bfloat16, torch.float16)[seed % 2]):
+            with torchext.autocast(DEVICE, (torch.bfloat16, torch.float16)[seed % 2]):
                 assert vmap(torch.matmul, (0, None))(x, x.T).dtype == torch.get_autocast_dtype(
-                    "cpu"
+                    DEVICE
                 )
             with (
                 torchext.autograd_fallback_mode("error"),
@@ -259,7 +260,7 @@ rival.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 import torchext
 print(torchext.vmap(torch.sum)(torch.ones(2, 3)))
 try:
-    torchext.autocast("cpu").__enter__()
+    torchext.autocast(DEVICE, torch.bfloat16).__enter__()
 except RuntimeError as error:
     print(error)
 """)
@@ -301,5 +302,5 @@ torchext.register_vmap("aten::cos", lambda info, in_dims, x: (x.cos(), 0))
 torchext.vmap(torchext.grad(lambda x: kept.append(x.cos()) or x.sum()))(torch.ones(2, 3))
 pull_back = torchext.vjp(torch.sin, torch.ones(3))
 torchext.loop_fallback("allow").__enter__()
-torchext.autocast("cpu").__enter__()
+torchext.autocast(DEVICE, torch.bfloat16).__enter__()
 """)

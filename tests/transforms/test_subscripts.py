@@ -3,6 +3,7 @@
 import numpy
 import pytest
 import torch
+from devices import DEVICE
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import check_gradients, check_map, loop
@@ -74,7 +75,7 @@ def test_a_function_mode_sees_the_subscript(no_loop):
 
     def func(row, i):
         row = row.clone()
-        with torch.device("cpu"), Seen():
+        with torch.device(DEVICE), Seen():
             row[i] = 1.0
             return row, row[2 - i]
 

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from devices import DEVICE
 from expecttest import assert_expected_inline
 from oracles import check_map, loop, message_of
 from torch import nn
@@ -113,7 +114,7 @@ def test_tiny_batches(size):
 
 def test_the_example_has_its_own_metadata():
     def func(x):
-        assert (x.shape, x.dim(), x.numel(), x.device.type) == ((2, 4), 2, 8, "cpu")
+        assert (x.shape, x.dim(), x.numel(), x.device.type) == ((2, 4), 2, 8, DEVICE)
         assert x.is_contiguous() and not x.t().is_contiguous()
         return x.new_tensor([1.0, 2.0]) + x.new(2).fill_(1) + x[:, 0]
 

@@ -300,7 +300,7 @@ class Ensemble(nn.Module):
             )
         grads = [p.grad for p in self.parameters() if p.grad is not None]
         if not grads:
-            return torch.zeros(self._size)
+            return torch.zeros(self._size, device=next((p.device for p in self.parameters()), None))
         norms = member_norms(grads, norm_type)
         if not isinstance(max_norm, int | float):
             max_norm = vector(limits, norms.device).to(norms.dtype)

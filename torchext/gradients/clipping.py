@@ -204,7 +204,7 @@ class ClippedSum:
         columns = [torch.cat(column) for column in zip(*self._norms)]
         if self._order == sorted(self._order):
             return columns
-        places = torch.tensor(self._order).argsort()
+        places = torch.tensor(self._order, device="cpu").argsort()
         return [column[places] for column in columns]
 
     def _kept(self, norms: list[Tensor], examples: Examples | None) -> Tensor | None:

@@ -51,7 +51,8 @@ class Collector:
         examples = sorted(order) if order else None
         places: Sequence[Tensor | None] = [None]
         if len(parts) > 1:
-            places = torch.tensor(order).argsort().argsort().split([len(x) for x, _ in parts])
+            ranks = torch.tensor(order, device="cpu").argsort().argsort()
+            places = ranks.split([len(x) for x, _ in parts])
         count = len(order) if order else self._size
         grads = []
         with _torch.DisableAutocast():

@@ -208,7 +208,7 @@ class Pullbacks:
         with copying_on_write([*self._tensors, *(x for x in cotangents if x is not None)]):
             while graphs and self.size:
                 examples, graph = graphs.pop(0)
-                index = torch.tensor(examples) if examples else None
+                index = torch.tensor(examples, device="cpu") if examples else None
                 own = [x if x is None or index is None else x[index] for x in cotangents]
                 grads = graph.pull_back(own, len(self.params) - count, keeps_graph)
                 for i, rows in zip(self._tracked, grads[count:]):

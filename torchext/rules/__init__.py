@@ -19,4 +19,5 @@ from torchext.rules import (  # noqa: F401
     sparse,
     spatial,
     strided,
+    transformer,
 )

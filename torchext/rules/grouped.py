@@ -11,9 +11,6 @@ from torchext.rules import grouped_mm
 from torchext.rules.registry import rule
 from torchext.rules.support import Call, fold, unfold
 
-# The CUDA kernel refuses more.
-_MAX_GROUPS = 1023
-
 
 def are_usual_products(call: Call) -> bool:
     """Whether the call has offsets, and well-formed arguments. Other calls loop."""
@@ -39,8 +36,6 @@ def grouped_products(call: Call, a: Tensor, b: Tensor, ends: Tensor | None, *res
         return NotImplemented
     count = call.batched(2).shape[1]
     stacked = 3 not in ranks or call.is_batched(ranks.index(3))
-    if stacked and not a.is_cpu and call.size * count > _MAX_GROUPS:
-        return NotImplemented
     rows = call.batched(1).mT if ranks == (3, 2) else call.batched(0)
     groups = grouped_mm.groups_of(call.batched(2), rows.shape[1 if 3 in ranks else 2])
     groups = grouped_mm.apart(groups, count) if stacked else groups.flatten()

@@ -1,11 +1,14 @@
 """`_grouped_mm` for rows in any order. A row whose group is past the last one takes no part."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from torchext import _torch
 from torchext.core.checks import require
+from torchext.core.native import C
 
 
 def groups_of(ends: Tensor, length: int) -> Tensor:
@@ -26,6 +29,8 @@ def apart(groups: Tensor, count: int) -> Tensor:
 def routed(rows: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
     """Each row (R,N) times its group's matrix (G,N,M), or else zeros."""
     count, _, width = weights.shape
+    if pieces := _pieces(groups, count):
+        return functools.reduce(torch.add, (routed(rows, weights[s], own) for s, own in pieces))
     order, ends = _sorted(groups, count)
     # The kernel and its backward leave the idle rows as they find them in memory.
     idle = (groups >= count)[:, None]
@@ -38,12 +43,28 @@ def routed(rows: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
 
 def products(left: Tensor, right: Tensor, groups: Tensor, count: int) -> Tensor:
     """`left.T @ right` over the rows of each group: R,N x R,M -> count,N,M."""
+    if pieces := _pieces(groups, count):
+        return torch.cat([products(left, right, own, s.stop - s.start) for s, own in pieces])
     order, ends = _sorted(groups, count)
     factors = [left, right]
     if left.requires_grad or right.requires_grad:
         factors = [x.masked_fill((groups >= count)[:, None], 0) for x in factors]
     first, second = (_padded(x, 1).index_select(0, order) for x in factors)
-    return _torch.grouped_mm(first.T, second, ends)[:, : left.shape[1], : right.shape[1]]
+    result: Tensor = _torch.grouped_mm(first.T, second, ends)[:, : left.shape[1], : right.shape[1]]
+    if result.is_cpu:
+        return result
+    # Some CUDA kernels leave the product of an empty group as they find it in memory.
+    return result.masked_fill_((F.pad(ends, (1, 0)).diff() == 0)[:, None, None], 0)
+
+
+def _pieces(groups: Tensor, count: int) -> list[tuple[slice, Tensor]]:
+    """If the kernel takes fewer than `count`: some groups, and each row's number among those."""
+    most = C.most_expert_groups(groups.is_cuda)
+    starts = range(0, count, most) if count > most else ()
+    return [
+        (slice(start, min(start + most, count)), torch.where(groups < start, most, groups - start))
+        for start in starts
+    ]
 
 
 def _sorted(groups: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -129,5 +129,5 @@ def ctc_kernel_backward(call: Call, *_: Any) -> Any:
 
 @decomposition("_ctc_loss_backward")
 def ctc_backward_with_lists(grad: Tensor, log_probs: Tensor, targets: Tensor, *rest: Any) -> Tensor:
-    lengths = [torch.tensor(each) for each in rest[:2]]
+    lengths = [torch.tensor(each, device="cpu") for each in rest[:2]]
     return aten._ctc_loss_backward.Tensor(grad, log_probs, targets, *lengths, *rest[2:])

@@ -39,7 +39,10 @@ decomposition("bernoulli_.Tensor")(lambda self, *rest: self.copy_(bernoulli_like
 @decomposition("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor")
 def normal(mean: Any, std: Any, generator: Any) -> Tensor:
     tensors = [x for x in (mean, std) if isinstance(x, Tensor)]
-    require((torch.as_tensor(std) >= 0).all(), "normal: std must not be negative")
+    require(
+        torch.as_tensor(std, device=getattr(std, "device", "cpu")).ge(0).all(),
+        "normal: std must not be negative",
+    )
     shape = torch.broadcast_shapes(*(x.shape for x in tensors))
     # A draw has no derivative.
     draws = (mean + std * _noise(torch.randn, tensors[0], generator, shape)).detach()

@@ -128,7 +128,8 @@ def packed(op: OpOverload, x: Tensor, lengths: Tensor, hidden: Any, *options: An
 @decomposition("_pack_padded_sequence")
 def pack_padded(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     x = x.transpose(0, 1) if batch_first else x
-    steps, sequences = x.shape[:2]
-    positions = torch.arange(steps * sequences).view(steps, sequences)
-    rows, sizes = pack_padded_sequence(positions, torch.tensor(lengths.tolist()), False)
-    return x.flatten(0, 1)[rows], sizes
+    # torch checks the lengths, and counts the sequences at each step.
+    shell = torch.empty(x.shape[:2], device="cpu")
+    sizes = pack_padded_sequence(shell, torch.tensor(lengths.tolist(), device="cpu"), False)[1]
+    steps = zip(x.unbind(), sizes.tolist())
+    return torch.cat([step[:size] for step, size in steps]), sizes

@@ -102,7 +102,7 @@ def as_strided_scatter(self: Tensor, source: Tensor, size: Any, stride: Any, off
 def linspace(
     start: Any, end: Any, steps: int, dtype: Any, layout: Any, device: Any, _: Any
 ) -> Tensor:
-    ends = [_as_constant(start), _as_constant(end)]
+    ends = [_as_constant(start, device), _as_constant(end, device)]
     if any(x.dim() for x in ends) or steps < 0:
         raise RuntimeError(
             "linspace: start and end must have no dimensions, and steps be 0 or more"
@@ -120,15 +120,17 @@ def linspace(
 
 @decomposition("logspace.Tensor_Tensor logspace.Tensor_Scalar logspace.Scalar_Tensor")
 def logspace(start: Any, end: Any, steps: int, base: float, dtype: Any, *options: Any) -> Tensor:
-    is_complex = any(torch.as_tensor(x).is_complex() for x in (start, end))
+    is_complex = any(_as_constant(x, "cpu").is_complex() for x in (start, end))
     dtype = dtype or torch.result_type(torch.empty(1), 1j if is_complex else 1.0)
     wide = torch.complex128 if dtype.is_complex else torch.float64
     return (base ** linspace(start, end, steps, wide, *options)).to(dtype)
 
 
-def _as_constant(x: Any) -> Tensor:
+def _as_constant(x: Any, device: Any) -> Tensor:
     exact = torch.complex128 if isinstance(x, complex) else torch.float64
-    return x.detach() if isinstance(x, Tensor) else torch.tensor(x, dtype=exact)
+    return (
+        x.detach() if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=exact, device=device)
+    )
 
 
 @decomposition("narrow.Tensor")

@@ -69,6 +69,11 @@ def argument_names(op: OpOverload) -> tuple[str, ...]:
     return tuple(argument.name for argument in schema_of(op).arguments)
 
 
+def scratch(device: torch.device) -> int:
+    """How many elements to work on at a time: what a CPU's cache holds, or keeps a GPU busy."""
+    return 1 << 19 if device.type == "cpu" else 1 << 25
+
+
 def detached(*arguments: Any) -> list[Any]:
     return [x.detach() if isinstance(x, Tensor) else x for x in arguments]
 

@@ -20,6 +20,17 @@ bool passes_gradients(const OperatorHandle& op, const Schema& schema) {
          !(schema.aten && (name.ends_with("_like") || name.starts_with("aten::new_")));
 }
 
+// No tangent shows while autograd is off. A view's is made from its base's when it is asked for.
+bool may_have_derivative(const Tensor& tensor) {
+  const auto is_dual = [](const Tensor& each) {
+    const auto* meta = torch::autograd::impl::get_autograd_meta(each);
+    return meta && meta->fw_grad_;
+  };
+  const auto* view = torch::autograd::impl::get_view_autograd_meta(tensor);
+  return tensor.requires_grad() || is_dual(tensor) ||
+         (view && view->has_fw_view() && is_dual(view->get_forward_view().base_));
+}
+
 }  // namespace
 
 void OperatorWatch::watch(const OperatorHandle& op, const Schema& schema, Stack& stack,
@@ -67,7 +78,7 @@ void ForwardWatch::before(const std::vector<Tensor>& arguments) {
       const auto* meta = torch::autograd::impl::get_autograd_meta(layer);
       // The join of a branch makes tensors by no operator.
       const bool is_older = meta && (!meta->grad_fn_ || meta->grad_fn_->sequence_nr() < since_);
-      if (is_older && !known_.contains(layer)) {
+      if (is_older && may_have_derivative(layer) && !known_.contains(layer)) {
         pending_.push_back(layer);
       }
     });

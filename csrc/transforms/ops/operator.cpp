@@ -19,6 +19,17 @@ Entry registered(const std::string& name) {
   return found == registry<Entry>().end() ? Entry() : found->second;
 }
 
+template <class Entry>
+void register_for(const std::vector<const char*>& names, const Entry& entry) {
+  for (const char* name : names) {
+    registry<Entry>()[qualified(name)] = entry;
+    // Another library may register after the operator has been used.
+    if (const auto op = find_recipes ? try_find_operator(qualified(name)) : std::nullopt) {
+      Operator::forget(*op);
+    }
+  }
+}
+
 }  // namespace
 
 Rules::Rules(const OperatorHandle& op, const Schema& schema) {
@@ -37,6 +48,7 @@ Rules::Rules(const OperatorHandle& op, const Schema& schema) {
   if (!rule) {
     rule = std::move(recipes.default_rule);
   }
+  limit = registered<Limit>(name);
   deferring_rule = std::move(recipes.deferring_rule);
   faulty = recipes.faulty;
   differentiable_form = std::move(recipes.differentiable_form);
@@ -53,13 +65,14 @@ void Operator::forget(const OperatorHandle& op) {
 
 RegisterRules::RegisterRules(std::initializer_list<Family> families) {
   for (const auto& [names, rule] : families) {
-    for (const char* name : names) {
-      registry<Rule>()[qualified(name)] = rule;
-      // Another library may register a rule after the operator has been used.
-      if (const auto op = find_recipes ? try_find_operator(qualified(name)) : std::nullopt) {
-        Operator::forget(*op);
-      }
-    }
+    register_for(names, rule);
+  }
+}
+
+RegisterLimits::RegisterLimits(
+    std::initializer_list<std::pair<std::vector<const char*>, Limit>> families) {
+  for (const auto& [names, limit] : families) {
+    register_for(names, limit);
   }
 }
 
@@ -70,6 +83,9 @@ void register_intercept(const char* name, Intercept intercept) {
 std::vector<std::string> names_with_rules() {
   std::vector<std::string> names;
   for (const auto& entry : registry<Rule>()) {
+    names.push_back(entry.first);
+  }
+  for (const auto& entry : registry<Limit>()) {
     names.push_back(entry.first);
   }
   return names;

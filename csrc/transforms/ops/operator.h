@@ -58,6 +58,7 @@ struct Rules {
   bool pointwise = false;
   // `rule` is one of ours in C++, for an operator that neither writes nor returns a view.
   bool pure;
+  Limit limit;
   OptionalRule deferring_rule;
   Decomposition decomposition;
   Faulty faulty;
@@ -79,7 +80,7 @@ struct Operator {
 
 void register_intercept(const char* name, Intercept intercept);
 
-// The operators that were given a C++ rule by name, for the audit.
+// The operators that were given a C++ rule or a limit by name, for the audit.
 std::vector<std::string> names_with_rules();
 
 }  // namespace torchext

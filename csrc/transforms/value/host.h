@@ -24,6 +24,8 @@ struct Host {
   std::function<void(const OperatorHandle&, Stack&)> tangent_from_backward;
   // Runs a backward pass, which must not hold the GIL.
   std::function<void(Body)> without_gil;
+  // Whether this thread runs autograd's engine, and no Python that the engine has called.
+  std::function<bool()> is_in_engine;
   // Runs the user's code after its transform has returned, with `torch.compile` held off again.
   std::function<void(Body)> eagerly;
   // Gives a new wrapper the Python class of the subclass that it holds. See Note [Subclasses].

@@ -29,6 +29,7 @@ enum class Shortcut {
   kCopiedRows,
   kPlainValues,
   kWideProducts,
+  kAttentionBlocks,
   kCount
 };
 

@@ -212,6 +212,10 @@ const c10::Storage& Wrapper::storage() const {
   if (!level_) {
     return TensorImpl::storage();
   }
+  if (!is_cpu() && host().is_in_engine()) {
+    // A gradient passes to another stream, and the allocator must hear of the whole batch's memory.
+    return value().storage();
+  }
   level_->will_lend_memory(const_cast<Wrapper&>(*this));
   const_cast<Wrapper*>(this)->storage_ = inner().storage();
   return storage_;

@@ -7,6 +7,7 @@
 #include "transforms/vmap/fresh.h"
 #include "transforms/vmap/level.h"
 #include "transforms/vmap/loop.h"
+#include "transforms/vmap/pieces.h"
 #include "transforms/vmap/unobserved.h"
 
 namespace torchext {
@@ -275,7 +276,9 @@ void apply_rule(const Step& step, VmapLevel& level, bool drawing, Call& call) {
     if (rules.pure && is_unobserved(step.arguments(), step.frame)) {
       below.exclude(kTorchAutograd);
     }
-    rules.rule(call);
+    if (!(rules.limit && run_in_pieces(step, call))) {
+      rules.rule(call);
+    }
   } else if (rules.decomposition) {
     call.decompose(rules.decomposition);
   } else {

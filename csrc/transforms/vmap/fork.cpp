@@ -140,7 +140,7 @@ Tensor Fork::merge_rows(const Tensor& if_true, const Tensor& if_false) {
       if (!is_within(subsets_of(side)[0].get(), own.get())) {
         return {};
       }
-      value = value.index_select(0, subsets_of(side)[0]->rows_in(own.get()).index);
+      value = value.index_select(0, subsets_of(side)[0]->rows_in(own.get()).index.cpu());
     }
     sources[side] = {value, batched, own == parent};
     drawn |= batched && Wrapper::of(tensor)->drawn;

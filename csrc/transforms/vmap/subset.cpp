@@ -42,10 +42,15 @@ Rows Subset::rows_in(const Subset* ancestor) {
                                                       : chosen.nonzero())
                      .view(-1);
   } else {
-    const Rows own = rows_in(parent.get()), outer = parent->rows_in(ancestor);
+    Rows own = rows_in(parent.get()), outer = parent->rows_in(ancestor);
     std::optional<Descend> below_all;
     if (!padded) {
       below_all.emplace();
+    }
+    // One branch may have tested a tensor on a GPU, and the other a Python number.
+    const c10::Device device = (own.index.is_cpu() ? outer : own).index.device();
+    for (Tensor* each : {&own.index, &own.real, &outer.index, &outer.real}) {
+      *each = each->defined() ? each->to(device) : *each;
     }
     rows = {outer.index.index_select(0, own.index), own.real};
     if (outer.real.defined()) {

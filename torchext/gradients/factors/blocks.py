@@ -10,7 +10,7 @@ from torch import Tensor
 from torchext.gradients.factors.norms import is_transformed, may_read, plain_norms, rescaled_norms
 from torchext.gradients.factors.precision import is_coarse, product_eps, wide_of
 from torchext.gradients.factors.sketch import Sketch
-from torchext.gradients.factors.terms import scratch
+from torchext.rules.support import scratch
 
 # A band of all the examples may take this many times the scratch space: a thin one is slow.
 _BAND = 8

@@ -17,7 +17,8 @@ from torchext.gradients.factors.blocks import Block, concatenated
 from torchext.gradients.factors.norms import are_in_range, inner_products, plain_norms
 from torchext.gradients.factors.sketch import Sketch
 from torchext.gradients.factors.snapshots import snapshot
-from torchext.gradients.factors.terms import Convolution, Lookup, Product, Routed, Term, scratch
+from torchext.gradients.factors.terms import Convolution, Lookup, Product, Routed, Term
+from torchext.rules.support import scratch
 
 # A squared norm is trusted if it is this many rounding errors away from zero. In float32, the terms
 # that it sums may then cancel to a sixteenth. The bound on a clipped example depends on this.

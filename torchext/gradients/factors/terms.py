@@ -16,17 +16,13 @@ from torchext.gradients.factors.precision import (
     wide_product,
 )
 from torchext.rules import grouped_mm
+from torchext.rules.support import scratch
 
 aten = torch.ops.aten
 
 # How many rows a kernel may add one after another. With 512 equal rows, float32 is off by about
 # 4e-6. Each run writes a whole matrix, so only a lookup's, which writes one row, can be shorter.
 _RUN, _LOOKUP_RUN = 512, 16
-
-
-def scratch(device: torch.device) -> int:
-    """How many elements to work on at a time: what a CPU's cache holds, or keeps a GPU busy."""
-    return 1 << 19 if device.type == "cpu" else 1 << 25
 
 
 @dataclass(frozen=True, eq=False)

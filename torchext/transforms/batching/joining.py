@@ -46,7 +46,7 @@ class Results:
         order = [example for examples, _ in self._done for example in examples]
         places = None
         if order != sorted(order):
-            places = torch.tensor(sorted(range(len(order)), key=order.__getitem__))
+            places = torch.tensor(sorted(range(len(order)), key=order.__getitem__), device="cpu")
         leaves = [self._join_leaf(i, places) for i in range(len(first.leaves))]
         return Outputs(leaves, first.dims, first.structure)
 

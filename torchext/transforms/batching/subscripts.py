@@ -92,5 +92,5 @@ def _width(item: Any) -> int:
     if not isinstance(item, Tensor):
         if not hasattr(item, "__len__") or isinstance(item, str):
             return 1
-        item = torch.as_tensor(item)
+        item = torch.as_tensor(item, device="cpu")
     return item.dim() if item.dtype in (torch.bool, torch.uint8) else 1

@@ -2,7 +2,10 @@
 # `make test TORCH=2.11.0` picks another torch, and `PYTHON=python3.12` another Python.
 TORCH = 2.13.0
 PYTHON = python3
+# cpu, cuda, or simulated: a stand-in for a GPU, in tests/simulated.
 DEVICE = cpu
+# Processes for the tests.
+JOBS = $(if $(filter cuda,$(DEVICE)),logical,2)
 # The first, and how many.
 SEEDS = 0 2000
 
@@ -11,8 +14,9 @@ BIN := $(VENV)/bin
 SWEEP := PYTHONPATH=.:tests $(BIN)/python -m sweeps
 # torch looks for ninja on the PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+export TORCHEXT_TEST_DEVICE := $(DEVICE)
 
-.PHONY: demo test test-threads test-frames lint coverage derivatives architectures programs
+.PHONY: demo test test-slice test-threads test-frames lint coverage derivatives architectures programs
 .PHONY: language bench sanitize clean
 # Two pips must not write to one environment, and timings need the machine to themselves.
 .NOTPARALLEL:
@@ -23,7 +27,10 @@ demo: $(VENV)/has-examples
 # The build is a step of its own, since pytest would hide its progress.
 test: $(VENV)/has-test
 	$(BIN)/python -m torchext.build
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) $(ARGS)
+
+test-slice:
+	$(MAKE) test ARGS='--slice $(ARGS)'
 
 test-threads:
 	$(MAKE) test ARGS='--device-threads $(ARGS)'
@@ -41,6 +48,7 @@ lint: $(VENV)/has-lint
 # The poison sweeps run each sample some 250 times, so they take only a few of each entry.
 coverage: $(VENV)/has-test
 	$(SWEEP) vmap 'vmap(grad)' backward modules autocast 'autocast(grad)' $(ARGS)
+	$(if $(filter-out cpu,$(DEVICE)),$(SWEEP) waits $(ARGS))
 	$(SWEEP) poison 'poison(layers)' --limit 4 $(ARGS)
 
 derivatives: $(VENV)/has-test

@@ -19,9 +19,11 @@ SHORTCUTS = ("if_it_pays", "never", "always")
 SLICE = 24
 
 devices.select()
-if devices.DEVICE != "cpu":
+if devices.DEVICE == "cpu":
+    collect_ignore = ["gpu"]
+else:
     # These test the build, the source and other libraries, and none of the layers.
-    collect_ignore = ["build", "ecosystem", "stored"]
+    collect_ignore = ["build", "ecosystem", "stored", "test_simulated.py"]
     collect_ignore += ["test_layout.py", "test_manual.py", "test_patches.py", "test_stub.py"]
 
 
@@ -37,6 +39,12 @@ def pytest_addoption(parser):
         help="fail a test in which the user's code runs unconverted where that matters",
     )
     parser.addoption("--slice", action="store_true", help=f"keep {SLICE} cases of each test")
+
+
+def pytest_configure(config):
+    # By default xdist gives up after a few, and each failed kernel costs a worker.
+    if getattr(config.option, "maxworkerrestart", 0) is None and devices.DEVICE != "cpu":
+        config.option.maxworkerrestart = "1000"
 
 
 def pytest_collection_modifyitems(config, items):

@@ -3,8 +3,11 @@
 It is the default device, so a test need not name it.
 """
 
+import contextlib
+import functools
 import os
 import re
+import warnings
 
 import pytest
 import torch
@@ -17,20 +20,50 @@ OTHER_DEVICE = "cuda" if DEVICE == "cpu" else "cpu"
 BACKEND = DEVICE.upper()
 
 
+@functools.cache
 def select():
     if IS_SIMULATED:
         import simulated
 
         simulated.install()
-    as_default()
+    if DEVICE != "cpu":
+        torch.set_default_device(DEVICE)
     # A batch and a loop take different kernels, which TF32 would round differently.
     torch.backends.cudnn.allow_tf32 = False
 
 
-def as_default():
-    """For this thread."""
-    if DEVICE != "cpu":
-        torch.set_default_device(DEVICE)
+def on_the_device(function):
+    """For another thread or a backward pass, where the default device is not in force."""
+
+    def run(*args):
+        with torch.device(DEVICE):
+            return function(*args)
+
+    return function if DEVICE == "cpu" else run
+
+
+@contextlib.contextmanager
+def no_default():
+    """Most users set none, and one would hide a tensor that a rule makes on the CPU."""
+    with contextlib.nullcontext() if DEVICE == "cpu" else torch.device("cpu"):
+        yield
+
+
+def count_waits(function):
+    """How many times it reads from the device, or copies to it from the host."""
+    if IS_SIMULATED:
+        import simulated
+
+        before = sum(simulated.transfers())
+        function()
+        return sum(simulated.transfers()) - before
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            function()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(each.message) for each in caught)
 
 
 def is_lost():

@@ -229,9 +229,14 @@ def test_as_an_index(index):
     assert_close(x, expected)
 
 
+def test_a_factory_keeps_the_default_device():
+    with torch.device("meta"):
+        assert (torch.ones(2) + lazy(lambda: torch.ones(2), source="ones")).is_meta
+
+
 def test_conversions():
     value = torch.arange(3.0)
-    assert_close(numpy.asarray(defer(value)), value.numpy())
+    assert_close(numpy.asarray(defer(value.cpu())), value.cpu().numpy())
     assert_close(numpy.ones(2) + defer([1.0, 2.0]), numpy.array([2.0, 3.0]))
     assert_close(torch.as_tensor(defer(value)), value)
     # Rather than lose the gradient unnoticed.

@@ -33,7 +33,8 @@ OPAQUE = {
     "_showwarnmsg",
     "callHandlers",
 }
-OPAQUE_FILES = tuple(
+OPAQUE_FILES = (os.path.join(os.path.dirname(__file__), "simulated"),)
+OPAQUE_FILES += tuple(
     OURS + name for name in ("rules", "transforms/batching/user_rules", "control/convert")
 ) + tuple(
     TORCH + name

@@ -28,7 +28,8 @@ class _Cell:
 
     def __init__(self, factory: Callable[[], Any], source: str) -> None:
         # Every use shares the value, so a first use under `no_grad` must not cost it its history.
-        self.factory: Callable[[], Any] | None = rerun.bind(factory, rerun.grad_modes(), casting())
+        states = rerun.grad_modes(), rerun.default_device(), casting()
+        self.factory: Callable[[], Any] | None = rerun.bind(factory, *states)
         self.source = source
         # The first use may be inside a transform, but the value belongs to the caller of `lazy`.
         self.frame = C.current_frame()

@@ -289,6 +289,18 @@ bool any_wrapper_in(py::handle tensors, Test&& test) {
   return false;
 }
 
+py::object run_backward(PyObject* engine, PyObject* args, PyObject* kwargs);
+using BackwardHook = MethodHook<run_backward, is_pass_followed>;
+
+// The engine takes the seeds before it has a graph task.
+thread_local bool starts_pass = false;
+
+py::object call_engine(PyObject* engine, PyObject* args, PyObject* kwargs) {
+  const bool before = std::exchange(starts_pass, true);
+  const auto finish = c10::make_scope_exit([&] { starts_pass = before; });
+  return steal_or_throw(BackwardHook::call_torch(engine, args, kwargs));
+}
+
 py::object run_backward(PyObject* engine, PyObject* args, PyObject* kwargs) {
   // `torch.autograd` passes the roots, seeds, keep_graph, create_graph and inputs by position.
   if (PyTuple_GET_SIZE(args) < 5) {
@@ -307,20 +319,14 @@ py::object run_backward(PyObject* engine, PyObject* args, PyObject* kwargs) {
   if (!any_wrapper_in(roots, std::mem_fn(&Level::running))) {
     if (!c10::impl::tls_is_dispatch_key_included(keys::kAlone) || !kwargs ||
         !py::bool_(py::handle(kwargs).attr("get")("accumulate_grad"))) {
-      return {};
+      return call_engine(engine, args, kwargs);
     }
     const c10::impl::IncludeDispatchKeyGuard front(keys::kFront);
-    using Hook = MethodHook<run_backward, is_pass_followed>;
-    return steal_or_throw(Hook::call_torch(engine, args, kwargs));
+    return call_engine(engine, args, kwargs);
   }
   return python_backward(py::handle(engine), py::handle(args),
                          kwargs ? py::handle(kwargs) : py::none());
 }
-
-using BackwardHook = MethodHook<run_backward, is_pass_followed>;
-
-// The engine takes the seeds before it has a graph task.
-thread_local bool starts_pass = false;
 
 PyGetSetDef torch_grad{};
 
@@ -480,9 +486,7 @@ void bind_hooks(py::module_& m) {
           };
         }));
   m.def("unhooked_backward", [](py::object engine, py::tuple args, py::dict kwargs) {
-    const auto finish =
-        c10::make_scope_exit([was = std::exchange(starts_pass, true)] { starts_pass = was; });
-    return steal_or_throw(BackwardHook::call_torch(engine.ptr(), args.ptr(), kwargs.ptr()));
+    return call_engine(engine.ptr(), args.ptr(), kwargs.ptr());
   });
   m.def("run_in_dual_level", raising(run_in_dual_level));
   m.def("hook_memory_reads", raising([] {

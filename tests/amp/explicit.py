@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from devices import as_default
+from devices import on_the_device
 from torch.testing import assert_close
 from torch.utils import cpp_extension
 
@@ -33,8 +33,8 @@ def gradients(output, inputs):
 
 
 def in_thread(function):
-    with concurrent.futures.ThreadPoolExecutor(1, initializer=as_default) as pool:
-        return pool.submit(function).result()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(on_the_device(function)).result()
 
 
 @contextlib.contextmanager

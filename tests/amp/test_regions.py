@@ -48,9 +48,10 @@ def test_nesting(layer, x):
             with inner:
                 check(dtype)
             check(FP16)
-    with autocast("cuda"):
+    with autocast(OTHER_DEVICE):
         check(FP32)
-        assert torch.get_autocast_dtype("cuda") == FP16
+    with autocast("cuda"), autocast("cpu"):
+        assert [*map(torch.get_autocast_dtype, ("cuda", "cpu"))] == [FP16, BF16]
     with torch.autocast(DEVICE, BF16), autocast(DEVICE, enabled=False):
         check(FP32)
 

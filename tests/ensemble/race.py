@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from ensemble import models
 from ensemble.models import assert_same_state, members_of, total
@@ -59,6 +60,8 @@ SWEEPS = {
 
 class Race:
     def __init__(self, cls, settings, make=models.mlp, count=3, dtype=torch.float64, **options):
+        if cls is optim.Adafactor and torch.accelerator.is_available():
+            pytest.skip("beside a GPU, torch's own step looks for a `capturable` that it lacks")
         self.members = [member.to(dtype) for member in members_of(make, count)]
         self.ensemble = Ensemble(self.members, **options)
         self.together = self.ensemble.optimizer(cls, **settings)

@@ -8,7 +8,7 @@ import types
 
 import pytest
 import torch
-from devices import DEVICE
+from devices import DEVICE, only_on_the_cpu
 from ensemble import models
 from ensemble.models import assert_same_state, members_of, stacked, total
 from torch import nn
@@ -318,6 +318,7 @@ def test_autocast(dtype, each_way, no_loop):
         (lambda: nn.TransformerEncoderLayer(2, 1, 512, dropout=0.0), (2, 2048, 2), 4),
     ],
 )
+@only_on_the_cpu("the chunks are for its caches")
 def test_large_members_run_a_few_at_a_time(layer, shape, runs):
     members, x, calls = [layer() for _ in range(4)], torch.randn(shape), []
     want = stacked([member(x) for member in members])

@@ -193,10 +193,10 @@ def test_global_hooks_run_once_for_a_step(sweep):
 
 
 @pytest.fixture
-def capturable_on_the_cpu(monkeypatch):
+def capturable_anywhere(monkeypatch):
     for name in "adam adamax nadam radam rmsprop adadelta".split():  # noqa: SIM905
         module = importlib.import_module(f"torch.optim.{name}")
-        monkeypatch.setattr(module, "_get_capturable_supported_devices", lambda **_: ["cpu"])
+        monkeypatch.setattr(module, "_get_capturable_supported_devices", lambda **_: [DEVICE])
         # A capturable rule computes its corrections in the dtype of its count.
         monkeypatch.setattr(module, "_get_scalar_dtype", lambda **_: torch.float64)
 
@@ -214,7 +214,7 @@ class HostTraffic(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-@pytest.mark.usefixtures("capturable_on_the_cpu")
+@pytest.mark.usefixtures("capturable_anywhere")
 @pytest.mark.parametrize("in_a_tensor", [False, True])
 @pytest.mark.parametrize(
     "sweep", ["SGD", "Adam", "AdamW", "fused", "Adamax", "NAdam", "RAdam", "RMSprop", "Adadelta"]

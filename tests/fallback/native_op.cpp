@@ -1,14 +1,12 @@
-// Operators registered from C++, with a CPU kernel and no autograd kernel.
+// Operators registered from C++, with a kernel for every device and no autograd kernel.
 #include <ATen/core/Tensor.h>
 #include <torch/library.h>
 
 namespace {
 
 void double_in_place(const at::Tensor& x) {
-  float* data = static_cast<float*>(x.data_ptr());
-  for (int64_t i = 0; i < x.numel(); ++i) {
-    data[i] *= 2;
-  }
+  // Through an alias, which neither autograd nor the version counter sees.
+  x.variable_data().mul_(2);
 }
 
 at::Tensor doubled(const at::Tensor& x) {
@@ -22,6 +20,6 @@ at::Tensor doubled(const at::Tensor& x) {
 TORCH_LIBRARY(fallback_native, m) {
   m.def("doubled(Tensor x) -> Tensor");
   m.def("double_(Tensor(a!) x) -> ()");
-  m.impl("doubled", c10::DispatchKey::CPU, TORCH_FN(doubled));
-  m.impl("double_", c10::DispatchKey::CPU, TORCH_FN(double_in_place));
+  m.impl("doubled", c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(doubled));
+  m.impl("double_", c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(double_in_place));
 }

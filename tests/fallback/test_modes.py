@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from devices import DEVICE
+from devices import DEVICE, on_the_device
 from expecttest import assert_expected_inline
 from fallback.reports import PHRASE, leaf, opaque_double, opaque_double_, reported, silent
 from torch.autograd import forward_ad
@@ -26,7 +26,7 @@ MODES = ["nothing", "warn", "error"]
 
 def in_thread(function):
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(function).result()
+        return pool.submit(on_the_device(function)).result()
 
 
 def test_get_set_nest_and_decorate():

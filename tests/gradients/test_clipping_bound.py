@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-from devices import DEVICE
+from devices import DEVICE, not_simulated
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
@@ -217,7 +217,9 @@ class RoundingProducts(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if func in (torch.Tensor.matmul, torch.Tensor.addmv_):
-            rounded = (x.bfloat16().float() if x.dtype is torch.float32 else x for x in args[-2:])
+            # TF32 has the precision of float16.
+            low = torch.bfloat16 if DEVICE == "cpu" else torch.float16
+            rounded = (x.to(low).float() if x.dtype is torch.float32 else x for x in args[-2:])
             args = *args[:-2], *rounded
         return func(*args, **kwargs or {})
 
@@ -235,7 +237,9 @@ def test_products_that_round_their_factors(rows, each_way):
 
 
 @pytest.mark.skipif(not versions.FITS_DYNAMO, reason="with this torch the graph breaks")
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=not_simulated("compiler"))]
+)
 def test_compiled(backend):
     """Inductor leaves out a rounding in one place and not in another, and sums in its own way."""
 

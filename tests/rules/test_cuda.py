@@ -1,9 +1,8 @@
-"""Operators that only CUDA reaches: their shapes with fake tensors, and their values on a GPU."""
+"""Operators that only CUDA reaches: their shapes, with fake tensors."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from oracles import check_per_sample
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
@@ -122,21 +121,3 @@ def test_the_fused_cells_and_their_backwards_against_torchs_own_cells():
     of_x, of_h, direct, *of_biases = cuda.fused_gru_cell_backward(seed, workspace, True)
     assert_close((of_x @ gru.weight_ih, of_h @ gru.weight_hh + direct), vjp(gru, x, h)[1](seed))
     assert_close(tuple(of_biases), torch.autograd.grad(gru(x, h), [gru.bias_ih, gru.bias_hh], seed))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(
-    ("make", "shape"),
-    [
-        (
-            lambda: nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4, track_running_stats=False)),
-            (2, 2, 5, 5),
-        ),
-        (lambda: nn.TransformerEncoderLayer(16, 2, 16, dropout=0.0), (4, 2, 16)),
-        (lambda: nn.LSTMCell(3, 4), (2, 3)),
-        (lambda: nn.GRUCell(3, 4), (2, 3)),
-    ],
-)
-def test_per_sample_gradients_on_a_gpu(make, shape):
-    x = torch.randn(3, *shape, dtype=torch.float64, device="cuda")
-    check_per_sample(make().double().cuda(), lambda call, example: call(example)[0].sin().sum(), x)

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import only_on_the_cpu
 from oracles import check_every_mix, check_map, check_per_sample, floats, gradient, integers, loop
 from torch import nn
 from torch.testing import assert_close
@@ -365,6 +366,7 @@ class Recorder(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("mask_shape", [(3, 3), (2, 1, 3, 3)])
+@only_on_the_cpu("no other device has a fused kernel for float64")
 def test_attention_keeps_its_fused_kernel(mask_shape):
     def attend(q, k, mask):
         return F.scaled_dot_product_attention(

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import only_on_the_cpu
 from oracles import check_map, jacobian, parameters_of
 from torch import nn
 from torch._subclasses import FakeTensorMode
@@ -11,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchext import functional_call, grad, jacfwd, jacrev, jvp, stack_module_state, vmap
 
-pytestmark = pytest.mark.usefixtures("no_loop")
+pytestmark = [pytest.mark.usefixtures("no_loop"), only_on_the_cpu("a GPU has the real kernels")]
 aten = torch.ops.aten
 
 

@@ -4,6 +4,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/TensorFactories.h>
+#include <ATen/native/transformers/attention.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
@@ -217,6 +218,9 @@ void Launch::check_host_tensor(const Tensor& tensor, const c10::Argument& argume
 }
 
 Tensor Launch::to_host(const Tensor& tensor, bool is_written) {
+  if (tensor._is_zerotensor()) {
+    return at::zeros(tensor.sizes(), tensor.dtype());
+  }
   const c10::Storage& own = tensor.storage();
   void* data = is_written ? own.mutable_data() : const_cast<void*>(own.data());
   auto found = std::ranges::find_if(storages_, [&](const auto& pair) {
@@ -341,7 +345,23 @@ void change_metadata(const OperatorHandle& op, Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
 }
 
+// The memory-efficient kernel, in kernels.py, wherever the real one would serve.
+int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                         const std::optional<Tensor>&, double dropout, bool, std::optional<double>,
+                         bool) {
+  const auto fits = [&](const Tensor& x) {
+    return x.dim() == 4 && x.sym_numel() > 0 && x.sym_size(3) % 8 == 0 && x.sym_stride(3) == 1 &&
+           x.sym_size(0) == query.sym_size(0) && x.sym_size(1) == query.sym_size(1);
+  };
+  const bool is_fused = at::globalContext().userEnabledMemEfficientSDP() && !dropout &&
+                        query.scalar_type() != at::kDouble && fits(query) && fits(key) &&
+                        fits(value);
+  return static_cast<int64_t>(is_fused ? at::SDPBackend::efficient_attention
+                                       : at::SDPBackend::math);
+}
+
 void register_kernels() {
+  at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choose_attention);
   static torch::Library library(torch::Library::IMPL, "aten", DispatchKey::CUDA, __FILE__, 0);
   // Composites that choose a kernel by the device.
   const std::set<std::string> whole{"aten::copy_", "aten::convolution", "aten::_convolution",

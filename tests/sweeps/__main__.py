@@ -2,19 +2,13 @@
 
 import argparse
 import functools
-import multiprocessing
 import sys
 import warnings
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 
-import torch
-
-import torchext
-from sweeps import batching, layers, modes, poison, samples
+from sweeps.jobs import CONTENDERS, check, entries, run_all
 from sweeps.verdicts import Verdict
 
-CONTENDERS = {"torchext": torchext, "torch.func": torch.func}
 TITLES = {
     "vmap": "Operators, vmap",
     "vmap(grad)": "Operators, vmap(grad)",
@@ -24,28 +18,10 @@ TITLES = {
     "outer": "Operators, differentiated by an outer level",
     "autocast": "Operators, vmap under autocast",
     "autocast(grad)": "Operators, derivatives under autocast",
+    "waits": "Operators, with no wait for the device",
     "poison": "Operators, beside an example of NaN or inf",
     "poison(layers)": "Modules and shortcuts, beside such an example",
 }
-
-
-@functools.cache
-def entries(sweep):
-    if sweep == "poison(layers)":
-        return layers.entries()
-    return batching.modules() if sweep == "modules" else samples.operators()
-
-
-def check(contender, sweep, limit, name):
-    torch.set_num_threads(1)
-    fx, info = CONTENDERS[contender], entries(sweep)[name]
-    if sweep == "poison":
-        return poison.check_operator(info, limit)
-    if sweep == "poison(layers)":
-        return poison.check_layer(name, limit)
-    if sweep == "modules":
-        return batching.check_module(fx, info, limit)
-    return modes.check_operator(fx, sweep, info, limit)
 
 
 def summary(results):
@@ -67,13 +43,11 @@ def main():
     table, failed = [], False
     for sweep in options.sweeps:
         names = [name for name in entries(sweep) if not options.only or name in options.only]
-        # The poison sweeps set our switches and call `example_grads`, which the peer lacks.
-        alone = options.no_peer or sweep.startswith("poison")
+        # These set our switches or call `example_grads`, which the peer lacks.
+        alone = options.no_peer or sweep.startswith(("poison", "waits"))
         for contender in ["torchext"] if alone else CONTENDERS:
             job = functools.partial(check, contender, sweep, options.limit)
-            # Unlike a `Pool`, this raises if a worker crashes.
-            with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
-                results = dict(zip(names, pool.map(job, names, chunksize=4)))
+            results = run_all(job, names, options.jobs)
             table.append(f"{TITLES[sweep]:<46}{contender:<12}{summary(results)}")
             print(table[-1], file=sys.stderr, flush=True)
             for name, (verdict, detail) in results.items():

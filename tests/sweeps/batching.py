@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import warnings
 
+import devices
 import torch
 from devices import DEVICE
 from torch.testing import assert_close
@@ -228,7 +229,7 @@ def module_samples(info, training, limit, dtype=torch.float64):
 def build(info, version, training, seed, dtype=torch.float64):
     torch.manual_seed(seed)
     made = info.module_cls(*version.constructor_input.args, **version.constructor_input.kwargs)
-    return made.to(dtype).train(training)
+    return made.to(DEVICE, dtype).train(training)
 
 
 def _module_contests(fx, info, versions, training):
@@ -273,6 +274,7 @@ def _module_contests(fx, info, versions, training):
     yield lambda: loop(members), lambda: mapped(members, 0)
 
 
+@devices.no_default()
 def check_module(fx, info, limit=None):
     """Per-sample and ensemble gradients, in training mode where that draws no random numbers."""
     worst = (Verdict.UNTESTED, "")

@@ -23,10 +23,10 @@ FIRST, SECOND = ("jvp", "vjp"), ("jvp(jvp)", "jvp(vjp)", "vjp(jvp)", "vjp(vjp)")
 def _surface(sample, by_s, by_t, bent):
     """A scalar function of two numbers, each of which moves some inputs in a random direction."""
     tensors = sample.draws[0]
-    generator = torch.Generator(DEVICE).manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
     directions = {
-        i: torch.randn(2, *tensors[i].shape, dtype=tensors[i].dtype, generator=generator)
-        for i in sample.differentiable
+        i: torch.randn(2, *x.shape, dtype=x.dtype, generator=generator).to(x)
+        for i, x in ((i, tensors[i]) for i in sample.differentiable)
     }
 
     def outputs_at(s, t):
@@ -58,7 +58,7 @@ def _surfaces(sample):
 
 
 def _number(value):
-    return torch.tensor(value, dtype=torch.float64)
+    return torch.tensor(value, dtype=torch.float64, device=DEVICE)
 
 
 def _near(a, b, tolerance):

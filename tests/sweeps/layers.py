@@ -4,6 +4,7 @@ import functools
 
 import torch
 import torch.nn.functional as F
+from devices import DEVICE
 from torch.utils import _pytree as pytree
 
 import torchext
@@ -24,11 +25,11 @@ def _tangent(x, w, b):
 
 
 def _tied(x, table):
-    return F.linear(F.embedding(torch.tensor([4, 0, 4]), table) * x, table)
+    return F.linear(F.embedding(torch.tensor([4, 0, 4], device=x.device), table) * x, table)
 
 
 def _experts(x, w):
-    ends = torch.tensor([1, 5], dtype=torch.int32)
+    ends = torch.tensor([1, 5], dtype=torch.int32, device=x.device)
     # The kernel's backward refuses a gradient whose rows are not contiguous.
     return torch._grouped_mm(x, w, ends).contiguous()
 
@@ -108,7 +109,7 @@ def _sample(name, op, draws, differentiable):
 def _of_call(name, dtype):
     op, shapes = CALLS[name]
     torch.manual_seed(0)
-    draws = [[torch.randn(shape).to(dtype) for shape in shapes] for _ in range(3)]
+    draws = [[torch.randn(shape).to(DEVICE, dtype) for shape in shapes] for _ in range(3)]
     yield _sample(name, op, draws, list(range(len(shapes))))
 
 

@@ -6,6 +6,7 @@ torch picks some kernels by `requires_grad`, which shows the innermost level alo
 import functools
 
 import torch
+from devices import DEVICE
 
 from sweeps import samples
 from sweeps.batching import judge
@@ -14,7 +15,7 @@ from sweeps.verdicts import Verdict, worst_of
 
 def _inner_levels(fx):
     """Each returns `compute()`, from within a transform that follows none of its inputs."""
-    one = torch.ones((), dtype=torch.float64)
+    one = torch.ones((), dtype=torch.float64, device=DEVICE)
     return {
         "grad": lambda compute: fx.grad(lambda w: compute() * w)(one),
         "jvp": lambda compute: fx.jvp(lambda w: compute() * w, (one,), (one,))[1],

@@ -19,7 +19,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 WAYS = ("if_it_pays", "never", "always")
 
 # Of three examples the middle one is poisoned, so that it has a neighbour on each side.
-OTHERS = torch.tensor([0, 2])
+OTHERS = torch.tensor([0, 2], device="cpu")
 
 
 def _is_inexact(x):

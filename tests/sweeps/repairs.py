@@ -8,7 +8,7 @@ _SHRUNK = {"acos": 0.9, "asin": 0.9, "atanh": 0.9, "erfinv": 0.9, "tan": 0.1}
 
 def operator_of(info):
     if info.name == "item":  # A loop cannot stack Python numbers.
-        return lambda x: torch.tensor(info.op(x), dtype=x.dtype)
+        return lambda x: torch.tensor(info.op(x), dtype=x.dtype, device=x.device)
     return info.op
 
 
@@ -18,12 +18,16 @@ def repaired(info, sample, smooth):
         # Given its random numbers, it draws none.
         spatial = int(name[-2])
         rows = (1, *sample.input.shape[:-spatial])[-2:]
-        sample.kwargs["_random_samples"] = torch.rand(*rows, spatial, dtype=sample.input.dtype)
+        sample.kwargs["_random_samples"] = torch.rand(*rows, spatial, dtype=sample.input.dtype).to(
+            sample.input
+        )
     elif name.startswith("max_unpool") and smooth:
         # Where indices repeat, torch leaves the result unspecified.
         indices, *rest = sample.args
         area = indices.shape[-int(name[-2]) :]
-        distinct = torch.randperm(area.numel()).view(area).expand_as(indices).contiguous()
+        distinct = (
+            torch.randperm(area.numel()).to(indices).view(area).expand_as(indices).contiguous()
+        )
         sample.args = distinct, *rest
     elif name in _SHRUNK and smooth:
         sample.input = _leaf(sample.input * _SHRUNK[name], smooth)

@@ -119,14 +119,16 @@ def _made_then_written(info, leaves, spec, draws):
     """A factory has nothing to map over, so each example adds a number to what it made."""
     args, kwargs = pytree.tree_unflatten(leaves, spec)
     try:
-        dtype = info.op(*args, **kwargs).dtype
-    except Exception:  # It refuses the sample, or returns no tensor.
+        made = info.op(*args, **kwargs)
+    except Exception:  # It refuses the sample.
+        return None
+    if not is_tensor(made):
         return None
 
     def op(number):
         return info.op(*args, **kwargs).add_(number)
 
-    numbers = [[torch.tensor(i).to(dtype)] for i in range(draws)]
+    numbers = [[torch.tensor(i).to(made.device, made.dtype)] for i in range(draws)]
     return Sample(info.name, op, *pytree.tree_flatten((tuple(numbers[0]), {})), numbers, [], None)
 
 
@@ -174,6 +176,7 @@ def scalar_of(result):
     """A sum of the outputs with uneven weights, so that no misplaced element goes unnoticed."""
     terms = []
     for offset, x in zip(itertools.count(1), floating_outputs(result)):
-        weights = torch.arange(x.numel(), dtype=torch.float64).add(offset).cos().view(x.shape)
+        weights = torch.arange(x.numel(), dtype=torch.float64, device=x.device)
+        weights = weights.add(offset).cos().view(x.shape)
         terms.append((x * weights).sum())
     return sum(terms[1:], terms[0])

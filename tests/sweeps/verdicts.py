@@ -3,6 +3,8 @@
 import enum
 import warnings
 
+import devices
+
 
 class Verdict(enum.IntEnum):
     """An entry gets the worst verdict of its samples. Without a vmap, VECTORIZED means right."""
@@ -17,7 +19,7 @@ class Verdict(enum.IntEnum):
 def worst_of(samples, limit=None):
     """Each sample is an iterable of (verdict, detail). One that tests nothing does not count."""
     worst, tested = (Verdict.UNTESTED, ""), 0
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), devices.no_default():
         warnings.simplefilter("ignore")  # The samples include deprecated calls.
         for findings in samples:
             found = max(findings, key=lambda pair: pair[0], default=(Verdict.UNTESTED, ""))

@@ -4,6 +4,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import without_device
 from expecttest import assert_expected_inline
 from oracles import check_per_sample, gradient, jacobian, loop, message_of
 from torch import nn
@@ -283,7 +284,7 @@ def test_values_can_be_read_under_a_derivative(capsys):
         return x.sum() * x[1].item()
 
     assert_close(grad(func)(torch.tensor([1.0, 2.0])), torch.full((2,), 2.0))
-    assert capsys.readouterr().out == "tensor([1., 2.])\n"
+    assert without_device(capsys.readouterr().out) == "tensor([1., 2.])\n"
 
 
 def test_per_sample_gradients_of_an_mlp_and_a_cnn():

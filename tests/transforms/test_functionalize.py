@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from devices import without_device
 from expecttest import assert_expected_inline
 from oracles import check_map, gradient, message_of
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -98,7 +99,7 @@ def test_values_can_be_read():
     def func(x):
         view = x[:1]
         x.add_(1)
-        return view.tolist(), view.item(), repr(view)
+        return view.tolist(), view.item(), without_device(repr(view))
 
     assert functionalize(func)(torch.zeros(2)) == ([1.0], 1.0, "tensor([1.])")
 

@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 import torch
+from devices import on_the_device
 from expecttest import assert_expected_inline
 from oracles import check_gradients, check_map, gradient, message_of
 from torch.autograd import forward_ad
@@ -21,7 +22,7 @@ def on_a_small_stack(function):
     results = []
     before = threading.stack_size(512 * 1024)
     try:
-        thread = threading.Thread(target=lambda: results.append(function()))
+        thread = threading.Thread(target=lambda: results.append(on_the_device(function)()))
         thread.start()
     finally:
         threading.stack_size(before)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from devices import from_numpy
+from devices import from_numpy, on_the_device
 from expecttest import assert_expected_inline
 from oracles import OwnCheckpoint, gradient, loop, message_of, parameters_of
 from torch import nn
@@ -112,7 +112,7 @@ def with_backward(backward):
         def forward(ctx, w):
             return w * 1
 
-    Custom.backward = staticmethod(lambda ctx, grad: backward(grad))
+    Custom.backward = staticmethod(lambda ctx, grad: on_the_device(backward)(grad))
     return Custom.apply
 
 
@@ -191,7 +191,7 @@ def test_numpy_under_forward_mode():
     f, x = lambda x: from_numpy(x.cpu().numpy() ** 2), torch.ones(3)
     assert_expected_inline(
         message_of(jvp, f, (x,), (x,)),
-        """RuntimeError: numpy() was called on a tensor that is being differentiated, and NumPy would lose its derivative. Use torch operators, or tensor.detach().cpu().numpy() for a constant.""",
+        """RuntimeError: numpy() was called on a tensor that is being differentiated, and NumPy would lose its derivative. Use torch operators, or tensor.detach().numpy() for a constant.""",
     )
     assert "NumPy would lose" in message_of(jacfwd(f), x)
 

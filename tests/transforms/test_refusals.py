@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from devices import BACKEND, from_numpy
+from devices import BACKEND, from_numpy, not_simulated
 from expecttest import assert_expected_inline
 from oracles import message_of
 from torch import distributions
@@ -98,6 +98,7 @@ def test_an_error_that_plain_autograd_meets_too_may_be_caught(attempt):
     assert_close(grad(catching(attempt))(torch.ones(2, 3)), -torch.ones(2, 3))
 
 
+@not_simulated("DLPack")
 def test_an_export_by_dlpack_raises_nothing_to_catch(may_loop):
     x = torch.rand(2, 3)
     assert_close(vmap(catching(torch.from_dlpack))(x), x.sum(1))

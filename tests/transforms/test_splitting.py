@@ -75,9 +75,9 @@ def gathered_before_the_write(x):
 
 
 def through_numpy(x):
-    table = torch.zeros(3, dtype=x.dtype)
+    table = torch.zeros(3, dtype=x.dtype, device="cpu")
     array = table.numpy()
-    table += x.detach()
+    table += x.detach().cpu()
     return x * float(array.sum())
 
 
@@ -278,7 +278,7 @@ class TestReruns:
 
     def test_objects_from_different_groups_are_not_taken_for_one(self):
         x = torch.tensor([[1.0], [2.0]])
-        assert "cannot be stacked" in message_of(vmap(torch.Tensor.numpy), x)
+        assert "cannot be stacked" in message_of(vmap(torch.Tensor.numpy), x.cpu())
         normals = vmap(lambda row: torch.distributions.Normal(row, 1), chunk_size=1)
         assert "cannot be stacked" in message_of(normals, x)
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from devices import DEVICE
+from devices import DEVICE, on_the_device
 from expecttest import assert_expected_inline
 from oracles import gradient, loop, message_of
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -156,7 +156,7 @@ def test_threads_do_not_disturb_each_other(define):
                 opaque(x.clone().requires_grad_()).sum().backward()
 
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(work, range(8)))
+        list(pool.map(on_the_device(work), range(8)))
 
 
 def test_a_backward_on_a_worker_thread_sees_the_stack():
@@ -260,7 +260,7 @@ rival.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 import torchext
 print(torchext.vmap(torch.sum)(torch.ones(2, 3)))
 try:
-    torchext.autocast(DEVICE, torch.bfloat16).__enter__()
+    torchext.autocast("cpu").__enter__()
 except RuntimeError as error:
     print(error)
 """)
@@ -302,5 +302,5 @@ torchext.register_vmap("aten::cos", lambda info, in_dims, x: (x.cos(), 0))
 torchext.vmap(torchext.grad(lambda x: kept.append(x.cos()) or x.sum()))(torch.ones(2, 3))
 pull_back = torchext.vjp(torch.sin, torch.ones(3))
 torchext.loop_fallback("allow").__enter__()
-torchext.autocast(DEVICE, torch.bfloat16).__enter__()
+torchext.autocast("cpu").__enter__()
 """)

@@ -52,6 +52,12 @@ def grad_modes() -> State:
     return restored
 
 
+def default_device() -> State:
+    """It is a function mode, which is off while `__torch_function__` runs."""
+    device = torch.get_default_device()
+    return None if device.type == "cpu" else lambda: device
+
+
 def generators(tensors: Sequence[Tensor]) -> State:
     """Those of the CPU, and of the devices of `tensors`."""
     on_cpu, (devices, on_devices) = torch.get_rng_state(), get_device_states(tensors)

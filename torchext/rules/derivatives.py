@@ -85,7 +85,7 @@ def det(a: Tensor) -> tuple[Tensor, ...]:
         identity = torch.eye(large, dtype=a.dtype, device=a.device)
         corner = torch.where(usable[..., None, None], rotated[..., :large, :large], identity)
         lower, upper = rotated[..., large:, :large], rotated[..., :large, large:]
-        rest = lower @ torch.linalg.inv(corner) @ upper
+        rest = lower @ torch.linalg.inv_ex(corner).inverse @ upper
         pivot_product = torch.linalg.lu_factor_ex(corner).LU.diagonal(0, -2, -1).prod(-1)
         scale = torch.linalg.det(u @ vh) * usable
         smooth = scale * pivot_product * _small_det(rotated[..., large:, large:] - rest)

@@ -145,7 +145,7 @@ def addr(self: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any) -> Te
         beta, alpha = bool(beta), bool(alpha)  # An integer would promote the result.
     outer = torch.outer(left, right) * alpha
     # With beta = 0, even a NaN in `self` is ignored.
-    kept = self * beta if beta else self.masked_fill(torch.tensor(True, device=self.device), 0)
+    kept = self * beta if beta else self.masked_fill(self.new_ones((), dtype=torch.bool), 0)
     return kept.expand_as(outer) + outer
 
 

@@ -40,7 +40,7 @@ decomposition("bernoulli_.Tensor")(lambda self, *rest: self.copy_(bernoulli_like
 def normal(mean: Any, std: Any, generator: Any) -> Tensor:
     tensors = [x for x in (mean, std) if isinstance(x, Tensor)]
     require(
-        torch.as_tensor(std, device=getattr(std, "device", "cpu")).ge(0).all(),
+        (std if isinstance(std, Tensor) else torch.full((), std, device="cpu")).ge(0).all(),
         "normal: std must not be negative",
     )
     shape = torch.broadcast_shapes(*(x.shape for x in tensors))

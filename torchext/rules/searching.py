@@ -1,5 +1,6 @@
 """Searching, counting and finding what is unique."""
 
+import math
 from typing import Any
 
 import torch
@@ -28,7 +29,9 @@ def searchsorted(call: Call, sequence: Tensor, values: Tensor, *options: Any) ->
 
 @decomposition("searchsorted.Scalar")
 def searchsorted_scalar(sequence: Tensor, number: Any, *options: Any) -> Tensor:
-    value = torch.tensor(number, dtype=torch.result_type(sequence, number), device=sequence.device)
+    value = torch.full(
+        (), number, dtype=torch.result_type(sequence, number), device=sequence.device
+    )
     return operators.call(aten.searchsorted.Tensor, (sequence, value, *options))
 
 
@@ -170,7 +173,9 @@ def nonzero_static(self: Tensor, size: int, fill_value: int) -> Tensor:
     flat = torch.searchsorted(found.cumsum(0), wanted, right=True)
     if not self.dim() or not self.numel():
         return flat.new_full((size, self.dim()), fill_value)
-    places = torch.stack(torch.unravel_index(flat, self.shape), 1)
+    # `unravel_index` would copy the shape from the host.
+    steps = (math.prod(self.shape[dim + 1 :]) for dim in range(self.dim()))
+    places = torch.stack([flat // step % size for step, size in zip(steps, self.shape)], 1)
     return places.masked_fill((flat == len(found))[:, None], fill_value)
 
 

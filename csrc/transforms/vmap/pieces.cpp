@@ -93,6 +93,9 @@ bool run_in_pieces(const Step& step, Call& call) {
       std::vector<Tensor> parts;
       for (Stack& stack : stacks) {
         parts.push_back(std::move(stack[r]).toTensor());
+        if (parts.back().sym_sizes().slice(1) != parts[0].sym_sizes().slice(1)) {
+          call.separate("has a batch too large for its kernel, and results that differ in shape");
+        }
       }
       results[r] = join_pieces(std::move(parts));
     }

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from torchext.core.native import C
 from torchext.gradients.factors.deferred import Deferred
+from torchext.gradients.factors.norms import is_capturing
 from torchext.transforms.autograd import recording
 
 Gradients = Sequence[Tensor | None]
@@ -16,7 +17,8 @@ wants_dense = C.Carried("torchext.dense")
 
 def _run_backward(backward: Callable[[], Gradients], keep_deferred: bool) -> Gradients:
     """With `keep_deferred`, a gradient may hold a `Deferred`, for the caller to use."""
-    if keep_deferred:
+    # The caller reads whether the factors are well-conditioned, which a CUDA graph cannot do.
+    if keep_deferred and not is_capturing():
         return C.run_deferring(C.Deferral.all, backward)
     # Even a caller who wants tensors gains: a reused weight's gradient is one product.
     grads = C.run_deferring(C.Deferral.where_large, backward)

@@ -16,8 +16,13 @@ LONGEST_RUN = 1024
 
 
 def is_transformed() -> bool:
-    """Whether a tracer or a transform is active, so that code must not branch on a value."""
-    return C.current_frame() is not None or is_traced() or _torch.is_in_functorch()
+    """Whether a tracer, a transform or a capture is active, so that no code may read a value."""
+    is_inside = C.current_frame() is not None or _torch.is_in_functorch()
+    return is_inside or is_traced() or is_capturing()
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def may_read(value: Tensor) -> bool:

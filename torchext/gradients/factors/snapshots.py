@@ -26,7 +26,7 @@ def copying_on_write(mapped_inputs: list[Any]) -> contextlib.AbstractContextMana
 
 def snapshot(value: Tensor) -> Tensor:
     """Copies a physical value whose batch is first. Broadcast dimensions keep a stride of 0."""
-    if _was_made_by_the_run(value):
+    if _was_made_by_the_run(value) and _is_on_default_stream(value):
         # Some allocators do not support it.
         with contextlib.suppress(RuntimeError):
             return _torch.lazy_clone(value)
@@ -34,6 +34,15 @@ def snapshot(value: Tensor) -> Tensor:
         return value.clone()
     distinct = tuple(slice(None if stride else 1) for stride in value.stride())
     return value[distinct].clone().expand_as(value)
+
+
+def _is_on_default_stream(value: Tensor) -> bool:
+    """Copy-on-write copies there, and waits for no other stream."""
+    return (
+        value.is_cpu
+        or value.is_meta
+        or not torch.accelerator.current_stream(value.device).stream_id
+    )
 
 
 def _was_made_by_the_run(value: Tensor) -> bool:

@@ -16,6 +16,7 @@ for _more in (
     "language_model",
     "clipping",
     "statistics_of_gradients",
+    "attention",
     "ensembles",
     "compiled",
     "sizes",

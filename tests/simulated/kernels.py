@@ -31,7 +31,8 @@ def _scores(query, key, value, bias, causal, scale):
     assert len(query) <= 65535, "invalid configuration argument"
     for x in (query, key, value) if bias is None else (query, key, value, bias):
         starts = x.storage_offset(), *(x.stride(d) for d in range(3) if x.shape[d] > 1)
-        assert x.stride(3) == 1 and not any(n * x.itemsize % 16 for n in starts), "misaligned"
+        if x.stride(3) != 1 or any(n * x.itemsize % 16 for n in starts):
+            raise RuntimeError("an argument of attention is not correctly aligned")
     scores = query.float() @ key.float().mT * scale
     if bias is not None:
         assert bias.shape == scores.shape and bias.dtype == query.dtype
@@ -80,6 +81,8 @@ def install():
         "bmm.dtype": wide_product,
         "_use_cudnn_ctc_loss": lambda *_: False,
         "_use_cudnn_ctc_loss.Tensor": lambda *_: False,
+        "_use_miopen_ctc_loss": lambda *_: False,
+        "_use_miopen_ctc_loss.Tensor": lambda *_: False,
         "record_stream": lambda tensor, stream: None,
     }
     for name, kernel in kernels.items():

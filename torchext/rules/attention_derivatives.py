@@ -77,21 +77,22 @@ def _product(rows: Tensor, shared: Tensor) -> Tensor:
 
 
 def _in_blocks(
-    inputs: list[Tensor], causal: bool, scale: float | None
+    inputs: list[Tensor], causal: bool, scale: float | None, step: int | None
 ) -> tuple[Blockwise, list[Tensor]]:
     """Attention of a query, key, value and any mask, and those widened, as the kernels do."""
-    query, key, _, *masks = inputs
+    query, masks = inputs[0], inputs[3:]
     have_rows = [True, False, False, *(x.dim() > 1 and x.shape[-2] > 1 for x in masks)]
     wide = torch.promote_types(query.dtype, torch.float32)
     widened = [
         x if i == 3 and (have_rows[i] or x.dtype == torch.bool) else x.to(wide)
         for i, x in enumerate(inputs)
     ]
-    step = None if _torch.is_traced() else _rows_in_a_block(query, key)
     return Blockwise(partial(_attend, causal, scale), step, have_rows, [True]), widened
 
 
 def _rows_in_a_block(query: Tensor, key: Tensor) -> int | None:
+    if _torch.is_traced():  # A graph would hold every block's operators.
+        return None
     length, width = query.shape[-2:]
     scores_in_a_row = C.innermost(query).numel() // max(length * width, 1) * key.shape[-2]
     # Each block reads all the keys and values, and adds to all their gradients.
@@ -127,9 +128,10 @@ def differentiable_attention(*arguments: Any) -> Any:
         return unfused(*arguments) if C.derivatives_of(inputs[3:])[0] else NotImplemented
     # Autocast is on here only under a policy that casts the parts.
     is_cast = not inputs[0].is_meta and torch.is_autocast_enabled(inputs[0].device.type)
-    if dropout or is_cast or not _is_usual(inputs, grouped):
+    is_usual = not (dropout or is_cast) and _is_usual(inputs, grouped)
+    if not (step := is_usual and _rows_in_a_block(*inputs[:2])):
         return unfused(*arguments)
-    blockwise, widened = _in_blocks(inputs, causal, scale)
+    blockwise, widened = _in_blocks(inputs, causal, scale, step)
     return blockwise(*widened)[0].to(inputs[0].dtype)
 
 
@@ -156,6 +158,7 @@ def fused_backward(op: OpOverload, cotangent: Tensor, *arguments: Any) -> Any:
         )
     inputs = _given([*arguments[:3], given.get("attn_mask", given.get("attn_bias"))])
     wanted = len(inputs) if count == 4 and given["grad_input_mask"][3] else 3
-    blockwise, widened = _in_blocks(inputs, given["is_causal"], given["scale"])
+    step = _rows_in_a_block(*inputs[:2])
+    blockwise, widened = _in_blocks(inputs, given["is_causal"], given["scale"], step)
     grads = blockwise.pullback(range(wanted))(*widened, cotangent.to(widened[0].dtype))
     return (*(grad.to(x.dtype) for grad, x in zip(grads, inputs)), None)[:count]

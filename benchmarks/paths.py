@@ -211,7 +211,7 @@ def growing_lists(scale: int = 1) -> Contest:
 @workload("Paths that regroup: every example calls NumPy, 256 examples")
 def numpy_calls(scale: int = 1) -> Contest:
     def normalized(x: Tensor) -> Tensor:
-        return (x / float(x.numpy().max())).tanh().cumsum(0)
+        return (x / float(x.cpu().numpy().max())).tanh().cumsum(0)
 
     return against_loop(
         normalized, 1 / 1.25, torch.rand(256 * scale, 4, dtype=DOUBLE), rejoins=False

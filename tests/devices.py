@@ -97,4 +97,7 @@ def not_simulated(what):
     return pytest.mark.skipif(IS_SIMULATED, reason=f"the simulated device has no {what}")
 
 
+asserts_on_a_gpu = pytest.mark.skipif(
+    NAME == "cuda", reason="a GPU's kernel asserts, and its process loses the device"
+)
 shares_with_numpy = only_on_the_cpu("NumPy can share only the CPU's memory")

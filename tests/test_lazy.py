@@ -17,7 +17,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from devices import DEVICE
+from devices import DEVICE, not_simulated
 from torch.testing import assert_close
 
 from torchext import autocast, vmap
@@ -234,6 +234,7 @@ def test_a_factory_keeps_the_default_device():
         assert (torch.ones(2) + lazy(lambda: torch.ones(2), source="ones")).is_meta
 
 
+@not_simulated("DLPack")
 def test_conversions():
     value = torch.arange(3.0)
     assert_close(numpy.asarray(defer(value.cpu())), value.cpu().numpy())

@@ -58,19 +58,6 @@ bool may_be_exported(const Tensor& source, size_t references) {
          exceeds(source, references) || (source.is_view() && exceeds(base_of(source), 2));
 }
 
-// A captured graph must hold its own casts, which do not run until it is replayed.
-template <class Stream = c10::Stream>
-bool may_be_captured(c10::Device device) {
-  if (!device.is_cuda() && !device.is_xpu()) {
-    return false;
-  }
-  const Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-  if constexpr (requires { stream.is_capturing(); }) {
-    return stream.is_capturing();
-  }
-  return stream.id() != 0;  // The default stream cannot be captured.
-}
-
 // By their bits, which tell the zeros apart and let a NaN equal itself.
 bool is_same_cast(const Tensor& one, const Tensor& other) {
   c10::impl::ExcludeDispatchKeyGuard plain(DispatchKeySet({keys::kFront, keys::kAutocast}));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/ThreadLocalPythonObjects.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "core/prelude.h"
 
@@ -28,6 +29,19 @@ void erase_thread_object(const std::string& key) {
   } else {
     Objects::set(key, nullptr);
   }
+}
+
+// Whether a graph may be capturing the device's work. Before 2.13 a stream cannot say.
+template <class Stream = c10::Stream>
+bool may_be_captured(c10::Device device) {
+  if (!device.is_cuda() && !device.is_xpu()) {
+    return false;
+  }
+  const Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  if constexpr (requires { stream.is_capturing(); }) {
+    return stream.is_capturing();
+  }
+  return stream.id() != 0;  // The default stream cannot be captured.
 }
 
 }  // namespace torchext

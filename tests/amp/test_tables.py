@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from amp.explicit import BF16, FP16, FP32, assert_same, torch_gpu_autocast
+from devices import only_on_the_cpu
 from expecttest import assert_expected_inline
 from sweeps.samples import name_of, op_db
 from torch._subclasses import FakeTensorMode
@@ -20,6 +21,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torchext
 from torchext.amp import Policy
+
+pytestmark = only_on_the_cpu("they name each device, and fake those that are absent")
 
 KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
 # Listed by us and not by torch. docs/autocast.md gives the reasons.

@@ -67,6 +67,16 @@ def test_clipping(classifier, each_way):
     assert_close(replay(), {name: torch.tensordot(weights, x, 1) for name, x in each.items()})
 
 
+def test_a_label_as_a_subscript():
+    def loss(x, label):
+        return -x.log_softmax(0)[label]
+
+    x, labels = torch.randn(6, 4), torch.zeros(6, dtype=torch.long)
+    replay = captured(lambda: vmap(grad(loss))(x, labels))
+    labels.random_(4)
+    assert_close(replay(), loop(gradient(loss))(x, labels))
+
+
 def test_hessians(each_way):
     def energy(x):
         return (w @ x).tanh().square().sum() + F.softplus(x[1:] * x[0]).sum()

@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from devices import DEVICE, only_on_the_cpu
+from devices import DEVICE, NAME, not_simulated
 from oracles import check_transforms, difference, gradient, jacobian, message_of
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from torchext import autocast, grad, jacfwd, jacrev, jvp, vmap
 
@@ -82,6 +83,34 @@ def test_third_derivatives(name, each_way):
         assert_close(thrice(ours, *order), want)
 
 
+def kept(function, cache):
+    return lambda x: (cache.append(key := x * 2), function(x, key, x.cos()))[1]
+
+
+def checkpointed(function, _):
+    return lambda x: checkpoint(function, x, x * 2, x.cos(), use_reentrant=False)
+
+
+@pytest.mark.parametrize("use", [kept, checkpointed])
+def test_inputs_that_outlive_their_vmap(use, each_way):
+    def curvature(attention):
+        mapped = vmap(use(attention, []))
+        return jvp(grad(lambda x: mapped(x).sin().sum()), (x,), (x.cos(),))[1]
+
+    x = randn(2, 1, 1, 6, 4)
+    slope = gradient(lambda x: by_hand(x, x * 2, x.cos()).sin().sum())
+    want = torch.tensordot(jacobian(slope)(x), x.cos(), 5)
+    assert_close(curvature(F.scaled_dot_product_attention), want)
+
+
+def test_a_mask_beside_is_causal(each_way):
+    options = {"attn_mask": torch.eye(7).flip(0) < 1, "is_causal": True}
+    x, direction = randn(2, 1, 2, 7, 2)
+    got = jvp(lambda x: F.scaled_dot_product_attention(x, x, x, **options), (x,), (direction,))[1]
+    want = difference(lambda x: by_hand(x, x, x, **options), x, direction)
+    assert_close(got, want, atol=1e-6, rtol=1e-5)
+
+
 def test_training_through_a_tangent(each_way):
     def loss(attention, push, weight):
         function = lambda x: through(attention, "causal")(x * weight)  # noqa: E731
@@ -117,6 +146,11 @@ def test_what_attention_refuses_is_refused(shapes, each_way):
 
 
 def peak_bytes(function):
+    if NAME == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        function()
+        return torch.cuda.max_memory_allocated() - before
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         function()
     events = (x for x in profile.kineto_results.events() if x.name() == "[memory]")
@@ -132,18 +166,20 @@ def total(x):
     return attention(x).square().sum()
 
 
-@only_on_the_cpu("a GPU's blocks are larger")
 @pytest.mark.parametrize(
     "derive",
     [
         lambda x: jvp(attention, (x,), (x,)),
         lambda x: jvp(attention, (x.requires_grad_(),), (x,))[1].sum().backward(),
         lambda x: jvp(grad(total), (x,), (x,)),
-        lambda x: grad(lambda x: grad(total)(x).square().sum())(x),
+        pytest.param(
+            lambda x: grad(lambda x: grad(total)(x).square().sum())(x),
+            marks=not_simulated("fused kernel that saves memory"),
+        ),
         lambda x: vmap(lambda x: jvp(attention, (x,), (x,)))(x[None]),
     ],
     ids=["jvp", "backward of jvp", "jvp of grad", "grad of grad", "vmap of jvp"],
 )
 def test_no_matrix_of_scores_is_held(derive):
-    scores = 4096 * 4096 * 4
-    assert peak_bytes(lambda: derive(torch.randn(1, 1, 4096, 8))) < scores
+    length = 4096 if DEVICE == "cpu" else 8192  # A GPU's blocks are four times as large.
+    assert peak_bytes(lambda: derive(torch.randn(1, 1, length, 8))) < 4 * length**2

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from devices import only_on_the_cpu
+from devices import asserts_on_a_gpu, only_on_the_cpu
 from oracles import check_every_mix, check_map, check_per_sample, floats, gradient, integers, loop
 from torch import nn
 from torch.testing import assert_close
@@ -298,7 +298,7 @@ def test_a_permutation_too_long_for_its_dtype():
         vmap(lambda _: torch.randperm(300, dtype=torch.int8), randomness="different")(torch.ones(2))
 
 
-REFUSED = {
+OUT_OF_RANGE = {
     "id past the table": (F.embedding, torch.tensor([[4], [0]]), torch.randn(2, 4, 2)),
     "negative id": (F.embedding, torch.tensor([[0], [-1]]), torch.randn(2, 4, 2)),
     "id past the bag's table": (
@@ -321,6 +321,8 @@ REFUSED = {
     "class": (lambda y: F.one_hot(y, 3), torch.tensor([3, 0])),
     "negative class": (lambda y: F.one_hot(y, 3), torch.tensor([0, -1])),
     "target": (F.nll_loss, torch.randn(2, 3), torch.tensor([3, 0])),
+}
+REFUSED = {
     "dimension": (lambda x: x.sum(-2), torch.randn(2, 3)),
     "rank of a product": (torch.mm, torch.randn(2, 2), torch.randn(2, 2, 2)),
     "rank of a matrix": (torch.linalg.inv, torch.eye(2)),
@@ -346,9 +348,11 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("case", REFUSED.values(), ids=REFUSED)
-def test_what_a_loop_refuses_is_refused(case):
-    func, *args = case
+@pytest.mark.parametrize(
+    "name", [*REFUSED, *(pytest.param(x, marks=asserts_on_a_gpu) for x in OUT_OF_RANGE)]
+)
+def test_what_a_loop_refuses_is_refused(name):
+    func, *args = (REFUSED | OUT_OF_RANGE)[name]
     for mapper in (loop, vmap):
         with pytest.raises((RuntimeError, IndexError, ValueError)) as caught:
             mapper(func)(*args)

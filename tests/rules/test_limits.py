@@ -74,12 +74,15 @@ def test_uneven_pieces(name, no_loop):
     assert len(calls.seen) == 2
 
 
-def test_attention_keeps_its_layout(no_loop):
+def test_results_keep_their_layout(no_loop):
     def merged(query, keys, mask):
         return attend(query.transpose(1, 2), keys, mask).transpose(1, 2).flatten(2)
 
     with _shortcuts.with_limits_of(4):
         check_every_mix(merged, floats(2, 3, 2, 4), floats(2, 2, 3, 4), floats(3, 3))
+    with _shortcuts.with_limits_of(70):
+        pixels, filters = torch.randn(5, 1, 4, 4, 2).movedim(-1, 2), torch.randn(2, 2, 3, 3)
+        check_map(lambda x: F.conv2d(x, filters).permute(0, 2, 3, 1).view(-1), pixels)
         images = torch.randn(3, 2, 4, 4, 3).movedim(-1, 2)
         assert vmap(lambda x: F.avg_pool2d(x, 2))(images).movedim(2, -1).is_contiguous()
 

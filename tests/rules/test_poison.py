@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from devices import DEVICE
+from devices import DEVICE, only_on_the_cpu
 from oracles import check_map
 from sweeps import layers, poison, samples
 from sweeps.verdicts import Verdict
@@ -35,7 +35,8 @@ def test_operator(name):
     info = OPERATORS[name]
     verdict, detail = poison.check_operator(info, *slice_for(name, poison.dtypes_of(info)))
     expected = Verdict.UNTESTED if name in UNTESTED else Verdict.VECTORIZED
-    assert verdict == expected, detail
+    # Which entries have a sample that tests something was pinned on the CPU.
+    assert verdict == expected if DEVICE == "cpu" else verdict <= Verdict.VECTORIZED, detail
 
 
 @pytest.mark.parametrize("name", layers.entries())
@@ -92,6 +93,8 @@ def test_an_infinite_matrix_does_not_cost_the_others_their_singular_values():
 
 # ---- Kernels that only some CPUs have
 
+for_the_cpus_kernels = only_on_the_cpu("no other device has these kernels")
+
 
 def overread(x, result, groups):
     """Adds to each group of `result` what follows an odd group of `x`, times zero."""
@@ -130,6 +133,7 @@ def paired_kernels():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", layers.CONVOLUTIONS)
+@for_the_cpus_kernels
 def test_channels_read_in_pairs_stay_in_their_example(name, dtype, paired_kernels):
     # Without `widening`, any CPU is treated as one that has the low precision.
     verdict, detail = poison.check_layer(f"convolution, {name}", dtypes=[dtype], ways=["never"])
@@ -137,6 +141,7 @@ def test_channels_read_in_pairs_stay_in_their_example(name, dtype, paired_kernel
 
 
 @pytest.mark.parametrize("autocast", [torchext.autocast, torch.autocast])
+@for_the_cpus_kernels
 def test_autocast_does_not_lower_odd_channels_again(autocast, paired_kernels):
     images, filters = torch.randn(3, 4, 3, 8, 8), torch.randn(3, 3, 3, 3, 3)
     images[1] = torch.nan
@@ -200,6 +205,7 @@ PRODUCTS = {
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("autocast", [torchext.autocast, torch.autocast])
 @pytest.mark.parametrize("name", PRODUCTS)
+@for_the_cpus_kernels
 def test_rows_read_in_tiles_stay_in_their_example(name, autocast, dtype, tiled_kernels):
     x, w = torch.randn(3, 2, 40).to(dtype), torch.randn(32, 40).to(dtype)
     x[1] = torch.nan
@@ -211,6 +217,7 @@ def test_rows_read_in_tiles_stay_in_their_example(name, autocast, dtype, tiled_k
 
 
 @pytest.mark.parametrize("width, dtype", [(32, torch.bfloat16), (40, torch.float32)])
+@for_the_cpus_kernels
 def test_the_gradient_sums_over_the_outputs(width, dtype, tiled_kernels):
     x, w = torch.randn(3, 2, 64).bfloat16().requires_grad_(), torch.randn(width, 64).bfloat16()
     seed = torch.ones(3, 2, width).bfloat16()
@@ -223,6 +230,7 @@ def test_the_gradient_sums_over_the_outputs(width, dtype, tiled_kernels):
 
 @pytest.mark.parametrize("driver", [None, "gelsy"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+@for_the_cpus_kernels
 def test_least_squares_of_deficient_rank(driver, dtype):
     a, b = torch.randn(6, 5, 3, dtype=dtype), torch.randn(6, 5, 2, dtype=dtype)
     a[1::2, :, 0] = 0

@@ -113,7 +113,10 @@ def test_operator(name):
         expected = Verdict.UNTESTED if why_untested(info, mode) else usual
         limit = None if name in UNSLICED else limit
         verdict, detail = modes.check_operator(torchext, mode, info, limit)
-        assert verdict == expected, f"{mode}: {verdict.name}, not {expected.name}: {detail}"
+        # The verdicts were pinned on the CPU. Elsewhere a sample may be refused, or have no rule.
+        most = usual if info.supported_dtypes("cpu") else Verdict.LOOPS
+        is_expected = verdict == expected if DEVICE == "cpu" else verdict <= most
+        assert is_expected, f"{mode}: {verdict.name}, not {expected.name}: {detail}"
 
 
 @pytest.mark.parametrize("when", ["never", "always"])
@@ -123,7 +126,8 @@ def test_operator_with_shortcuts_forced(name, when):
     for mode in ("vmap", "vmap(grad)", "backward", "derivatives"):
         with _shortcuts.taken(when):
             verdict, detail = modes.check_operator(torchext, mode, OPERATORS[name], 2)
-        assert verdict <= PINNED.get((name, mode), Verdict.VECTORIZED), f"{mode}: {detail}"
+        usual = Verdict.VECTORIZED if OPERATORS[name].supported_dtypes("cpu") else Verdict.LOOPS
+        assert verdict <= PINNED.get((name, mode), usual), f"{mode}: {detail}"
 
 
 @pytest.mark.usefixtures("each_way")

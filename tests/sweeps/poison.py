@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 
 import torch
-from devices import DEVICE
+from devices import DEVICE, IS_SIMULATED
 from torch.utils import _pytree as pytree
 
 import torchext
@@ -152,6 +152,8 @@ def _worst(groups, limit, ways):
 
 def dtypes_of(info):
     supported = info.supported_dtypes(DEVICE)
+    # Its low precision is the CPU's, without the rules' care for that.
+    supported = supported - set(DTYPES[1:]) if IS_SIMULATED else supported
     real = [dtype for dtype in DTYPES if dtype in supported]
     return real or [dtype for dtype in (torch.float64, torch.complex64) if dtype in supported]
 

@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+from devices import asserts_on_a_gpu
 from expecttest import assert_expected_inline
 from oracles import check_gradients, check_map, gradient, loop, message_of
 from torch.testing import assert_close
@@ -166,6 +167,7 @@ def test_an_integer_index_is_a_gather(func, in_dims, no_loop):
     check_gradients(func, z, i, in_dims=in_dims)
 
 
+@asserts_on_a_gpu
 def test_an_index_out_of_range_is_refused_and_forgotten(no_loop):
     with pytest.raises(IndexError):
         vmap(lambda z, i: z[i])(torch.ones(2, 3), torch.tensor([0, 3]))

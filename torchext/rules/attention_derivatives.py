@@ -23,6 +23,8 @@ BACKWARDS = """
     _scaled_dot_product_flash_attention_for_cpu_backward
     _scaled_dot_product_efficient_attention_backward
 """
+# In a block. A second derivative holds some twenty tensors of that size.
+_MOST_SCORES = 1 << 21
 
 
 def unfused(
@@ -96,7 +98,7 @@ def _rows_in_a_block(query: Tensor, key: Tensor) -> int | None:
     length, width = query.shape[-2:]
     scores_in_a_row = C.innermost(query).numel() // max(length * width, 1) * key.shape[-2]
     # Each block reads all the keys and values, and adds to all their gradients.
-    step = max(2 * width, 32, scratch(query.device) // max(scores_in_a_row, 1))
+    step = max(2 * width, 32, min(scratch(query.device), _MOST_SCORES) // max(scores_in_a_row, 1))
     takes = C.takes(C.Shortcut.attention_blocks, length >= 8 * step)
     return min(step, -(-length // 3)) if takes and length else None
 
@@ -129,7 +131,9 @@ def differentiable_attention(*arguments: Any) -> Any:
     # Autocast is on here only under a policy that casts the parts.
     is_cast = not inputs[0].is_meta and torch.is_autocast_enabled(inputs[0].device.type)
     is_usual = not (dropout or is_cast) and _is_usual(inputs, grouped)
-    if not (step := is_usual and _rows_in_a_block(*inputs[:2])):
+    step = _rows_in_a_block(*inputs[:2]) if is_usual else None
+    # The unfused kernel refuses a mask beside `is_causal`, and the fused ones take it.
+    if not (step or (is_usual and causal and inputs[3:])):
         return unfused(*arguments)
     blockwise, widened = _in_blocks(inputs, causal, scale, step)
     return blockwise(*widened)[0].to(inputs[0].dtype)

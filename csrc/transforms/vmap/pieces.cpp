@@ -48,25 +48,30 @@ SymInt examples_that_fit(const Step& step, Call& call) {
 Tensor join_pieces(std::vector<Tensor> parts) {
   at::DimVector order(parts[0].dim()), back(order.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](int64_t dim) {
-    return dim == 0 ? parts[0].sym_numel() + parts[0].sym_stride(0) : parts[0].sym_stride(dim);
+  std::stable_sort(order.begin() + 1, order.end(), [&](int64_t a, int64_t b) {
+    return parts[0].sym_stride(a) > parts[0].sym_stride(b);
   });
+  Shape shape;
   for (size_t i = 0; i < order.size(); ++i) {
     back[order[i]] = i;
+    shape.push_back(i ? parts[0].sym_size(order[i]) : 0);
   }
+  // As rows, or `cat` would choose a layout of its own.
   for (Tensor& part : parts) {
-    part = part.permute(order);
+    shape[0] += part.sym_size(0);
+    part = part.permute(order).unsqueeze(-1).flatten(1);
   }
-  return at::cat(parts, back[0]).permute(back);
+  return at::cat(parts).view_symint(shape).permute(back);
 }
 
 }  // namespace
 
 bool run_in_pieces(const Step& step, Call& call) {
-  const SymInt count = examples_that_fit(step, call);
-  if (count >= call.batch_size) {
+  const SymInt fitting = examples_that_fit(step, call);
+  if (fitting >= call.batch_size) {
     return false;
   }
+  const SymInt count = fitting.guard_int(__FILE__, __LINE__);
   const int64_t pieces = ((call.batch_size + count - 1) / count).guard_int(__FILE__, __LINE__);
   std::vector<Stack> stacks(pieces, Stack(step.arguments().begin(), step.arguments().end()));
   for (size_t i = 0; i < call.arity(); ++i) {

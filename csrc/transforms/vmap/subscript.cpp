@@ -1,5 +1,6 @@
 #include "transforms/vmap/subscript.h"
 
+#include "core/compat.h"
 #include "transforms/vmap/examples.h"
 
 namespace torchext {
@@ -25,9 +26,9 @@ bool is_per_example_integer(const Tensor& index) {
 }
 
 std::optional<int64_t> agreed_integer(const Tensor& index) {
-  // A trace must serve other values too, and draws must not agree by chance.
+  // A trace or a graph must serve other values too, and draws must not agree by chance.
   const auto is_drawn = [](const Tensor& t) { return Wrapper::of(t) && Wrapper::of(t)->drawn; };
-  if (!has_values(index) || any_layer(index, is_drawn)) {
+  if (!has_values(index) || may_be_captured(index.device()) || any_layer(index, is_drawn)) {
     return std::nullopt;
   }
   const Tensor values = Examples({index}).values(0);

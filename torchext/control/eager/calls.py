@@ -223,7 +223,7 @@ def call_trusted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _call_inert(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     if args and isinstance(args[0], logging.Logger):
         return foreign.output(function, *args, **kwargs)
-    if args and function.__name__ in _RECORDING and function.__module__.startswith("torchext"):
+    if args and function.__qualname__ in _RECORDING and function.__module__.startswith("torchext"):
         return function(Converted(args[0]), *args[1:], **kwargs)
     # It only passes a list on, which is no reading of it.
     reads = C.record_reads(None)

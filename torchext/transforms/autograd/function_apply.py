@@ -87,9 +87,17 @@ class _Peeled:
             pairs = [
                 level.peel(x) if isinstance(x, Tensor) else (x, False) for x in peeled.values[-1]
             ]
-            peeled.values.append([value for value, _ in pairs])
+            peeled.values.append([_without_ended(value, levels) for value, _ in pairs])
             peeled.batched.append([batched for _, batched in pairs])
         return peeled
+
+
+def _without_ended(value: Any, levels: Sequence[Any]) -> Any:
+    """In a backward pass a vmap runs again, and its tensors may hold those of an ended level."""
+    level = C.level_of(value) if isinstance(value, Tensor) else None
+    if isinstance(level, C.DerivativeLevel) and not level.running and level not in levels:
+        return _without_ended(level.peel(value)[0], levels)
+    return value
 
 
 class _Application:

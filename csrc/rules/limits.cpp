@@ -27,10 +27,11 @@ SymInt size_of(const Operand& operand, int64_t dim) {
   return -rank <= dim && dim < rank ? operand.shape()[dim < 0 ? dim + rank : dim] : 1;
 }
 
-// The elements of the largest argument, or of a result with `returned`.
+// The elements of the largest argument, or of a result with `returned`. A shared weight does not
+// grow with the batch.
 Load elements(Call& call, SymInt returned = 0) {
   for (size_t i = 0; i < call.arity(); ++i) {
-    if (call.is_tensor(i)) {
+    if (call.is_tensor(i) && (call.operand(i).batched || call.name_of_argument(i) != "weight")) {
       returned = returned.max(leading(call.operand(i), 0));
     } else if (call.name_of_argument(i) == "input_size") {
       returned = returned.max(product(call.shape(i)));

@@ -118,7 +118,7 @@ class _PerExampleForward(ForwardWrapper):
         if C.current_frame() or not any(x.requires_grad for _, _, x in slots.values()):
             return self._forward(*args, **kwargs)
         rows = Rows(self._forward, self.settings.in_dims, args, kwargs)
-        if _torch.current_graph_task_id() < 0:
+        if _recomputing_pass() < 0:
             self._ranks = modules.ranks_averaging(self.module)
         return _Call(self.module, self.settings, slots, rows, self._ranks).run(self._forward)
 
@@ -146,7 +146,7 @@ class _Call:
         # DDP averages what the ranks leave, and the clipped sum is over all their examples.
         self._ranks = ranks
         # Under a reentrant checkpoint, this is the pass that the user has started.
-        self._outer_pass = _torch.current_graph_task_id()
+        self._outer_pass = _recomputing_pass()
         self._has_clipped = False
         self.sums: Sequence[Tensor | None] = ()
 
@@ -264,6 +264,12 @@ class _Call:
         unknown = torch.full((grads[0].count,), torch.nan, device=grads[0].device)
         losses = unknown if self._losses is None else self._losses
         return ExampleGrads(grads, self._structure, Outcome(losses, None, []))
+
+
+def _recomputing_pass() -> int:
+    """The pass in which a Function's backward, such as a checkpoint's, is running; or else -1."""
+    is_in_function = isinstance(_torch.current_node(), torch.autograd.function.BackwardCFunction)
+    return _torch.current_graph_task_id() if is_in_function else -1
 
 
 def _version(tensor: Tensor) -> int:

@@ -67,7 +67,7 @@ def hessians(scale: int = 1) -> Contest:
 
 @workload("Compiled: 1,024 fixed points by while_loop", optional=True)
 def fixed_points(scale: int = 1) -> Contest:
-    weight, biases = paths.fixed_point_problem(scale)
+    weight, biases = paths.fixed_point_problem(1024 * scale)
 
     def solve(bias: Tensor) -> Tensor:
         return torchext.while_loop(

@@ -1,7 +1,7 @@
 """Examples that take different paths: plain Python for one example, against masking by hand."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import in_jax
 import torch
@@ -14,14 +14,17 @@ import torchext
 DOUBLE = torch.float64
 
 
-def against_masking(
-    func: Callable[..., Any],
-    masked: Callable[..., Any],
-    cost: float,
-    jitted: dict[str, Run],
-    *batches: Tensor,
-) -> Contest:
-    """`cost` is the most that our time may be, over that of `masked`."""
+class Job(NamedTuple):
+    # For one example, and for the batch.
+    func: Callable[..., Any]
+    masked: Callable[..., Any]
+    jitted: dict[str, Run]
+    batches: tuple[Tensor, ...]
+
+
+def against_masking(job: Job, cost: float) -> Contest:
+    """`cost` is the most that our time may be, over that of the masks."""
+    func, masked, jitted, batches = job
     mapped = torchext.loop_fallback("error")(torchext.vmap(func))
     others = {"loop": lambda: torch.stack([func(*example) for example in zip(*batches)])}
     return Contest(
@@ -34,18 +37,16 @@ def against_masking(
     )
 
 
-def fixed_point_problem(scale: int) -> tuple[Tensor, Tensor]:
+def fixed_point_problem(count: int) -> tuple[Tensor, Tensor]:
     weight = torch.linalg.qr(torch.randn(16, 16, dtype=DOUBLE)).Q * 0.9
     biases = (
-        torch.randn(1024 * scale, 16, dtype=DOUBLE)
-        * torch.logspace(-0.7, 1, 1024 * scale, dtype=DOUBLE)[:, None]
+        torch.randn(count, 16, dtype=DOUBLE) * torch.logspace(-0.7, 1, count, dtype=DOUBLE)[:, None]
     )
     return weight, biases
 
 
-@workload("Paths: 1,024 fixed points of a 16x16 tanh map, 5 to 60 steps")
-def fixed_points(scale: int = 1) -> Contest:
-    weight, biases = fixed_point_problem(scale)
+def fixed_points_job(count: int) -> Job:
+    weight, biases = fixed_point_problem(count)
 
     def solve(bias: Tensor) -> Tensor:
         x = torch.zeros_like(bias)
@@ -66,7 +67,12 @@ def fixed_points(scale: int = 1) -> Contest:
             x = torch.where(active[:, None], new, x)
         return x
 
-    return against_masking(solve, masked, 2, in_jax.fixed_points(weight, biases), biases)
+    return Job(solve, masked, in_jax.fixed_points(weight, biases), (biases,))
+
+
+@workload("Paths: 1,024 fixed points of a 16x16 tanh map, 5 to 60 steps")
+def fixed_points(scale: int = 1) -> Contest:
+    return against_masking(fixed_points_job(1024 * scale), 2)
 
 
 @workload("Paths: 1,024 examples routed through 12 layers of two experts")
@@ -87,7 +93,7 @@ def routed_layers(scale: int = 1) -> Contest:
         return x
 
     xs = torch.randn(1024 * scale, 32, dtype=DOUBLE)
-    return against_masking(forward, masked, 2, in_jax.routed_layers(layers, xs), xs)
+    return against_masking(Job(forward, masked, in_jax.routed_layers(layers, xs), (xs,)), 2)
 
 
 def van_der_pol(y: Tensor, mu: Tensor) -> Tensor:
@@ -95,8 +101,7 @@ def van_der_pol(y: Tensor, mu: Tensor) -> Tensor:
     return torch.stack([speed, mu * (1 - position * position) * speed - position], -1)
 
 
-@workload("Paths: 256 Van der Pol oscillators, adaptive Heun steps")
-def oscillators(scale: int = 1) -> Contest:
+def oscillators_job(count: int) -> Job:
     def integrate(y: Tensor, mu: Tensor) -> Tensor:
         t, h = torch.zeros_like(mu), torch.full_like(mu, 0.1)
         while t < 2:
@@ -123,13 +128,16 @@ def oscillators(scale: int = 1) -> Contest:
             h = h * (0.9 / error.sqrt()).clamp(0.2, 2)
         return y
 
-    count = 256 * scale
     starts, mus = torch.randn(count, 2, dtype=DOUBLE), torch.linspace(0.1, 4, count, dtype=DOUBLE)
-    return against_masking(integrate, masked, 3, in_jax.oscillators(starts, mus), starts, mus)
+    return Job(integrate, masked, in_jax.oscillators(starts, mus), (starts, mus))
 
 
-@workload("Paths: 256 Metropolis chains of 50 proposals in 4 dimensions")
-def chains(scale: int = 1) -> Contest:
+@workload("Paths: 256 Van der Pol oscillators, adaptive Heun steps")
+def oscillators(scale: int = 1) -> Contest:
+    return against_masking(oscillators_job(256 * scale), 3)
+
+
+def chains_job(count: int) -> Job:
     def log_density(x: Tensor) -> Tensor:
         return -(x * x).sum(-1) / 2
 
@@ -155,10 +163,14 @@ def chains(scale: int = 1) -> Contest:
             )
         return x
 
-    count = 256 * scale
     starts, moves = torch.randn(count, 4, dtype=DOUBLE), torch.randn(count, 50, 4, dtype=DOUBLE)
     batches = starts, moves, torch.rand(count, 50, dtype=DOUBLE).log()
-    return against_masking(walk, masked, 4, in_jax.chains(*batches), *batches)
+    return Job(walk, masked, in_jax.chains(*batches), batches)
+
+
+@workload("Paths: 256 Metropolis chains of 50 proposals in 4 dimensions")
+def chains(scale: int = 1) -> Contest:
+    return against_masking(chains_job(256 * scale), 4)
 
 
 def against_loop(

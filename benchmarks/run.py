@@ -12,6 +12,7 @@ from workloads import OPTIONAL, WORKLOADS
 
 for _more in (
     "paths",
+    "fused",
     "real_programs",
     "language_model",
     "clipping",

@@ -24,6 +24,7 @@ PYTHON_PARTS = [
     {"core"},
     {"_shortcuts", "_tensordict", "amp", "autograd_fallback"},
     {"lazy", "control/eager"},
+    {"control/fused"},
     {"transforms"},
     {"rules"},
     {"gradients/factors"},

@@ -261,6 +261,10 @@ def watch_backward(
 def thread_modes() -> tuple[Any, ...]: ...
 def saved_tensor_hook_count() -> int: ...
 
+# ---- Fused kernels
+
+def run_kernel(address: int, words: bytes, size: int, /) -> int: ...
+
 # ---- Shortcuts
 
 class Shortcut(_Enum):

@@ -13,10 +13,13 @@ from torchext.core.native import C
 from torchext.patches import probes
 from torchext.rules import registry
 from torchext.rules.recipes import find_recipes
+from torchext.transforms import jacobians
 from torchext.transforms.autograd.saved_tensors import push_adapted_hooks
 from torchext.transforms.autograd.tangents import tangent_from_backward
-from torchext.transforms.batching import loops
+from torchext.transforms.batching import fusing, loops
 from torchext.transforms.batching.loops import conclude as end_loop
+from torchext.transforms.reverse import grad, grad_and_value
+from torchext.transforms.vmap import vmap
 
 __all__ = [
     "end_loop",
@@ -27,6 +30,9 @@ __all__ = [
 ]
 
 _probed = threading.Lock()
+fusing.add_overloads(
+    vmap, grad, grad_and_value, jacobians.jacrev, jacobians.jacfwd, jacobians.hessian
+)
 
 
 def start() -> None:

@@ -44,6 +44,7 @@ py::object with_class_of(py::handle source, std::optional<int64_t> dim, const Te
 void bind_callbacks(py::module_& m);
 void bind_converted(py::module_& m);
 void bind_hooks(py::module_& m);
+void bind_kernels(py::module_& m);
 void bind_levels(py::module_& m);
 void bind_subsets(py::module_& m);
 void bind_subclasses(py::module_& m);

@@ -107,6 +107,7 @@ PYBIND11_MODULE(_C, m) {
   bind_callbacks(m);
   bind_converted(m);
   bind_hooks(m);
+  bind_kernels(m);
   bind_levels(m);
   bind_subsets(m);
   bind_subclasses(m);

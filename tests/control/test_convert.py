@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 
 import language
@@ -206,7 +207,8 @@ def test_recursion_goes_as_deep_as_in_plain_python(no_loop):
         return x
 
     x = torch.tensor([1.0, -2.0])
-    assert vmap(down, (0, None))(x, sys.getrecursionlimit() - 150).tolist() == [1, 2]
+    room = sys.getrecursionlimit() - len(inspect.stack(0))
+    assert vmap(down, (0, None))(x, room - 100).tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("handler", [NameError, KeyError])

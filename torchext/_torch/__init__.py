@@ -82,6 +82,37 @@ is_any_autocast_enabled = _C._is_any_autocast_enabled
 is_in_functorch = _C._are_functorch_transforms_active
 
 
+DisableModes = _C._DisableTorchDispatch
+wrapper_subclass, no_torch_function = (
+    Tensor._make_wrapper_subclass,
+    _C._disabled_torch_function_impl,
+)
+is_zero_tensor = Tensor._is_zerotensor
+
+
+def is_operator(function: Any) -> bool:
+    """Whether it is one of the C functions that torch generates for its operators."""
+    homes = _C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft
+    return any(getattr(home, function.__name__, None) == function for home in homes)
+
+
+def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
+    """One that gives other aten operators, and no prims."""
+    return _core_decompositions().get(op)
+
+
+@functools.cache
+def _core_decompositions() -> Any:
+    from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+
+    names = "_softmax _log_softmax native_layer_norm gelu elu _native_batch_norm_legit_no_training"
+    more = [
+        getattr(torch.ops.aten, name)
+        for name in f"{names} leaky_relu hardtanh repeat constant_pad_nd".split()
+    ]
+    return _core_aten_decompositions_post_autograd() | get_decompositions(more)
+
+
 def call_kernel(op: OpOverload, key: torch.DispatchKey, /, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(key, *args, **kwargs)
 

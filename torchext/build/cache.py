@@ -59,6 +59,7 @@ def prune(root: Path) -> None:
         with contextlib.suppress(OSError), locked(folder):
             remove_abandoned_work(folder)
             _remove_unused(folder.glob("_C-*.so"), _DAYS_TO_KEEP_BINARIES)
+            _remove_unused(folder.glob("kernels/*.*"), _DAYS_TO_KEEP_BINARIES)
             _remove_unused(folder.glob("objects-*/*"), _DAYS_TO_KEEP_OBJECTS)
             # A precompiled header takes about 450 MB.
             headers = sorted(folder.glob("objects-*/*.gch"), key=os.path.getmtime)

@@ -47,7 +47,7 @@ def split(variable: str, value: str) -> list[str]:
 
 def is_clang(compiler: list[str]) -> bool:
     # The name does not tell: on macOS, `c++` and `g++` are Clang too.
-    answer = subprocess.run([*compiler, "--version"], capture_output=True, env=_environment())
+    answer = subprocess.run([*compiler, "--version"], capture_output=True, env=environment())
     return b"clang" in answer.stdout
 
 
@@ -73,12 +73,12 @@ def _jobs() -> int:
     return max(1, min(cores or 1, memory // _BYTES_PER_JOB))
 
 
-def _environment() -> dict[str, str]:
-    environment = {**os.environ, "NINJA_STATUS": f"{_PROGRESS}%f/%t] "}
+def environment() -> dict[str, str]:
+    variables = {**os.environ, "NINJA_STATUS": f"{_PROGRESS}%f/%t] "}
     # A sanitizer that was preloaded for Python would slow the compiler and report its leaks.
-    if re.search(r"lib\w+san\.so|libclang_rt", environment.get("LD_PRELOAD", "")):
-        del environment["LD_PRELOAD"]
-    return environment
+    if re.search(r"lib\w+san\.so|libclang_rt", variables.get("LD_PRELOAD", "")):
+        del variables["LD_PRELOAD"]
+    return variables
 
 
 def run_ninja(ninja: str, work: Path) -> tuple[bool, str]:
@@ -86,7 +86,7 @@ def run_ninja(ninja: str, work: Path) -> tuple[bool, str]:
     with subprocess.Popen(
         ["/bin/sh", "-c", _TETHER, "sh", ninja, f"-j{_jobs()}"],
         cwd=work,
-        env=_environment(),
+        env=environment(),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

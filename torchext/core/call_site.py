@@ -19,11 +19,15 @@ _LIBRARIES = (
 _registries: dict[str, dict[Any, Any]] = {}
 
 
+def is_in_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES)
+
+
 def find(frame: FrameType | None = None) -> CallSite:
     """The innermost line outside torch and torchext, from `frame` or from here."""
     frame = frame or sys._getframe()
     while frame is not None:
-        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+        if not is_in_library(frame.f_code.co_filename):
             return frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
     return "<no Python caller>", 0

@@ -42,9 +42,17 @@ class Report:
     seconds: float
     findings: list[Finding]
     built: list[BuiltGradients] = field(default_factory=list)
+    # Under `fuse=True`, by a file and a line: None for a loop that was fused, or else why not.
+    fused: dict[tuple[str, int], str | None] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        return "\n".join([*self._on_findings(), *self._on_gradients()])
+        return "\n".join([*self._on_findings(), *self._on_fusing(), *self._on_gradients()])
+
+    def _on_fusing(self) -> list[str]:
+        return [
+            f"  {file}:{line}: {f'not fused, because {reason}' if reason else 'fused'}"
+            for (file, line), reason in self.fused.items()
+        ]
 
     def _on_gradients(self) -> list[str]:
         if not self.built:
@@ -89,7 +97,8 @@ def _bytes_of(built: list[BuiltGradients]) -> str:
 def explain(func: Callable[..., Any]) -> Callable[..., Report]:
     """Returns a function that runs `func` and reports what looped or split, in place of warning.
 
-    It also lists the per-example gradients that `example_grads` or `clipped_grad` built.
+    It also lists the per-example gradients that `example_grads` or `clipped_grad` built, and
+    which loops `fuse=True` fused, or why not.
     The time of a split is that of its joins, or of the reruns that it caused. No time is in two
     findings.
     """
@@ -100,10 +109,14 @@ class Explained(Transformed):
     def __call__(self, *args: Any, **kwargs: Any) -> Report:
         findings: dict[Any, Finding] = {}
         built: dict[Any, BuiltGradients] = {}
+        fused: dict[tuple[str, int], str | None] = {}
         # When each event began, and how long it took, unless it lay inside a later one.
         counted: list[tuple[float, float]] = []
 
         def observe(event: loops.Event, seconds: float) -> None:
+            if event.kind in ("fused", "unfused"):
+                fused[event.site] = event.cause or None
+                return
             if event.kind == "built":
                 key = event.parameter, event.cause
                 built.setdefault(key, BuiltGradients(*key)).bytes += event.bytes
@@ -127,4 +140,4 @@ class Explained(Transformed):
             restore()
         costliest_first = sorted(findings.values(), key=lambda finding: -finding.seconds)
         largest_first = sorted(built.values(), key=lambda each: -each.bytes)
-        return Report(result, time.perf_counter() - started, costliest_first, largest_first)
+        return Report(result, time.perf_counter() - started, costliest_first, largest_first, fused)

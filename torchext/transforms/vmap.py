@@ -13,7 +13,7 @@ from torchext.core.native import C
 from torchext.core.scopes import check_choice
 from torchext.core.transformed import Transformed, argument_paths, check_chunk_size, describe
 from torchext.lazy import Lazy
-from torchext.transforms.batching import history, ragged, regroup
+from torchext.transforms.batching import fusing, history, ragged, regroup
 from torchext.transforms.batching.batch import Batch, Divergence, Outputs
 from torchext.transforms.lazy_inputs import built, map_lazily
 
@@ -29,6 +29,7 @@ def vmap(
     randomness: Randomness = "error",
     *,
     chunk_size: int | None = None,
+    fuse: bool = False,
 ) -> Callable[..., Any]:
     """Maps `func` over a dimension of its arguments, as a loop and a `stack` would.
 
@@ -40,8 +41,11 @@ def vmap(
         randomness: Whether random operators raise, draw the `"same"` numbers for every example, or
             draw `"different"` ones.
         chunk_size: Map at most this many examples at a time, to bound memory.
+        fuse: Compile `func`, with its loops and branches, into one kernel if it can be.
     """
-    return Mapped(func, in_dims, out_dims, randomness, chunk_size)
+    if type(fuse) is not bool:
+        raise errors.TypeError(f"vmap: fuse must be True or False, not {fuse!r}")
+    return (Fused if fuse else Mapped)(func, in_dims, out_dims, randomness, chunk_size)
 
 
 class Mapped(Transformed):
@@ -183,6 +187,13 @@ class Mapped(Transformed):
             lines.append(f"  {size} in {', '.join(entries[:3])}{more}")
         lines.append("Make them equal, or put None in in_dims for what all examples share.")
         return "\n".join(lines)
+
+
+class Fused(Mapped):
+    @transform
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outputs = fusing.run(self.batch(args, kwargs), vmap)
+        return super().__call__(*args, **kwargs) if outputs is None else outputs.placed()
 
 
 def _size_along(leaf: Any, dim: int, func: Any, structure: trees.Structure, position: int) -> int:

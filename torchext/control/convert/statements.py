@@ -199,9 +199,8 @@ class _Statements:
 
         lists = map(self._names.listed, (read, carried))
         steps += [assign(flag, True) for flag in sorted(own_flags)]
-        steps.append(
-            assign(loop.name, self._call("Loop", looping or None, cells(names | own_flags), *lists))
-        )
+        start = at(head, self._call("Loop", looping or None, cells(names | own_flags), *lists))
+        steps.append(assign(loop.name, start))
         steps += [header, ast.Expr(at(head, call(member(load(loop.name), "join"))))]
         if looping and node.orelse:
             return steps + self._statement(at(node, ast.If(load(looping), node.orelse, [])), live)

@@ -32,7 +32,7 @@ OPERATORS = {name: getattr(operator, f"__{name}__") for name in [*BINARY, *_UNAR
 _FULL_WIDTH = (torch.int64, torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 # Functions that take a tensor wherever they take a number, and promote the two alike.
-_PROMOTING = frozenset(
+PROMOTING = frozenset(
     """add radd iadd sub rsub isub subtract mul rmul imul multiply div rdiv idiv divide truediv
     rtruediv itruediv true_divide floordiv rfloordiv ifloordiv floor_divide mod rmod imod remainder
     fmod pow rpow ipow eq ne lt le gt ge clamp clip clamp_min clamp_max lerp""".split()  # noqa: SIM905
@@ -134,7 +134,7 @@ def _call_batched(function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
             return NotImplemented
         scaled = args[1].to(torch.result_type(args[0], args[1])) * scale  # type: ignore[operator]
         return call(function, (args[0], scaled, *args[2:]), rest)
-    if name in _PROMOTING:
+    if name in PROMOTING:
         return _promoting(function, args, kwargs, name in _WIDENING and not kwargs)
     if name == "where" and len(args) == 3 and function is torch.where:
         return _promoting(lambda a, b: function(args[0], a, b), args[1:], kwargs)
@@ -203,7 +203,7 @@ def _with_floats(function: Any, a: Any, b: Any) -> Any:
     """The usual case of `_promoting`: a number, and a tensor whose dtype it takes."""
     tensor, number = (a, b) if type(a) in TENSORS else (b, a)
     is_usual = type(tensor) in TENSORS and type(number) is PerExampleScalar and number.table is None
-    if not (is_usual and tensor.dtype in _FULL_WIDTH[1:3] and function.__name__ in _PROMOTING):
+    if not (is_usual and tensor.dtype in _FULL_WIDTH[1:3] and function.__name__ in PROMOTING):
         return NotImplemented
     converted = number.tensor.to(tensor.device, tensor.dtype)
     return function(a, converted) if tensor is a else function(converted, b)

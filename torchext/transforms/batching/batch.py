@@ -201,7 +201,7 @@ class Batch:
         return divergence
 
     def _outputs(self, result: Any, level: C.VmapLevel, inputs: list[Any]) -> Outputs:
-        outputs = self._flatten(result)
+        outputs = self.flatten_result(result)
         for i in level.peel_batched(outputs.leaves, outputs.dims):
             leaf = outputs.leaves[i]
             if outputs.dims[i] is None:
@@ -272,9 +272,9 @@ class Batch:
             self.generators = self.generators or draws.States()
             self.generators.rewind()
         may_draw = self.randomness != "error"
-        return self._flatten(C.run_alone(may_draw, seeds, func, args, self.kwargs))
+        return self.flatten_result(C.run_alone(may_draw, seeds, func, args, self.kwargs))
 
-    def _flatten(self, result: Any) -> Outputs:
+    def flatten_result(self, result: Any) -> Outputs:
         dims = self.out_dims
         if type(result) is Tensor and type(dims) is int:
             return Outputs([result], [dims], None)

@@ -14,9 +14,9 @@ Mode = Literal["warn", "allow", "error"]
 
 @dataclass
 class Event:
-    """One operator that looped, one split of the batch, or one parameter's gradients, built."""
+    """An operator that looped, a split of the batch, built gradients, or an attempt to fuse."""
 
-    kind: Literal["loop", "split", "built"]
+    kind: Literal["loop", "split", "built", "fused", "unfused"]
     cause: str
     site: call_site.CallSite
     advice: str

@@ -1,0 +1,226 @@
+"""A whole call: records the function, finds its kernel, and runs that."""
+
+import functools
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchext.control.fused import calls, cpu, cuda, operators, program, runtime, source  # noqa: F401
+from torchext.control.fused.flow import Branch, Flow, Loop
+from torchext.control.fused.program import Buffer, Compute, Plan, Replan, Unfusable, Unfused, View
+from torchext.control.fused.recording import thread, traced
+from torchext.core import call_site, trees
+
+# Each teaches the plan one thing.
+_MOST_RECORDINGS = 100
+_PASSED_ON = bool, int, float, str, type(None)
+
+
+class Refusal(Exception):
+    def __init__(self, reason: str, site: call_site.CallSite) -> None:
+        self.reason, self.site = reason, site
+
+
+class Failure(Exception):
+    """An example has stopped the kernel. `error` is what a loop raises for it, if that is known."""
+
+    def __init__(self, example: int, error: Exception | None) -> None:
+        self.example, self.error = example, error
+
+
+class Record(NamedTuple):
+    flow: Flow
+    # The result's leaves, with a view and a device for each tensor.
+    leaves: list[Any]
+    structure: trees.Structure
+
+
+def record(
+    call: Callable[[Any, list[Any]], Any],
+    leaves: list[Any],
+    dims: list[Any],
+    plan: Plan,
+    may_draw: bool,
+) -> Record:
+    """`call(callee, leaves)` calls the function on one example."""
+    first: Refusal | None = None
+    outer, grad_mode = vars(thread).get("recording"), torch.is_grad_enabled()
+    for _ in range(_MOST_RECORDINGS):
+        thread.recording = flow = Flow(plan, may_draw)
+        try:
+            inputs = [x if dim is None else _example(flow, x, dim) for x, dim in zip(leaves, dims)]
+            with flow:
+                result = call(calls.callee, inputs)
+            return _finished(flow, result)
+        except Replan:
+            continue
+        except (Unfusable, Exception) as error:
+            if _leaves_out_the_branch(flow, error):
+                continue
+            first = first or Refusal(_reason(error), _site(error, flow))
+            if not _unrolls_a_loop(flow):
+                break
+        finally:
+            thread.recording = outer  # type: ignore[assignment]
+            torch.set_grad_enabled(grad_mode)
+    raise first or Refusal("its loops do not settle on types", flow.loops[0])
+
+
+def _example(flow: Flow, batch: Tensor, dim: int) -> Tensor:
+    rows = batch.detach().movedim(dim, 0) if dim or batch.requires_grad else batch
+    example = traced(flow.given("mapped", rows.contiguous(), skipped=1), batch.device)
+    return example.requires_grad_() if batch.requires_grad else example
+
+
+def _finished(flow: Flow, result: Any) -> Record:
+    def stored(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            if type(leaf) not in _PASSED_ON:
+                raise Unfusable("it returns a number that differs, or an object")
+            return leaf
+        if leaf.requires_grad:
+            raise Unfusable("a derivative is needed through it")
+        view = flow.new(leaf.dtype, tuple(leaf.shape))
+        flow.buffers[view.buffer].kind = "mapped"
+        flow.add(Compute(operators.copy, (view,), (flow.view_of(leaf),)))
+        return view, leaf.device
+
+    if flow.open or flow.has_blanks:
+        raise Unfusable("it makes text of a value, or leaves a generator unfinished")
+    if not (flow.loops or flow.branch_count):
+        raise Unfusable("it has no loop and no branch")
+    leaves, structure = trees.flatten(result)
+    return Record(flow, list(map(stored, leaves)), structure)
+
+
+def _leaves_out_the_branch(flow: Flow, error: BaseException) -> bool:
+    """A side that raises cannot be recorded to its end. The kernel will stop where it starts."""
+    branch = flow.open[-1] if flow.open else None
+    is_own = isinstance(error, Exception) and (flow.is_raising or type(error) is AssertionError)
+    if not (is_own and type(branch) is Branch and branch.number):
+        return False
+    flow.plan.raising[branch.number] = branch.side, error.with_traceback(None)  # type: ignore[assignment]
+    return True
+
+
+def _unrolls_a_loop(flow: Flow) -> bool:
+    """With an index that Python knows, it may subscript a list or append to one."""
+    loop = next((x for x in reversed(flow.rolled) if type(x) is Loop and x.may_unroll), None)
+    if loop:
+        loop.plan.is_unrolled = True
+        flow.plan.raising.clear()
+    return bool(loop)
+
+
+def _reason(error: BaseException) -> str:
+    return str(error) if type(error) is Unfusable else f"it raises {type(error).__name__}: {error}"
+
+
+def _site(error: BaseException, flow: Flow) -> call_site.CallSite:
+    traceback, site = error.__traceback__, (flow.loops or [call_site.find()])[-1]
+    while traceback:
+        if not call_site.is_in_library(name := traceback.tb_frame.f_code.co_filename):
+            site = name, traceback.tb_lineno
+        traceback = traceback.tb_next
+    return site
+
+
+# ---- Running
+
+
+@functools.lru_cache(256)
+def _kernels(steps: Any, buffers: Any, device: torch.device) -> tuple[source.Layout, Any]:
+    if device.type not in ("cpu", "cuda"):
+        raise Unfusable(f"its tensors are on {device}")
+    layout = source.lay_out(steps, buffers)
+    return layout, (cpu if device.type == "cpu" else cuda).Module(layout.source, device)
+
+
+def run(record: Record, size: int, draws_apart: bool, mapping: Callable[..., Any]) -> list[Any]:
+    """The result's leaves, with the examples first. `mapping` is `vmap`, for unfused operators."""
+    flow, buffers = record.flow, record.flow.buffers
+    device, *others = sorted(flow.devices, key=lambda x: x.type == "cpu")
+    try:
+        if any(x.type != "cpu" and x != device for x in others):
+            raise Unfusable("its tensors are on several devices")
+        described = tuple([(x.kind, x.dtype, x.size) for x in buffers])
+        layout, module = _kernels(program.frozen(flow.steps), described, device)
+        rows = {n: _rows(buffers[n], size, device) for n in layout.spilled}
+        for buffer in buffers:
+            if buffer.kind == "mapped" and buffer.data is None:
+                buffer.data = _rows(buffer, size, device)
+            elif others and isinstance(buffer.data, Tensor):
+                buffer.data = _on(device, buffer)
+        seed = torch.randint(2**63 - 1, (), device=device) if flow.has_drawn else None
+        head = struct.pack("qq", 0 if seed is None else seed.data_ptr(), draws_apart)
+        for stage in layout.stages:
+            if isinstance(stage, Unfused):
+                _run_unfused(stage, buffers, rows, mapping)
+                continue
+            words = b"".join([_word(rows[~n] if n < 0 else buffers[n].data) for n in stage[1]])
+            if failure := module.launch(stage[0], head + words, size):
+                raise Failure(failure >> 16, _error(flow, failure & 0xFFFF))
+    except Unfusable as error:
+        raise Refusal(str(error), (flow.loops or [call_site.find()])[0]) from None
+    return [
+        buffers[x[0].buffer].data.view(size, *x[0].shape).to(x[1]) if type(x) is tuple else x
+        for x in record.leaves
+    ]
+
+
+def _rows(buffer: Buffer, size: int, device: torch.device) -> Tensor:
+    return torch.empty(size, buffer.size, dtype=buffer.dtype, device=device)
+
+
+def _on(device: torch.device, buffer: Buffer) -> Tensor:
+    """With the same strides."""
+    data: Tensor = buffer.data
+    return (data if buffer.kind == "mapped" else data.as_strided([buffer.size], [1])).to(device)
+
+
+def _word(value: Any) -> bytes:
+    if isinstance(value, Tensor):
+        return struct.pack("Q", value.data_ptr())
+    return struct.pack("d" if type(value) is float else "q", value)
+
+
+def _error(flow: Flow, code: int) -> Exception | None:
+    known = {
+        program.OUT_OF_RANGE: IndexError("vmap: an index is out of range"),
+        program.BY_ZERO: ZeroDivisionError("vmap: division by zero"),
+        **dict(enumerate(flow.errors, program.UNSURE + 1)),
+    }
+    return None if flow.has_handlers else known.get(code)
+
+
+def _run_unfused(
+    step: Unfused, buffers: list[Buffer], rows: dict[int, Tensor], mapping: Any
+) -> None:
+    def is_mapped(view: View) -> bool:
+        return view.buffer in rows or buffers[view.buffer].kind == "mapped"
+
+    def real(view: View) -> Tensor:
+        data = rows.get(view.buffer, buffers[view.buffer].data)
+        if is_mapped(view):
+            strides = buffers[view.buffer].size, *view.strides
+            view = view._replace(shape=(len(data), *view.shape), strides=strides)
+        return program.as_strided(data, view)
+
+    def call(*tensors: Tensor) -> Any:
+        def placed(value: Any) -> Any:
+            if type(value) is View:
+                return next(given)
+            return tuple(map(placed, value)) if type(value) is tuple else value
+
+        given = iter(tensors)
+        return step.op(*placed(step.args), **dict(placed(step.kwargs)))
+
+    views = list(source.views_in((step.args, step.kwargs)))
+    dims = tuple(0 if is_mapped(view) else None for view in views)
+    with torch.no_grad():
+        results = (mapping(call, dims) if 0 in dims else call)(*map(real, views))
+        for view, result in zip(step.outputs, trees.tensors_in(results)):
+            real(view).copy_(result)

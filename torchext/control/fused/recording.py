@@ -1,0 +1,440 @@
+"""Tensors with no values, and the mode that turns their operators into steps."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchext import _torch
+from torchext._torch import OpOverload
+from torchext.control.fused import operators, program, source
+from torchext.control.fused.program import Buffer, Compute, Plan, Replan, Unfusable, Unfused, View
+from torchext.core import trees
+
+aten = torch.ops.aten
+
+# Elements or multiplications in one operator, beyond which torch's batched kernel is quicker.
+_MOST_WORK = 1 << 14
+# The compiler takes about a second for every few hundred.
+_MOST_STEPS = 1500
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_INDEXING = ("index", "gather", "scatter", "embedding")
+
+
+class Traced(Tensor):
+    """One example's tensor, or a constant that the function has made."""
+
+    place: View
+    __torch_function__ = _torch.no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+        raise Unfusable("a tensor is used where its operators are not recorded")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        raise Unfusable("a tensor is printed")
+
+
+def traced(view: View, device: torch.device) -> Traced:
+    tensor: Traced = _torch.wrapper_subclass(
+        Traced, view.shape, view.strides, dtype=view.dtype, device=device
+    )
+    tensor.place = view
+    return tensor
+
+
+class _Thread(threading.local):
+    recording: "Recording"
+
+
+thread = _Thread()
+
+
+class Recording(_torch.EagerDispatchMode):
+    def __init__(self, plan: Plan, may_draw: bool) -> None:
+        super().__init__()
+        self.plan, self._may_draw = plan, may_draw
+        self.buffers: list[Buffer] = []
+        self.steps: list[Any] = []
+        self.block = self.steps
+        self.has_drawn = False
+        self.devices: set[torch.device] = set()
+        # The loops and branches that are open, and among them the loops that repeat a block.
+        self.open: list[Any] = []
+        self.rolled: list[Any] = []
+        self._captured: dict[int, tuple[Tensor, View]] = {}
+        self._count = 0
+
+    # ---- Buffers
+
+    def add(self, step: Any) -> None:
+        self._count += 1
+        if self._count > _MOST_STEPS:
+            raise Unfusable(f"it has over {_MOST_STEPS:,} operators, too many to compile")
+        self.block.append(step)
+
+    def _declare(self, buffer: Buffer, shape: Any, strides: Any) -> View:
+        if buffer.dtype not in program.C_TYPES:
+            raise Unfusable(f"it has a tensor of {buffer.dtype}")
+        self.buffers.append(buffer)
+        return View(len(self.buffers) - 1, buffer.dtype, shape, strides)
+
+    def new(self, dtype: torch.dtype, shape: Any = (), strides: Any = None) -> View:
+        strides = program.dense_strides(shape) if strides is None else strides
+        size = program.extent(shape, strides)
+        return self._declare(Buffer("local", dtype, size, None, len(self.rolled)), shape, strides)
+
+    def given(self, kind: program.Kind, data: Tensor, skipped: int = 0) -> View:
+        """For a real tensor, without its first `skipped` dimensions."""
+        if type(data) not in (Tensor, torch.nn.Parameter) or data.layout is not torch.strided:
+            raise Unfusable(f"it uses a {type(data).__name__} of layout {data.layout}")
+        if data.is_nested or data.is_neg():
+            raise Unfusable("it uses a nested tensor, or a negated view")
+        if _torch.is_zero_tensor(data):
+            with _torch.DisableModes():
+                data = torch.zeros(data.shape, dtype=data.dtype, device=data.device)
+        self.devices.add(data.device)
+        shape, strides = tuple(data.shape[skipped:]), data.stride()[skipped:]
+        size = data.stride(0) if skipped else program.extent(shape, strides)
+        return self._declare(Buffer(kind, data.dtype, size, data), shape, strides)
+
+    def view_of(self, value: Any) -> View:
+        if type(value) is Traced:
+            return value.place
+        if isinstance(value, Tensor):
+            if id(value) not in self._captured:
+                self._captured[id(value)] = value, self.given("shared", value)
+            return self._captured[id(value)][1]
+        if type(value) not in _NUMBERS or (type(value) is int and not -(2**63) <= value < 2**63):
+            raise Unfusable(
+                f"it computes with a number of type {type(value).__name__}, or a huge one"
+            )
+        self.buffers.append(Buffer("number", dtype := _NUMBERS[type(value)], 1, value))
+        return View(len(self.buffers) - 1, dtype, is_number=True)
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        if type(tensor) is not Traced:
+            return True
+        is_shared = self.buffers[tensor.place.buffer].kind == "shared"
+        return is_shared and self.plan.folds and not tensor.place.shifts
+
+    def will_join(self, view: View) -> None:
+        buffer = self.buffers[view.buffer]
+        if buffer.written_in in self.rolled:
+            raise Unfusable("a tensor that a loop writes in place is also chosen or carried in it")
+        buffer.is_joined = True
+
+    def _will_write(self, target: Any) -> None:
+        buffer = self.buffers[target.place.buffer] if type(target) is Traced else None
+        if buffer is None or buffer.depth is None:
+            raise Unfusable("it writes to an argument, or to a tensor from outside")
+        if buffer.is_joined:
+            raise Unfusable(
+                "it writes in place to a tensor that a branch chooses or a loop carries"
+            )
+        if buffer.depth < len(self.rolled):
+            buffer.written_in = self.rolled[buffer.depth]
+            if buffer.is_folded:
+                self.plan.folds = False
+                raise Replan
+        buffer.kind = "copied" if buffer.kind == "shared" else buffer.kind
+
+    # ---- Operators
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        facts, kwargs = _facts_of(op), kwargs or {}
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        tensors += [
+            x for each in args if type(each) in (list, tuple) for x in each if isinstance(x, Tensor)
+        ]
+        if facts.refusal or (facts.updates is not None and args[facts.updates]):
+            raise Unfusable(facts.refusal or "it updates running statistics")
+        if facts.reshapes:
+            return self._reshape(op, facts, args, kwargs)
+        if facts.is_composite or op in operators.DECOMPOSITIONS:
+            with self:
+                return operators.DECOMPOSITIONS.get(op, op.decompose)(*args, **kwargs)
+        if facts.is_view:
+            return self._view(op, args, kwargs) if type(args[0]) is Traced else op(*args, **kwargs)
+        if facts.draws and not (self._may_draw and kwargs.get("generator") is None):
+            raise Unfusable("it draws from a generator of its own, or with randomness='error'")
+        if facts.writes:
+            self._will_write(args[0])
+        elif not facts.draws and all(map(self.is_constant, tensors)):
+            return self._fold(op, args, kwargs)
+        return self._record(op, facts, args, kwargs, tensors)
+
+    def _view(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        base = args[0].place
+        layouts, is_list = _viewed(op, _signature(args), _signature(tuple(kwargs.items())))
+        views = (
+            View(base.buffer, base.dtype, shape, strides, base.offset + offset, base.shifts)
+            for shape, strides, offset in layouts
+        )
+        results = [traced(view, args[0].device) for view in views]
+        return results if is_list else results[0]
+
+    def _reshape(self, op: OpOverload, facts: "_Facts", args: Any, kwargs: Any) -> Tensor:
+        """In place, as torch's composites do with a result that they have just made."""
+        tensor, last = args[0], self.block[-1] if self.block else None
+        is_new = type(last) is Compute and last.outputs[0] not in last.args
+        made = [view.buffer for view in last.outputs] if is_new else ()  # type: ignore[union-attr]
+        is_view = facts.functional and facts.functional.is_view
+        if not (is_view and type(tensor) is Traced and tensor.place.buffer in made):
+            raise Unfusable(f"{op.name()} changes a tensor's layout")
+        view = tensor.place = self._view(facts.functional, args, kwargs).place  # type: ignore[arg-type]
+        with _torch.DisableModes():
+            return tensor.as_strided_(view.shape, view.strides)
+
+    def _fold(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        def real(tensor: Tensor) -> Tensor:
+            if type(tensor) is not Traced:
+                return tensor
+            (buffer := self.buffers[tensor.place.buffer]).is_folded = True
+            return program.as_strided(buffer.data, tensor.place)
+
+        def constant(result: Tensor) -> Tensor:
+            view = self.given("shared", result)
+            (buffer := self.buffers[-1]).depth = len(self.rolled)
+            self.add(
+                Compute(source.restart, (View(view.buffer, view.dtype, (buffer.size,), (1,)),), ())
+            )
+            return traced(view, result.device)
+
+        args, kwargs = trees.map_tensors(real, (args, kwargs))
+        return trees.map_tensors(constant, op(*args, **kwargs))
+
+    def _record(self, op: OpOverload, facts: "_Facts", args: Any, kwargs: Any, tensors: Any) -> Any:
+        if facts.writes and not facts.lower:
+            if facts.functional is None:
+                raise Unfusable(f"{op.name()} cannot be fused")
+            with self:
+                _check_write(op, _signature(args), _signature(tuple(kwargs.items())))
+                return aten.copy_.default(args[0], facts.functional(*args, **kwargs))
+        decomposition = None if facts.lower else _torch.decomposition_of(op)
+        if decomposition and not facts.draws:
+            with self:
+                if (result := decomposition(*args, **kwargs)) is not NotImplemented:
+                    return result
+        pairs = tuple(kwargs.items())
+        passed = facts.passed if facts.lower else frozenset()
+        signature = _signature(args, passed), _signature(pairs, passed)
+        layouts, is_list, work = _results(op, _Call(signature, args, kwargs))
+        is_fused = facts.lower and work <= _MOST_WORK
+        if not is_fused and (self.open or facts.writes or facts.draws):
+            why = "is too large to gain" if facts.lower else "cannot be fused"
+            raise Unfusable(f"{op.name()} {why}")
+        self.has_drawn |= facts.draws
+        if is_fused and (found := _MATRICES.get(op)):
+            args = _laid_out(args, *found)
+        target = args[0].place.buffer if facts.writes else None
+
+        def operand(key: Any, value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return tuple([operand(None, x) for x in value])
+            if not (isinstance(value, Tensor) or (is_fused and _is_passed(key, value, passed))):
+                return value
+            view = self.view_of(value)
+            if key != 0 and view.buffer == target:
+                self.add(
+                    Compute(operators.copy, (own := self.new(view.dtype, view.shape),), (view,))
+                )
+                return own
+            return view if is_fused or not view.shifts else self.copy_of(view)
+
+        given = tuple([operand(i, x) for i, x in enumerate(args)])
+        named = tuple([(key, operand(key, x)) for key, x in pairs])
+        outputs = given[:1] if facts.writes else tuple([self.new(*layout) for layout in layouts])
+        step: Any = Compute if is_fused else Unfused
+        self.add(step(facts.lower if is_fused else op, outputs, given, named))
+        if facts.writes:
+            return args[0]
+        devices = (x.device for x in tensors if not x.is_cpu)
+        self.devices.add(device := kwargs.get("device") or next(devices, _CPU))
+        results = [traced(view, device) for view in outputs]
+        return tuple(results) if is_list else results[0] if results else None
+
+    def copy_of(self, view: View) -> View:
+        self.add(Compute(operators.copy, (own := self.new(view.dtype, view.shape),), (view,)))
+        return own
+
+
+_CPU = torch.device("cpu")
+# For a product: the position of a matrix, and its dimension that the result's rows run along.
+_MATRICES = {aten.mv.default: (0, 0), aten.addmv.default: (1, 0)}
+_MATRICES |= {aten.mm.default: (1, 1), aten.addmm.default: (2, 1)}
+
+
+def _laid_out(args: Any, position: int, dim: int) -> Any:
+    """With a captured matrix copied so that this dimension is contiguous."""
+    if type(matrix := args[position]) is Traced or matrix.stride(dim) == 1:
+        return args
+    matrix = matrix.transpose(dim, 1).contiguous().transpose(dim, 1)
+    return *args[:position], matrix, *args[position + 1 :]
+
+
+class _Facts(NamedTuple):
+    refusal: str
+    lower: Callable[..., str] | None
+    reshapes: bool
+    is_composite: bool
+    is_view: bool
+    writes: bool
+    draws: bool
+    # The form of an in-place operator that returns a new tensor.
+    functional: OpOverload | None
+    # The position of the flag under which it writes, though its schema does not say so.
+    updates: int | None
+    # The positions and names of the arguments whose numbers the kernel is passed.
+    passed: frozenset[Any]
+
+
+@functools.cache
+def _facts_of(op: OpOverload) -> _Facts:
+    name, overload, schema = (
+        _torch.base_name_of(op),
+        _torch.overload_name_of(op),
+        _torch.schema_of(op),
+    )
+    names = [x.name for x in schema.arguments]
+    written = [x.name for x in schema.arguments if x.alias_info and x.alias_info.is_write]
+    refusal = ""
+    if op.namespace not in ("aten", "prims") or written not in ([], names[:1]):
+        refusal = f"{op.name()} may have effects of its own"
+    elif name.startswith("as_strided"):
+        refusal = f"{op.name()} reads a tensor's layout"
+    kinds = "Tensor", "number", "Optional[number]", "float"
+    is_passed = [str(x.type) in kinds and x.name != "ord" for x in schema.arguments]
+    passed = {key for i, x in enumerate(names) if is_passed[i] for key in (i, x)}
+    functional = getattr(getattr(aten, name[:-1], None), overload, None) if written else None
+    return _Facts(
+        refusal,
+        operators.LOWERINGS.get(f"{name}.{overload}", operators.LOWERINGS.get(name))
+        if op.namespace == "aten"
+        else None,
+        torch.Tag.inplace_view in op.tags,
+        op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd),
+        (op.is_view and name != "lift_fresh") or name == "_unsafe_view",
+        bool(written),
+        torch.Tag.nondeterministic_seeded in op.tags,
+        functional,
+        names.index("training") if "training" in names and "running_mean" in names else None,
+        frozenset(passed | ({"power"} if name == "pow" else set())),
+    )
+
+
+def _is_passed(key: Any, value: Any, passed: frozenset[Any]) -> bool:
+    is_special = key == 1 and "power" in passed and value in operators.POWERS
+    return key in passed and type(value) in _NUMBERS and not is_special
+
+
+class _Like(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def _signature(values: Any, passed: frozenset[Any] = frozenset()) -> tuple[Any, ...]:
+    """All that the results' layouts depend on, of arguments or of pairs with their names."""
+    found: list[Any] = []
+    for key, value in enumerate(values):
+        if isinstance(value, Tensor):
+            found.append(_Like(value.dtype, value.shape, value.stride()))
+        elif type(value) in (list, tuple):
+            is_named = type(value) is tuple and len(value) == 2 and value[0] in passed
+            own = is_named and type(value[0]) is str and _is_passed(value[0], value[1], passed)
+            found.append((value[0], type(value[1])) if own else _signature(value))
+        elif type(value) in _NUMBERS:
+            found.append(
+                type(value) if _is_passed(key, value, passed) else _Exactly(type(value), value)
+            )
+        else:
+            found.append(value)
+    return tuple(found)
+
+
+class _Exactly(NamedTuple):
+    """1 and 1.0 are equal, and promote differently."""
+
+    kind: type
+    value: Any
+
+
+def _stand_in(value: Any, fill: int = 1, device: str = "cpu") -> Any:
+    if type(value) is _Like:
+        size = program.extent(value.shape, value.strides)
+        return torch.full((size,), fill, dtype=value.dtype, device=device).as_strided(*value[1:])
+    if type(value) is _Exactly:
+        return value.value
+    if type(value) is torch.device:
+        return torch.device(device)
+    return tuple(_stand_in(x, fill, device) for x in value) if type(value) is tuple else value
+
+
+@functools.lru_cache(4096)
+def _viewed(op: OpOverload, args: Any, kwargs: Any) -> tuple[list[Any], bool]:
+    given = _stand_in(args, device="meta")
+    result = op(*given, **dict(_stand_in(kwargs)))
+    views = trees.tensors_in(result)
+    if any(x.dtype != given[0].dtype or x.is_neg() for x in views):
+        raise Unfusable(f"{op.name()} reads a tensor's bits in another way")
+    return [(tuple(x.shape), x.stride(), x.storage_offset()) for x in views], result is not views[0]
+
+
+def _check_write(op: OpOverload, args: Any, kwargs: Any) -> None:
+    """A copy would accept a wider result, which an in-place operator refuses."""
+    shapes = tuple(
+        x
+        if type(x) is not _Exactly or op.name().startswith("aten::index")
+        else _Exactly(x.kind, x.kind(x.value > 0))
+        for x in args
+    )
+    with _torch.DisableModes():
+        _tried(op, shapes, kwargs)
+
+
+@functools.lru_cache(4096)
+def _tried(op: OpOverload, args: Any, kwargs: Any) -> None:
+    op(*_stand_in(args, device="meta"), **dict(_stand_in(kwargs, device="meta")))
+
+
+class _Call:
+    """Equal to any other with its signature."""
+
+    def __init__(self, signature: Any, args: Any, kwargs: Any) -> None:
+        self.signature, self.args, self.kwargs = signature, args, kwargs
+
+    def __hash__(self) -> int:
+        return hash(self.signature)
+
+    def __eq__(self, other: Any) -> bool:
+        return bool(self.signature == other.signature)
+
+
+@functools.lru_cache(4096)
+def _results(op: OpOverload, call: _Call) -> tuple[list[_Like], bool, int]:
+    """Their layouts, whether there are several, and the work. torch's kernel checks the call."""
+    args, pairs = _signature(call.args), _signature(tuple(call.kwargs.items()))
+    call.args = call.kwargs = None
+    if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {
+        *op.tags
+    } and "index" not in op.name():
+        raise Unfusable(f"{op.name()} reads a value that differs between the examples")
+    fill = 0 if any(word in op.name() for word in _INDEXING) else 1
+    device = "cpu" if _facts_of(op).lower else "meta"
+    given = _stand_in(args, fill, device)
+    with torch.random.fork_rng([]):
+        result = op(*given, **dict(_stand_in(pairs, fill, device)))
+    results = result if isinstance(result, tuple | list) else [] if result is None else [result]
+    if not all(isinstance(x, Tensor) for x in results):
+        raise Unfusable(f"{op.name()} returns what is no tensor")
+    # Indexing touches only what it picks.
+    touched = results if fill == 0 else [*results, *trees.tensors_in(given)]
+    work = max(x.numel() for x in touched)
+    if op.name().endswith("mm"):
+        work = results[0].numel() * given[-1].shape[-2]
+    layouts = [_Like(x.dtype, tuple(x.shape), x.stride()) for x in results]
+    return layouts, results is result, work

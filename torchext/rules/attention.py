@@ -66,9 +66,14 @@ def _lay_out(op: OpOverload, places: dict[str, int], args: list[Any]) -> None:
         order = sorted(range(4), key=lambda dim: -query.stride(dim))
     for i in (0, places["out"]):
         if not (query.is_cpu and args[i].stride(-1) == 1):
-            args[i] = args[i].permute(order).contiguous().permute([*map(order.index, range(4))])
+            args[i] = _dense(args[i].permute(order)).permute([*map(order.index, range(4))])
     if not query.is_cpu or 0 in args[places["logsumexp"]].stride():
-        args[places["logsumexp"]] = args[places["logsumexp"]].contiguous()
+        args[places["logsumexp"]] = _dense(args[places["logsumexp"]])
+
+
+def _dense(x: Tensor) -> Tensor:
+    """`contiguous()` enters the tensor's device, which a fake tensor's machine may lack."""
+    return x if x.is_contiguous() else x.clone(memory_format=torch.contiguous_format)
 
 
 def _is_aligned(x: Tensor) -> bool:

@@ -12,35 +12,39 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 // Returns 0, or a number that orders the failures by their examples.
-using Kernel = int64_t (*)(const void* words, int64_t begin, int64_t end, bool (*)(void*), void*);
+using Poll = bool (*)(void* launch, int64_t example);
+using Kernel = int64_t (*)(const void* words, int64_t begin, int64_t end, Poll, void* launch);
 
 struct Launch {
   // Only the thread that has called can run Python's handlers of signals.
-  static bool is_interrupted(void* context) {
-    Launch& launch = *static_cast<Launch*>(context);
-    if (std::this_thread::get_id() == launch.caller && !launch.interrupted &&
-        Clock::now() - launch.polled > std::chrono::milliseconds(20)) {
+  bool is_interrupted() {
+    if (std::this_thread::get_id() == caller && !interrupted &&
+        Clock::now() - polled > std::chrono::milliseconds(20)) {
       py::gil_scoped_acquire gil;
-      launch.interrupted = PyErr_CheckSignals() != 0;
-      launch.polled = Clock::now();
+      interrupted = PyErr_CheckSignals() != 0;
+      polled = Clock::now();
     }
-    return launch.interrupted;
+    return interrupted;
+  }
+
+  // A loop never reaches an example after one that fails, though it might never end.
+  static bool stops(void* context, int64_t example) {
+    Launch& launch = *static_cast<Launch*>(context);
+    return launch.is_interrupted() || (launch.failure && launch.failure >> 16 < example);
   }
 
   // The examples take unequal times, so each thread takes a few at a time, in order.
   void work() {
     ++working;
-    for (int64_t begin;
-         !failure && !is_interrupted(this) && (begin = next.fetch_add(step)) < size;) {
-      if (const int64_t own =
-              kernel(words, begin, std::min(begin + step, size), is_interrupted, this)) {
+    for (int64_t begin; !failure && !is_interrupted() && (begin = next.fetch_add(step)) < size;) {
+      if (const int64_t own = kernel(words, begin, std::min(begin + step, size), stops, this)) {
         std::lock_guard lock(mutex);
         failure = failure ? std::min(failure.load(), own) : own;
       }
     }
     --working;
     while (std::this_thread::get_id() == caller && working) {
-      is_interrupted(this);
+      is_interrupted();
       std::this_thread::yield();
     }
   }

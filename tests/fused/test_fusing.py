@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from devices import only_on_the_cpu
 from expecttest import assert_expected_inline
+from fused_checks import halving, points, reasons_of
 from oracles import loop, message_of
 from torch import nn
 from torch.testing import assert_close
@@ -29,24 +30,6 @@ WEIGHT = torch.linspace(-1, 1, 9, dtype=torch.float64).view(3, 3).sin()
 POLICY = nn.Sequential(nn.Linear(3, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 3)).double()
 POLICY.requires_grad_(False)
 LAYERS = [WEIGHT, WEIGHT.T, -WEIGHT]
-
-
-def points(count=9):
-    return torch.randn(count, 3, dtype=torch.float64) * 2
-
-
-def reasons_of(func, *batches, **options):
-    """Why it is not fused, once it is known to give the loop's result."""
-    report = explain(vmap(func, fuse=True, **options))(*(x.clone() for x in batches))
-    assert_close(report.result, loop(func)(*batches), equal_nan=True)
-    assert report.fused
-    return [reason for reason in report.fused.values() if reason]
-
-
-def halving(x):
-    while x.norm() > 0.1:
-        x = x / 2
-    return x
 
 
 def exits(x):
@@ -287,7 +270,7 @@ an_alias_is_written: a tensor that a loop writes in place is also chosen or carr
 a_choice_is_written: it writes in place to a tensor that a branch chooses or a loop carries
 a_history: it changes a list that is older than its loop or branch
 an_argument_is_written: it writes to an argument, or to a tensor from outside
-a_shape_changes: `x` differs in type, dtype or shape between paths
+a_shape_changes: `x` is a float64 tensor of shape [3] or a float64 tensor of shape [2] or a float64 tensor of shape [1], depending on the path
 a_large_product: aten::mv is too large to gain
 a_wide_integer: example 0 catches an error, or has a number that only Python can
 a_caught_error: example 0 catches an error, or has a number that only Python can
@@ -504,7 +487,7 @@ def test_explain():
     lines = repr(explain(both)(points())).splitlines()[-2:]
     first, second = (f.__code__.co_firstlineno for f in (halving, a_history))
     assert lines == [
-        f"  {__file__}:{first + 1}: fused",
+        f"  {halving.__code__.co_filename}:{first + 1}: fused",
         f"  {__file__}:{second + 3}: not fused, because it changes a list that is older than its loop or branch",
     ]
     assert_expected_inline(

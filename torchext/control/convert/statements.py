@@ -202,6 +202,9 @@ class _Statements:
         start = at(head, self._call("Loop", looping or None, cells(names | own_flags), *lists))
         steps.append(assign(loop.name, start))
         steps += [header, ast.Expr(at(head, call(member(load(loop.name), "join"))))]
+        if isinstance(head, ast.Constant) and head.value and ast.Break not in exit_kinds:
+            # Only `return` leaves it, which spares a back end the code after it.
+            steps += [assign(flag, False) for flag in sorted(outer_flags)]
         if looping and node.orelse:
             return steps + self._statement(at(node, ast.If(load(looping), node.orelse, [])), live)
         return steps + self._block(node.orelse, live)

@@ -41,6 +41,9 @@ _OPERATOR_MODULES = (
     "torch._jit_internal",
 )
 _NOT_OPERATORS = ("backward", "numpy", "apply_", "map_", "data_ptr", "retain_grad", "share_memory_")
+# Their results depend on strides. With True, that shows without any write.
+_BY_LAYOUT = dict.fromkeys(("reshape", "reshape_as", "flatten", "ravel", "contiguous"), False)
+_BY_LAYOUT |= dict.fromkeys(("is_contiguous", "stride", "storage_offset"), True)
 _GRAD_MODES = torch.no_grad, torch.enable_grad, torch.set_grad_enabled
 _CONTAINERS = tuple, list, dict, OrderedDict, set, frozenset, str, torch.Size
 _COLLECTIONS = (
@@ -161,6 +164,12 @@ def call_torch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = function.__name__.strip("_")
     if name in eager_numbers.FROM_DATA and args and not isinstance(args[-1], Tensor):
         return _from_data(function, args, kwargs)
+    if name in ("requires_grad", "detach") and function.__name__[-1] == "_":
+        if not flow().owns(args[0]):
+            raise Unfusable(f"it calls {name}_() on a tensor that is older than its loop or branch")
+    elif name in _BY_LAYOUT:
+        flow().has_reshaped = True
+        flow().has_written |= _BY_LAYOUT[name]
     values = [*args, *kwargs.values()]
     if any(callable(x) and not isinstance(x, type) for x in values):
         raise Unfusable(f"{name}() is given a function")
@@ -225,8 +234,13 @@ def select(tensor: Tensor, dim: int, index: Any) -> Tensor:
             flow().will_join(flow().view_of(C.innermost(each)))
         return picked.squeeze(dim)
     view = flow().view_of(tensor)
+    flow().buffers[view.buffer].is_picked = True
     shifts = (*view.shifts, (place.place.buffer, view.strides[dim]))
-    return traced(view.without(dim)._replace(shifts=shifts), tensor.device)
+    view = view.without(dim)._replace(shifts=shifts)
+    # As a view, it shares the version that autograd checks.
+    result: Any = tensor.select(dim, 0) if type(tensor) is Traced else traced(view, tensor.device)
+    result.place = view
+    return result
 
 
 # ---- Iteration

@@ -3,6 +3,7 @@
 import functools
 import struct
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torchext.control.fused import calls, cpu, cuda, operators, program, runtime
 from torchext.control.fused.flow import Branch, Flow, Loop
 from torchext.control.fused.program import Buffer, Compute, Plan, Replan, Unfusable, Unfused, View
 from torchext.control.fused.recording import thread, traced
-from torchext.core import call_site, trees
+from torchext.core import call_site, errors, trees
 
 # Each teaches the plan one thing.
 _MOST_RECORDINGS = 100
@@ -25,10 +26,21 @@ class Refusal(Exception):
 
 
 class Failure(Exception):
-    """An example has stopped the kernel. `error` is what a loop raises for it, if that is known."""
+    """An example has stopped the kernel. `error` stands for what a loop raises for it."""
 
-    def __init__(self, example: int, error: Exception | None) -> None:
+    def __init__(self, example: int, error: Exception) -> None:
         self.example, self.error = example, error
+
+
+@dataclass
+class Draws:
+    are_apart: bool
+    # One for the whole call: a second try with another would favour the draws that do not fail.
+    seed: Tensor | None = None
+
+
+class _ZeroDivision(ZeroDivisionError, RuntimeError):
+    """Python raises the first, and torch the second."""
 
 
 class Record(NamedTuple):
@@ -71,6 +83,8 @@ def record(
 
 def _example(flow: Flow, batch: Tensor, dim: int) -> Tensor:
     rows = batch.detach().movedim(dim, 0) if dim or batch.requires_grad else batch
+    if not rows.is_contiguous():
+        flow.has_relaid |= not rows[0].is_contiguous()
     example = traced(flow.given("mapped", rows.contiguous(), skipped=1), batch.device)
     return example.requires_grad_() if batch.requires_grad else example
 
@@ -90,6 +104,11 @@ def _finished(flow: Flow, result: Any) -> Record:
 
     if flow.open or flow.has_blanks:
         raise Unfusable("it makes text of a value, or leaves a generator unfinished")
+    if flow.has_relaid and flow.has_reshaped and flow.has_written:
+        raise Unfusable("what it writes may depend on the strides of an argument or of a join")
+    if flow.has_handlers and (flow.has_drawn or any(type(x) is Unfused for x in flow.steps)):
+        # To run it again for the sake of a handler would favour the draws that need none.
+        raise Unfusable("it has a `try`, and draws or calls an operator that is not fused")
     if not (flow.loops or flow.branch_count):
         raise Unfusable("it has no loop and no branch")
     leaves, structure = trees.flatten(result)
@@ -132,14 +151,15 @@ def _site(error: BaseException, flow: Flow) -> call_site.CallSite:
 
 
 @functools.lru_cache(256)
-def _kernels(steps: Any, buffers: Any, device: torch.device) -> tuple[source.Layout, Any]:
+def _kernels(steps: Any, buffers: Any, device: torch.device, _: torch.dtype) -> tuple[Any, Any]:
+    """The default dtype decides how an integer tensor is compared with a float."""
     if device.type not in ("cpu", "cuda"):
         raise Unfusable(f"its tensors are on {device}")
     layout = source.lay_out(steps, buffers)
     return layout, (cpu if device.type == "cpu" else cuda).Module(layout.source, device)
 
 
-def run(record: Record, size: int, draws_apart: bool, mapping: Callable[..., Any]) -> list[Any]:
+def run(record: Record, size: int, draws: Draws, mapping: Callable[..., Any]) -> list[Any]:
     """The result's leaves, with the examples first. `mapping` is `vmap`, for unfused operators."""
     flow, buffers = record.flow, record.flow.buffers
     device, *others = sorted(flow.devices, key=lambda x: x.type == "cpu")
@@ -147,15 +167,18 @@ def run(record: Record, size: int, draws_apart: bool, mapping: Callable[..., Any
         if any(x.type != "cpu" and x != device for x in others):
             raise Unfusable("its tensors are on several devices")
         described = tuple([(x.kind, x.dtype, x.size) for x in buffers])
-        layout, module = _kernels(program.frozen(flow.steps), described, device)
+        layout, module = _kernels(
+            program.frozen(flow.steps), described, device, torch.get_default_dtype()
+        )
         rows = {n: _rows(buffers[n], size, device) for n in layout.spilled}
         for buffer in buffers:
             if buffer.kind == "mapped" and buffer.data is None:
                 buffer.data = _rows(buffer, size, device)
             elif others and isinstance(buffer.data, Tensor):
                 buffer.data = _on(device, buffer)
-        seed = torch.randint(2**63 - 1, (), device=device) if flow.has_drawn else None
-        head = struct.pack("qq", 0 if seed is None else seed.data_ptr(), draws_apart)
+        if flow.has_drawn and draws.seed is None:
+            draws.seed = torch.randint(2**63 - 1, (), device=device)
+        head = _word(0 if draws.seed is None else draws.seed) + _word(draws.are_apart)
         for stage in layout.stages:
             if isinstance(stage, Unfused):
                 _run_unfused(stage, buffers, rows, mapping)
@@ -187,13 +210,17 @@ def _word(value: Any) -> bytes:
     return struct.pack("d" if type(value) is float else "q", value)
 
 
-def _error(flow: Flow, code: int) -> Exception | None:
+def _error(flow: Flow, code: int) -> Exception:
     known = {
         program.OUT_OF_RANGE: IndexError("vmap: an index is out of range"),
-        program.BY_ZERO: ZeroDivisionError("vmap: division by zero"),
+        program.BY_ZERO: _ZeroDivision("vmap: division by zero"),
+        program.UNSURE: errors.ValueError(
+            "vmap: an example has a number outside its function's domain or too large for a "
+            "kernel, or reads an unassigned variable. To see which, pass fuse=False."
+        ),
         **dict(enumerate(flow.errors, program.UNSURE + 1)),
     }
-    return None if flow.has_handlers else known.get(code)
+    return known[code]
 
 
 def _run_unfused(

@@ -24,6 +24,7 @@ from torchext.control.fused.recording import Recording, thread, traced
 from torchext.core import call_site
 from torchext.core.containers import UNBOUND, contents, refill
 from torchext.core.native import C
+from torchext.core.transformed import describe
 
 # The value of a variable that nothing will read.
 DEAD = object()
@@ -33,9 +34,6 @@ _MOST_UNROLLED, _MOST_PEELED = 64, 2
 class Flow(Recording):
     def __init__(self, plan: Plan, may_draw: bool) -> None:
         super().__init__(plan, may_draw)
-        # An object may be changed only in the stretch of the function that has made it.
-        self.scope = object()
-        self.made: dict[int, tuple[Any, object]] = {}
         self.branch_count = 0
         self.loops: list[call_site.CallSite] = []
         # In order of their codes: what the branches that were left out would raise.
@@ -43,9 +41,6 @@ class Flow(Recording):
         self.is_raising = self.has_handlers = False
         # Text has been made of a value, which only an exception may use.
         self.has_blanks = False
-
-    def owns(self, value: Any) -> bool:
-        return self.made.get(id(value), (None, None))[1] is self.scope
 
 
 def flow() -> Flow:
@@ -149,7 +144,10 @@ def _moves(place: Any, value: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _copies(moves: Any) -> list[Compute]:
-    return [Compute(operators.copy, (place,), (value,)) for place, value in moves]
+    return [
+        Compute(operators.copy if a.dtype is b.dtype else numbers.as_real, (a,), (b,))
+        for a, b in moves
+    ]
 
 
 def _joined(name: str, values: Sequence[Any], blocks: Sequence[list[Any]]) -> Any:
@@ -162,12 +160,14 @@ def _joined(name: str, values: Sequence[Any], blocks: Sequence[list[Any]]) -> An
         for value, block in live:
             block += _copies(_moves(place, value))
     except _Mismatch:
-        raise Unfusable(f"{_called(name)} differs in type, dtype or shape between paths") from None
+        called = "a result" if name.startswith(".") else f"`{name}`"
+        kinds = " or ".join(dict.fromkeys(_described(value) for value, _ in live))
+        raise Unfusable(f"{called} is {kinds}, depending on the path") from None
     return place
 
 
-def _called(name: str) -> str:
-    return "a result" if name.startswith(".") else f"`{name}`"
+def _described(value: Any) -> str:
+    return "a Python number" if kind_of(value) else describe(value)
 
 
 # ---- Branches
@@ -365,7 +365,7 @@ class Loop:
         is_exposed = lambda view: view.buffer in places or view.shifts  # noqa: E731
         now.block += _copies([(a, now.copy_of(b) if is_exposed(b) else b) for a, b in moves])
         now.block.append(Control("++{};", (self._counter.place,)))
-        now.block.append(Control(f"if (bad || watch.stops()) return bad ? bad : {UNSURE};"))
+        now.block.append(Control(f"if (bad || watch.stops(e)) return bad ? bad : {UNSURE};"))
         self._has_repeated = True
         return False
 

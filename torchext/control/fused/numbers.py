@@ -69,13 +69,17 @@ def as_tensor(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         return value.detach().reshape(()).to(device, dtype)
     if type(value) is not Number:
         return torch.scalar_tensor(value, dtype=dtype, device=device)
-    if not dtype.is_floating_point and (
-        value.kind is Real or dtype not in (torch.int64, DTYPES[value.kind])
-    ):
-        raise Unfusable(f"a number that differs may not fit in {dtype}")
+    if dtype is not torch.bool and not dtype.is_floating_point:
+        limits = torch.iinfo(dtype)
+        text = "unless({0} < {1} || {0} > {2}, {0}, bad)"
+        value = computed(int, text, whole("trunc", value), limits.min, limits.max)
     recording = thread.recording
     recording.add(Compute(operators.copy, (view := recording.new(dtype),), (value.place,)))
     return traced(view, device)
+
+
+def as_real(place: View, value: View) -> str:
+    return operators.formula(place, "unless(fabs({0}) > 9e15, {0}, bad)", value)
 
 
 def example_of(value: Any) -> Any:
@@ -121,8 +125,10 @@ def binary(name: str, a: Any, b: Any) -> Number:
     kinds = {kind_of(a), kind_of(b)}
     are_whole = kinds <= {bool, int}
     if name in _COMPARISONS:
-        cast = torch.int64 if are_whole else torch.float64
-        return computed(bool, f"{{0}} {_COMPARISONS[name]} {{1}}", a, b, cast=cast)
+        text = f"{{0}} {_COMPARISONS[name]} {{1}}"
+        if int in kinds and not are_whole:
+            text = f"unless({{0}} == {{1}} && fabs({{0}}) > 9e15, {text}, bad)"
+        return computed(bool, text, a, b, cast=torch.int64 if are_whole else torch.float64)
     if are_whole and name != "truediv":
         kind = bool if kinds == {bool} and name in ("and_", "or_", "xor") else int
         return computed(kind, _OF_INTS[name], a, b, cast=torch.int64)

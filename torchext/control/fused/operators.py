@@ -82,6 +82,8 @@ _FORMULAS: dict[str, Any] = {
     **{"bitwise_and": "{0} & {1}", "bitwise_or": "{0} | {1}", "bitwise_xor": "{0} ^ {1}"},
     **{"logical_and": "{0} && {1}", "logical_or": "{0} || {1}", "logical_xor": "{0} != {1}"},
     "logical_not": "!{0}",
+    "__lshift__": "Bits({1}) < 8 * sizeof(T) ? Bits({0}) << {1} : 0",
+    "__rshift__": "Int({0}) >> (Bits({1}) < 64 ? {1} : 63)",
     "round.default": ("rint({0})", "{0}"),
     "remainder": ("real_modulo({0}, {1})", "modulo({0}, {1}, bad)"),
     "fmod": ("fmod({0}, {1})", "left_over({0}, {1}, bad)"),
@@ -280,13 +282,18 @@ def _beside(out: View, shape: Any, dims: list[int]) -> View:
     return out.along(range(len(shape)) if len(out.shape) == len(shape) else kept, shape)
 
 
+def _total_type(out: View, count: int) -> str:
+    """Terms that are added in order lose more than in torch's own sums."""
+    return "double" if out.dtype is torch.float32 and count > 64 else C_TYPES[out.dtype]
+
+
 def _accumulate(out: View, shape: Any, dims: list[int], start: str, step: str, end: str) -> str:
     """The three update, or give, the `total` of type `T`."""
-    inner = loops(shape, f"total = {step};", dims)
+    inner, count = loops(shape, f"total = {step};", dims), math.prod(shape[d] for d in dims)
     is_sum = step.startswith(("total +", "mad(")) and out.dtype.is_floating_point
-    if is_sum and sum(shape[d] > 1 for d in dims) == 1 and math.prod(shape[d] for d in dims) > 7:
+    if is_sum and sum(shape[d] > 1 for d in dims) == 1 and count > 7:
         inner = f"SUMMING(total) {inner}"
-    body = f"using T = {C_TYPES[out.dtype]}; T total = {start}; {inner}"
+    body = f"using T = {_total_type(out, count)}; T total = {start}; {inner}"
     kept = [d for d in range(len(shape)) if d not in dims]
     return loops(shape, f"{body} {element(_beside(out, shape, dims))} = {end};", kept)
 
@@ -304,14 +311,14 @@ def _reduce(
 lowers("sum")(partial(_reduce, "0", "total + {0}", "total"))
 lowers("mean")(partial(_reduce, "0", "total + {0}", "total / {0}"))
 lowers("prod")(partial(_reduce, "1", "total * {0}", "total"))
-lowers("amax max.default")(partial(_reduce, "{0}", "larger(total, {0})", "total"))
-lowers("amin min.default")(partial(_reduce, "{0}", "smaller(total, {0})", "total"))
+lowers("amax max.default")(partial(_reduce, "{0}", "larger<T>(total, {0})", "total"))
+lowers("amin min.default")(partial(_reduce, "{0}", "smaller<T>(total, {0})", "total"))
 lowers("any.default any.dim")(partial(_reduce, "0", "total || {0}", "total"))
 lowers("all.default all.dim")(partial(_reduce, "1", "total && {0}", "total"))
 _NORMS = {
     2: ("0", "total + {0} * {0}", "sqrt(total)"),
     1: ("0", "total + magnitude({0})", "total"),
-    math.inf: ("0", "larger(total, magnitude({0}))", "total"),
+    math.inf: ("0", "larger<T>(total, magnitude({0}))", "total"),
 }
 
 
@@ -340,15 +347,15 @@ LOWERINGS["argmax"], LOWERINGS["argmin"] = (
 LOWERINGS["max.dim"], LOWERINGS["min.dim"] = partial(_extreme, "<"), partial(_extreme, ">")
 
 
-def _scan(sign: str, out: View, x: View, dim: int, **_: Any) -> str:
-    if not out.shape or out.shape[dim] < 2:
-        return copy(out, x)
-    dim, rest = dim % len(out.shape), out.shape[dim] - 1
-    later = out.narrow(dim, 1, rest)
-    return copy(out, x) + formula(later, f"{{0}} {sign} {{1}}", out.narrow(dim, 0, rest), later)
+def _scan(sign: str, start: int, out: View, x: View, dim: int, **_: Any) -> str:
+    dims = _reduced_dims(x, dim)
+    inner = loops(x.shape, f"{element(out)} = total {sign}= {element(x, out.dtype)};", dims)
+    kind = _total_type(out, math.prod(x.shape[d] for d in dims))
+    others = [d for d in range(len(x.shape)) if d not in dims]
+    return loops(x.shape, f"{kind} total = {start}; {inner}", others)
 
 
-LOWERINGS["cumsum"], LOWERINGS["cumprod"] = partial(_scan, "+"), partial(_scan, "*")
+LOWERINGS["cumsum"], LOWERINGS["cumprod"] = partial(_scan, "+", 0), partial(_scan, "*", 1)
 
 
 @lowers("mm bmm mv dot")
@@ -356,14 +363,15 @@ def _product(out: View, a: View, b: View) -> str:
     shape, rank = (*out.shape, a.shape[-1]), len(out.shape)
     left = a.along([*range(len(a.shape) - 1), rank], shape)
     right = b.along([*range(len(b.shape) - 2), rank, rank - 1], shape)
-    step = f"mad({element(left)}, {element(right)}, total)"
+    step = f"mad(T({element(left)}), T({element(right)}), total)"
     if not (rank and out.shape[-1] > 3 and max(left.strides[-2], right.strides[-2]) == 1):
         return _accumulate(out, shape, [rank], "0", step, "total")
     # A row of totals at a time, which needs no sum across a vector.
     width, last = out.shape[-1], [rank - 1]
     row = f"row[i{rank - 1}]"
     adds = loops(shape, f"{row} = {step.replace('total', row)};", last)
-    body = f"{C_TYPES[out.dtype]} row[{width}] = {{}}; {loops(shape, f'VECTORS {adds}', [rank])}"
+    body = f"using T = {_total_type(out, shape[-1])}; T row[{width}] = {{}}; "
+    body += loops(shape, f"VECTORS {adds}", [rank])
     return loops(shape, body + loops(shape, f"{element(out)} = {row};", last), range(rank - 1))
 
 
@@ -393,11 +401,13 @@ lowers("bernoulli.default")(lambda out, p, **_: _draw(_BERNOULLI, (), out, None,
 lowers("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor")(
     lambda out, *given, **_: _draw(_NORMAL, (0, 1), out, None, *given)
 )
+lowers("normal.float_float")(lambda out, a, b, *_, **__: _draw(_NORMAL, (), out, None, a, b))
 
 
 @lowers("randint.low")
-def _randint(out: View, low: int, high: int, *_: Any, **__: Any) -> str:
-    return formula(out, f"{low:d}ll + Int(random_bits(draws) % {high - low:d}ull)")
+def _randint(out: View, low: Any, high: View, *_: Any, **__: Any) -> str:
+    text = "{0} + Int(random_bits(draws) % (unless({1} <= {0}, Bits({1} - {0} - 1), bad) + 1))"
+    return formula(out, text, low, high, cast=torch.int64)
 
 
 lowers("randint.default")(lambda out, high, *_, **__: _randint(out, 0, high))
@@ -411,9 +421,21 @@ def _variance(x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool 
     return total / max(x.numel() / total.numel() - (1 if correction is None else correction), 0)
 
 
+def _by_scatter(scatter: Any, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """torch's decompositions would accept a negative index."""
+    source = source.movedim(dim, -1)
+    return scatter(
+        x, dim, index.long().expand(source.shape).movedim(-1, dim), source.movedim(-1, dim)
+    )
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.var.correction: _variance,
     aten.std.correction: lambda *args, **kwargs: _variance(*args, **kwargs).sqrt(),
+    aten.index_copy.default: partial(_by_scatter, torch.scatter),
+    aten.index_add.default: lambda x, dim, index, source, alpha=1: _by_scatter(
+        torch.scatter_add, x, dim, index, source * alpha
+    ),
     aten.is_same_size.default: lambda a, b: a.shape == b.shape,
     torch.ops.prims.copy_to.default: aten.copy_.default,
     aten.index_put.default: lambda x, *rest: aten.index_put_.default(x.clone(), *rest),

@@ -13,12 +13,16 @@ union Word { Int integer; double real; void* pointer; };
 #define VECTORS
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fc00000)
-struct Watch { INLINE bool stops() { return false; } };
+struct Watch {
+  volatile Bits* failure;
+  unsigned rounds;
+  INLINE bool stops(Int e) { return !(++rounds & 0xfff) && *failure >> 16 < e; }
+};
 #define KERNEL(name, body, count) \
   struct name##_words { Word words[count]; }; \
   extern "C" __global__ void name(name##_words given, Int size, Bits* failure) { \
     const Int e = blockIdx.x * (Int)blockDim.x + threadIdx.x; \
-    Watch watch; \
+    Watch watch{failure, 0}; \
     if (const int bad = e < size ? body(given.words, e, watch) : 0) \
       atomicMin(failure, (Bits)e << 16 | bad); \
   }
@@ -34,14 +38,14 @@ template <class T> INLINE T tanh_of(T x) { return tanh(x); }
 #define SUMMING(total) PRAGMA(omp simd reduction(+ : total))
 #define VECTORS PRAGMA(omp simd)
 struct Watch {
-  bool (*is_interrupted)(void*);
+  bool (*poll)(void*, Int);
   void* context;
   unsigned rounds;
-  bool stops() { return !(++rounds & 0xfff) && is_interrupted(context); }
+  bool stops(Int e) { return !(++rounds & 0xfff) && poll(context, e); }
 };
 #define KERNEL(name, body, count) \
-  extern "C" Int name(const Word* words, Int begin, Int end, bool (*poll)(void*), void* context) { \
-    Watch watch{poll, context, 0}; \
+  extern "C" Int name(const Word* words, Int begin, Int end, bool (*poll)(void*, Int), void* at) { \
+    Watch watch{poll, at, 0}; \
     for (Int e = begin; e < end; ++e) \
       if (const int bad = body(words, e, watch)) return e << 16 | bad; \
     return 0; \

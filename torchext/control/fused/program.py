@@ -68,6 +68,11 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
+def is_contiguous(view: View) -> bool:
+    each = zip(view.shape, view.strides, dense_strides(view.shape))
+    return all(own == dense or size == 1 for size, own, dense in each)
+
+
 # A "number" is one of Python's, and "shared" is a tensor that all examples read. One that is
 # "copied" starts as such a tensor, and is then written. "mapped" has a row for each example.
 Kind = Literal["local", "number", "shared", "copied", "mapped"]
@@ -79,10 +84,13 @@ class Buffer:
     dtype: torch.dtype
     size: int
     data: Any = None
-    # How many loops were open when it was made. None if it is from outside the function.
-    depth: int | None = None
+    # The loops that were open when it was made, and its scope. None if it is from outside.
+    loops: tuple[Any, ...] | None = None
+    scope: object = None
     # A join has copied it, or into it.
     is_joined: bool = False
+    # It has a view at an index that differs, of which autograd knows nothing.
+    is_picked: bool = False
     # A constant whose value the recording has used.
     is_folded: bool = False
     # The outermost loop that it is older than, and that writes to it.

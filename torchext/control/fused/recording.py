@@ -1,6 +1,7 @@
 """Tensors with no values, and the mode that turns their operators into steps."""
 
 import functools
+import math
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,6 +22,12 @@ _MOST_WORK = 1 << 14
 # The compiler takes about a second for every few hundred.
 _MOST_STEPS = 1500
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+# "power" stands for an exponent, unless it is a usual one.
+_ALSO_PASSED: dict[Any, set[Any]] = {
+    "pow": {"power"},
+    aten.randint.default: {0},
+    aten.randint.low: {0, 1},
+}
 _INDEXING = ("index", "gather", "scatter", "embedding")
 
 
@@ -28,6 +35,7 @@ class Traced(Tensor):
     """One example's tensor, or a constant that the function has made."""
 
     place: View
+    scope: object
     __torch_function__ = _torch.no_torch_function
 
     @classmethod
@@ -42,7 +50,7 @@ def traced(view: View, device: torch.device) -> Traced:
     tensor: Traced = _torch.wrapper_subclass(
         Traced, view.shape, view.strides, dtype=view.dtype, device=device
     )
-    tensor.place = view
+    tensor.place, tensor.scope = view, thread.recording.scope
     return tensor
 
 
@@ -60,13 +68,23 @@ class Recording(_torch.EagerDispatchMode):
         self.buffers: list[Buffer] = []
         self.steps: list[Any] = []
         self.block = self.steps
-        self.has_drawn = False
+        self.has_drawn = self.has_written = False
+        # Whether a tensor has other strides than in a loop, and whether they could decide that
+        # one tensor is a view of another.
+        self.has_relaid = self.has_reshaped = False
+        # An object may be changed only in the stretch of the function that has made it.
+        self.scope = object()
+        self.made: dict[int, tuple[Any, object]] = {}
         self.devices: set[torch.device] = set()
         # The loops and branches that are open, and among them the loops that repeat a block.
         self.open: list[Any] = []
         self.rolled: list[Any] = []
         self._captured: dict[int, tuple[Tensor, View]] = {}
         self._count = 0
+
+    def owns(self, value: Any) -> bool:
+        scope = value.scope if type(value) is Traced else self.made.get(id(value), (0, 0))[1]
+        return scope is self.scope
 
     # ---- Buffers
 
@@ -84,8 +102,8 @@ class Recording(_torch.EagerDispatchMode):
 
     def new(self, dtype: torch.dtype, shape: Any = (), strides: Any = None) -> View:
         strides = program.dense_strides(shape) if strides is None else strides
-        size = program.extent(shape, strides)
-        return self._declare(Buffer("local", dtype, size, None, len(self.rolled)), shape, strides)
+        size, loops = program.extent(shape, strides), tuple(self.rolled)
+        return self._declare(Buffer("local", dtype, size, None, loops, self.scope), shape, strides)
 
     def given(self, kind: program.Kind, data: Tensor, skipped: int = 0) -> View:
         """For a real tensor, without its first `skipped` dimensions."""
@@ -126,17 +144,23 @@ class Recording(_torch.EagerDispatchMode):
         if buffer.written_in in self.rolled:
             raise Unfusable("a tensor that a loop writes in place is also chosen or carried in it")
         buffer.is_joined = True
+        self.has_relaid |= not program.is_contiguous(view)
 
-    def _will_write(self, target: Any) -> None:
+    def _will_write(self, target: Any, tensors: list[Tensor]) -> None:
         buffer = self.buffers[target.place.buffer] if type(target) is Traced else None
-        if buffer is None or buffer.depth is None:
+        if buffer is None or buffer.loops is None:
             raise Unfusable("it writes to an argument, or to a tensor from outside")
         if buffer.is_joined:
             raise Unfusable(
                 "it writes in place to a tensor that a branch chooses or a loop carries"
             )
-        if buffer.depth < len(self.rolled):
-            buffer.written_in = self.rolled[buffer.depth]
+        is_unseen = buffer.is_picked or buffer.scope is not self.scope
+        if is_unseen and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            # Autograd would take the write for every example's, made once, or not see it at all.
+            raise Unfusable("a derivative is needed through a write in place")
+        self.has_written = True
+        if newer := [loop for loop in self.rolled if loop not in buffer.loops]:
+            buffer.written_in = newer[0]
             if buffer.is_folded:
                 self.plan.folds = False
                 raise Replan
@@ -157,12 +181,17 @@ class Recording(_torch.EagerDispatchMode):
         if facts.is_composite or op in operators.DECOMPOSITIONS:
             with self:
                 return operators.DECOMPOSITIONS.get(op, op.decompose)(*args, **kwargs)
-        if facts.is_view:
-            return self._view(op, args, kwargs) if type(args[0]) is Traced else op(*args, **kwargs)
+        if facts.is_view and type(args[0]) is Traced:
+            return self._view(op, args, kwargs)
+        # A tensor that shares an array's memory is from outside too.
+        if facts.is_view or (op is aten.lift_fresh.default and _is_borrowed(args[0])):
+            view = op(*args, **kwargs)
+            self.made[id(view)] = view, self.scope
+            return view
         if facts.draws and not (self._may_draw and kwargs.get("generator") is None):
             raise Unfusable("it draws from a generator of its own, or with randomness='error'")
         if facts.writes:
-            self._will_write(args[0])
+            self._will_write(args[0], tensors)
         elif not facts.draws and all(map(self.is_constant, tensors)):
             return self._fold(op, args, kwargs)
         return self._record(op, facts, args, kwargs, tensors)
@@ -182,10 +211,12 @@ class Recording(_torch.EagerDispatchMode):
         tensor, last = args[0], self.block[-1] if self.block else None
         is_new = type(last) is Compute and last.outputs[0] not in last.args
         made = [view.buffer for view in last.outputs] if is_new else ()  # type: ignore[union-attr]
-        is_view = facts.functional and facts.functional.is_view
-        if not (is_view and type(tensor) is Traced and tensor.place.buffer in made):
+        viewing: Any = getattr(facts.functional, _torch.overload_name_of(op), None)
+        if not (
+            viewing and viewing.is_view and type(tensor) is Traced and tensor.place.buffer in made
+        ):
             raise Unfusable(f"{op.name()} changes a tensor's layout")
-        view = tensor.place = self._view(facts.functional, args, kwargs).place  # type: ignore[arg-type]
+        view = tensor.place = self._view(viewing, args, kwargs).place
         with _torch.DisableModes():
             return tensor.as_strided_(view.shape, view.strides)
 
@@ -198,7 +229,8 @@ class Recording(_torch.EagerDispatchMode):
 
         def constant(result: Tensor) -> Tensor:
             view = self.given("shared", result)
-            (buffer := self.buffers[-1]).depth = len(self.rolled)
+            buffer = self.buffers[-1]
+            buffer.loops, buffer.scope = tuple(self.rolled), self.scope
             self.add(
                 Compute(source.restart, (View(view.buffer, view.dtype, (buffer.size,), (1,)),), ())
             )
@@ -209,7 +241,7 @@ class Recording(_torch.EagerDispatchMode):
 
     def _record(self, op: OpOverload, facts: "_Facts", args: Any, kwargs: Any, tensors: Any) -> Any:
         if facts.writes and not facts.lower:
-            if facts.functional is None:
+            if facts.functional is None or facts.draws:
                 raise Unfusable(f"{op.name()} cannot be fused")
             with self:
                 _check_write(op, _signature(args), _signature(tuple(kwargs.items())))
@@ -221,7 +253,7 @@ class Recording(_torch.EagerDispatchMode):
                     return result
         pairs = tuple(kwargs.items())
         passed = facts.passed if facts.lower else frozenset()
-        signature = _signature(args, passed), _signature(pairs, passed)
+        signature = _signature(args, passed), _signature(pairs, passed), torch.get_default_dtype()
         layouts, is_list, work = _results(op, _Call(signature, args, kwargs))
         is_fused = facts.lower and work <= _MOST_WORK
         if not is_fused and (self.open or facts.writes or facts.draws):
@@ -268,6 +300,10 @@ _MATRICES = {aten.mv.default: (0, 0), aten.addmv.default: (1, 0)}
 _MATRICES |= {aten.mm.default: (1, 1), aten.addmm.default: (2, 1)}
 
 
+def _is_borrowed(tensor: Tensor) -> bool:
+    return type(tensor) is not Traced and not tensor.untyped_storage().resizable()
+
+
 def _laid_out(args: Any, position: int, dim: int) -> Any:
     """With a captured matrix copied so that this dimension is contiguous."""
     if type(matrix := args[position]) is Traced or matrix.stride(dim) == 1:
@@ -285,7 +321,7 @@ class _Facts(NamedTuple):
     writes: bool
     draws: bool
     # The form of an in-place operator that returns a new tensor.
-    functional: OpOverload | None
+    functional: _torch.OpOverloadPacket | None
     # The position of the flag under which it writes, though its schema does not say so.
     updates: int | None
     # The positions and names of the arguments whose numbers the kernel is passed.
@@ -309,7 +345,8 @@ def _facts_of(op: OpOverload) -> _Facts:
     kinds = "Tensor", "number", "Optional[number]", "float"
     is_passed = [str(x.type) in kinds and x.name != "ord" for x in schema.arguments]
     passed = {key for i, x in enumerate(names) if is_passed[i] for key in (i, x)}
-    functional = getattr(getattr(aten, name[:-1], None), overload, None) if written else None
+    stem = f"__{name[3:]}" if name.startswith("__i") else name[:-1]
+    functional = getattr(aten, stem, None) if written else None
     return _Facts(
         refusal,
         operators.LOWERINGS.get(f"{name}.{overload}", operators.LOWERINGS.get(name))
@@ -322,7 +359,7 @@ def _facts_of(op: OpOverload) -> _Facts:
         torch.Tag.nondeterministic_seeded in op.tags,
         functional,
         names.index("training") if "training" in names and "running_mean" in names else None,
-        frozenset(passed | ({"power"} if name == "pow" else set())),
+        frozenset(passed | _ALSO_PASSED.get(op if name == "randint" else name, set())),
     )
 
 
@@ -346,14 +383,20 @@ def _signature(values: Any, passed: frozenset[Any] = frozenset()) -> tuple[Any, 
         elif type(value) in (list, tuple):
             is_named = type(value) is tuple and len(value) == 2 and value[0] in passed
             own = is_named and type(value[0]) is str and _is_passed(value[0], value[1], passed)
-            found.append((value[0], type(value[1])) if own else _signature(value))
+            found.append((value[0], _rough(value[1])) if own else _signature(value))
         elif type(value) in _NUMBERS:
             found.append(
-                type(value) if _is_passed(key, value, passed) else _Exactly(type(value), value)
+                _rough(value) if _is_passed(key, value, passed) else _Exactly(type(value), value)
             )
         else:
             found.append(value)
     return tuple(found)
+
+
+def _rough(number: float) -> tuple[type, bool, int]:
+    """Enough of a number to tell whether it fits in a dtype."""
+    bits = number.bit_length() if type(number) is int else math.frexp(number)[1]
+    return type(number), number < 0, max(bits, 7)
 
 
 class _Exactly(NamedTuple):
@@ -384,21 +427,11 @@ def _viewed(op: OpOverload, args: Any, kwargs: Any) -> tuple[list[Any], bool]:
     return [(tuple(x.shape), x.stride(), x.storage_offset()) for x in views], result is not views[0]
 
 
+@functools.lru_cache(4096)
 def _check_write(op: OpOverload, args: Any, kwargs: Any) -> None:
     """A copy would accept a wider result, which an in-place operator refuses."""
-    shapes = tuple(
-        x
-        if type(x) is not _Exactly or op.name().startswith("aten::index")
-        else _Exactly(x.kind, x.kind(x.value > 0))
-        for x in args
-    )
     with _torch.DisableModes():
-        _tried(op, shapes, kwargs)
-
-
-@functools.lru_cache(4096)
-def _tried(op: OpOverload, args: Any, kwargs: Any) -> None:
-    op(*_stand_in(args, device="meta"), **dict(_stand_in(kwargs, device="meta")))
+        op(*_stand_in(args, device="meta"), **dict(_stand_in(kwargs, device="meta")))
 
 
 class _Call:

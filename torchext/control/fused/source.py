@@ -28,7 +28,7 @@ def element(view: View, cast: torch.dtype | None = None, more: str = "") -> str:
 def loops(shape: Sequence[int], body: str, dims: Any = None) -> str:
     """Runs `body` at each index of the dimensions `dims`, or of all."""
     chosen = (d for d in (range(len(shape)) if dims is None else dims) if shape[d] != 1)
-    heads = (f"for (int i{d} = 0; i{d} < {shape[d]}; ++i{d}) " for d in chosen)
+    heads = (f"for (Int i{d} = 0; i{d} < {shape[d]}; ++i{d}) " for d in chosen)
     return f"{''.join(heads)}{{ {body} }}"
 
 

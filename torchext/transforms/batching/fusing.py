@@ -16,7 +16,7 @@ from torchext.transforms import control_flow, forward, reverse
 from torchext.transforms.batching import loops, slicing
 from torchext.transforms.batching.batch import Batch, Outputs
 
-# By the function's code.
+# By the function's code. A call takes its plan out, so that no other thread changes it.
 _plans: weakref.WeakKeyDictionary[Any, Plan] = weakref.WeakKeyDictionary()
 
 
@@ -28,9 +28,8 @@ def run(batch: Batch, mapping: Callable[..., Any]) -> Outputs | None:
     try:
         if reason := _obstacle(batch):
             raise entry.Refusal(reason, call_site.find())
-        outputs, sites = _run(batch, code, mapping)
+        outputs, sites = _run(batch, code, entry.Draws(batch.randomness == "different"), mapping)
     except entry.Refusal as refusal:
-        _plans.pop(code, None)
         event = loops.Event("unfused", refusal.reason, refusal.site, "", started)
         return loops.conclude(event)  # type: ignore[func-returns-value]
     for site in dict.fromkeys(sites or [call_site.find()]) if loops.settings().observers else ():
@@ -53,34 +52,37 @@ def _obstacle(batch: Batch) -> str:
     return ""
 
 
-def _run(batch: Batch, code: Any, mapping: Callable[..., Any]) -> tuple[Outputs, list[Any]]:
+def _run(
+    batch: Batch, code: Any, draws: entry.Draws, mapping: Callable[..., Any]
+) -> tuple[Outputs, list[Any]]:
     def call(callee: Any, leaves: list[Any]) -> Any:
         return callee(batch.func)(*trees.unflatten(batch.structure, leaves), **batch.kwargs)
 
-    is_fresh, plan = code not in _plans, _plans.setdefault(code, Plan())
-    record = None
+    earlier, record = _plans.pop(code, None), None
+    plan = earlier or Plan()
     try:
         record = entry.record(call, batch.leaves, batch.dims, plan, batch.randomness != "error")
         result = trees.unflatten(record.structure, [None] * len(record.leaves))
         dims = batch.flatten_result(result).dims
         if None in dims:
             raise entry.Refusal("an output is not mapped", call_site.find())
-        leaves = entry.run(record, batch.size, batch.randomness == "different", mapping)
+        leaves = entry.run(record, batch.size, draws, mapping)
+        _plans[code] = plan
         return Outputs(leaves, dims, record.structure), record.flow.loops
     except (entry.Refusal, entry.Failure) as error:
         failure = error
     # What an earlier call has taught may no longer be so.
-    if not is_fresh and (type(failure) is entry.Refusal or plan.raising):
-        del _plans[code]
-        return _run(batch, code, mapping)
+    if earlier and (type(failure) is entry.Refusal or plan.raising):
+        _plans.pop(code, None)
+        return _run(batch, code, draws, mapping)
     if type(failure) is not entry.Failure or record is None:
         raise failure
-    if not record.flow.has_drawn:
+    if record.flow.has_drawn:
+        raise failure.error
+    if not record.flow.has_handlers:
         # By itself it raises the loop's own error, unless Python can do what the kernel cannot.
         leaves = next(slicing.singles(batch, [failure.example], keep_dim=False))
         call(lambda function: function, leaves)
-    elif failure.error:
-        raise failure.error
     reason = f"example {failure.example} catches an error, or has a number that only Python can"
     raise entry.Refusal(reason, (record.flow.loops or [call_site.find()])[0])
 

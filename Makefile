@@ -60,6 +60,7 @@ architectures: $(VENV)/has-test
 programs: $(VENV)/has-test
 	PYTHONPATH=.:tests $(BIN)/python -m programs $(SEEDS)
 	PYTHONPATH=.:tests $(BIN)/python -m stateful_programs $(SEEDS)
+	PYTHONPATH=.:tests $(BIN)/python -m fused_programs $(SEEDS)
 
 language: $(VENV)/has-test
 	PYTHONPATH=.:tests $(BIN)/python -m language $(ARGS)

@@ -9,6 +9,7 @@ import math
 import random
 import string
 import sys
+import time
 
 import torch
 from devices import DEVICE
@@ -157,6 +158,8 @@ class Writer:
     def function(self):
         body = [
             *OPENING,
+            # No kernel reads a clock, so then each loop is fused by itself.
+            *["time.perf_counter()"] * (self.rng.random() < 0.4),
             *self.statement(2, False),
             *self.loop(1),
             *self.statement(2, False),
@@ -173,7 +176,7 @@ def _outcome(compute):
 
 
 def trial(seed):
-    """Returns "fused", "unfused" or "raises" if it agrees with the loop, and a description."""
+    """Returns "differs", or else how it ran, and a description."""
     source, name = Writer(random.Random(seed)).function(), f"<fused program {seed}>"
     linecache.cache[name] = len(source), None, source.splitlines(True), name
     dtype = torch.get_default_dtype()
@@ -190,6 +193,7 @@ def _compare(seed, code):
         "torch": torch,
         "torchext": torchext,
         "math": math,
+        "time": time,
         "TILT": torch.tensor([0.031, -0.173, 0.293]),
     }
     exec(code, scope := scope | {"weight": torch.randn(3, 3, **options) / 2})
@@ -201,7 +205,13 @@ def _compare(seed, code):
         return "raises" if report is expected else "differs"
     if _outcome(lambda: torch.testing.assert_close([*report.result, *own], expected)):
         return "differs"
-    return "unfused" if any(report.fused.values()) else "fused"
+    if all(report.fused.values()):
+        return "unfused"
+    return (
+        "loops fused"
+        if "time" in scope["f"].__code__.co_names or any(report.fused.values())
+        else "fused"
+    )
 
 
 def main(first, count):

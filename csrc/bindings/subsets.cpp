@@ -48,6 +48,21 @@ py::object read(const Examples& examples, size_t i) {
   return py::cast(values.dim() == 1 ? values : values.flatten()).attr("tolist")();
 }
 
+// The plain values of tensor `i`, with one leading dimension for all the axes.
+Tensor rows(const Examples& examples, size_t i) {
+  examples.will_be_read();
+  Descend below_all;
+  return examples.values(i).detach().flatten(0, std::ssize(examples.axes) - 1).contiguous();
+}
+
+Tensor wrap_rows(const Examples& examples, Tensor rows) {
+  if (examples.axes.size() > 1) {
+    Descend below_all;
+    rows = rows.unflatten(0, examples.sizes);
+  }
+  return examples.wrap(rows);
+}
+
 // A tensor that holds one Python number for each example: bools, ints or floats.
 Tensor wrap_numbers(const Examples& examples, const py::list& numbers) {
   TORCH_CHECK(static_cast<int64_t>(numbers.size()) == c10::multiply_integers(examples.sizes));
@@ -141,6 +156,11 @@ void bind_subsets(py::module_& m) {
       .def_property_readonly("padded", &Examples::padded)
       .def("note_error", raising([](Examples& self) { self.note_error(); }))
       .def("read", raising(read))
+      .def("rows", raising(rows))
+      .def("wrap_rows", raising(wrap_rows))
+      .def("note_copy", raising([](Examples& self, const Tensor& copy, const Tensor& source) {
+             self.axes.at(0).level->view_copies.add(copy, source, {});
+           }))
       .def("wrap", raising(wrap_numbers));
   m.def("examples_of",
         raising([](const std::vector<Tensor>& tensors) { return Examples(tensors); }));

@@ -12,6 +12,7 @@ import types
 from importlib import metadata
 
 import fused_programs
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -29,6 +30,7 @@ from torchext.control.fused import cpu, cuda, entry
 WEIGHT = torch.linspace(-1, 1, 9, dtype=torch.float64).view(3, 3).sin()
 POLICY = nn.Sequential(nn.Linear(3, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 3)).double()
 POLICY.requires_grad_(False)
+HALF = numpy.float64(0.5)
 LAYERS = [WEIGHT, WEIGHT.T, -WEIGHT]
 
 
@@ -106,6 +108,18 @@ def newton(x):
     return y + jvp(torch.sin, (y,), (x,))[1]
 
 
+def solves(x):
+    while x.norm() > 0.5:
+        matrix = x.flip(0).diag().flip(0) + WEIGHT / 9 + 3 * x.outer(x)
+        step = (
+            torch.linalg.solve(matrix, x)
+            + matrix.inverse()[0]
+            + torch.linalg.solve(matrix, WEIGHT)[1]
+        )
+        x = x * HALF + step.tanh() / 9
+    return x
+
+
 def by_plain_autograd(x):
     for _ in range(5):
         y = x.detach().requires_grad_()
@@ -177,7 +191,7 @@ def single_precision(x):
 FUSED = [
     *(halving, exits, a_number_becomes_a_tensor, assigned_in_the_loop, swaps, writes, unrolled),
     *(a_constant_is_made_anew, newton, by_plain_autograd, explicit, around_unfused_operators),
-    *(structures, python_numbers, checks_that_pass, single_precision),
+    *(structures, python_numbers, checks_that_pass, single_precision, solves),
 ]
 
 
@@ -262,18 +276,20 @@ UNFUSED = [
 
 def test_what_is_not_fused_is_right_and_says_why():
     x = points()
-    lines = [f"{func.__name__}: {reasons_of(func, x.clone())[0]}" for func in UNFUSED]
+    lines = [
+        f"{func.__name__}: {reasons_of(func, x.clone())[0].split(', at /')[0]}" for func in UNFUSED
+    ]
     assert_expected_inline(
         "\n".join(lines),
         """\
-an_alias_is_written: a tensor that a loop writes in place is also chosen or carried in it
+an_alias_is_written: a tensor that a loop writes in place is also chosen or carried
 a_choice_is_written: it writes in place to a tensor that a branch chooses or a loop carries
 a_history: it changes a list that is older than its loop or branch
 an_argument_is_written: it writes to an argument, or to a tensor from outside
 a_shape_changes: `x` is a float64 tensor of shape [3] or a float64 tensor of shape [2] or a float64 tensor of shape [1], depending on the path
 a_large_product: aten::mv is too large to gain
-a_wide_integer: example 0 catches an error, or has a number that only Python can
-a_caught_error: example 0 catches an error, or has a number that only Python can
+a_wide_integer: it is too short to gain, or the same for all examples
+a_caught_error: it is too short to gain, or the same for all examples
 a_branching_generator: a generator branches""",
     )
 
@@ -297,7 +313,7 @@ def test_an_effect_on_the_outside_happens_as_without_fusing():
 
 def test_a_derivative_from_outside():
     x = points().requires_grad_()
-    assert reasons_of(halving, x) == ["a derivative is needed through it"]
+    assert reasons_of(halving, x)[0].startswith("a derivative is needed through it")
     got, want = (f(x).sum() for f in (vmap(halving, fuse=True), loop(halving)))
     assert_close(torch.autograd.grad(got, x), torch.autograd.grad(want, x))
     assert_close(
@@ -363,7 +379,13 @@ def out_of_the_domain(x):
     return x * sum([math.log(a) for a in x])
 
 
-@pytest.mark.parametrize("func", [past_the_end, by_zero, asserts, out_of_the_domain])
+def singular(x):
+    for _ in range(3):
+        x = torch.linalg.solve(x.relu().diag(), x)
+    return x
+
+
+@pytest.mark.parametrize("func", [past_the_end, by_zero, asserts, out_of_the_domain, singular])
 def test_an_error_is_the_loops(func):
     x = points()
     assert message_of(vmap(func, fuse=True), x) == message_of(loop(func), x)
@@ -488,7 +510,7 @@ def test_explain():
     first, second = (f.__code__.co_firstlineno for f in (halving, a_history))
     assert lines == [
         f"  {halving.__code__.co_filename}:{first + 1}: fused",
-        f"  {__file__}:{second + 3}: not fused, because it changes a list that is older than its loop or branch",
+        f"  {__file__}:{second + 2}: not fused, because it changes a list that is older than its loop or branch, at {__file__}:{second + 3}",
     ]
     assert_expected_inline(
         message_of(functools.partial(torchext.vmap, fuse=1), halving),
@@ -500,4 +522,4 @@ def test_explain():
 def test_random_programs(first):
     trials = [fused_programs.trial(seed) for seed in range(first, first + 8)]
     assert [description for verdict, description in trials if verdict == "differs"] == []
-    assert sum(verdict == "fused" for verdict, _ in trials) >= 3
+    assert sum(verdict in ("fused", "loops fused") for verdict, _ in trials) >= 3

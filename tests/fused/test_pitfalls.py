@@ -12,7 +12,7 @@ from oracles import loop, message_of
 from torch.testing import assert_close
 
 from torchext import vmap
-from torchext.transforms.batching import fusing
+from torchext.control.fused import entry
 
 
 def first_small(x):
@@ -97,13 +97,13 @@ def a_caught_error_beside_the_kernel(x):
         (a_gradient_of_a_write_in_a_branch, "a derivative is needed through a write"),
         (a_gradient_of_a_write_at_an_index, "a derivative is needed through a write"),
         (a_view_or_a_copy, "may depend on the strides"),
-        (an_integer_meets_a_float, "a number that only Python can"),
+        (an_integer_meets_a_float, "a number whose type differs"),
         (a_number_or_a_tensor, "or a Python number, depending on the path"),
         (a_caught_error_beside_the_kernel, "it has a `try`"),
     ],
 )
 def test_it_is_right_unfused(func, words):
-    assert words in reasons_of(func, points())[0]
+    assert any(words in reason for reason in reasons_of(func, points()))
 
 
 def test_a_gradient_reaches_a_captured_tensor_through_a_write():
@@ -172,7 +172,7 @@ def test_first_calls_on_several_threads():
     expected = [loop(halving)(x)] * 4 + [x] * 4
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         for _ in range(10):
-            fusing._plans.clear()
+            entry._plans.clear()
             copies = [x.clone() for _ in range(4)]
             assert_close([*pool.map(vmap(halving, fuse=True), copies), *copies], expected)
 

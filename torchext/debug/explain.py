@@ -114,7 +114,7 @@ class Explained(Transformed):
         counted: list[tuple[float, float]] = []
 
         def observe(event: loops.Event, seconds: float) -> None:
-            if event.kind in ("fused", "unfused"):
+            if event.kind == "fusing":
                 fused[event.site] = event.cause or None
                 return
             if event.kind == "built":

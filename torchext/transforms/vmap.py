@@ -192,8 +192,7 @@ class Mapped(Transformed):
 class Fused(Mapped):
     @transform
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        outputs = fusing.run(self.batch(args, kwargs), vmap)
-        return super().__call__(*args, **kwargs) if outputs is None else outputs.placed()
+        return fusing.run(self.batch(args, kwargs), self._chunk_size, vmap)
 
 
 def _size_along(leaf: Any, dim: int, func: Any, structure: trees.Structure, position: int) -> int:

@@ -75,6 +75,8 @@ class Names:
         self._taken = {x for each in lists for x in each if isinstance(x, str)}
         self._prefix, self._dot = "_" + class_name.lstrip("_"), "" if readable else "."
         self._back_end = load(self.fresh("rt")) if readable else ast.Constant(BACK_END)
+        # By a loop's variable: the call that starts it, and all the statements that it has become.
+        self.loops: dict[str, tuple[ast.expr, list[ast.stmt]]] = {}
 
     def fresh(self, stem: str) -> str:
         stem = self._dot + stem

@@ -13,7 +13,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from torchext.control.convert import analysis, statements
@@ -37,10 +37,33 @@ class Converter:
         # By the id of a code object, which is quicker to hash than the object. A string says why
         # there is none.
         self._codes: dict[int, CodeType | str] = {}
-        self._made: set[int] = set()
+        # By the id of converted code: what that was made from.
+        self._made: dict[int, weakref.ref[CodeType]] = {}
 
     def has_made(self, code: CodeType) -> bool:
         return id(code) in self._made
+
+    def loop_at(self, frame: FrameType, line: int, back_end: Any) -> CodeType | None:
+        """A loop of `frame`'s, as a function for `back_end` with only free variables."""
+        code = frame.f_code
+        if not (self.has_made(code) and (original := self._made[id(code)]())):
+            return None
+        with _converting():
+            found = _find(original, frame.f_globals)
+            whole, names = _rewritten(found, readable=False)
+            ast.fix_missing_locations(whole)
+            free = tuple({*code.co_varnames, *code.co_cellvars, *code.co_freevars})
+            own = (loop for name, loop in names.loops.items() if name in free)
+            if len(there := [steps for start, steps in own if start.lineno == line]) != 1:
+                return None
+            steps = there[0]
+            assigned = [x for x in analysis.assigned(steps) if names.mangled(x) in free]
+            tree = at(steps[0], definition(".function", [ast.Nonlocal(assigned), *steps]))
+            for node in ast.walk(tree) if code.co_argcount else ():
+                match node:
+                    case ast.Call(ast.Name("super"), []):
+                        node.args = [load("__class__"), load(code.co_varnames[0])]
+            return _assembled(tree, found.class_name, free, original, back_end)
 
     def converted(self, function: FunctionType) -> FunctionType:
         """With the same globals and closure. Raises `Unconvertible` if there can be none."""
@@ -49,8 +72,8 @@ class Converter:
             try:
                 with _converting():
                     code = _compiled(function, self._back_end)
-                self._made.add(id(code))
-                when_freed(code, self._made.discard, id(code))
+                self._made[id(code)] = weakref.ref(original)
+                when_freed(code, self._made.pop, id(code), None)
             except Unconvertible as reason:
                 code = str(reason)
             self._codes[id(original)] = code
@@ -70,8 +93,8 @@ def when_freed(code: CodeType, *call: Any) -> None:
 def converted_source(function: FunctionType) -> str:
     """The source of the converted function. Raises `Unconvertible` if there is none."""
     with _converting():
-        found = _find(function)
-        tree = _rewritten(found, readable=True)
+        found = _find(function.__code__, function.__globals__)
+        tree = _rewritten(found, readable=True)[0]
         tree.name, tree.args = function.__name__.replace("<lambda>", "lambda_"), found.node.args
         return ast.unparse(ast.fix_missing_locations(tree))
 
@@ -83,7 +106,7 @@ def appends_to_outside(function: FunctionType) -> bool:
         return False
     try:
         with _converting():
-            return analysis.appends_to_outside(_find(function).node)
+            return analysis.appends_to_outside(_find(function.__code__, function.__globals__).node)
     except Unconvertible:
         return False
 
@@ -103,8 +126,7 @@ def _future_flags(code: CodeType) -> int:
     return code.co_flags & __future__.annotations.compiler_flag
 
 
-def _find(function: FunctionType) -> _Located:
-    code, namespace = function.__code__, function.__globals__
+def _find(code: CodeType, namespace: dict[str, Any]) -> _Located:
     # Some of Python's own modules, such as `collections.abc`, are frozen but have their file too.
     is_frozen = code.co_filename.startswith("<frozen ")
     path = namespace.get("__file__", "") if is_frozen else code.co_filename
@@ -188,7 +210,7 @@ def _locate(code: CodeType, definitions: list[_Located]) -> _Located | None:
     return next((each for each in reversed(definitions) if matches(each.node)), None)
 
 
-def _rewritten(found: _Located, readable: bool) -> ast.FunctionDef:
+def _rewritten(found: _Located, readable: bool) -> tuple[ast.FunctionDef, Names]:
     node = copy.deepcopy(found.node)
     body = node.body if isinstance(node.body, list) else [at(node.body, ast.Return(node.body))]
     function = at(node, definition(".function", body))
@@ -199,17 +221,26 @@ def _rewritten(found: _Located, readable: bool) -> ast.FunctionDef:
             argument.annotation = None
     names = Names(function, found.class_name, readable)
     function.body = statements.converted_body(function, names, None)
-    return function
+    return function, names
 
 
 def _compiled(function: FunctionType, back_end: Any) -> CodeType:
-    original, found = function.__code__, _find(function)
-    tree, owner, free = _rewritten(found, readable=False), found.class_name, original.co_freevars
+    found = _find(original := function.__code__, function.__globals__)
+    tree, free = _rewritten(found, readable=False)[0], original.co_freevars
     # Never run, but it keeps every free variable, and so the closure fits.
     tree.body.append(
         ast.If(ast.Constant(False), [*(ast.Expr(load(x)) for x in free), ast.Pass()], [])
     )
-    # Compiled inside a function for its free variables, and inside a class for name mangling.
+    code = _assembled(tree, found.class_name, free, original, back_end)
+    if code.co_freevars != free:
+        raise Unconvertible("its closure is not that of its source")
+    return code
+
+
+def _assembled(
+    tree: ast.FunctionDef, owner: str, free: tuple[str, ...], original: CodeType, back_end: Any
+) -> CodeType:
+    """Compiles inside a function for the free variables, and inside a class for name mangling."""
     inside: list[Any] = [tree]
     if owner:
         declaration = "pass" if owner in free else f"global {owner}"
@@ -218,8 +249,6 @@ def _compiled(function: FunctionType, back_end: Any) -> CodeType:
     shell = ast.fix_missing_locations(ast.Module([definition(".shell", inside, *free)], []))
     module = compile(shell, original.co_filename, "exec", _future_flags(original), True)
     code = next(x for x in _inner_codes(module) if x.co_name == tree.name)
-    if code.co_freevars != free:
-        raise Unconvertible("its closure is not that of its source")
 
     def finished(inner: CodeType) -> CodeType:
         """With the back end among its constants, and the name that it had."""

@@ -205,6 +205,7 @@ class _Statements:
         if isinstance(head, ast.Constant) and head.value and ast.Break not in exit_kinds:
             # Only `return` leaves it, which spares a back end the code after it.
             steps += [assign(flag, False) for flag in sorted(outer_flags)]
+        self._names.loops[loop.name] = start, steps
         if looping and node.orelse:
             return steps + self._statement(at(node, ast.If(load(looping), node.orelse, [])), live)
         return steps + self._block(node.orelse, live)

@@ -31,8 +31,9 @@ def is_running() -> bool:
 class Attempt:
     """One converted run of a function, inside `level`."""
 
-    def __init__(self, level: C.VmapLevel) -> None:
+    def __init__(self, level: C.VmapLevel, fuser: Any = None) -> None:
         self._run = Run(level, thread.run)
+        self._run.fuser = fuser or self._run.fuser
         self._final_values: list[tuple[Change, Any]] = []
 
     @property

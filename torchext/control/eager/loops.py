@@ -1,6 +1,7 @@
 """Loops that the examples leave at different iterations. See Note [Rejoining]."""
 
 import operator
+import sys
 from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -23,6 +24,11 @@ class Range(NamedTuple):
     start: Any
     stop: Any
     step: int
+
+
+def start(flag: str | None, state: FunctionType, live: Any, carried: Any) -> Any:
+    fuser = active().fuser
+    return (fuser and fuser.loop(sys._getframe(1), state, live)) or Loop(flag, state, live, carried)
 
 
 class Loop:

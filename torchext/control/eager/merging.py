@@ -3,6 +3,7 @@
 import copy
 import weakref
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -41,6 +42,25 @@ def blank_like(value: Any) -> Any:
     """An object of the type of one that has a `state_of`, for that to be filled in."""
     is_builtin = type(value) in (*_CONTAINERS, SimpleNamespace)
     return copy.copy(value) if is_builtin else object.__new__(type(value))
+
+
+def note_sources(run: Run, merged: Tensor, sources: Sequence[Tensor]) -> None:
+    """In a loop, `merged` might be any of those tensors itself."""
+    invalid = set(GRAPH_ATTRIBUTES) if merged.requires_grad else set()
+    for source in sources:
+        earlier = run.merge_info(source)
+        invalid.update(vars(source), earlier.invalid if earlier else ())
+        if source.requires_grad != merged.requires_grad:
+            invalid.add("requires_grad")
+        if type(source) is not Tensor:
+            invalid.add("__class__")
+    noncontiguous = [x for x in sources if not x.is_contiguous()]
+    run.objects.merges[id(merged)] = MergeInfo(weakref.ref(merged), invalid, noncontiguous)
+    known = run.objects.tensor_aliases
+    others = (ref() for x in sources for ref in known.get(id(x), ()))
+    aliases = {id(x): weakref.ref(x) for x in (merged, *sources, *others) if x is not None}
+    group = list(aliases.values())
+    known.update(dict.fromkeys(aliases, group))
 
 
 class Join:
@@ -147,23 +167,7 @@ class Join:
         merged = self._fork.merge(a, b)
         if merged.grad_fn:
             merged.grad_fn.metadata[MERGE] = self._fork  # type: ignore[index]
-        invalid = set(GRAPH_ATTRIBUTES) if merged.requires_grad else set()
-        for source in (a, b):
-            earlier = self._run.merge_info(source)
-            invalid.update(vars(source), earlier.invalid if earlier else ())
-            if source.requires_grad != merged.requires_grad:
-                invalid.add("requires_grad")
-            if type(source) is not Tensor:
-                invalid.add("__class__")
-        noncontiguous = [x for x in (a, b) if not x.is_contiguous()]
-        self._run.objects.merges[id(merged)] = MergeInfo(
-            weakref.ref(merged), invalid, noncontiguous
-        )
-        known = self._run.objects.tensor_aliases
-        others = (ref() for x in (a, b) for ref in known.get(id(x), ()))
-        aliases = {id(x): weakref.ref(x) for x in (merged, a, b, *others) if x is not None}
-        group = list(aliases.values())
-        known.update(dict.fromkeys(aliases, group))
+        note_sources(self._run, merged, (a, b))
         return merged
 
     def _merge_objects(self, a: Any, b: Any) -> Any:

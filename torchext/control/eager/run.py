@@ -104,6 +104,8 @@ class Run:
         # The latest fork of the whole batch.
         self.last_fork: C.Fork | None = None
         self.cost: Cost = outer.cost if outer else Cost(level)
+        # Under `fuse=True`: what may run a loop in this back end's place. See Note [Fusing].
+        self.fuser: Any = outer and outer.fuser
 
     def release(self) -> None:
         """At its end. A hook or a backward may keep the run, which must keep nothing else alive."""

@@ -72,7 +72,6 @@ def _names() -> dict[str, Any]:
         access: "Attributes Items if_bound new_cells will_assign",
         containers: "append as_key",
         iteration: "iterable mapping started",
-        loops: "Loop",
         operators: "in_ not_in format_field join_strings context_manager as_exception "
         "open_side note_caught resumed",
         iterables: "loop_range",
@@ -92,6 +91,7 @@ def _names() -> dict[str, Any]:
         names[name] = Converted(getattr(py_builtins, name))
     return names | {
         "slice": slice,
+        "Loop": loops.start,
         "put": access.set_item,
         "set_of": partial(iterables.set_of, set),
         "started": _started,

@@ -13,13 +13,16 @@ What a loop carries is learnt by such repeats, and kept in a `Plan` for the next
 A join copies each side's value into one new buffer. A write to any of those would no longer reach
 its aliases, and so is refused.
 
+A function that is refused runs on the eager back end, which offers each loop to `parts`.
+
     program                 the record: buffers, views of them, and steps
     recording, operators    torch's operators as steps, and those as statements of C++
     numbers                 Python's numbers, where they differ between the examples
     flow                    branches, loops and their joins
     runtime, calls          the names that converted code uses, and what it may call
-    py_builtins             builtins that may branch, in Python
+    py_builtins             builtins and solvers that may branch, in Python
     source, prelude         the C++, which holds no text of the user's
     cpu, cuda               compiling and launching it
-    entry                   a whole call
+    entry                   recording until a plan settles, and running the record
+    parts                   one loop of a function that runs eagerly
 """

@@ -44,6 +44,8 @@ _NOT_OPERATORS = ("backward", "numpy", "apply_", "map_", "data_ptr", "retain_gra
 # Their results depend on strides. With True, that shows without any write.
 _BY_LAYOUT = dict.fromkeys(("reshape", "reshape_as", "flatten", "ravel", "contiguous"), False)
 _BY_LAYOUT |= dict.fromkeys(("is_contiguous", "stride", "storage_offset"), True)
+# With their numbers of arguments.
+_SOLVERS = {torch.linalg.solve: 2, torch.linalg.inv: 1, torch.inverse: 1, Tensor.inverse: 1}
 _GRAD_MODES = torch.no_grad, torch.enable_grad, torch.set_grad_enabled
 _CONTAINERS = tuple, list, dict, OrderedDict, set, frozenset, str, torch.Size
 _COLLECTIONS = (
@@ -55,7 +57,7 @@ _COLLECTIONS = (
         for name in ("keys", "values", "items")
     ),
 )
-_READERS = "get keys values items copy numel startswith endswith".split()  # noqa: SIM905
+_READERS = "get keys values items copy numel".split()  # noqa: SIM905
 _MUTATORS = "append extend insert pop reverse update setdefault clear".split()  # noqa: SIM905
 
 
@@ -66,15 +68,16 @@ def callee(function: Any) -> Any:
     if kind is types.FunctionType:
         return _of_python(function)
     if kind is types.MethodType:
-        return partial(callee(function.__func__), function.__self__)
+        return partial(callee(function.__func__), flow().met(function.__self__))
     if kind in (types.BuiltinFunctionType, types.MethodDescriptorType):
         return _of_c(function)
     if kind is partial:
-        return partial(callee(function.func), *function.args, **function.keywords)
+        args, keywords = map(flow().met, (function.args, function.keywords))
+        return partial(callee(flow().met(function.func)), *args, **keywords)
     if isinstance(function, type):
         return partial(_instantiate, function)
     if isinstance(function, Transformed):
-        (function := copy.copy(function))._func = callee(function._func)
+        (function := copy.copy(function))._func = callee(flow().met(function._func))
         return partial(opaque, function)
     if isinstance(function, torch.nn.Module) and kind.__call__ is torch.nn.Module.__call__:
         if (target := modules.call_target(function)) != function.forward:
@@ -87,9 +90,9 @@ def callee(function: Any) -> Any:
     raise Unfusable(f"it calls an object of type {kind.__name__}")
 
 
-def converted(function: types.FunctionType) -> Any:
+def converted(function: Any) -> Any:
     try:
-        return _converter.converted(function)
+        return flow().adapted(_converter.converted(function))
     except Unconvertible as reason:
         raise Unfusable(f"{function.__qualname__} cannot be converted: {reason}") from None
 
@@ -109,19 +112,29 @@ def _is_refused(function: Any) -> bool:
 
 def _of_c(function: Any) -> Any:
     owner, name = getattr(function, "__self__", None), function.__name__
+    if (own := flow().met(owner)) is not owner:
+        return _of_c(getattr(own, name))
     if isinstance(owner, Tensor):
         return partial(_of_c(getattr(_torch.TensorBase, name)), owner)
     if getattr(function, "__objclass__", None) is _torch.TensorBase or _torch.is_operator(function):
         return _is_refused(function) or _TENSOR_METHODS.get(name) or partial(call_torch, function)
+    if type(owner) is str and name == "format":
+        return blank
     if type(owner) in _CONTAINERS and (
-        name in _READERS or (name in _MUTATORS and flow().owns(owner))
+        type(owner) is str or name in _READERS or (name in _MUTATORS and flow().owns(owner))
     ):
         return lambda *args, **kwargs: function(*map(_as_given, args), **kwargs)
     if type(owner) in _CONTAINERS and name in _MUTATORS:
         raise Unfusable(
             f"it changes a {type(owner).__name__} that is older than its loop or branch"
         )
-    raise Unfusable(f"it calls {function.__qualname__}()")
+    raise Unfusable(f"it calls {name}()")
+
+
+def blank(*_: Any, **__: Any) -> str:
+    """For the text of a value, which only an exception may use."""
+    flow().has_blanks = True
+    return "..."
 
 
 def _as_given(value: Any) -> Any:
@@ -173,6 +186,12 @@ def call_torch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     values = [*args, *kwargs.values()]
     if any(callable(x) and not isinstance(x, type) for x in values):
         raise Unfusable(f"{name}() is given a function")
+    if (
+        _SOLVERS.get(function) == len(args)
+        and not kwargs
+        and (result := _solved(*args)) is not None
+    ):
+        return result
     if Number not in map(type, values):
         return function(*args, **kwargs)
     if name in ("full", "full_like", "new_full") and type(args[-1]) is Number:
@@ -218,6 +237,25 @@ def _tolist(tensor: Tensor) -> Any:
 _TENSOR_METHODS: dict[str, Any] = {"item": numbers.read, "tolist": _tolist}
 
 
+def _solved(a: Any, b: Any = None) -> Tensor | None:
+    """For a system, or else an inverse, that is in a loop or a branch and has one matrix."""
+    if not (flow().open and isinstance(a, Tensor) and a.dim() == 2 and a.is_floating_point()):
+        return None
+    b = torch.eye(len(a), dtype=a.dtype, device=a.device) if b is None else b
+    if a.dtype is not b.dtype or a.shape != b.shape[:1] * 2 or b.dim() > 2 or not b.numel():
+        return None
+    flow().has_relaid |= b.dim() == 2
+    return converted(py_builtins.eliminated)(a, b.reshape(len(a), -1)).view(b.shape)
+
+
+def _grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """An older tensor may be in the history of an input, which its stand-in lacks."""
+    for each in trees.flatten(inputs)[0]:
+        if not (each.scope if type(each) is Traced else id(each) in flow().made):
+            raise Unfusable("it takes a gradient by a tensor from outside")
+    return opaque(torch.autograd.grad, outputs, inputs, *args, **kwargs)
+
+
 def select(tensor: Tensor, dim: int, index: Any) -> Tensor:
     """`tensor.select(dim, index)`, where the index may differ."""
     if type(index) is not Number:
@@ -230,8 +268,7 @@ def select(tensor: Tensor, dim: int, index: Any) -> Tensor:
         picked = tensor.index_select(
             dim, numbers.as_tensor(place, torch.int64, tensor.device)[None]
         )
-        for each in (tensor, picked):
-            flow().will_join(flow().view_of(C.innermost(each)))
+        flow().will_join(*(flow().view_of(C.innermost(x)) for x in (picked, tensor)))
         return picked.squeeze(dim)
     view = flow().view_of(tensor)
     flow().buffers[view.buffer].is_picked = True
@@ -377,7 +414,7 @@ OVERLOADS |= {
     },
     **{x: _of_number(partial(numbers.of_math, name), x) for x, name in numbers.MATH.items()},
     **{x: partial(opaque, x) for x in (torch.is_grad_enabled, torch.get_default_dtype, math.prod)},
-    callable: callable,
+    **{callable: callable, super: super},
     slice: lambda *bounds: slice(*bounds),
     float: _of_number(lambda x: numbers.computed(float, "{0}", x), float),
     int: _of_number(partial(numbers.whole, "trunc"), int),
@@ -394,7 +431,7 @@ OVERLOADS |= {
         if type(x) in (Number, Indexed, Once)
         else isinstance(x, kinds)
     ),
-    torch.autograd.grad: partial(opaque, torch.autograd.grad),
+    torch.autograd.grad: _grad,
     **{bool: truth, abs: _absolute, len: _len, type: _type_of, range: _loop_range},
     **{zip: _zip, enumerate: _enumerate, reversed: _reversed},
 }

@@ -1,23 +1,30 @@
-"""A whole call: records the function, finds its kernel, and runs that."""
+"""Records a function until its plan settles, finds its kernel, and runs that."""
 
 import functools
 import struct
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from torchext.control.fused import calls, cpu, cuda, operators, program, runtime, source  # noqa: F401
+from torchext import _torch
+from torchext.control.fused import cpu, cuda, operators, program, runtime, source  # noqa: F401
 from torchext.control.fused.flow import Branch, Flow, Loop
 from torchext.control.fused.program import Buffer, Compute, Plan, Replan, Unfusable, Unfused, View
 from torchext.control.fused.recording import thread, traced
 from torchext.core import call_site, errors, trees
 
+T = TypeVar("T")
+F = TypeVar("F", bound=Flow)
+
 # Each teaches the plan one thing.
 _MOST_RECORDINGS = 100
-_PASSED_ON = bool, int, float, str, type(None)
+
+# By a function's code. A call takes its plan out, so that no other thread changes it.
+_plans: weakref.WeakKeyDictionary[Any, Plan] = weakref.WeakKeyDictionary()
 
 
 class Refusal(Exception):
@@ -28,8 +35,8 @@ class Refusal(Exception):
 class Failure(Exception):
     """An example has stopped the kernel. `error` stands for what a loop raises for it."""
 
-    def __init__(self, example: int, error: Exception) -> None:
-        self.example, self.error = example, error
+    def __init__(self, flow: Flow, example: int, error: Exception) -> None:
+        self.flow, self.example, self.error = flow, example, error
 
 
 @dataclass
@@ -43,30 +50,45 @@ class _ZeroDivision(ZeroDivisionError, RuntimeError):
     """Python raises the first, and torch the second."""
 
 
-class Record(NamedTuple):
-    flow: Flow
-    # The result's leaves, with a view and a device for each tensor.
-    leaves: list[Any]
-    structure: trees.Structure
+def obstacle(is_transformed: bool) -> str:
+    """What on this thread keeps any function from being fused."""
+    if (
+        is_transformed
+        or _torch.is_traced()
+        or _torch.is_in_functorch()
+        or _torch.is_in_dual_level()
+    ):
+        return "it is inside another transform or a tracer"
+    return "autocast is on" if _torch.is_any_autocast_enabled() else ""
 
 
-def record(
-    call: Callable[[Any, list[Any]], Any],
-    leaves: list[Any],
-    dims: list[Any],
-    plan: Plan,
-    may_draw: bool,
-) -> Record:
-    """`call(callee, leaves)` calls the function on one example."""
+def planned(code: Any, attempt: Callable[[Plan], T]) -> T:
+    """Tries the last call's plan, and then a new one: what that has learnt may no longer be so."""
+    if plan := _plans.pop(code, None):
+        try:
+            result = attempt(plan)
+        except (Refusal, Failure) as error:
+            if type(error) is Failure and not plan.raising:
+                raise
+            plan = None
+    if plan is None:
+        result = attempt(plan := Plan())
+    _plans[code] = plan
+    return result
+
+
+# ---- Recording
+
+
+def record(start: Callable[[], F], body: Callable[[F], T]) -> tuple[F, T]:
     first: Refusal | None = None
     outer, grad_mode = vars(thread).get("recording"), torch.is_grad_enabled()
     for _ in range(_MOST_RECORDINGS):
-        thread.recording = flow = Flow(plan, may_draw)
+        thread.recording = flow = start()
         try:
-            inputs = [x if dim is None else _example(flow, x, dim) for x, dim in zip(leaves, dims)]
-            with flow:
-                result = call(calls.callee, inputs)
-            return _finished(flow, result)
+            result = body(flow)
+            _check(flow)
+            return flow, result
         except Replan:
             continue
         except (Unfusable, Exception) as error:
@@ -78,10 +100,10 @@ def record(
         finally:
             thread.recording = outer  # type: ignore[assignment]
             torch.set_grad_enabled(grad_mode)
-    raise first or Refusal("its loops do not settle on types", flow.loops[0])
+    raise first or Refusal("its loops do not settle on types", flow.site)
 
 
-def _example(flow: Flow, batch: Tensor, dim: int) -> Tensor:
+def example_of(flow: Flow, batch: Tensor, dim: int) -> Tensor:
     rows = batch.detach().movedim(dim, 0) if dim or batch.requires_grad else batch
     if not rows.is_contiguous():
         flow.has_relaid |= not rows[0].is_contiguous()
@@ -89,19 +111,20 @@ def _example(flow: Flow, batch: Tensor, dim: int) -> Tensor:
     return example.requires_grad_() if batch.requires_grad else example
 
 
-def _finished(flow: Flow, result: Any) -> Record:
-    def stored(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            if type(leaf) not in _PASSED_ON:
-                raise Unfusable("it returns a number that differs, or an object")
-            return leaf
-        if leaf.requires_grad:
-            raise Unfusable("a derivative is needed through it")
-        view = flow.new(leaf.dtype, tuple(leaf.shape))
-        flow.buffers[view.buffer].kind = "mapped"
-        flow.add(Compute(operators.copy, (view,), (flow.view_of(leaf),)))
-        return view, leaf.device
+def stored(flow: Flow, tensor: Tensor) -> tuple[View, torch.device]:
+    if tensor.requires_grad:
+        raise Unfusable("a derivative is needed through it")
+    return kept(flow, flow.view_of(tensor)), tensor.device
 
+
+def kept(flow: Flow, view: View) -> View:
+    """A copy that outlasts the kernel, for `rows_of`."""
+    output = flow.declared("mapped", view.dtype, view.shape)
+    flow.add(Compute(operators.copy, (output,), (view,)))
+    return output
+
+
+def _check(flow: Flow) -> None:
     if flow.open or flow.has_blanks:
         raise Unfusable("it makes text of a value, or leaves a generator unfinished")
     if flow.has_relaid and flow.has_reshaped and flow.has_written:
@@ -111,8 +134,6 @@ def _finished(flow: Flow, result: Any) -> Record:
         raise Unfusable("it has a `try`, and draws or calls an operator that is not fused")
     if not (flow.loops or flow.branch_count):
         raise Unfusable("it has no loop and no branch")
-    leaves, structure = trees.flatten(result)
-    return Record(flow, list(map(stored, leaves)), structure)
 
 
 def _leaves_out_the_branch(flow: Flow, error: BaseException) -> bool:
@@ -139,7 +160,7 @@ def _reason(error: BaseException) -> str:
 
 
 def _site(error: BaseException, flow: Flow) -> call_site.CallSite:
-    traceback, site = error.__traceback__, (flow.loops or [call_site.find()])[-1]
+    traceback, site = error.__traceback__, flow.site
     while traceback:
         if not call_site.is_in_library(name := traceback.tb_frame.f_code.co_filename):
             site = name, traceback.tb_lineno
@@ -159,9 +180,9 @@ def _kernels(steps: Any, buffers: Any, device: torch.device, _: torch.dtype) -> 
     return layout, (cpu if device.type == "cpu" else cuda).Module(layout.source, device)
 
 
-def run(record: Record, size: int, draws: Draws, mapping: Callable[..., Any]) -> list[Any]:
-    """The result's leaves, with the examples first. `mapping` is `vmap`, for unfused operators."""
-    flow, buffers = record.flow, record.flow.buffers
+def run(flow: Flow, size: int, draws: Draws | None = None, mapping: Any = None) -> None:
+    """`mapping` is `vmap`, for unfused operators."""
+    buffers, draws = flow.buffers, draws or Draws(False)
     device, *others = sorted(flow.devices, key=lambda x: x.type == "cpu")
     try:
         if any(x.type != "cpu" and x != device for x in others):
@@ -185,13 +206,14 @@ def run(record: Record, size: int, draws: Draws, mapping: Callable[..., Any]) ->
                 continue
             words = b"".join([_word(rows[~n] if n < 0 else buffers[n].data) for n in stage[1]])
             if failure := module.launch(stage[0], head + words, size):
-                raise Failure(failure >> 16, _error(flow, failure & 0xFFFF))
+                raise Failure(flow, failure >> 16, _error(flow, failure & 0xFFFF))
     except Unfusable as error:
-        raise Refusal(str(error), (flow.loops or [call_site.find()])[0]) from None
-    return [
-        buffers[x[0].buffer].data.view(size, *x[0].shape).to(x[1]) if type(x) is tuple else x
-        for x in record.leaves
-    ]
+        raise Refusal(str(error), flow.site) from None
+
+
+def rows_of(flow: Flow, output: View, device: Any) -> Tensor:
+    rows: Tensor = flow.buffers[output.buffer].data
+    return rows.view(len(rows), *output.shape).to(device)
 
 
 def _rows(buffer: Buffer, size: int, device: torch.device) -> Tensor:

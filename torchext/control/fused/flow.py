@@ -1,6 +1,7 @@
 """Branches and loops as blocks of steps, and the joins after them. See Note [Fusing]."""
 
 import inspect
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -41,6 +42,21 @@ class Flow(Recording):
         self.is_raising = self.has_handlers = False
         # Text has been made of a value, which only an exception may use.
         self.has_blanks = False
+        # The most iterations that any loop may have.
+        self.longest: float = 0
+
+    @property
+    def site(self) -> call_site.CallSite:
+        own = (x for x in reversed(self.loops) if not call_site.is_in_library(x[0]))
+        return next(own, None) or call_site.find()
+
+    def met(self, value: Any, name: str = "") -> Any:
+        """What stands for a value from outside. `name` is the attribute that it was read as."""
+        return value
+
+    def adapted(self, function: Any) -> Any:
+        """A function, with what stands for the values that it has captured."""
+        return function
 
 
 def flow() -> Flow:
@@ -129,8 +145,7 @@ def _moves(place: Any, value: Any) -> Iterator[tuple[Any, Any]]:
             raise Unfusable("a derivative is needed through it")
         if (place.dtype, place.shape, place.device) != (value.dtype, value.shape, value.device):
             raise _Mismatch
-        views = flow().view_of(place), flow().view_of(value)
-        flow().will_join(views[0]), flow().will_join(views[1])  # type: ignore[func-returns-value]
+        flow().will_join(*(views := (flow().view_of(place), flow().view_of(value))))
         yield views
     elif type(place) is type(value) and (parts := _parts(place)) is not None:
         if len(place) != len(value) or (type(place) is dict and list(place) != list(value)):
@@ -326,6 +341,7 @@ class Loop:
     def _roll(self) -> None:
         now = self._flow
         self._enter()
+        now.longest = math.inf if self._is_while else now.longest
         self._head = {name: contents(self._cells[name]) for name in self._kept}
         for name in sorted(self.plan.carried & self._head.keys()):
             place = _place_for([self._head[name]], keeps=False)
@@ -404,6 +420,7 @@ class Loop:
                 yield item
             return
         length = items.length
+        self._flow.longest = max(self._flow.longest, length if type(length) is int else math.inf)
         self.may_unroll = type(length) is int and length <= _MOST_UNROLLED
         self.plan.is_unrolled &= self.may_unroll
         if type(length) is Number and not self._may_roll:

@@ -1,8 +1,9 @@
-"""Builtins that may branch or loop, and `cond` and `while_loop`. They run converted."""
+"""Builtins and other functions that may branch or loop, in Python. They run converted."""
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -42,6 +43,19 @@ def max_(*given: Any) -> Any:
 
 def divmod_(a: Any, b: Any) -> Any:
     return a // b, a % b
+
+
+def eliminated(a: Tensor, b: Tensor) -> Tensor:
+    """Solves for the columns of `b` by Gauss-Jordan elimination, with partial pivoting."""
+    rows, places = torch.cat([a, b], 1), torch.arange(len(a), device=a.device)[:, None]
+    for k in range(len(a)):
+        best = torch.where(places[:, 0] < k, -1, rows[:, k].abs()).argmax()
+        if rows[best, k] == 0:
+            raise torch.linalg.LinAlgError("the matrix is singular")
+        pivot = rows[best] / rows[best, k]
+        rows = torch.where(places == best, rows[k], rows)
+        rows = torch.where(places == k, pivot, rows - rows[:, k, None] * pivot)
+    return rows[:, len(a) :].clone()
 
 
 def cond(

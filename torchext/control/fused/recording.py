@@ -14,6 +14,7 @@ from torchext._torch import OpOverload
 from torchext.control.fused import operators, program, source
 from torchext.control.fused.program import Buffer, Compute, Plan, Replan, Unfusable, Unfused, View
 from torchext.core import trees
+from torchext.core.native import C
 
 aten = torch.ops.aten
 
@@ -80,6 +81,7 @@ class Recording(_torch.EagerDispatchMode):
         self.open: list[Any] = []
         self.rolled: list[Any] = []
         self._captured: dict[int, tuple[Tensor, View]] = {}
+        self._joins: list[tuple[int, int]] = []
         self._count = 0
 
     def owns(self, value: Any) -> bool:
@@ -105,12 +107,17 @@ class Recording(_torch.EagerDispatchMode):
         size, loops = program.extent(shape, strides), tuple(self.rolled)
         return self._declare(Buffer("local", dtype, size, None, loops, self.scope), shape, strides)
 
+    def declared(self, kind: program.Kind, dtype: torch.dtype, shape: Any) -> View:
+        """Contiguous, and with no data as yet."""
+        buffer = Buffer(kind, dtype, math.prod(shape))
+        return self._declare(buffer, shape, program.dense_strides(shape))
+
     def given(self, kind: program.Kind, data: Tensor, skipped: int = 0) -> View:
         """For a real tensor, without its first `skipped` dimensions."""
         if type(data) not in (Tensor, torch.nn.Parameter) or data.layout is not torch.strided:
             raise Unfusable(f"it uses a {type(data).__name__} of layout {data.layout}")
-        if data.is_nested or data.is_neg():
-            raise Unfusable("it uses a nested tensor, or a negated view")
+        if data.is_nested or data.is_neg() or C.level_of(data):
+            raise Unfusable("it uses a nested tensor, a negated view, or one from a transform")
         if _torch.is_zero_tensor(data):
             with _torch.DisableModes():
                 data = torch.zeros(data.shape, dtype=data.dtype, device=data.device)
@@ -139,12 +146,20 @@ class Recording(_torch.EagerDispatchMode):
         is_shared = self.buffers[tensor.place.buffer].kind == "shared"
         return is_shared and self.plan.folds and not tensor.place.shifts
 
-    def will_join(self, view: View) -> None:
-        buffer = self.buffers[view.buffer]
-        if buffer.written_in in self.rolled:
-            raise Unfusable("a tensor that a loop writes in place is also chosen or carried in it")
-        buffer.is_joined = True
-        self.has_relaid |= not program.is_contiguous(view)
+    def will_join(self, copy: View, source: View) -> None:
+        for buffer in (self.buffers[copy.buffer], self.buffers[source.buffer]):
+            if buffer.written_in in self.rolled:
+                raise Unfusable("a tensor that a loop writes in place is also chosen or carried")
+            buffer.is_joined = True
+        self.has_relaid |= not program.is_contiguous(source)
+        self._joins.append((copy.buffer, source.buffer))
+
+    def joined_groups(self) -> list[int]:
+        """For each buffer, a number that it shares with all that joins connect it to."""
+        groups = list(range(len(self.buffers)))
+        for a, b in self._joins:
+            groups = [groups[a] if x == groups[b] else x for x in groups]
+        return groups
 
     def _will_write(self, target: Any, tensors: list[Tensor]) -> None:
         buffer = self.buffers[target.place.buffer] if type(target) is Traced else None

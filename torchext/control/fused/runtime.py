@@ -21,6 +21,7 @@ from torchext.core.native import C
 
 _TENSORS = Traced, Tensor, torch.nn.Parameter
 _PLAIN = frozenset([*_TENSORS, bool, int, float])
+_OF_THE_GRAPH = "grad", "grad_fn", "is_leaf"
 _MISSING, _ABSENT = object(), object()
 
 
@@ -44,6 +45,8 @@ def _binary(name: str, function: Any, a: Any, b: Any) -> Any:
         if not (isinstance(a, Tensor) or isinstance(b, Tensor)):
             raise Unfusable("a number that differs meets what is no number")
         return function(*numbers.promoted([a, b]))
+    if isinstance(a, Tensor) and isinstance(b, float):
+        return function(a, b)  # It may be NumPy's.
     stem = name.rstrip("_")
     for each in (x for x in (a, b) if not isinstance(x, Tensor)):
         if _is_python(type(each), f"__{stem}__", f"__r{stem}__", "__eq__") or _is_array(each):
@@ -104,8 +107,12 @@ def _in(item: Any, items: Any) -> Any:
 
 def _attribute(owner: Any, name: str) -> Any:
     kind = type(owner)
-    if kind is types.ModuleType or isinstance(owner, Tensor):
+    if (kind is Traced and name[0] == "_") or (name in _OF_THE_GRAPH and isinstance(owner, Tensor)):
+        raise Unfusable(f"it reads a tensor's `{name}`")
+    if kind is Traced:
         return getattr(owner, name)
+    if kind is types.ModuleType or isinstance(owner, Tensor):
+        return flow().met(getattr(owner, name), name)
     if kind in (Number, Indexed, calls.Once) or _is_python(kind, "__getattribute__"):
         raise Unfusable(f"it reads `{name}` of an object that the recording cannot follow")
     home = owner.__self_class__ if kind is super else owner if isinstance(owner, type) else kind
@@ -121,7 +128,7 @@ def _attribute(owner: Any, name: str) -> Any:
         return callee(kind.__getattr__)(owner, name)
     if is_computed and not is_stored and not isinstance(found, calls.Transformed):
         raise Unfusable(f"`{name}` is computed by a descriptor, which may keep it")
-    return getattr(owner, name)
+    return flow().met(getattr(owner, name), name)
 
 
 def _getattr(owner: Any, name: str, default: Any = _MISSING) -> Any:
@@ -232,8 +239,7 @@ def _format_field(value: Any, conversion: int, spec: str) -> str:
         return format(
             {-1: value, 114: repr(value), 115: str(value), 97: ascii(value)}[conversion], spec
         )
-    flow().has_blanks = True
-    return "..."
+    return calls.blank()
 
 
 def _context_manager(manager: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchext._torch import StopRecomputation
 from torchext.control.eager import entry
+from torchext.control.fused.parts import Fuser
 from torchext.core import call_site, errors, trees
 from torchext.core.native import C
 from torchext.lazy import Lazy
@@ -131,6 +132,8 @@ class Batch:
     earlier_error: Exception | None = None
     # Of the latest run that had options.
     report: RunReport = _NO_REPORT
+    # Under `fuse=True`: what runs single loops as kernels.
+    fuser: Fuser | None = None
 
     def run(
         self, leaves: list[Any], size: int, seeds: C.Seeds | None, options: RunOptions | None = None
@@ -221,7 +224,7 @@ class Batch:
 
     def _rerun(self, level: C.VmapLevel, args: Any, options: RunOptions) -> Any:
         level.tape = options.tape
-        attempt, settings = entry.Attempt(level), loops.settings()
+        attempt, settings = entry.Attempt(level, self.fuser), loops.settings()
         cost, is_outermost = attempt.cost, not entry.is_running()
         if is_outermost:
             cost.rejoined = {} if settings.observers else None

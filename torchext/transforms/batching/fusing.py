@@ -1,90 +1,95 @@
-"""`vmap(fuse=True)`: runs a batch as a kernel if it can. See Note [Fusing]."""
+"""`vmap(fuse=True)`: runs a function as a kernel, or else each of its loops. See Note [Fusing]."""
 
-import time
-import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torchext import _torch
+from torch import Tensor
+
 from torchext.control.fused import calls, entry, py_builtins
-from torchext.control.fused.program import Plan
+from torchext.control.fused.flow import Flow
+from torchext.control.fused.parts import Fuser
+from torchext.control.fused.program import Plan, Unfusable, Unfused
 from torchext.core import call_site, trees
 from torchext.core.native import C
 from torchext.core.transformed import innermost_function
 from torchext.transforms import control_flow, forward, reverse
-from torchext.transforms.batching import loops, slicing
+from torchext.transforms.batching import history, loops, ragged, regroup, slicing
 from torchext.transforms.batching.batch import Batch, Outputs
 
-# By the function's code. A call takes its plan out, so that no other thread changes it.
-_plans: weakref.WeakKeyDictionary[Any, Plan] = weakref.WeakKeyDictionary()
+_PASSED_ON = bool, int, float, str, type(None)
 
 
-def run(batch: Batch, mapping: Callable[..., Any]) -> Outputs | None:
-    """None if the batch is to run unfused."""
-    started = time.perf_counter()
-    function = innermost_function(batch.func)
-    code = getattr(function, "__code__", type(function))
+def run(batch: Batch, chunk_size: int | None, mapping: Callable[..., Any]) -> Any:
+    """`mapping` is `vmap`."""
     try:
-        if reason := _obstacle(batch):
-            raise entry.Refusal(reason, call_site.find())
-        outputs, sites = _run(batch, code, entry.Draws(batch.randomness == "different"), mapping)
+        outputs, flow = _as_a_whole(batch, chunk_size, mapping)
     except entry.Refusal as refusal:
-        event = loops.Event("unfused", refusal.reason, refusal.site, "", started)
-        return loops.conclude(event)  # type: ignore[func-returns-value]
-    for site in dict.fromkeys(sites or [call_site.find()]) if loops.settings().observers else ():
-        loops.report(loops.Event("fused", "", site, ""), 0)
-    return outputs
+        site, reason = refusal.site, refusal.reason
+    else:
+        if loops.settings().observers:
+            sites = [site for site in flow.loops if not call_site.is_in_library(site[0])]
+            _report(dict.fromkeys(sites or [flow.site], ""))
+        return outputs.placed()
+    if batch.is_ragged:
+        _report({site: reason})
+        return ragged.run(batch)
+    batch.fuser = Fuser()
+    result = regroup.run(batch, chunk_size)
+    own = batch.fuser.reasons
+    history.note_fusing(batch.func, "" in own.values())
+    is_known = any(not x or x.startswith(reason) for x in own.values())
+    _report(own if is_known else {site: reason} | own)
+    return result
 
 
-def _obstacle(batch: Batch) -> str:
-    if (
-        C.current_frame()
-        or _torch.is_traced()
-        or _torch.is_in_functorch()
-        or _torch.is_in_dual_level()
-    ):
-        return "it is inside another transform or a tracer"
-    if _torch.is_any_autocast_enabled():
-        return "autocast is on"
-    if batch.has_lazy or batch.is_ragged or not batch.size:
-        return "its batch is lazy, nested or empty"
-    return ""
+def _report(reasons: dict[call_site.CallSite, str]) -> None:
+    for site, reason in reasons.items():
+        loops.report(loops.Event("fusing", reason, site, ""), 0)
 
 
-def _run(
-    batch: Batch, code: Any, draws: entry.Draws, mapping: Callable[..., Any]
-) -> tuple[Outputs, list[Any]]:
-    def call(callee: Any, leaves: list[Any]) -> Any:
-        return callee(batch.func)(*trees.unflatten(batch.structure, leaves), **batch.kwargs)
+def _as_a_whole(batch: Batch, chunk_size: int | None, mapping: Any) -> tuple[Outputs, Flow]:
+    def call(function: Any, leaves: list[Any]) -> Any:
+        return function(*trees.unflatten(batch.structure, leaves), **batch.kwargs)
 
-    earlier, record = _plans.pop(code, None), None
-    plan = earlier or Plan()
+    def record(flow: Flow) -> Outputs:
+        pairs = zip(batch.leaves, batch.dims)
+        inputs = [x if dim is None else entry.example_of(flow, x, dim) for x, dim in pairs]
+        with flow:
+            result = call(calls.callee(batch.func), inputs)
+        leaves, structure = trees.flatten(result)
+        dims = batch.flatten_result(trees.unflatten(structure, [None] * len(leaves))).dims
+        if None in dims or not all(isinstance(x, Tensor) or type(x) in _PASSED_ON for x in leaves):
+            raise Unfusable("it returns a number that differs, an object, or an unmapped output")
+        if chunk_size and any(type(step) is Unfused for step in flow.steps):
+            raise Unfusable("it has chunk_size, and an operator that is not fused")
+        leaves = [entry.stored(flow, x) if isinstance(x, Tensor) else x for x in leaves]
+        return Outputs(leaves, dims, structure)
+
+    def attempt(plan: Plan) -> tuple[Outputs, Flow]:
+        flow, outputs = entry.record(partial(Flow, plan, batch.randomness != "error"), record)
+        entry.run(flow, batch.size, draws, mapping)
+        outputs.leaves = [
+            entry.rows_of(flow, *x) if type(x) is tuple else x for x in outputs.leaves
+        ]
+        return outputs, flow
+
+    is_odd = batch.has_lazy or batch.is_ragged or not batch.size
+    odd = "its batch is lazy, nested or empty" if is_odd else ""
+    if reason := entry.obstacle(C.current_frame() is not None) or odd:
+        raise entry.Refusal(reason, call_site.find())
+    function, draws = innermost_function(batch.func), entry.Draws(batch.randomness == "different")
     try:
-        record = entry.record(call, batch.leaves, batch.dims, plan, batch.randomness != "error")
-        result = trees.unflatten(record.structure, [None] * len(record.leaves))
-        dims = batch.flatten_result(result).dims
-        if None in dims:
-            raise entry.Refusal("an output is not mapped", call_site.find())
-        leaves = entry.run(record, batch.size, draws, mapping)
-        _plans[code] = plan
-        return Outputs(leaves, dims, record.structure), record.flow.loops
-    except (entry.Refusal, entry.Failure) as error:
+        return entry.planned(getattr(function, "__code__", type(function)), attempt)
+    except entry.Failure as error:
         failure = error
-    # What an earlier call has taught may no longer be so.
-    if earlier and (type(failure) is entry.Refusal or plan.raising):
-        _plans.pop(code, None)
-        return _run(batch, code, draws, mapping)
-    if type(failure) is not entry.Failure or record is None:
-        raise failure
-    if record.flow.has_drawn:
+    if failure.flow.has_drawn:
         raise failure.error
-    if not record.flow.has_handlers:
+    if not failure.flow.has_handlers:
         # By itself it raises the loop's own error, unless Python can do what the kernel cannot.
-        leaves = next(slicing.singles(batch, [failure.example], keep_dim=False))
-        call(lambda function: function, leaves)
+        call(batch.func, next(slicing.singles(batch, [failure.example], keep_dim=False)))
     reason = f"example {failure.example} catches an error, or has a number that only Python can"
-    raise entry.Refusal(reason, (record.flow.loops or [call_site.find()])[0])
+    raise entry.Refusal(reason, failure.flow.site)
 
 
 def _with_converted(transform: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:

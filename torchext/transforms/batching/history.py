@@ -29,6 +29,8 @@ class _Loss:
     event: loops.Event
     size: int
     calls: int = 0
+    # Whether `fuse=True` is known not to help.
+    fuses_nothing: bool = False
 
     def applies(self, size: int) -> bool:
         may_loop = loops.settings().mode != "error" and not C.saved_tensor_hook_count()
@@ -95,13 +97,18 @@ def has_loss(func: Any) -> bool:
     return bool(_losses) and id(_owner(func)) in _losses
 
 
-def recall_loss(func: Any, size: int, have_disagreed: bool) -> loops.Event | None:
+def recall_loss(func: Any, size: int, have_disagreed: bool, fuses: bool) -> loops.Event | None:
     """If the examples are to run alone: why. At ever longer intervals, they must first disagree."""
     loss = _losses.get(id(_owner(func)))
-    if not (loss and loss.applies(size)):
+    if not (loss and loss.applies(size)) or (fuses and not loss.fuses_nothing):
         return None
     is_due = loss.calls in (0, 3, 7, 15)
     return loss.recalled() if have_disagreed or not is_due else None
+
+
+def note_fusing(func: Any, has_fused: bool) -> None:
+    if has_loss(func):
+        _losses[id(_owner(func))].fuses_nothing = not has_fused
 
 
 def forget_loss(func: Any) -> None:

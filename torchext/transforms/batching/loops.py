@@ -16,7 +16,7 @@ Mode = Literal["warn", "allow", "error"]
 class Event:
     """An operator that looped, a split of the batch, built gradients, or an attempt to fuse."""
 
-    kind: Literal["loop", "split", "built", "fused", "unfused"]
+    kind: Literal["loop", "split", "built", "fusing"]
     cause: str
     site: call_site.CallSite
     advice: str

@@ -32,7 +32,7 @@ def run(batch: Batch, chunk_size: int | None, first: Outputs | Divergence | None
     """`first` is the outcome of a plain run of the whole batch, if there has been one."""
     seeds = C.Seeds() if batch.randomness == "same" else None
     whole = chunk_size is None or batch.size <= chunk_size
-    if first is None and whole and history.starts_as_usual(batch.func):
+    if first is None and whole and not batch.fuser and history.starts_as_usual(batch.func):
         first = batch.run(batch.leaves, batch.size, seeds)
     if isinstance(first, Outputs):
         return first.placed()
@@ -73,7 +73,7 @@ class _Parts:
     ) -> None:
         self._batch = batch
         self._seeds = seeds
-        self._converted = history.starts_converted(batch.func)
+        self._converted = bool(batch.fuser) or history.starts_converted(batch.func)
         self._runs_to_spare = 0
         self._in_levels = in_levels
         # The example that a plain run of this chunk has followed to its end, with the outcome.
@@ -87,7 +87,8 @@ class _Parts:
         batch = self._batch
         size = batch.size if examples is None else len(examples)
         plain: Outputs | Divergence | None = first
-        loss = None if first else history.recall_loss(batch.func, size, have_disagreed=False)
+        recall = functools.partial(history.recall_loss, batch.func, size, fuses=bool(batch.fuser))
+        loss = None if first else recall(have_disagreed=False)
         if plain is None and not (self._converted or loss):
             plain = batch.run(leaves, size, self._seeds)
         if isinstance(plain, Outputs):
@@ -95,7 +96,7 @@ class _Parts:
             # No `range(size)`, which would specialize a symbolic size.
             return self.results.add(examples or (), plain)
         if not (loss or (plain and plain.has_drawn)):
-            loss = history.recall_loss(batch.func, size, have_disagreed=True)
+            loss = recall(have_disagreed=True)
         outcome: Outputs | Divergence
         if loss:
             outcome = Divergence(None, None, loss, plain.level if plain else None)

@@ -1,0 +1,302 @@
+"""One loop as a kernel, in a function that the eager back end runs. See Note [Fusing].
+
+The loop is recorded outside all levels. Whatever it meets of the batch gets a stand-in, and the
+kernel takes the rows of the open subset. If it is refused, or an example stops it, nothing has
+changed, and the eager back end runs the loop.
+"""
+
+import inspect
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from types import CellType, CodeType, FrameType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchext import _torch
+from torchext._context import setting
+from torchext.control.eager import calls as eager_calls
+from torchext.control.eager import per_example
+from torchext.control.eager import run as eager
+from torchext.control.eager.foreign import Converted
+from torchext.control.eager.merging import note_sources
+from torchext.control.eager.per_example import KINDS, PerExampleScalar
+from torchext.control.fused import calls, entry, program, py_builtins
+from torchext.control.fused.flow import DEAD, Flow
+from torchext.control.fused.numbers import Number, Real
+from torchext.control.fused.program import Plan, Unfusable, Unfused
+from torchext.control.fused.recording import Traced, traced
+from torchext.core import call_site, frames
+from torchext.core.containers import UNBOUND, contents, refill
+from torchext.core.native import C
+
+# With fewer iterations and no branch, a loop takes less time than its recording.
+_FEWEST_ROUNDS = 8
+
+# By a converted function's code and a line: the loop that starts there.
+_codes: weakref.WeakKeyDictionary[CodeType, dict[int, Any]] = weakref.WeakKeyDictionary()
+
+
+class Part(Flow):
+    def __init__(self, run: eager.Run, plan: Plan) -> None:
+        super().__init__(plan, may_draw=True)
+        self.run, self.reads = run, set[Any]()
+        # By a buffer: the tensor of the batch that it stands for.
+        self.inputs: dict[int, Tensor] = {}
+        # By their ids: a value and its stand-in, and what the loop starts with by its stand-in.
+        self._met: dict[int, tuple[Any, Any]] = {}
+        self.originals: dict[int, Any] = {}
+
+    def given_at_first(self, values: Iterable[Any]) -> list[Any]:
+        stand_ins = [*map(self.met, values)]
+        self.originals = {id(stand_in): value for value, stand_in in self._met.values()}
+        return stand_ins
+
+    def met(self, value: Any, name: str = "") -> Any:
+        self.reads.add(name)
+        if id(value) not in self._met:
+            self._met[id(value)] = value, self._stand_in(value)
+        return self._met[id(value)][1]
+
+    def _stand_in(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is PerExampleScalar and value.kind:
+            return Number(value.kind, self.view_of(self._input(value.tensor)))
+        objects = self.run.objects
+        if kind in KINDS or id(value) in objects.unordered or objects.aliases.has_others(value):
+            raise Unfusable("it uses an object that is another in each example")
+        if kind is Converted or value is eager.DEAD:
+            return self.met(value.__wrapped__) if kind is Converted else DEAD
+        if isinstance(value, Tensor) and C.level_of(value):
+            return self._input(value)
+        if not any(self.met(x) is not x for x in C.leaves_of(value) if x is not value):
+            return value
+        if kind is dict:
+            return {key: self.met(x) for key, x in value.items()}
+        if kind is list or (issubclass(kind, tuple) and per_example.is_rebuilt(kind)):
+            return per_example.like(value, [*map(self.met, value)])
+        raise Unfusable(f"it uses a {kind.__name__} of tensors that differ between the examples")
+
+    def _input(self, tensor: Tensor) -> Any:
+        if type(tensor) not in per_example.TENSORS or vars(tensor) or tensor.is_nested:
+            raise Unfusable("it uses a tensor of a subclass, or one with attributes")
+        info = self.run.merge_info(tensor)
+        if tensor.layout is not torch.strided or (
+            info and info.invalid & {"requires_grad", "__class__"}
+        ):
+            raise Unfusable("it uses a tensor that is sparse, or of another kind in each example")
+        if not C.varies(tensor):
+            return C.innermost(tensor)
+        shape, requires_grad = tuple(tensor.shape), tensor.requires_grad
+        with _torch.DisableModes():
+            view = self.declared("mapped", tensor.dtype, shape)
+            (stand_in := traced(view, tensor.device)).requires_grad_(requires_grad)
+        stand_in.scope, self.inputs[view.buffer] = None, tensor
+        self.buffers[view.buffer].is_joined = bool(info)
+        self.devices.add(tensor.device)
+        self.has_relaid |= not tensor.is_contiguous() or bool(info and info.noncontiguous)
+        return stand_in
+
+    def adapted(self, function: FunctionType) -> FunctionType:
+        def cell_for(cell: CellType) -> CellType:
+            value = self.met(contents(cell))
+            return cell if value is contents(cell) else CellType(value)
+
+        for name in _global_names(function.__code__):
+            if self.met(value := function.__globals__.get(name), name) is not value:
+                raise Unfusable(f"the global `{name}` differs between the examples")
+        closure = function.__closure__ and tuple(map(cell_for, function.__closure__))
+        defaults = self.met(function.__defaults__)
+        made = FunctionType(function.__code__, function.__globals__, None, defaults, closure)
+        made.__kwdefaults__ = self.met(function.__kwdefaults__)
+        return made
+
+    def stored(self, value: Any) -> Any:
+        """`value`, with an `_Output` for each part that the kernel computes."""
+        if value is DEAD:
+            return _Output(eager.DEAD)
+        if id(value) in self.originals or type(value) in per_example.SCALARS or value is UNBOUND:
+            return _Output(self.originals.get(id(value), value))
+        if isinstance(value, tuple) and per_example.is_rebuilt(type(value)):
+            return per_example.like(value, [*map(self.stored, value)])
+        if type(value) is Number and value.kind is not Real:
+            return _Output(value, entry.kept(self, value.place))
+        if type(value) is not Traced:
+            raise Unfusable("it leaves an object, or a number whose type differs, in a variable")
+        if value.dim() > 1 and (self.has_relaid or not program.is_contiguous(value.place)):
+            raise Unfusable("it leaves a tensor that may not be contiguous")
+        return _Output(value, entry.stored(self, value)[0])
+
+    def check(self) -> None:
+        if not self.inputs or not (self.branch_count or self.longest >= _FEWEST_ROUNDS):
+            raise Unfusable("it is too short to gain, or the same for all examples")
+        if self.has_drawn:
+            # If the batch then split, the draws could not be made again.
+            raise Unfusable("it draws, and the rest of the function is not fused")
+        if step := next((x for x in self.steps if type(x) is Unfused), None):
+            raise Unfusable(f"{step.op.name()} cannot be fused, or is too large to gain")
+
+
+class _Output:
+    def __init__(self, value: Any, place: program.View | None = None) -> None:
+        self.value, self.place = value, place
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    """Attributes are among them."""
+    yield from code.co_names
+    for inner in code.co_consts:
+        if type(inner) is CodeType:
+            yield from _global_names(inner)
+
+
+def _launched(run: eager.Run, body: Callable[[Part], Sequence[Any]], plan: Plan) -> list[Any]:
+    """The values that `body` gives, in the examples of the open subset."""
+
+    def start() -> Part:
+        parts.append(part := Part(run, plan))
+        # What a refused recording has read must not count.
+        C.record_reads(part.reads)
+        return part
+
+    def record(part: Part) -> list[Any]:
+        outputs = [*map(part.stored, body(part))]
+        part.check()
+        return outputs
+
+    parts, reads = list[Part](), C.record_reads(None)
+    try:
+        with setting(eager.thread, None):
+            part, outputs = C.run_in_frame(None, entry.record, (start, record))
+        examples = C.examples_of(list(part.inputs.values()))
+        if examples.padded or not examples.count:
+            raise entry.Refusal("the inner batch is empty for some examples", part.site)
+        for i, buffer in enumerate(part.inputs):
+            part.buffers[buffer].data = examples.rows(i)
+        C.run_in_frame(None, entry.run, (part, examples.count))
+        # What a loop would cost is no longer known.
+        run.cost.size = 0
+        run.reads.update(part.reads)
+        return [*map(_Results(part, examples).real, outputs)]
+    finally:
+        C.record_reads(reads)
+        # They are in cycles, and an input that lives on would forbid writes to a result.
+        for each in parts:
+            vars(each).clear()
+
+
+class _Results:
+    def __init__(self, part: Part, examples: C.Examples) -> None:
+        self._part, self._examples, self._groups = part, examples, part.joined_groups()
+        self._made: dict[int, Any] = {}
+        # By a group of buffers: the tensors that a loop might have in one memory.
+        self._related: dict[int, list[Tensor]] = defaultdict(list)
+        for number, buffer in enumerate(part.buffers):
+            if number in part.inputs or buffer.kind == "shared":
+                tensor = part.inputs.get(number, part.originals.get(id(buffer.data), buffer.data))
+                self._related[self._groups[number]].append(tensor)
+
+    def real(self, output: Any) -> Any:
+        if type(output) is not _Output:
+            return per_example.like(output, [*map(self.real, output)])
+        if output.place and id(output.value) not in self._made:
+            self._made[id(output.value)] = self._wrapped(output.value, output.place)
+        return self._made.get(id(output.value), output.value)
+
+    def _wrapped(self, value: Any, place: program.View) -> Any:
+        given = self._part, place, "cpu" if type(value) is Number else value.device
+        tensor = self._examples.wrap_rows(C.run_in_frame(None, entry.rows_of, given))
+        if type(value) is Number:
+            return PerExampleScalar(tensor)
+        if sources := self._related[self._groups[value.place.buffer]]:
+            note_sources(self._part.run, tensor, sources)
+        for source in sources:
+            self._examples.note_copy(tensor, source)
+        sources.append(tensor)
+        return tensor
+
+
+class Fuser:
+    """For one call of a function that is not fused as a whole."""
+
+    def __init__(self) -> None:
+        # By a loop's line: why it was not fused, or "" if it was.
+        self.reasons: dict[call_site.CallSite, str] = {}
+
+    def _tried(self, site: call_site.CallSite, key: Any, body: Any) -> list[Any] | None:
+        levels = frames.levels(C.Level)
+        try:
+            if reason := entry.obstacle(any(type(x) is not C.VmapLevel for x in levels)):
+                raise entry.Refusal(reason, site)
+            values = entry.planned(key, partial(_launched, eager.active(), body))
+        except entry.Refusal as refusal:
+            values, reason = None, refusal.reason
+            if refusal.site != site and not call_site.is_in_library(refusal.site[0]):
+                reason += ", at {}:{}".format(*refusal.site)
+        except entry.Failure:
+            values, reason = None, "an example raises, or has a number that only Python can"
+        self.reasons[site] = reason
+        return values
+
+    def loop(self, frame: FrameType, state: Any, live: Sequence[str]) -> "Finished | None":
+        """For the loop that `frame` starts. `state` has the variables that it assigns."""
+        site = frame.f_code.co_filename, (line := state.__code__.co_firstlineno)
+        is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
+        if self.reasons.get(site) or is_generator or call_site.is_in_library(site[0]):
+            return None
+        if line not in (known := _codes.setdefault(frame.f_code, {})):
+            known[line] = eager_calls.converter.loop_at(frame, line, calls.BACK_END)
+        if (code := known[line]) is None:
+            return None
+        cells = dict(zip(state.__code__.co_freevars, state.__closure__ or ()))
+        before, variables = {x: contents(cell) for x, cell in cells.items()}, frame.f_locals
+
+        def body(part: Part) -> list[Any]:
+            # A closure that the loop calls may share the cells that it assigns.
+            closure = [cells.get(name) or CellType() for name in code.co_freevars]
+            try:
+                given = part.given_at_first(variables.get(x, UNBOUND) for x in code.co_freevars)
+                for cell, value in zip(closure, given):
+                    refill(cell, value)
+                with part:
+                    part.adapted(FunctionType(code, frame.f_globals, None, None, (*closure,)))()
+                return [contents(cells[name]) for name in live]
+            finally:
+                for name, cell in cells.items():
+                    refill(cell, before[name])
+
+        values = self._tried(site, code, body)
+        return None if values is None else Finished(cells, dict(zip(live, values)))
+
+    def while_loop(self, cond_fn: Any, body_fn: Any, state: tuple[Any, ...]) -> Any:
+        def body(part: Part) -> Any:
+            given = part.given_at_first((cond_fn, body_fn, state))
+            with part:
+                return calls.converted(py_builtins.while_loop)(*given)
+
+        site, key = call_site.find(), getattr(body_fn, "__code__", type(body_fn))
+        values = None if self.reasons.get(site) else self._tried(site, key, body)
+        return values and tuple(values)
+
+
+class Finished:
+    """Stands for a loop that has run."""
+
+    def __init__(self, cells: dict[str, CellType], values: dict[str, Any]) -> None:
+        self._cells, self._values = cells, values
+
+    def resumes(self) -> bool:
+        return False
+
+    def over(self, _: Any) -> tuple[()]:
+        return ()
+
+    def join(self) -> None:
+        for name, cell in self._cells.items():
+            refill(cell, self._values.pop(name, UNBOUND))
+        # The frame's snapshot of its variables would keep their old values alive.
+        sys._getframe(1).f_locals  # noqa: B018

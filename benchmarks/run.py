@@ -107,7 +107,8 @@ def main() -> None:
             f"{contest.peer_name} {duration(peer)}",
             f"{peer / ours:.2f}",
             target + (" (missed)" if peer / ours < (contest.target or 0) else ""),
-            f"{peak_bytes(contest.ours) / max(peak_bytes(contest.peer), 1):.2f}",
+            # The profiler does not see JAX's memory.
+            f"{peak_bytes(contest.ours) / peak:.2f}" if (peak := peak_bytes(contest.peer)) else "",
             ", ".join(f"{name} {duration(seconds)}" for name, seconds in times.items()),
         ]
         print(f"| {' | '.join(cells)} |", flush=True)

@@ -50,6 +50,13 @@ def test_the_adaptive_solver_matches_its_loop(tmp_path):
     assert (tmp_path / "plot.png").stat().st_size > 0
 
 
+def test_newtons_basins_are_fused_and_match_a_loop(tmp_path):
+    printed = run("-c", _RUNNER.format("newton_basins.py"), tmp_path / "plot.png")
+    assert ": fused" in printed and "not fused" not in printed
+    assert float(re.search(r"from a loop ([\d.]+)", printed)[1]) < 1e-8
+    assert (tmp_path / "plot.png").stat().st_size > 0
+
+
 def test_influence_finds_images_of_the_predicted_digit(tmp_path):
     printed = run("-c", _RUNNER.format("influence.py"), tmp_path / "plot.png")
     helpful, harmful = map(int, re.findall(r"(\d+)% of the most", printed))

@@ -153,6 +153,7 @@ void bind_subsets(py::module_& m) {
   py::class_<Examples>(m, "Examples", py::module_local())
       .def_property_readonly("count",
                              [](Examples& self) { return c10::multiply_integers(self.sizes); })
+      .def_property_readonly("depth", [](const Examples& self) { return self.axes.size(); })
       .def_property_readonly("padded", &Examples::padded)
       .def("note_error", raising([](Examples& self) { self.note_error(); }))
       .def("read", raising(read))

@@ -1,6 +1,9 @@
 """Where a function is not fused as a whole, each of its loops may be."""
 
+import functools
+import gc
 import time
+import weakref
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from torchext import explain, vmap, while_loop
+from torchext.control.fused import entry
 
 
 def clocked(func):
@@ -205,6 +209,111 @@ def test_a_head_of_several_lines():
         return x
 
     assert reasons_of(clocked(func), points()) == []
+
+
+def test_a_result_that_the_examples_share_stays_shared():
+    def func(x):
+        t = torch.zeros(())
+        for _ in range(10):
+            x, t = x.cos(), t + 0.25
+        return x, t
+
+    report = explain(vmap(func, out_dims=(0, None), fuse=True))(x := points())
+    assert_close(report.result, (loop(func)(x)[0], torch.tensor(2.5)))
+    assert [*report.fused.values()] == [None]
+
+
+def test_a_result_that_only_an_outer_vmap_maps():
+    def inner(x, y):
+        for _ in range(10):
+            x, y = x.cos() * y, y.sin()
+        return x, y
+
+    def outer(y):
+        return vmap(inner, (0, None), (0, None), fuse=True)(x, y)
+
+    x, y = points(), points(4)
+    assert_close(vmap(outer)(y)[1], loop(inner)(y, y)[1])
+
+
+def test_another_index_compiles_nothing_and_another_shape_little():
+    def func(series, grows):
+        z, found = series[0], []
+        for t in range(20):
+            seen = series[: t + 1] if grows else series
+            while (z - seen[t]).abs() > 1e-2:
+                z = (z + seen[t]) / 2
+            found.append(z)
+            time.perf_counter()
+        return torch.stack(found)
+
+    x = torch.randn(9, 20, dtype=torch.float64)
+    for grows, most in ((False, 1), (True, 4)):
+        before = entry.kernel_count()
+        reasons_of(functools.partial(func, grows=grows), x)
+        assert 1 <= entry.kernel_count() - before <= most
+
+
+def a_tensor_is_a_key(x):
+    key = x * 1
+    rates = {key: 0.5}
+    for _ in range(10):
+        x = x * rates.get(key, 1.0)
+    return x
+
+
+def a_column_is_copied(x):
+    table = x.outer(x)
+    column = table[:, 0]
+    for _ in range(10):
+        x, copy = x.cos(), column.contiguous()
+    copy.zero_()
+    return table + x
+
+
+def an_expansion_is_left(x):
+    for _ in range(10):
+        x = x.cos()
+        z = x[0].expand(3)
+    z[0] = 5
+    return z * 1
+
+
+def grad_mode_is_left_off(x):
+    weight = torch.ones((), dtype=x.dtype, requires_grad=True)
+    with torch.enable_grad():
+        for _ in range(10):
+            torch.set_grad_enabled(False)
+            x = x.cos()
+        return x * (x * weight).requires_grad
+
+
+@pytest.mark.filterwarnings("ignore:vmap")
+@pytest.mark.parametrize(
+    "func", [a_tensor_is_a_key, a_column_is_copied, an_expansion_is_left, grad_mode_is_left_off]
+)
+def test_what_a_kernel_cannot_hand_back(func):
+    x = points()
+    assert_close(vmap(func, fuse=True)(x), loop(func)(x))
+
+
+@pytest.mark.parametrize("func", [halving, clocked(halving)])
+def test_values_that_are_not_in_memory(func):
+    x = points().requires_grad_()
+    zeros = torch.autograd.grad(x.sgn().sum(), x)[0]
+    negated = torch.tensor([3 + 8j]).conj().imag
+    for batch in (zeros, negated):
+        assert_close(vmap(func, fuse=True)(batch), loop(halving)(batch))
+
+
+@pytest.mark.parametrize("func", [halving, clocked(halving)])
+def test_no_tensor_waits_for_the_collector(func, request):
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    tensors = [x := points(), vmap(func, fuse=True)(x)]
+    references = [weakref.ref(each.untyped_storage()) for each in tensors]
+    del x, tensors
+    assert [reference() for reference in references] == [None, None]
 
 
 def test_a_fused_vmap_inside_a_plain_one():

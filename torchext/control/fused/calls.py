@@ -118,17 +118,28 @@ def _of_c(function: Any) -> Any:
         return partial(_of_c(getattr(_torch.TensorBase, name)), owner)
     if getattr(function, "__objclass__", None) is _torch.TensorBase or _torch.is_operator(function):
         return _is_refused(function) or _TENSOR_METHODS.get(name) or partial(call_torch, function)
+    if isinstance(owner, dict) and name in ("get", "pop", "setdefault") and _may_call(owner, name):
+        return lambda key, *rest: function(as_key(key), *rest)
     if type(owner) is str and name == "format":
         return blank
-    if type(owner) in _CONTAINERS and (
-        type(owner) is str or name in _READERS or (name in _MUTATORS and flow().owns(owner))
-    ):
+    if _may_call(owner, name):
         return lambda *args, **kwargs: function(*map(_as_given, args), **kwargs)
     if type(owner) in _CONTAINERS and name in _MUTATORS:
         raise Unfusable(
             f"it changes a {type(owner).__name__} that is older than its loop or branch"
         )
     raise Unfusable(f"it calls {name}()")
+
+
+def _may_call(owner: Any, name: str) -> bool:
+    is_harmless = name in _READERS or (name in _MUTATORS and flow().owns(owner))
+    return type(owner) is str or (type(owner) in _CONTAINERS and is_harmless)
+
+
+def as_key(key: Any) -> Any:
+    if Traced in map(type, C.leaves_of(key)):
+        raise Unfusable("a tensor is used as a key")
+    return key
 
 
 def blank(*_: Any, **__: Any) -> str:

@@ -81,26 +81,27 @@ def planned(code: Any, attempt: Callable[[Plan], T]) -> T:
 
 
 def record(start: Callable[[], F], body: Callable[[F], T]) -> tuple[F, T]:
-    first: Refusal | None = None
+    first: tuple[str, call_site.CallSite] | None = None
     outer, grad_mode = vars(thread).get("recording"), torch.is_grad_enabled()
     for _ in range(_MOST_RECORDINGS):
         thread.recording = flow = start()
         try:
             result = body(flow)
-            _check(flow)
+            _check(flow, grad_mode)
             return flow, result
         except Replan:
-            continue
+            flow.release()
         except (Unfusable, Exception) as error:
+            flow.release()
             if _leaves_out_the_branch(flow, error):
                 continue
-            first = first or Refusal(_reason(error), _site(error, flow))
+            first = first or (_reason(error), _site(error, flow))
             if not _unrolls_a_loop(flow):
                 break
         finally:
             thread.recording = outer  # type: ignore[assignment]
             torch.set_grad_enabled(grad_mode)
-    raise first or Refusal("its loops do not settle on types", flow.site)
+    raise Refusal(*first or ("its loops do not settle on types", flow.site))
 
 
 def example_of(flow: Flow, batch: Tensor, dim: int) -> Tensor:
@@ -124,7 +125,9 @@ def kept(flow: Flow, view: View) -> View:
     return output
 
 
-def _check(flow: Flow) -> None:
+def _check(flow: Flow, grad_mode: bool) -> None:
+    if torch.is_grad_enabled() is not grad_mode:
+        raise Unfusable("it leaves grad mode changed")
     if flow.open or flow.has_blanks:
         raise Unfusable("it makes text of a value, or leaves a generator unfinished")
     if flow.has_relaid and flow.has_reshaped and flow.has_written:
@@ -180,6 +183,10 @@ def _kernels(steps: Any, buffers: Any, device: torch.device, _: torch.dtype) -> 
     return layout, (cpu if device.type == "cpu" else cuda).Module(layout.source, device)
 
 
+def kernel_count() -> int:
+    return _kernels.cache_info().misses
+
+
 def run(flow: Flow, size: int, draws: Draws | None = None, mapping: Any = None) -> None:
     """`mapping` is `vmap`, for unfused operators."""
     buffers, draws = flow.buffers, draws or Draws(False)
@@ -213,7 +220,7 @@ def run(flow: Flow, size: int, draws: Draws | None = None, mapping: Any = None) 
 
 def rows_of(flow: Flow, output: View, device: Any) -> Tensor:
     rows: Tensor = flow.buffers[output.buffer].data
-    return rows.view(len(rows), *output.shape).to(device)
+    return rows.resize_(len(rows), *output.shape).to(device)
 
 
 def _rows(buffer: Buffer, size: int, device: torch.device) -> Tensor:

@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import CellType, FrameType
+from types import CellType, CodeType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -82,8 +82,8 @@ def _cells_of(state: Any) -> dict[str, CellType]:
     return dict(zip(state.__code__.co_freevars, state.__closure__ or ())) if state else {}
 
 
-def _check_may_fork(frame: FrameType) -> None:
-    if frame.f_code.co_flags & inspect.CO_GENERATOR:
+def _check_may_fork(code: CodeType) -> None:
+    if code.co_flags & inspect.CO_GENERATOR:
         raise Unfusable("a generator branches")
     if C.current_frame():
         raise Unfusable("it branches inside another transform")
@@ -207,7 +207,7 @@ _DECIDED = Decided(False), Decided(True)
 def if_stmt(test: Any, state: Any = None, live: Sequence[str] = ()) -> Any:
     if type(test := truth(test)) is bool:
         return _DECIDED[test]
-    _check_may_fork(sys._getframe(1))
+    _check_may_fork(sys._getframe(1).f_code)
     now = flow()
     now.branch_count += 1
     if (raising := now.plan.raising.get(now.branch_count)) is None:
@@ -276,7 +276,7 @@ class Loop:
 
     def __init__(self, flag: str | None, state: Any, live: Any = (), carried: Any = ()) -> None:
         self._flow = now = flow()
-        self._frame = frame = sys._getframe(1)
+        self._code = (frame := sys._getframe(1)).f_code
         self._cells, self._flag, self._live = _cells_of(state), flag, live
         self._kept = [name for name in self._cells if name in live or name in carried]
         self.plan = now.plan.loops.setdefault((frame.f_code, frame.f_lasti), LoopPlan())
@@ -314,7 +314,7 @@ class Loop:
         is_head, self._is_at_head = is_head and self._is_at_head, False
         if self._branches or type(test := truth(test)) is bool:
             return self.goes_on(test)
-        _check_may_fork(self._frame)
+        _check_may_fork(self._code)
         if is_head and self._is_while and self.plan.is_unrolled:
             raise Unfusable("a loop that must be unrolled has a length that differs")
         self._enter()
@@ -325,7 +325,7 @@ class Loop:
     def goes_on(self, test: Any) -> bool:
         if type(test := truth(test)) is bool:
             return test
-        _check_may_fork(self._frame)
+        _check_may_fork(self._code)
         self._branches.append(Branch(test, self._cells, self._kept))
         return True
 

@@ -8,7 +8,7 @@ changed, and the eager back end runs the loop.
 import inspect
 import sys
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from types import CellType, CodeType, FrameType, FunctionType
@@ -25,17 +25,19 @@ from torchext.control.eager import run as eager
 from torchext.control.eager.foreign import Converted
 from torchext.control.eager.merging import note_sources
 from torchext.control.eager.per_example import KINDS, PerExampleScalar
-from torchext.control.fused import calls, entry, program, py_builtins
+from torchext.control.fused import calls, entry, program, py_builtins, source
 from torchext.control.fused.flow import DEAD, Flow
 from torchext.control.fused.numbers import Number, Real
 from torchext.control.fused.program import Plan, Unfusable, Unfused
-from torchext.control.fused.recording import Traced, traced
+from torchext.control.fused.recording import Traced, in_memory, traced
 from torchext.core import call_site, frames
 from torchext.core.containers import UNBOUND, contents, refill
 from torchext.core.native import C
 
-# With fewer iterations and no branch, a loop takes less time than its recording.
+# With fewer iterations, a loop takes less time than its recording.
 _FEWEST_ROUNDS = 8
+# For one loop in one call, which may meet other shapes at each start.
+_MOST_KERNELS = 4
 
 # By a converted function's code and a line: the loop that starts there.
 _codes: weakref.WeakKeyDictionary[CodeType, dict[int, Any]] = weakref.WeakKeyDictionary()
@@ -59,6 +61,7 @@ class Part(Flow):
     def met(self, value: Any, name: str = "") -> Any:
         self.reads.add(name)
         if id(value) not in self._met:
+            self._met[id(value)] = value, value  # A container may hold itself.
             self._met[id(value)] = value, self._stand_in(value)
         return self._met[id(value)][1]
 
@@ -73,7 +76,10 @@ class Part(Flow):
             return self.met(value.__wrapped__) if kind is Converted else DEAD
         if isinstance(value, Tensor) and C.level_of(value):
             return self._input(value)
-        if not any(self.met(x) is not x for x in C.leaves_of(value) if x is not value):
+        if isinstance(value, dict | set | frozenset) and any(self.met(x) is not x for x in value):
+            raise Unfusable("a tensor is used as a key")
+        members = C.members_of(C.note_read(value))
+        if not (members and any(self.met(x) is not x for x in members)):
             return value
         if kind is dict:
             return {key: self.met(x) for key, x in value.items()}
@@ -101,6 +107,11 @@ class Part(Flow):
         self.has_relaid |= not tensor.is_contiguous() or bool(info and info.noncontiguous)
         return stand_in
 
+    def release(self) -> None:
+        """An input that lived on would also forbid writes to a result."""
+        super().release()
+        self.inputs, self._met, self.originals = {}, {}, {}
+
     def adapted(self, function: FunctionType) -> FunctionType:
         def cell_for(cell: CellType) -> CellType:
             value = self.met(contents(cell))
@@ -127,13 +138,15 @@ class Part(Flow):
             return _Output(value, entry.kept(self, value.place))
         if type(value) is not Traced:
             raise Unfusable("it leaves an object, or a number whose type differs, in a variable")
-        if value.dim() > 1 and (self.has_relaid or not program.is_contiguous(value.place)):
+        if value.dim() and (self.has_relaid or not program.is_contiguous(value.place)):
             raise Unfusable("it leaves a tensor that may not be contiguous")
         return _Output(value, entry.stored(self, value)[0])
 
     def check(self) -> None:
-        if not self.inputs or not (self.branch_count or self.longest >= _FEWEST_ROUNDS):
+        if not self.inputs or self.longest < _FEWEST_ROUNDS:
             raise Unfusable("it is too short to gain, or the same for all examples")
+        if self.has_relaid and self.has_reshaped:
+            raise Unfusable("what is a view may depend on the strides of a tensor")
         if self.has_drawn:
             # If the batch then split, the draws could not be made again.
             raise Unfusable("it draws, and the rest of the function is not fused")
@@ -158,9 +171,8 @@ def _launched(run: eager.Run, body: Callable[[Part], Sequence[Any]], plan: Plan)
     """The values that `body` gives, in the examples of the open subset."""
 
     def start() -> Part:
-        parts.append(part := Part(run, plan))
         # What a refused recording has read must not count.
-        C.record_reads(part.reads)
+        C.record_reads((part := Part(run, plan)).reads)
         return part
 
     def record(part: Part) -> list[Any]:
@@ -168,30 +180,30 @@ def _launched(run: eager.Run, body: Callable[[Part], Sequence[Any]], plan: Plan)
         part.check()
         return outputs
 
-    parts, reads = list[Part](), C.record_reads(None)
+    reads = C.record_reads(None)
     try:
         with setting(eager.thread, None):
             part, outputs = C.run_in_frame(None, entry.record, (start, record))
-        examples = C.examples_of(list(part.inputs.values()))
-        if examples.padded or not examples.count:
-            raise entry.Refusal("the inner batch is empty for some examples", part.site)
-        for i, buffer in enumerate(part.inputs):
-            part.buffers[buffer].data = examples.rows(i)
-        C.run_in_frame(None, entry.run, (part, examples.count))
-        # What a loop would cost is no longer known.
-        run.cost.size = 0
-        run.reads.update(part.reads)
-        return [*map(_Results(part, examples).real, outputs)]
     finally:
         C.record_reads(reads)
-        # They are in cycles, and an input that lives on would forbid writes to a result.
-        for each in parts:
-            vars(each).clear()
+    try:
+        values = [*map(_Launch(part).real, outputs)]
+    finally:
+        part.release()
+    # What a loop would cost is no longer known.
+    run.cost.size = 0
+    run.reads.update(part.reads)
+    return values
 
 
-class _Results:
-    def __init__(self, part: Part, examples: C.Examples) -> None:
-        self._part, self._examples, self._groups = part, examples, part.joined_groups()
+class _Launch:
+    """Runs a part's kernel on the open subset, and turns its rows into eager values."""
+
+    def __init__(self, part: Part) -> None:
+        self._part, self._examples = part, (examples := C.examples_of([*part.inputs.values()]))
+        if examples.padded or not examples.count:
+            raise entry.Refusal("the inner batch is empty for some examples", part.site)
+        self._sources, self._groups = source.sources(part.steps), part.joined_groups()
         self._made: dict[int, Any] = {}
         # By a group of buffers: the tensors that a loop might have in one memory.
         self._related: dict[int, list[Tensor]] = defaultdict(list)
@@ -199,24 +211,38 @@ class _Results:
             if number in part.inputs or buffer.kind == "shared":
                 tensor = part.inputs.get(number, part.originals.get(id(buffer.data), buffer.data))
                 self._related[self._groups[number]].append(tensor)
+        for i, number in enumerate(part.inputs):
+            part.buffers[number].data = C.run_in_frame(None, in_memory, (examples.rows(i),))
+        C.run_in_frame(None, entry.run, (part, examples.count))
 
     def real(self, output: Any) -> Any:
         if type(output) is not _Output:
             return per_example.like(output, [*map(self.real, output)])
         if output.place and id(output.value) not in self._made:
-            self._made[id(output.value)] = self._wrapped(output.value, output.place)
+            self._made[id(output.value)] = self._of_rows(output.value, output.place)
         return self._made.get(id(output.value), output.value)
 
-    def _wrapped(self, value: Any, place: program.View) -> Any:
-        given = self._part, place, "cpu" if type(value) is Number else value.device
-        tensor = self._examples.wrap_rows(C.run_in_frame(None, entry.rows_of, given))
-        if type(value) is Number:
+    def _of_rows(self, value: Any, place: program.View) -> Any:
+        part, is_number = self._part, type(value) is Number
+        given = part, place, "cpu" if is_number else value.device
+        rows = C.run_in_frame(None, entry.rows_of, given)
+        used = [x for number, x in part.inputs.items() if number in self._sources[place.buffer]]
+        # As on the eager back end, a value differs only if it must.
+        if (is_number or not used) and (rows == rows[0]).all():
+            tensor = rows[0].clone()
+            if is_number:
+                return tensor.item()
+        elif used and C.examples_of(used).depth < self._examples.depth:
+            raise entry.Refusal("it leaves a value that only an outer vmap maps", part.site)
+        else:
+            tensor = self._examples.wrap_rows(rows)
+        if is_number:
             return PerExampleScalar(tensor)
-        if sources := self._related[self._groups[value.place.buffer]]:
-            note_sources(self._part.run, tensor, sources)
-        for source in sources:
-            self._examples.note_copy(tensor, source)
-        sources.append(tensor)
+        if related := self._related[self._groups[value.place.buffer]]:
+            note_sources(part.run, tensor, related)
+        for other in related:
+            self._examples.note_copy(tensor, other)
+        related.append(tensor)
         return tensor
 
 
@@ -226,9 +252,10 @@ class Fuser:
     def __init__(self) -> None:
         # By a loop's line: why it was not fused, or "" if it was.
         self.reasons: dict[call_site.CallSite, str] = {}
+        self._kernels: Counter[call_site.CallSite] = Counter()
 
     def _tried(self, site: call_site.CallSite, key: Any, body: Any) -> list[Any] | None:
-        levels = frames.levels(C.Level)
+        levels, before = frames.levels(C.Level), entry.kernel_count()
         try:
             if reason := entry.obstacle(any(type(x) is not C.VmapLevel for x in levels)):
                 raise entry.Refusal(reason, site)
@@ -239,7 +266,9 @@ class Fuser:
                 reason += ", at {}:{}".format(*refusal.site)
         except entry.Failure:
             values, reason = None, "an example raises, or has a number that only Python can"
-        self.reasons[site] = reason
+        self._kernels[site] += entry.kernel_count() - before
+        is_restless = self._kernels[site] >= _MOST_KERNELS
+        self.reasons[site] = reason or ("it needs another kernel each time" if is_restless else "")
         return values
 
     def loop(self, frame: FrameType, state: Any, live: Sequence[str]) -> "Finished | None":

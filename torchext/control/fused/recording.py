@@ -22,6 +22,8 @@ aten = torch.ops.aten
 _MOST_WORK = 1 << 14
 # The compiler takes about a second for every few hundred.
 _MOST_STEPS = 1500
+_MOST_IN_REGISTERS = 16
+_AT_AN_INDEX = aten.select.int, aten.slice.Tensor
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 # "power" stands for an exponent, unless it is a usual one.
 _ALSO_PASSED: dict[Any, set[Any]] = {
@@ -53,6 +55,14 @@ def traced(view: View, device: torch.device) -> Traced:
     )
     tensor.place, tensor.scope = view, thread.recording.scope
     return tensor
+
+
+def in_memory(data: Tensor) -> Tensor:
+    """With the values in its memory, as a lazy zero's or negation's are not."""
+    if not (data.is_neg() or _torch.is_zero_tensor(data)):
+        return data
+    with _torch.DisableModes():
+        return torch.empty(data.shape, dtype=data.dtype, device=data.device).copy_(data.detach())
 
 
 class _Thread(threading.local):
@@ -88,6 +98,10 @@ class Recording(_torch.EagerDispatchMode):
         scope = value.scope if type(value) is Traced else self.made.get(id(value), (0, 0))[1]
         return scope is self.scope
 
+    def release(self) -> None:
+        """It is in cycles, which must keep no tensor alive."""
+        self.buffers, self.made, self._captured = [], {}, {}
+
     # ---- Buffers
 
     def add(self, step: Any) -> None:
@@ -116,11 +130,9 @@ class Recording(_torch.EagerDispatchMode):
         """For a real tensor, without its first `skipped` dimensions."""
         if type(data) not in (Tensor, torch.nn.Parameter) or data.layout is not torch.strided:
             raise Unfusable(f"it uses a {type(data).__name__} of layout {data.layout}")
-        if data.is_nested or data.is_neg() or C.level_of(data):
-            raise Unfusable("it uses a nested tensor, a negated view, or one from a transform")
-        if _torch.is_zero_tensor(data):
-            with _torch.DisableModes():
-                data = torch.zeros(data.shape, dtype=data.dtype, device=data.device)
+        if data.is_nested or C.level_of(data):
+            raise Unfusable("it uses a nested tensor, or one from a transform")
+        data = in_memory(data)
         self.devices.add(data.device)
         shape, strides = tuple(data.shape[skipped:]), data.stride()[skipped:]
         size = data.stride(0) if skipped else program.extent(shape, strides)
@@ -214,10 +226,16 @@ class Recording(_torch.EagerDispatchMode):
     def _view(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         base = args[0].place
         layouts, is_list = _viewed(op, _signature(args), _signature(tuple(kwargs.items())))
-        views = (
+        views = [
             View(base.buffer, base.dtype, shape, strides, base.offset + offset, base.shifts)
             for shape, strides, offset in layouts
-        )
+        ]
+        buffer = self.buffers[base.buffer]
+        is_large = buffer.kind == "local" and buffer.size > _MOST_IN_REGISTERS
+        if op in _AT_AN_INDEX and (is_large or buffer.kind == "mapped"):
+            # The index is passed to the kernel, so that another compiles nothing.
+            shift = self.view_of(layouts[0][2]).buffer, 1
+            views = [views[0]._replace(offset=base.offset, shifts=(*base.shifts, shift))]
         results = [traced(view, args[0].device) for view in views]
         return results if is_list else results[0]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchext.control.eager import numbers as eager_numbers
 from torchext.control.fused import calls, numbers
 from torchext.control.fused import flow as flow_module
-from torchext.control.fused.calls import callee
+from torchext.control.fused.calls import as_key, callee
 from torchext.control.fused.flow import Indexed, flow, new, truth
 from torchext.control.fused.numbers import Number, kind_of
 from torchext.control.fused.program import Unfusable
@@ -94,12 +94,14 @@ def _is(a: Any, b: Any) -> bool:
 
 
 def _in(item: Any, items: Any) -> Any:
+    if type(items) in (dict, set) and type(item) is not Number:
+        return as_key(item) in items
     if isinstance(item, Tensor | Number) or isinstance(items, Tensor):
         tests = [calls.BACK_END.eq(item, each) for each in calls.iterable(items)]
         return callee(any)(tests)
     if _is_python(type(items), "__contains__"):
         return truth(callee(type(items).__contains__)(items, item))
-    return item in (items if type(items) in (dict, set, str, range) else calls.iterable(items))
+    return item in (items if type(items) in (str, range) else calls.iterable(items))
 
 
 # ---- Attributes and subscripts
@@ -195,11 +197,7 @@ def _item(owner: Any, key: Any) -> Any:
         type(owner), "__missing__"
     ):
         raise Unfusable(f"it subscripts an object of type {type(owner).__name__}")
-    return new(owner[key]) if type(key) is slice else owner[_as_key(key)]
-
-
-def _as_key(key: Any) -> Any:
-    return _refuse("a tensor is used as a key") if type(key) is Traced else key
+    return new(owner[key]) if type(key) is slice else owner[as_key(key)]
 
 
 class _Items:
@@ -215,7 +213,7 @@ class _Items:
             is_number = type(value) is Number
             owner[key] = numbers.as_tensor(value, owner.dtype, owner.device) if is_number else value
         elif type(owner) in (list, dict):
-            _own(owner)[_as_key(key)] = value
+            _own(owner)[as_key(key)] = value
         else:
             raise Unfusable(f"it writes into an object of type {type(owner).__name__}")
 
@@ -275,7 +273,7 @@ def _names() -> dict[str, Any]:
     return names | {
         **{"if_stmt": flow_module.if_stmt, "Loop": flow_module.Loop, "DEAD": flow_module.DEAD},
         **{"callee": callee, "iterable": calls.iterable, "new": new, "slice": slice},
-        **{"to_bool": truth, "not_": _not, "is_": _is, "in_": _in, "as_key": _as_key},
+        **{"to_bool": truth, "not_": _not, "is_": _is, "in_": _in, "as_key": as_key},
         **{"attribute": _attribute, "item": _item, "Attributes": _Attributes, "Items": _Items},
         **{"new_cells": _new_cells, "will_assign": _will_assign, "open_side": _open_side},
         **{"format_field": _format_field, "context_manager": _context_manager},
@@ -288,7 +286,7 @@ def _names() -> dict[str, Any]:
         "mapping": lambda items: items if type(items) is dict else _refuse("it unpacks a mapping"),
         "append": lambda items, item: _own(items).append(item),
         "put": lambda items, key, value: _Items(items).__setitem__(key, value),
-        "set_of": lambda items: {*map(_as_key, items)},
+        "set_of": lambda items: {*map(as_key, items)},
         "join_strings": lambda *parts: "".join(parts),
         "resumed": lambda _, sent: sent,
         "note_caught": partial(_refuse, "it catches an exception"),

@@ -1,6 +1,7 @@
 """A record as C++: a function of one example for each stretch between unfused operators."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -42,6 +43,24 @@ def views_in(value: Any) -> Iterator[View]:
 
 def _buffers_in(value: Any) -> set[int]:
     return {n for view in views_in(value) for n in (view.buffer, *(x for x, _ in view.shifts))}
+
+
+def sources(steps: list[Any]) -> dict[int, set[int]]:
+    """For each buffer: those that its values are computed from, at any remove."""
+    found: dict[int, set[int]] = defaultdict(set)
+    pairs = [(_buffers_in(x.outputs), _buffers_in(x[2:])) for x in _computations(steps)]
+    # A loop's later steps feed its earlier ones.
+    before = -1
+    while before < (before := sum(map(len, found.values()))):
+        for outputs, inputs in pairs:
+            for output in outputs:
+                found[output].update(inputs, *(found[x] for x in inputs))
+    return found
+
+
+def _computations(steps: list[Any]) -> Iterator[Compute]:
+    for step in steps:
+        yield from _computations(step) if type(step) is list else [step] * (type(step) is Compute)
 
 
 class Layout(NamedTuple):

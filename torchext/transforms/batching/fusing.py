@@ -68,11 +68,12 @@ def _as_a_whole(batch: Batch, chunk_size: int | None, mapping: Any) -> tuple[Out
 
     def attempt(plan: Plan) -> tuple[Outputs, Flow]:
         flow, outputs = entry.record(partial(Flow, plan, batch.randomness != "error"), record)
-        entry.run(flow, batch.size, draws, mapping)
-        outputs.leaves = [
-            entry.rows_of(flow, *x) if type(x) is tuple else x for x in outputs.leaves
-        ]
-        return outputs, flow
+        try:
+            entry.run(flow, batch.size, draws, mapping)
+            leaves = [entry.rows_of(flow, *x) if type(x) is tuple else x for x in outputs.leaves]
+        finally:
+            flow.release()
+        return Outputs(leaves, outputs.dims, outputs.structure), flow
 
     is_odd = batch.has_lazy or batch.is_ragged or not batch.size
     odd = "its batch is lazy, nested or empty" if is_odd else ""

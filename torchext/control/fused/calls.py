@@ -282,11 +282,13 @@ def select(tensor: Tensor, dim: int, index: Any) -> Tensor:
         flow().will_join(*(flow().view_of(C.innermost(x)) for x in (picked, tensor)))
         return picked.squeeze(dim)
     view = flow().view_of(tensor)
-    flow().buffers[view.buffer].is_picked = True
+    (buffer := flow().buffers[view.buffer]).is_picked = True
     shifts = (*view.shifts, (place.place.buffer, view.strides[dim]))
     view = view.without(dim)._replace(shifts=shifts)
-    # As a view, it shares the version that autograd checks.
-    result: Any = tensor.select(dim, 0) if type(tensor) is Traced else traced(view, tensor.device)
+    if buffer.loops is None:
+        return traced(view, tensor.device)
+    # It may be written, so it must share the version that autograd checks.
+    result: Any = tensor.select(dim, 0)
     result.place = view
     return result
 

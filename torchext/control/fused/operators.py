@@ -119,7 +119,8 @@ LOWERINGS["bitwise_not"] = lambda out, x: formula(
 
 @lowers("div")
 def _divide(out: View, a: View, b: View, rounding_mode: str | None = None) -> str:
-    texts = {"trunc": ("trunc({0} / {1})", "truncated({0}, {1}, bad)"), None: ("{0} / {1}", "")}
+    true = "over_constant({0}, {1})" if b.is_number else "{0} / {1}"
+    texts = {"trunc": ("trunc({0} / {1})", "truncated({0}, {1}, bad)"), None: (true, "")}
     real, integer = (texts | {"floor": _FORMULAS["floor_divide"]})[rounding_mode]
     return _pointwise(real, integer, out, a, b)
 

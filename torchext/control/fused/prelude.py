@@ -114,6 +114,14 @@ template <class T> INLINE T magnitude(T x) { return x <= 0 ? T(0) - x : x; }
 template <class T> INLINE T sign_of(T x) { return T((x > 0) - (x < 0)); }
 template <class T> INLINE T sigmoid(T x) { return 1 / (1 + exp_of(-x)); }
 
+// The reciprocal of a power of two is exact, and is computed outside the loops.
+template <class T> INLINE T over_constant(T x, T constant) {
+  Word word;
+  word.real = constant;
+  const bool is_exact = !(word.integer << 12) && 1e-9 < constant && constant < 1e9;
+  return is_exact ? x * (1 / constant) : x / constant;
+}
+
 // The smallest integer over -1 would trap.
 INLINE Int truncated(Int a, Int b, int& bad) { return b == -1 ? -a : a / divisor(b, bad); }
 INLINE Int left_over(Int a, Int b, int& bad) { return b == -1 ? 0 : a % divisor(b, bad); }

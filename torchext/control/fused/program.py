@@ -69,6 +69,8 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def is_contiguous(view: View) -> bool:
+    if view.strides == dense_strides(view.shape):
+        return True
     each = zip(view.shape, view.strides, dense_strides(view.shape))
     return all(own == dense or size == 1 for size, own, dense in each)
 

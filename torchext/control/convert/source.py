@@ -48,7 +48,8 @@ class Converter:
         code = frame.f_code
         if not (self.has_made(code) and (original := self._made[id(code)]())):
             return None
-        with _converting():
+        # Its source may have changed since.
+        with contextlib.suppress(Unconvertible), _converting():
             found = _find(original, frame.f_globals)
             whole, names = _rewritten(found, readable=False)
             ast.fix_missing_locations(whole)
@@ -64,6 +65,7 @@ class Converter:
                     case ast.Call(ast.Name("super"), []):
                         node.args = [load("__class__"), load(code.co_varnames[0])]
             return _assembled(tree, found.class_name, free, original, back_end)
+        return None
 
     def converted(self, function: FunctionType) -> FunctionType:
         """With the same globals and closure. Raises `Unconvertible` if there can be none."""

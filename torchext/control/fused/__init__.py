@@ -24,5 +24,5 @@ A function that is refused runs on the eager back end, which offers each loop to
     source, prelude         the C++, which holds no text of the user's
     cpu, cuda               compiling and launching it
     entry                   recording until a plan settles, and running the record
-    parts                   one loop of a function that runs eagerly
+    parts, stand_ins        one loop of a function that runs eagerly
 """

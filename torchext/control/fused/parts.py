@@ -6,10 +6,9 @@ changed, and the eager back end runs the loop.
 """
 
 import inspect
-import sys
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
@@ -17,154 +16,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext import _torch
 from torchext._context import setting
 from torchext.control.eager import calls as eager_calls
 from torchext.control.eager import per_example
 from torchext.control.eager import run as eager
-from torchext.control.eager.foreign import Converted
 from torchext.control.eager.merging import note_sources
-from torchext.control.eager.per_example import KINDS, PerExampleScalar
+from torchext.control.eager.per_example import PerExampleScalar
 from torchext.control.fused import calls, entry, program, py_builtins, source
-from torchext.control.fused.flow import DEAD, Flow
-from torchext.control.fused.numbers import Number, Real
-from torchext.control.fused.program import Plan, Unfusable, Unfused
-from torchext.control.fused.recording import Traced, in_memory, traced
+from torchext.control.fused.numbers import Number
+from torchext.control.fused.program import Plan
+from torchext.control.fused.recording import in_memory
+from torchext.control.fused.stand_ins import Output, Part
 from torchext.core import call_site, frames
 from torchext.core.containers import UNBOUND, contents, refill
 from torchext.core.native import C
 
-# With fewer iterations, a loop takes less time than its recording.
-_FEWEST_ROUNDS = 8
 # For one loop in one call, which may meet other shapes at each start.
 _MOST_KERNELS = 4
 
 # By a converted function's code and a line: the loop that starts there.
 _codes: weakref.WeakKeyDictionary[CodeType, dict[int, Any]] = weakref.WeakKeyDictionary()
-
-
-class Part(Flow):
-    def __init__(self, run: eager.Run, plan: Plan) -> None:
-        super().__init__(plan, may_draw=True)
-        self.run, self.reads = run, set[Any]()
-        # By a buffer: the tensor of the batch that it stands for.
-        self.inputs: dict[int, Tensor] = {}
-        # By their ids: a value and its stand-in, and what the loop starts with by its stand-in.
-        self._met: dict[int, tuple[Any, Any]] = {}
-        self.originals: dict[int, Any] = {}
-
-    def given_at_first(self, values: Iterable[Any]) -> list[Any]:
-        stand_ins = [*map(self.met, values)]
-        self.originals = {id(stand_in): value for value, stand_in in self._met.values()}
-        return stand_ins
-
-    def met(self, value: Any, name: str = "") -> Any:
-        self.reads.add(name)
-        if id(value) not in self._met:
-            self._met[id(value)] = value, value  # A container may hold itself.
-            self._met[id(value)] = value, self._stand_in(value)
-        return self._met[id(value)][1]
-
-    def _stand_in(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is PerExampleScalar and value.kind:
-            return Number(value.kind, self.view_of(self._input(value.tensor)))
-        objects = self.run.objects
-        if kind in KINDS or id(value) in objects.unordered or objects.aliases.has_others(value):
-            raise Unfusable("it uses an object that is another in each example")
-        if kind is Converted or value is eager.DEAD:
-            return self.met(value.__wrapped__) if kind is Converted else DEAD
-        if isinstance(value, Tensor) and C.level_of(value):
-            return self._input(value)
-        if isinstance(value, dict | set | frozenset) and any(self.met(x) is not x for x in value):
-            raise Unfusable("a tensor is used as a key")
-        members = C.members_of(C.note_read(value))
-        if not (members and any(self.met(x) is not x for x in members)):
-            return value
-        if kind is dict:
-            return {key: self.met(x) for key, x in value.items()}
-        if kind is list or (issubclass(kind, tuple) and per_example.is_rebuilt(kind)):
-            return per_example.like(value, [*map(self.met, value)])
-        raise Unfusable(f"it uses a {kind.__name__} of tensors that differ between the examples")
-
-    def _input(self, tensor: Tensor) -> Any:
-        if type(tensor) not in per_example.TENSORS or vars(tensor) or tensor.is_nested:
-            raise Unfusable("it uses a tensor of a subclass, or one with attributes")
-        info = self.run.merge_info(tensor)
-        if tensor.layout is not torch.strided or (
-            info and info.invalid & {"requires_grad", "__class__"}
-        ):
-            raise Unfusable("it uses a tensor that is sparse, or of another kind in each example")
-        if not C.varies(tensor):
-            return C.innermost(tensor)
-        shape, requires_grad = tuple(tensor.shape), tensor.requires_grad
-        with _torch.DisableModes():
-            view = self.declared("mapped", tensor.dtype, shape)
-            (stand_in := traced(view, tensor.device)).requires_grad_(requires_grad)
-        stand_in.scope, self.inputs[view.buffer] = None, tensor
-        self.buffers[view.buffer].is_joined = bool(info)
-        self.devices.add(tensor.device)
-        self.has_relaid |= not tensor.is_contiguous() or bool(info and info.noncontiguous)
-        return stand_in
-
-    def release(self) -> None:
-        """An input that lived on would also forbid writes to a result."""
-        super().release()
-        self.inputs, self._met, self.originals = {}, {}, {}
-
-    def adapted(self, function: FunctionType) -> FunctionType:
-        def cell_for(cell: CellType) -> CellType:
-            value = self.met(contents(cell))
-            return cell if value is contents(cell) else CellType(value)
-
-        for name in _global_names(function.__code__):
-            if self.met(value := function.__globals__.get(name), name) is not value:
-                raise Unfusable(f"the global `{name}` differs between the examples")
-        closure = function.__closure__ and tuple(map(cell_for, function.__closure__))
-        defaults = self.met(function.__defaults__)
-        made = FunctionType(function.__code__, function.__globals__, None, defaults, closure)
-        made.__kwdefaults__ = self.met(function.__kwdefaults__)
-        return made
-
-    def stored(self, value: Any) -> Any:
-        """`value`, with an `_Output` for each part that the kernel computes."""
-        if value is DEAD:
-            return _Output(eager.DEAD)
-        if id(value) in self.originals or type(value) in per_example.SCALARS or value is UNBOUND:
-            return _Output(self.originals.get(id(value), value))
-        if isinstance(value, tuple) and per_example.is_rebuilt(type(value)):
-            return per_example.like(value, [*map(self.stored, value)])
-        if type(value) is Number and value.kind is not Real:
-            return _Output(value, entry.kept(self, value.place))
-        if type(value) is not Traced:
-            raise Unfusable("it leaves an object, or a number whose type differs, in a variable")
-        if value.dim() and (self.has_relaid or not program.is_contiguous(value.place)):
-            raise Unfusable("it leaves a tensor that may not be contiguous")
-        return _Output(value, entry.stored(self, value)[0])
-
-    def check(self) -> None:
-        if not self.inputs or self.longest < _FEWEST_ROUNDS:
-            raise Unfusable("it is too short to gain, or the same for all examples")
-        if self.has_relaid and self.has_reshaped:
-            raise Unfusable("what is a view may depend on the strides of a tensor")
-        if self.has_drawn:
-            # If the batch then split, the draws could not be made again.
-            raise Unfusable("it draws, and the rest of the function is not fused")
-        if step := next((x for x in self.steps if type(x) is Unfused), None):
-            raise Unfusable(f"{step.op.name()} cannot be fused, or is too large to gain")
-
-
-class _Output:
-    def __init__(self, value: Any, place: program.View | None = None) -> None:
-        self.value, self.place = value, place
-
-
-def _global_names(code: CodeType) -> Iterator[str]:
-    """Attributes are among them."""
-    yield from code.co_names
-    for inner in code.co_consts:
-        if type(inner) is CodeType:
-            yield from _global_names(inner)
 
 
 def _launched(run: eager.Run, body: Callable[[Part], Sequence[Any]], plan: Plan) -> list[Any]:
@@ -216,7 +87,7 @@ class _Launch:
         C.run_in_frame(None, entry.run, (part, examples.count))
 
     def real(self, output: Any) -> Any:
-        if type(output) is not _Output:
+        if type(output) is not Output:
             return per_example.like(output, [*map(self.real, output)])
         if output.place and id(output.value) not in self._made:
             self._made[id(output.value)] = self._of_rows(output.value, output.place)
@@ -228,7 +99,8 @@ class _Launch:
         rows = C.run_in_frame(None, entry.rows_of, given)
         used = [x for number, x in part.inputs.items() if number in self._sources[place.buffer]]
         # As on the eager back end, a value differs only if it must.
-        if (is_number or not used) and (rows == rows[0]).all():
+        bits = rows[..., None].view(torch.uint8)
+        if (is_number or not used) and (bits == bits[0]).all():
             tensor = rows[0].clone()
             if is_number:
                 return tensor.item()
@@ -282,7 +154,11 @@ class Fuser:
         if (code := known[line]) is None:
             return None
         cells = dict(zip(state.__code__.co_freevars, state.__closure__ or ()))
-        before, variables = {x: contents(cell) for x, cell in cells.items()}, frame.f_locals
+        before = {name: contents(cell) for name, cell in cells.items()}
+        variables = dict(snapshot := frame.f_locals)
+        # Before Python 3.13 it is a copy, which would keep the variables' old values alive.
+        if type(snapshot) is dict:
+            snapshot.clear()
 
         def body(part: Part) -> list[Any]:
             # A closure that the loop calls may share the cells that it assigns.
@@ -327,5 +203,3 @@ class Finished:
     def join(self) -> None:
         for name, cell in self._cells.items():
             refill(cell, self._values.pop(name, UNBOUND))
-        # The frame's snapshot of its variables would keep their old values alive.
-        sys._getframe(1).f_locals  # noqa: B018

@@ -171,7 +171,7 @@ class Writer:
 def _outcome(compute):
     try:
         return compute()
-    except (IndexError, ZeroDivisionError, AssertionError, TypeError) as error:
+    except (IndexError, ZeroDivisionError, AssertionError, TypeError, RuntimeError) as error:
         return type(error)
 
 

@@ -82,7 +82,7 @@ def planned(code: Any, attempt: Callable[[Plan], T]) -> T:
 
 def record(start: Callable[[], F], body: Callable[[F], T]) -> tuple[F, T]:
     first: tuple[str, call_site.CallSite] | None = None
-    outer, grad_mode = vars(thread).get("recording"), torch.is_grad_enabled()
+    outer, grad_mode = thread.recording, torch.is_grad_enabled()
     for _ in range(_MOST_RECORDINGS):
         thread.recording = flow = start()
         try:
@@ -99,7 +99,7 @@ def record(start: Callable[[], F], body: Callable[[F], T]) -> tuple[F, T]:
             if not _unrolls_a_loop(flow):
                 break
         finally:
-            thread.recording = outer  # type: ignore[assignment]
+            thread.recording = outer
             torch.set_grad_enabled(grad_mode)
     raise Refusal(*first or ("its loops do not settle on types", flow.site))
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -65,11 +64,12 @@ def in_memory(data: Tensor) -> Tensor:
         return torch.empty(data.shape, dtype=data.dtype, device=data.device).copy_(data.detach())
 
 
-class _Thread(threading.local):
-    recording: "Recording"
+# On a GPU, a backward pass is recorded on the device's thread.
+class _Thread(C.Carried):
+    recording: "Recording" = property(C.Carried.get, C.Carried.set)  # type: ignore[assignment]
 
 
-thread = _Thread()
+thread = _Thread("torchext.recording")
 
 
 class Recording(_torch.EagerDispatchMode):

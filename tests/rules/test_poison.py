@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from devices import DEVICE, only_on_the_cpu
+from devices import DEVICE, IS_SIMULATED, only_on_the_cpu
 from oracles import check_map
 from sweeps import layers, poison, samples
 from sweeps.verdicts import Verdict
@@ -81,7 +81,9 @@ def test_the_sweep_sees_a_fault(fault, verdict, mode, monkeypatch):
         return lambda *args: vmap(func, in_dims)(*map(fault, args))
 
     monkeypatch.setattr(torchext, "vmap", faulty)
-    found, detail = poison.check_operator(OPERATORS["neg"], limit=1)
+    # By default the sweep leaves out low precision there.
+    dtypes = poison.DTYPES if IS_SIMULATED else None
+    found, detail = poison.check_operator(OPERATORS["neg"], limit=1, dtypes=dtypes)
     assert found == verdict and f" {mode}, " in detail, detail
 
 

@@ -101,3 +101,17 @@ asserts_on_a_gpu = pytest.mark.skipif(
     NAME == "cuda", reason="a GPU's kernel asserts, and its process loses the device"
 )
 shares_with_numpy = only_on_the_cpu("NumPy can share only the CPU's memory")
+
+
+def peak_bytes(function):
+    """The most tensor memory that a call holds at once, beyond what was held before."""
+    if NAME == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        function()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        function()
+    events = (x for x in profile.kineto_results.events() if x.name() == "[memory]")
+    changes = [x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())]
+    return torch.tensor(changes).cumsum(0).max().item()

@@ -7,13 +7,12 @@ import collections
 import linecache
 import math
 import random
-import string
 import sys
 import time
 
 import torch
 from devices import DEVICE
-from programs import indented
+from programs import expanded, indented
 
 import torchext
 
@@ -101,20 +100,17 @@ def damped(x, times):
 """
 
 
+def rules_for(kind, depth):
+    """The first three tests hold no other, so they end the recursion."""
+    return GRAMMAR[kind][: 3 if kind == "test" and depth <= 0 else None]
+
+
 class Writer:
     def __init__(self, rng):
         self.rng = rng
 
     def phrase(self, kind, depth=2):
-        if kind in VARIABLES:
-            return self.rng.choice(VARIABLES[kind])
-        if depth <= 0 and kind.upper() in VARIABLES:
-            return self.phrase(kind.upper())
-        rules, text = GRAMMAR[kind][: 3 if kind == "test" and depth <= 0 else None], ""
-        for literal, hole, _, _ in string.Formatter().parse(self.rng.choice(rules)):
-            part = self.phrase(hole, depth - self.rng.randint(1, 2)) if hole else ""
-            text += literal + (part if part.isidentifier() or not part else f"({part})")
-        return text
+        return expanded(self.rng, VARIABLES, rules_for, kind, depth)
 
     def block(self, depth, in_loop):
         count = self.rng.randint(1, 3)

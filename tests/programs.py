@@ -172,6 +172,19 @@ class Halve(torch.autograd.Function):
         return tangent.div_(2)
 
 
+def expanded(rng, variables, rules_for, kind, depth):
+    """A random phrase of that kind. `rules_for(kind, depth)` gives the rules to choose from."""
+    if kind in variables:
+        return rng.choice(variables[kind])
+    if depth <= 0 and kind.upper() in variables:
+        return rng.choice(variables[kind.upper()])
+    text = ""
+    for literal, hole, _, _ in string.Formatter().parse(rng.choice(rules_for(kind, depth))):
+        part = expanded(rng, variables, rules_for, hole, depth - rng.randint(1, 2)) if hole else ""
+        text += literal + (part if part.isidentifier() or not part else f"({part})")
+    return text
+
+
 class Writer:
     """Writes the source of a function."""
 
@@ -179,15 +192,7 @@ class Writer:
         self.rng = rng
 
     def phrase(self, kind, depth=3):
-        if kind in VARIABLES:
-            return self.rng.choice(VARIABLES[kind])
-        if depth <= 0 and kind.upper() in VARIABLES:
-            return self.phrase(kind.upper())
-        text = ""
-        for literal, hole, _, _ in string.Formatter().parse(self.rng.choice(GRAMMAR[kind])):
-            part = self.phrase(hole, depth - self.rng.randint(1, 2)) if hole else ""
-            text += literal + (part if part.isidentifier() or not part else f"({part})")
-        return text
+        return expanded(self.rng, VARIABLES, lambda kind, _: GRAMMAR[kind], kind, depth)
 
     def block(self, length, depth=0):
         return [line for _ in range(length) for line in self.statement(depth)]

@@ -4,7 +4,6 @@
 // that was taken earlier, such as `relu = MyRelu.apply`. Outside a transform, each hook calls
 // torch's function and nothing else. `torchext/patches/` declares them.
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/forward_grad.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/bindings.h"
@@ -358,36 +357,6 @@ void hook_grad_attribute() {
   }
 }
 
-// ---- Forward mode
-
-// torch has one dual level for the whole process, so all our levels and threads share it. In
-// Python, a `KeyboardInterrupt` could come between opening it and being ready to close it.
-py::object run_in_dual_level(py::handle forward_ad, py::object function) {
-  // Guarded by the GIL.
-  static int users = 0;
-  static std::optional<uint64_t> opened;
-  if (forward_ad.attr("_current_level").cast<int>() < 0) {
-    opened = torch::autograd::ForwardADLevel::get_next_idx();
-    forward_ad.attr("_current_level") = *opened;
-  }
-  ++users;
-  const auto leave = [&] {
-    if (--users == 0 && opened) {
-      forward_ad.attr("_current_level") = -1;
-      torch::autograd::ForwardADLevel::release_idx(*std::exchange(opened, std::nullopt));
-    }
-  };
-  py::object result;
-  try {
-    result = function();
-  } catch (...) {
-    leave();
-    throw;
-  }
-  leave();
-  return result;
-}
-
 // ---- Subscripts
 
 binaryfunc torch_get = nullptr;
@@ -488,7 +457,6 @@ void bind_hooks(py::module_& m) {
   m.def("unhooked_backward", [](py::object engine, py::tuple args, py::dict kwargs) {
     return call_engine(engine.ptr(), args.ptr(), kwargs.ptr());
   });
-  m.def("run_in_dual_level", raising(run_in_dual_level));
   m.def("hook_memory_reads", raising([] {
           MethodHook<tolist>::install("TensorBase", "tolist");
           MethodHook<numpy>::install("TensorBase", "numpy");

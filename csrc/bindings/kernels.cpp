@@ -11,8 +11,8 @@ namespace torchext {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-// Returns 0, or a number that orders the failures by their examples.
 using Poll = bool (*)(void* launch, int64_t example);
+// Returns 0, or a number that orders the failures by their examples.
 using Kernel = int64_t (*)(const void* words, int64_t begin, int64_t end, Poll, void* launch);
 
 struct Launch {

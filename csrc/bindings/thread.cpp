@@ -2,6 +2,7 @@
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/SavedTensorHooks.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/autograd/forward_grad.h>
 
 #include "bindings/bindings.h"
 #include "core/carried.h"
@@ -150,9 +151,38 @@ void bind_shortcuts(py::module_& m) {
   });
 }
 
+// torch has one dual level for the whole process, so all our levels and threads share it. In
+// Python, a `KeyboardInterrupt` could come between opening it and being ready to close it.
+py::object run_in_dual_level(py::handle forward_ad, py::object function) {
+  // Guarded by the GIL.
+  static int users = 0;
+  static std::optional<uint64_t> opened;
+  if (forward_ad.attr("_current_level").cast<int>() < 0) {
+    opened = torch::autograd::ForwardADLevel::get_next_idx();
+    forward_ad.attr("_current_level") = *opened;
+  }
+  ++users;
+  const auto leave = [&] {
+    if (--users == 0 && opened) {
+      forward_ad.attr("_current_level") = -1;
+      torch::autograd::ForwardADLevel::release_idx(*std::exchange(opened, std::nullopt));
+    }
+  };
+  py::object result;
+  try {
+    result = function();
+  } catch (...) {
+    leave();
+    throw;
+  }
+  leave();
+  return result;
+}
+
 }  // namespace
 
 void bind_thread(py::module_& m) {
+  m.def("run_in_dual_level", raising(run_in_dual_level));
   bind_frames(m);
   bind_scopes(m);
   bind_shortcuts(m);

@@ -7,6 +7,7 @@ import types
 
 import pytest
 import torch
+from devices import peak_bytes
 from oracles import check_gradients, check_map, loop
 from torch.testing import assert_close
 
@@ -201,9 +202,5 @@ def test_a_loop_keeps_only_a_few_iterations_alive():
     size = 100
     batch = torch.randn(size, size), torch.arange(size)
     check_map(func, *batch)
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        vmap(func)(*batch)
-    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    held = itertools.accumulate(x.nbytes() for x in events if x.name() == "[memory]")
     # All the iterations would be as much as 50 states of the whole batch.
-    assert max(held) < 20 * size * 256 * 4
+    assert peak_bytes(lambda: vmap(func)(*batch)) < 20 * size * 256 * 4

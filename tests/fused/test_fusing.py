@@ -385,7 +385,24 @@ def singular(x):
     return x
 
 
-@pytest.mark.parametrize("func", [past_the_end, by_zero, asserts, out_of_the_domain, singular])
+def a_negative_index_to_add_at(x):
+    for a in x:
+        x = x.index_add(0, -(a > 0).long()[None], a[None])
+    return x
+
+
+def too_large_to_store(x):
+    counts = torch.zeros(3, dtype=torch.int32)
+    for i in range(3):
+        counts[i] = int(x[i] * 1e12)
+    return counts
+
+
+RAISING = [past_the_end, by_zero, asserts, out_of_the_domain, singular]
+RAISING += [a_negative_index_to_add_at, too_large_to_store]
+
+
+@pytest.mark.parametrize("func", RAISING)
 def test_an_error_is_the_loops(func):
     x = points()
     assert message_of(vmap(func, fuse=True), x) == message_of(loop(func), x)

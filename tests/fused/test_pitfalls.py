@@ -177,25 +177,6 @@ def test_first_calls_on_several_threads():
             assert_close([*pool.map(vmap(halving, fuse=True), copies), *copies], expected)
 
 
-def a_negative_index_to_add_at(x):
-    for a in x:
-        x = x.index_add(0, -(a > 0).long()[None], a[None])
-    return x
-
-
-def too_large_to_store(x):
-    counts = torch.zeros(3, dtype=torch.int32)
-    for i in range(3):
-        counts[i] = int(x[i] * 1e12)
-    return counts
-
-
-@pytest.mark.parametrize("func", [a_negative_index_to_add_at, too_large_to_store])
-def test_an_error_is_the_loops(func):
-    x = points()
-    assert message_of(vmap(func, fuse=True), x) == message_of(loop(func), x)
-
-
 def test_an_error_stops_a_later_example_that_never_ends():
     def func(x):
         for _ in range(100_000):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from devices import DEVICE, NAME, not_simulated
+from devices import DEVICE, not_simulated, peak_bytes
 from oracles import check_transforms, difference, gradient, jacobian, message_of
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -143,19 +143,6 @@ def test_what_attention_refuses_is_refused(shapes, each_way):
     inputs = tuple(randn(*shape) for shape in shapes)
     attend = lambda *xs: F.scaled_dot_product_attention(*xs, is_causal=True)  # noqa: E731
     assert message_of(jvp, attend, inputs, inputs) == message_of(attend, *inputs)
-
-
-def peak_bytes(function):
-    if NAME == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        function()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        function()
-    events = (x for x in profile.kineto_results.events() if x.name() == "[memory]")
-    changes = [x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())]
-    return torch.tensor(changes).cumsum(0).max().item()
 
 
 def attention(x):

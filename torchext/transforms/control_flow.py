@@ -12,7 +12,7 @@ from torchext import _torch
 from torchext.control.eager import branches, entry, overloads
 from torchext.control.eager.loops import Loop
 from torchext.control.eager.per_example import PerExampleValue
-from torchext.control.eager.run import active
+from torchext.control.eager.run import thread
 from torchext.core import compiler, errors, trees
 from torchext.core.compiler import disable_dynamo, inline_only, is_compiled
 from torchext.core.native import C
@@ -114,7 +114,8 @@ def _while_loop(cond_fn: Function, body_fn: Function, state: tuple[Any, ...]) ->
         loop.join()
         return state
 
-    if (fuser := active().fuser) and (final := fuser.while_loop(cond_fn, body_fn, state)):
+    fuser = thread.run and thread.run.fuser
+    if fuser and (final := fuser.while_loop(cond_fn, body_fn, state)):
         return final
     while (fork := test()) is True:
         step()

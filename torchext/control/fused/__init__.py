@@ -17,6 +17,7 @@ A function that is refused runs on the eager back end, which offers each loop to
 
     program                 the record: buffers, views of them, and steps
     recording, operators    torch's operators as steps, and those as statements of C++
+    signatures              what a schema says of an operator, and the layouts of its results
     numbers                 Python's numbers, where they differ between the examples
     flow                    branches, loops and their joins
     runtime, calls          the names that converted code uses, and what it may call

@@ -98,16 +98,15 @@ def converted(function: Any) -> Any:
 
 
 def _of_python(function: types.FunctionType) -> Any:
-    if function.__globals__.get("__name__") in _OPERATOR_MODULES and not _is_refused(function):
+    if function.__globals__.get("__name__") in _OPERATOR_MODULES:
+        _check_is_operator(function.__name__)
         return partial(call_torch, function)
     return converted(function)
 
 
-def _is_refused(function: Any) -> bool:
-    name = function.__name__
+def _check_is_operator(name: str) -> None:
     if name in _NOT_OPERATORS or "hook" in name or "storage" in name:
         raise Unfusable(f"it calls {name}()")
-    return False
 
 
 def _of_c(function: Any) -> Any:
@@ -117,7 +116,8 @@ def _of_c(function: Any) -> Any:
     if isinstance(owner, Tensor):
         return partial(_of_c(getattr(_torch.TensorBase, name)), owner)
     if getattr(function, "__objclass__", None) is _torch.TensorBase or _torch.is_operator(function):
-        return _is_refused(function) or _TENSOR_METHODS.get(name) or partial(call_torch, function)
+        _check_is_operator(name)
+        return _TENSOR_METHODS.get(name) or partial(call_torch, function)
     if isinstance(owner, dict) and name in ("get", "pop", "setdefault") and _may_call(owner, name):
         return lambda key, *rest: function(as_key(key), *rest)
     if type(owner) is str and name == "format":

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from torchext.control.eager import per_example
 from torchext.control.fused import numbers, operators
 from torchext.control.fused.numbers import Number, Real, kind_of
 from torchext.control.fused.program import (
@@ -78,7 +79,7 @@ def truth(value: Any) -> bool | Number:
     return bool(value)
 
 
-def _cells_of(state: Any) -> dict[str, CellType]:
+def cells_by_name(state: Any) -> dict[str, CellType]:
     return dict(zip(state.__code__.co_freevars, state.__closure__ or ())) if state else {}
 
 
@@ -107,14 +108,7 @@ def _parts(value: Any) -> list[Any] | None:
 
 
 def _rebuilt(like: Any, parts: list[Any]) -> Any:
-    kind = type(like)
-    return (
-        dict(zip(like, parts))
-        if kind is dict
-        else kind(*parts)
-        if hasattr(kind, "_fields")
-        else kind(parts)
-    )
+    return dict(zip(like, parts)) if type(like) is dict else per_example.like(like, parts)
 
 
 def _place_for(values: Sequence[Any], keeps: bool = True) -> Any:
@@ -211,7 +205,7 @@ def if_stmt(test: Any, state: Any = None, live: Sequence[str] = ()) -> Any:
     now = flow()
     now.branch_count += 1
     if (raising := now.plan.raising.get(now.branch_count)) is None:
-        return Branch(test, _cells_of(state), live, now.branch_count)
+        return Branch(test, cells_by_name(state), live, now.branch_count)
     side, error = raising
     now.errors.append(error)
     check = f"if ({{}} == {int(side)}) return bad ? bad : {UNSURE + len(now.errors)};"
@@ -277,7 +271,7 @@ class Loop:
     def __init__(self, flag: str | None, state: Any, live: Any = (), carried: Any = ()) -> None:
         self._flow = now = flow()
         self._code = (frame := sys._getframe(1)).f_code
-        self._cells, self._flag, self._live = _cells_of(state), flag, live
+        self._cells, self._flag, self._live = cells_by_name(state), flag, live
         self._kept = [name for name in self._cells if name in live or name in carried]
         self.plan = now.plan.loops.setdefault((frame.f_code, frame.f_lasti), LoopPlan())
         self._outer, self._label = (now.block, now.scope), f"end{len(now.loops)}"

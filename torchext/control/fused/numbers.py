@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchext.control.fused import operators
-from torchext.control.fused.program import Compute, Unfusable, View
+from torchext.control.fused.program import NUMBERS, Compute, Unfusable, View
 from torchext.control.fused.recording import thread, traced
 from torchext.core.native import C
 
@@ -19,7 +19,7 @@ class Real:
     """The kind of a number that is an int for some examples, and a float for others."""
 
 
-DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, Real: torch.float64}
+DTYPES = NUMBERS | {Real: torch.float64}
 
 
 class Number:

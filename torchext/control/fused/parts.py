@@ -23,6 +23,7 @@ from torchext.control.eager import run as eager
 from torchext.control.eager.merging import note_sources
 from torchext.control.eager.per_example import PerExampleScalar
 from torchext.control.fused import calls, entry, program, py_builtins, source
+from torchext.control.fused.flow import cells_by_name
 from torchext.control.fused.numbers import Number
 from torchext.control.fused.program import Plan
 from torchext.control.fused.recording import in_memory
@@ -153,7 +154,7 @@ class Fuser:
             known[line] = eager_calls.converter.loop_at(frame, line, calls.BACK_END)
         if (code := known[line]) is None:
             return None
-        cells = dict(zip(state.__code__.co_freevars, state.__closure__ or ()))
+        cells = cells_by_name(state)
         before = {name: contents(cell) for name, cell in cells.items()}
         variables = dict(snapshot := frame.f_locals)
         # Before Python 3.13 it is a copy, which would keep the variables' old values alive.

@@ -13,6 +13,7 @@ C_TYPES = {
     **{torch.float64: "double", torch.float32: "float", torch.bool: "bool", torch.int64: "Int"},
     **{torch.int32: "int", torch.int16: "short", torch.int8: "Char", torch.uint8: "Byte"},
 }
+NUMBERS: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
 # Why a kernel has stopped. The codes above these are the function's own exceptions.
 OUT_OF_RANGE, BY_ZERO, UNSURE = 1, 2, 3
 

@@ -1,9 +1,7 @@
 """Tensors with no values, and the mode that turns their operators into steps."""
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +9,26 @@ from torch import Tensor
 from torchext import _torch
 from torchext._torch import OpOverload
 from torchext.control.fused import operators, program, source
-from torchext.control.fused.program import Buffer, Compute, Plan, Replan, Unfusable, Unfused, View
+from torchext.control.fused.program import (
+    NUMBERS,
+    Buffer,
+    Compute,
+    Plan,
+    Replan,
+    Unfusable,
+    Unfused,
+    View,
+)
+from torchext.control.fused.signatures import (
+    Call,
+    Facts,
+    check_write,
+    facts_of,
+    is_passed,
+    results_of,
+    signature_of,
+    viewed,
+)
 from torchext.core import trees
 from torchext.core.native import C
 
@@ -23,14 +40,6 @@ _MOST_WORK = 1 << 14
 _MOST_STEPS = 1500
 _MOST_IN_REGISTERS = 16
 _AT_AN_INDEX = aten.select.int, aten.slice.Tensor
-_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
-# "power" stands for an exponent, unless it is a usual one.
-_ALSO_PASSED: dict[Any, set[Any]] = {
-    "pow": {"power"},
-    aten.randint.default: {0},
-    aten.randint.low: {0, 1},
-}
-_INDEXING = ("index", "gather", "scatter", "embedding")
 
 
 class Traced(Tensor):
@@ -145,11 +154,11 @@ class Recording(_torch.EagerDispatchMode):
             if id(value) not in self._captured:
                 self._captured[id(value)] = value, self.given("shared", value)
             return self._captured[id(value)][1]
-        if type(value) not in _NUMBERS or (type(value) is int and not -(2**63) <= value < 2**63):
+        if type(value) not in NUMBERS or (type(value) is int and not -(2**63) <= value < 2**63):
             raise Unfusable(
                 f"it computes with a number of type {type(value).__name__}, or a huge one"
             )
-        self.buffers.append(Buffer("number", dtype := _NUMBERS[type(value)], 1, value))
+        self.buffers.append(Buffer("number", dtype := NUMBERS[type(value)], 1, value))
         return View(len(self.buffers) - 1, dtype, is_number=True)
 
     def is_constant(self, tensor: Tensor) -> bool:
@@ -196,7 +205,7 @@ class Recording(_torch.EagerDispatchMode):
     # ---- Operators
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        facts, kwargs = _facts_of(op), kwargs or {}
+        facts, kwargs = facts_of(op), kwargs or {}
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
         tensors += [
             x for each in args if type(each) in (list, tuple) for x in each if isinstance(x, Tensor)
@@ -225,7 +234,7 @@ class Recording(_torch.EagerDispatchMode):
 
     def _view(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         base = args[0].place
-        layouts, is_list = _viewed(op, _signature(args), _signature(tuple(kwargs.items())))
+        layouts, is_list = viewed(op, signature_of(args), signature_of(tuple(kwargs.items())))
         views = [
             View(base.buffer, base.dtype, shape, strides, base.offset + offset, base.shifts)
             for shape, strides, offset in layouts
@@ -239,7 +248,7 @@ class Recording(_torch.EagerDispatchMode):
         results = [traced(view, args[0].device) for view in views]
         return results if is_list else results[0]
 
-    def _reshape(self, op: OpOverload, facts: "_Facts", args: Any, kwargs: Any) -> Tensor:
+    def _reshape(self, op: OpOverload, facts: Facts, args: Any, kwargs: Any) -> Tensor:
         """In place, as torch's composites do with a result that they have just made."""
         tensor, last = args[0], self.block[-1] if self.block else None
         is_new = type(last) is Compute and last.outputs[0] not in last.args
@@ -272,12 +281,12 @@ class Recording(_torch.EagerDispatchMode):
         args, kwargs = trees.map_tensors(real, (args, kwargs))
         return trees.map_tensors(constant, op(*args, **kwargs))
 
-    def _record(self, op: OpOverload, facts: "_Facts", args: Any, kwargs: Any, tensors: Any) -> Any:
+    def _record(self, op: OpOverload, facts: Facts, args: Any, kwargs: Any, tensors: Any) -> Any:
         if facts.writes and not facts.lower:
             if facts.functional is None or facts.draws:
                 raise Unfusable(f"{op.name()} cannot be fused")
             with self:
-                _check_write(op, _signature(args), _signature(tuple(kwargs.items())))
+                check_write(op, signature_of(args), signature_of(tuple(kwargs.items())))
                 return aten.copy_.default(args[0], facts.functional(*args, **kwargs))
         decomposition = None if facts.lower else _torch.decomposition_of(op)
         if decomposition and not facts.draws:
@@ -286,8 +295,12 @@ class Recording(_torch.EagerDispatchMode):
                     return result
         pairs = tuple(kwargs.items())
         passed = facts.passed if facts.lower else frozenset()
-        signature = _signature(args, passed), _signature(pairs, passed), torch.get_default_dtype()
-        layouts, is_list, work = _results(op, _Call(signature, args, kwargs))
+        signature = (
+            signature_of(args, passed),
+            signature_of(pairs, passed),
+            torch.get_default_dtype(),
+        )
+        layouts, is_list, work = results_of(op, Call(signature, args, kwargs))
         is_fused = facts.lower and work <= _MOST_WORK
         if not is_fused and (self.open or facts.writes or facts.draws):
             why = "is too large to gain" if facts.lower else "cannot be fused"
@@ -300,15 +313,11 @@ class Recording(_torch.EagerDispatchMode):
         def operand(key: Any, value: Any) -> Any:
             if type(value) in (list, tuple):
                 return tuple([operand(None, x) for x in value])
-            if not (isinstance(value, Tensor) or (is_fused and _is_passed(key, value, passed))):
+            if not (isinstance(value, Tensor) or (is_fused and is_passed(key, value, passed))):
                 return value
             view = self.view_of(value)
-            if key != 0 and view.buffer == target:
-                self.add(
-                    Compute(operators.copy, (own := self.new(view.dtype, view.shape),), (view,))
-                )
-                return own
-            return view if is_fused or not view.shifts else self.copy_of(view)
+            overlaps = key != 0 and view.buffer == target
+            return self.copy_of(view) if overlaps or (view.shifts and not is_fused) else view
 
         given = tuple([operand(i, x) for i, x in enumerate(args)])
         named = tuple([(key, operand(key, x)) for key, x in pairs])
@@ -343,164 +352,3 @@ def _laid_out(args: Any, position: int, dim: int) -> Any:
         return args
     matrix = matrix.transpose(dim, 1).contiguous().transpose(dim, 1)
     return *args[:position], matrix, *args[position + 1 :]
-
-
-class _Facts(NamedTuple):
-    refusal: str
-    lower: Callable[..., str] | None
-    reshapes: bool
-    is_composite: bool
-    is_view: bool
-    writes: bool
-    draws: bool
-    # The form of an in-place operator that returns a new tensor.
-    functional: _torch.OpOverloadPacket | None
-    # The position of the flag under which it writes, though its schema does not say so.
-    updates: int | None
-    # The positions and names of the arguments whose numbers the kernel is passed.
-    passed: frozenset[Any]
-
-
-@functools.cache
-def _facts_of(op: OpOverload) -> _Facts:
-    name, overload, schema = (
-        _torch.base_name_of(op),
-        _torch.overload_name_of(op),
-        _torch.schema_of(op),
-    )
-    names = [x.name for x in schema.arguments]
-    written = [x.name for x in schema.arguments if x.alias_info and x.alias_info.is_write]
-    refusal = ""
-    if op.namespace not in ("aten", "prims") or written not in ([], names[:1]):
-        refusal = f"{op.name()} may have effects of its own"
-    elif name.startswith("as_strided"):
-        refusal = f"{op.name()} reads a tensor's layout"
-    kinds = "Tensor", "number", "Optional[number]", "float"
-    is_passed = [str(x.type) in kinds and x.name != "ord" for x in schema.arguments]
-    passed = {key for i, x in enumerate(names) if is_passed[i] for key in (i, x)}
-    stem = f"__{name[3:]}" if name.startswith("__i") else name[:-1]
-    functional = getattr(aten, stem, None) if written else None
-    return _Facts(
-        refusal,
-        operators.LOWERINGS.get(f"{name}.{overload}", operators.LOWERINGS.get(name))
-        if op.namespace == "aten"
-        else None,
-        torch.Tag.inplace_view in op.tags,
-        op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd),
-        (op.is_view and name != "lift_fresh") or name == "_unsafe_view",
-        bool(written),
-        torch.Tag.nondeterministic_seeded in op.tags,
-        functional,
-        names.index("training") if "training" in names and "running_mean" in names else None,
-        frozenset(passed | _ALSO_PASSED.get(op if name == "randint" else name, set())),
-    )
-
-
-def _is_passed(key: Any, value: Any, passed: frozenset[Any]) -> bool:
-    is_special = key == 1 and "power" in passed and value in operators.POWERS
-    return key in passed and type(value) in _NUMBERS and not is_special
-
-
-class _Like(NamedTuple):
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-
-def _signature(values: Any, passed: frozenset[Any] = frozenset()) -> tuple[Any, ...]:
-    """All that the results' layouts depend on, of arguments or of pairs with their names."""
-    found: list[Any] = []
-    for key, value in enumerate(values):
-        if isinstance(value, Tensor):
-            found.append(_Like(value.dtype, value.shape, value.stride()))
-        elif type(value) in (list, tuple):
-            is_named = type(value) is tuple and len(value) == 2 and value[0] in passed
-            own = is_named and type(value[0]) is str and _is_passed(value[0], value[1], passed)
-            found.append((value[0], _rough(value[1])) if own else _signature(value))
-        elif type(value) in _NUMBERS:
-            found.append(
-                _rough(value) if _is_passed(key, value, passed) else _Exactly(type(value), value)
-            )
-        else:
-            found.append(value)
-    return tuple(found)
-
-
-def _rough(number: float) -> tuple[type, bool, int]:
-    """Enough of a number to tell whether it fits in a dtype."""
-    bits = number.bit_length() if type(number) is int else math.frexp(number)[1]
-    return type(number), number < 0, max(bits, 7)
-
-
-class _Exactly(NamedTuple):
-    """1 and 1.0 are equal, and promote differently."""
-
-    kind: type
-    value: Any
-
-
-def _stand_in(value: Any, fill: int = 1, device: str = "cpu") -> Any:
-    if type(value) is _Like:
-        size = program.extent(value.shape, value.strides)
-        return torch.full((size,), fill, dtype=value.dtype, device=device).as_strided(*value[1:])
-    if type(value) is _Exactly:
-        return value.value
-    if type(value) is torch.device:
-        return torch.device(device)
-    return tuple(_stand_in(x, fill, device) for x in value) if type(value) is tuple else value
-
-
-@functools.lru_cache(4096)
-def _viewed(op: OpOverload, args: Any, kwargs: Any) -> tuple[list[Any], bool]:
-    given = _stand_in(args, device="meta")
-    result = op(*given, **dict(_stand_in(kwargs)))
-    views = trees.tensors_in(result)
-    if any(x.dtype != given[0].dtype or x.is_neg() for x in views):
-        raise Unfusable(f"{op.name()} reads a tensor's bits in another way")
-    return [(tuple(x.shape), x.stride(), x.storage_offset()) for x in views], result is not views[0]
-
-
-@functools.lru_cache(4096)
-def _check_write(op: OpOverload, args: Any, kwargs: Any) -> None:
-    """A copy would accept a wider result, which an in-place operator refuses."""
-    with _torch.DisableModes():
-        op(*_stand_in(args, device="meta"), **dict(_stand_in(kwargs, device="meta")))
-
-
-class _Call:
-    """Equal to any other with its signature."""
-
-    def __init__(self, signature: Any, args: Any, kwargs: Any) -> None:
-        self.signature, self.args, self.kwargs = signature, args, kwargs
-
-    def __hash__(self) -> int:
-        return hash(self.signature)
-
-    def __eq__(self, other: Any) -> bool:
-        return bool(self.signature == other.signature)
-
-
-@functools.lru_cache(4096)
-def _results(op: OpOverload, call: _Call) -> tuple[list[_Like], bool, int]:
-    """Their layouts, whether there are several, and the work. torch's kernel checks the call."""
-    args, pairs = _signature(call.args), _signature(tuple(call.kwargs.items()))
-    call.args = call.kwargs = None
-    if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {
-        *op.tags
-    } and "index" not in op.name():
-        raise Unfusable(f"{op.name()} reads a value that differs between the examples")
-    fill = 0 if any(word in op.name() for word in _INDEXING) else 1
-    device = "cpu" if _facts_of(op).lower else "meta"
-    given = _stand_in(args, fill, device)
-    with torch.random.fork_rng([]):
-        result = op(*given, **dict(_stand_in(pairs, fill, device)))
-    results = result if isinstance(result, tuple | list) else [] if result is None else [result]
-    if not all(isinstance(x, Tensor) for x in results):
-        raise Unfusable(f"{op.name()} returns what is no tensor")
-    # Indexing touches only what it picks.
-    touched = results if fill == 0 else [*results, *trees.tensors_in(given)]
-    work = max(x.numel() for x in touched)
-    if op.name().endswith("mm"):
-        work = results[0].numel() * given[-1].shape[-2]
-    layouts = [_Like(x.dtype, tuple(x.shape), x.stride()) for x in results]
-    return layouts, results is result, work

@@ -166,6 +166,12 @@ py::object numpy(PyObject* self, PyObject* args, PyObject* kwargs) {
       Wrapper::of(layer)->level()->refuse(kLost);
     }
   });
+  // The array may be written, with no operator. See Note [Copies for views].
+  for (const Frame* frame = current_frame(); frame; frame = frame->parent.get()) {
+    if (VmapLevel* each = VmapLevel::of(*frame->level); each && !any_layer(tensor, is_batched)) {
+      each->check_view_copies(tensor);
+    }
+  }
   Wrapper* wrapper = Wrapper::of(tensor);
   VmapLevel* level = wrapper && wrapper->batched() ? VmapLevel::of(*wrapper->level()) : nullptr;
   if (!level || !level->running() || level->batch_size == 1 || Wrapper::of(wrapper->inner())) {

@@ -9,6 +9,7 @@ import types
 import numpy as np
 import pytest
 import torch
+from devices import only_on_the_cpu
 from oracles import check_gradients, check_map, gradient, loop
 from torch import nn
 from torch.testing import assert_close
@@ -427,3 +428,60 @@ def test_an_example_alone_calls_a_kernel_that_starts_a_transform():
 def test_the_two_halves_of_a_cut_in_an_empty_batch():
     rejoined = vmap(lambda x, i: torch.cat([x[:i], x[i:]]))
     assert rejoined(torch.zeros(0, 3), torch.zeros(0, dtype=torch.int64)).shape == (0, 3)
+
+
+def an_array_is_written_after_a_branch(x):
+    array = np.ones(3)
+    chosen = torch.from_numpy(array) if x[0] > 0 else x
+    array[0] = 7
+    result = chosen * 1
+    array[0] = 1
+    return result
+
+
+def an_array_is_written_after_a_loop(x):
+    array = np.ones(3)
+    shared, chosen = torch.from_numpy(array), x
+    while x.norm() > 3:
+        x, chosen = x / 2, shared
+    array += 1
+    return chosen + x
+
+
+def an_array_is_written_after_cond(x):
+    array = np.ones(3)
+    chosen = cond(x[0] > 0, lambda: torch.from_numpy(array), lambda: x)
+    array[0] = 7
+    return chosen * 1
+
+
+def an_array_is_made_after_the_join(x):
+    shared = torch.ones(3, dtype=x.dtype)
+    chosen = shared if x[0] > 0 else x
+    np.asarray(shared.detach())[0] = 7
+    return chosen * 1
+
+
+@only_on_the_cpu("NumPy shares no other device's memory")
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize(
+    "func",
+    [
+        *(an_array_is_written_after_a_branch, an_array_is_written_after_a_loop),
+        *(an_array_is_written_after_cond, an_array_is_made_after_the_join),
+    ],
+)
+def test_a_write_through_numpy_reaches_a_joined_tensor(func, fuse):
+    x = rows().double()
+    assert_close(vmap(func, fuse=fuse)(x), loop(func)(x))
+
+
+@only_on_the_cpu("NumPy shares no other device's memory")
+def test_a_tensor_from_numpy_is_chosen_with_no_regrouping():
+    def func(x):
+        chosen = default if x[0] > 0 else x
+        return chosen, chosen * x
+
+    x, default = rows().double(), torch.from_numpy(np.ones(3))
+    with loop_fallback("error"):
+        assert_close(vmap(func)(x), loop(func)(x))

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from torchext.control.eager import (  # noqa: F401 (some register their overloads)
     autograd,
     layers,
@@ -11,9 +13,10 @@ from torchext.control.eager import (  # noqa: F401 (some register their overload
     per_example,
     runtime,
 )
+from torchext.control.eager.branches import specialize_choice
 from torchext.control.eager.changes import Change
 from torchext.control.eager.cost import Cost
-from torchext.control.eager.per_example import PerExampleScalar
+from torchext.control.eager.per_example import PerExampleChoice, PerExampleScalar
 from torchext.control.eager.run import Run, thread
 from torchext.core import frames, trees
 from torchext.core.native import C
@@ -26,6 +29,15 @@ def converted(function: Any) -> Any:
 
 def is_running() -> bool:
     return thread.run is not None
+
+
+def _stackable(value: Any) -> Any:
+    """A result is copied anyway, so a choice of borrowed tensors need not split the batch."""
+    options = value.options if type(value) is PerExampleChoice else ()
+    are_tensors = all(type(x) in per_example.TENSORS for x in options)
+    if are_tensors and any(map(per_example.is_borrowed, options)):
+        return specialize_choice(Tensor.clone, value)
+    return value
 
 
 class Attempt:
@@ -65,6 +77,8 @@ class Attempt:
         try:
             result = body()
             run.check_is_innermost(run.sides[0])
+            if is_mapped and run.has_per_example:
+                result = per_example.substituted(result, _stackable)
             result = per_example.concretize(result)
             if run.has_per_example and outside.holds_per_example(run, result):
                 level.split("an object is returned in which values differ", "Return tensors")

@@ -134,7 +134,8 @@ class Join:
         kind = type(value)
         if kind in TENSORS:
             is_dense = value.layout is torch.strided and not value.is_nested
-            return (value.shape, value.dtype, value.device) if is_dense else id(value)
+            may_copy = is_dense and not per_example.is_borrowed(value)
+            return (value.shape, value.dtype, value.device) if may_copy else id(value)
         if per_example.is_scalar(value):
             return PerExampleScalar
         if kind in (torch.Size, bytes, range, torch.device):

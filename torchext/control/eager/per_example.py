@@ -144,6 +144,13 @@ def from_entries(entries: list[tuple[Any, Any]]) -> list[Any]:
     return [*items, OptionalItems(entries[certain:])] if entries[certain:] else items
 
 
+def is_borrowed(tensor: Tensor) -> bool:
+    """Whether the examples share it, and an array or a file may: a write there is no operator."""
+    if C.varies(tensor) or type(plain := C.innermost(tensor)) not in TENSORS:
+        return False
+    return plain.is_cpu and not plain.untyped_storage().resizable()
+
+
 def is_scalar(value: Any) -> bool:
     return type(value) is PerExampleScalar or issubclass(type(value), SCALARS)
 

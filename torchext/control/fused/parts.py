@@ -111,7 +111,10 @@ class _Launch:
             tensor = self._examples.wrap_rows(rows)
         if is_number:
             return PerExampleScalar(tensor)
-        if related := self._related[self._groups[value.place.buffer]]:
+        related = self._related[self._groups[value.place.buffer]]
+        if any(map(per_example.is_borrowed, related)):
+            raise entry.Refusal("it may leave a tensor that shares an array's memory", part.site)
+        if related:
             note_sources(part.run, tensor, related)
         for other in related:
             self._examples.note_copy(tensor, other)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchext import _torch
 from torchext._torch import OpOverload
+from torchext.control.eager.per_example import is_borrowed
 from torchext.control.fused import operators, program, source
 from torchext.control.fused.program import (
     NUMBERS,
@@ -220,7 +221,7 @@ class Recording(_torch.EagerDispatchMode):
         if facts.is_view and type(args[0]) is Traced:
             return self._view(op, args, kwargs)
         # A tensor that shares an array's memory is from outside too.
-        if facts.is_view or (op is aten.lift_fresh.default and _is_borrowed(args[0])):
+        if facts.is_view or (op is aten.lift_fresh.default and is_borrowed(args[0])):
             view = op(*args, **kwargs)
             self.made[id(view)] = view, self.scope
             return view
@@ -340,10 +341,6 @@ _CPU = torch.device("cpu")
 # For a product: the position of a matrix, and its dimension that the result's rows run along.
 _MATRICES = {aten.mv.default: (0, 0), aten.addmv.default: (1, 0)}
 _MATRICES |= {aten.mm.default: (1, 1), aten.addmm.default: (2, 1)}
-
-
-def _is_borrowed(tensor: Tensor) -> bool:
-    return type(tensor) is not Traced and not tensor.untyped_storage().resizable()
 
 
 def _laid_out(args: Any, position: int, dim: int) -> Any:

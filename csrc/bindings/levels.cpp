@@ -1,5 +1,6 @@
 // The kinds of level, as Python sees them.
 #include <ATen/ops/arange.h>
+#include <ATen/ops/ones.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/bindings.h"
@@ -8,7 +9,8 @@
 #include "transforms/functionalize/level.h"
 #include "transforms/value/host.h"
 #include "transforms/value/run.h"
-#include "transforms/vmap/level.h"
+#include "transforms/vmap/examples.h"
+#include "transforms/vmap/narrowing.h"
 
 namespace torchext {
 namespace {
@@ -156,6 +158,31 @@ Tensor example_indices(VmapLevel& level) {
   return in_open_subset(level, wrap_fresh(level.shared(), at::arange(size, at::kCPU), true));
 }
 
+// Whether each example is in the subset that the running backward pass was started in.
+Tensor open_examples(VmapLevel& level) {
+  const SubsetPtr subset = level.open_subset();
+  return subset ? widen(at::ones({}, at::TensorOptions(at::kCPU).dtype(at::kBool)), level, subset,
+                        nullptr)
+                : Tensor();
+}
+
+// The sequence number of its value's node, if it has one. See Note [Skipped nodes].
+std::optional<uint64_t> watch_node(VmapLevel& level, const Tensor& tensor, bool is_own) {
+  const Wrapper* layer = layer_at(tensor, level);
+  if (!layer || !layer->batched() || !layer->value().grad_fn()) {
+    return std::nullopt;
+  }
+  const uint64_t number = layer->value().grad_fn()->sequence_nr();
+  level.skipped_nodes.watch(number, is_own);
+  return number;
+}
+
+// Whether each example skips that node. Undefined if none does.
+Tensor skipping(VmapLevel& level, uint64_t node) {
+  const auto [rows, subset] = level.skipped_nodes.skipping(node);
+  return rows.defined() ? wrap_along({{level.shared(), subset}}, rows, /*drawn=*/false) : Tensor();
+}
+
 void bind_vmap(py::module_& m) {
   py::enum_<Randomness>(m, "Randomness", py::module_local())
       .value("error", Randomness::kError)
@@ -186,9 +213,13 @@ void bind_vmap(py::module_& m) {
            })
       .def("rewind_generators", raising([](VmapLevel& self) { self.seeds->rewind(); }))
       .def("note_error", raising([](VmapLevel& self) { self.note_error(); }))
-      .def("check_skipped_nodes", raising([](VmapLevel& self, const std::vector<Tensor>& outputs) {
-             self.check_skipped_nodes(outputs);
+      .def("check_skipped_nodes",
+           raising([](VmapLevel& self, const std::vector<Tensor>& outputs, bool are_all) {
+             self.check_skipped_nodes(outputs, are_all);
            }))
+      .def("watch_node", raising(watch_node))
+      .def("skipping", raising(skipping))
+      .def("open_examples", raising(open_examples))
       .def("example_indices", raising(example_indices))
       .def_readonly("has_drawn", &VmapLevel::has_drawn)
       .def_readonly("has_merged_history", &VmapLevel::has_merged_history)

@@ -135,7 +135,7 @@ void bind_subsets(py::module_& m) {
       .def_static("widen", raising(Fork::widen))
       .def("merge",
            raising([](Fork& self, const Tensor& a, const Tensor& b) { return self.merge(a, b); }))
-      .def("merge_numbers", raising([](Fork& self, py::handle a, py::handle b) {
+      .def("select", raising([](Fork& self, py::handle a, py::handle b) {
              return self.select(as_tensor(a), as_tensor(b));
            }))
       .def("split", raising([](Fork& self, const std::string& reason, const std::string& advice) {

@@ -485,3 +485,104 @@ def test_a_tensor_from_numpy_is_chosen_with_no_regrouping():
     x, default = rows().double(), torch.from_numpy(np.ones(3))
     with loop_fallback("error"):
         assert_close(vmap(func)(x), loop(func)(x))
+
+
+def scaled(row, _):
+    return row * 2
+
+
+def piece_by_piece(row, _):
+    return sum(row[:3])
+
+
+def in_a_branch(row, i):
+    return row * 2 if i > 0 else torch.zeros_like(row)
+
+
+def as_a_list(row, _):
+    return torch.tensor(row[:2].tolist())
+
+
+@only_on_the_cpu("NumPy shares no other device's memory")
+@pytest.mark.parametrize("use", [scaled, piece_by_piece, in_a_branch, as_a_list, lambda x, _: x])
+@pytest.mark.parametrize("is_merged", [False, True])
+@pytest.mark.parametrize(("width", "is_undone"), [(3, True), (3, False), (10_000, False)])
+def test_a_write_through_numpy_reaches_an_indexed_row(use, is_merged, width, is_undone):
+    def func(i):
+        array = np.ones((4, width))
+        row = torch.from_numpy(array)[i]
+        if is_merged and i == 2:
+            row = row * 5
+        array[1] += 7
+        result = use(row, i)
+        array[1] -= 7 * is_undone
+        return result
+
+    check_map(func, torch.arange(12) % 4)
+
+
+@only_on_the_cpu("NumPy shares no other device's memory")
+def test_a_table_from_numpy_is_indexed_with_no_regrouping():
+    table = torch.from_numpy(np.array([[1, math.nan], [2, 3], [4, 5]]))
+
+    def func(i):
+        row = table[i]
+        return row, sum(row * table[i - 1]), table[i // 2 : i // 2 + 2, i % 2] + 1
+
+    with loop_fallback("error"):
+        check_map(func, torch.arange(12) % 3)
+
+
+# ---- Orders
+
+
+def attributes_in_two_orders(x):
+    state = types.SimpleNamespace()
+    if x[0] > 0:
+        state.a, state.b = x, -x
+    else:
+        state.b, state.a = -x, x
+    return torch.stack(list(vars(state).values()))
+
+
+def children_in_two_orders(x):
+    module, first, second = nn.Module(), nn.ReLU(), nn.Tanh()
+    if x[0] > 0:
+        module.a, module.b = first, second
+    else:
+        module.b, module.a = second, first
+    return next(module.children())(x)
+
+
+def members_in_two_orders(x):
+    members = set()
+    if x[0] > 0:
+        members.update([0, 8])
+    else:
+        members.update([8, 0])
+    return x + members.pop()
+
+
+def a_set_with_a_past(x):
+    members = {0, 8, 1}
+    members.remove(0)
+    if x[0] > 0:
+        members.add(1)
+    return x + next(iter(members))
+
+
+def two_layouts(x):
+    grid = x.outer(x + 1)
+    chosen = grid.t() if x[0] > 0 else grid
+    return x + chosen.is_contiguous() + 10 * chosen.stride(0)
+
+
+@pytest.mark.parametrize(
+    "func",
+    [
+        *(attributes_in_two_orders, children_in_two_orders),
+        *(members_in_two_orders, a_set_with_a_past, two_layouts),
+    ],
+)
+def test_an_order_is_each_examples_own(func):
+    check_map(func, rows())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchext._context import setting
-from torchext.control.eager.autograd import check_gradients
+from torchext.control.eager.skipped import check_gradients
 from torchext.core import call_site, errors, trees
 from torchext.core.native import C
 from torchext.core.scopes import check_choice

@@ -88,7 +88,8 @@ def _hook_may_branch() -> bool:
 ).replaces("torch:Tensor.register_hook")
 def register_hook(tensor: Tensor, hook: Any) -> Any:
     if C.mapping_level(tensor):
-        hook = partial(Deferred().call_hook, hook)
+        (deferred := Deferred()).watch([tensor], is_own=False)
+        hook = partial(deferred.call_hook, hook)
     return register_hook.original(tensor, hook)
 
 

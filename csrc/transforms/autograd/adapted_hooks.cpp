@@ -1,6 +1,7 @@
 #include "transforms/autograd/adapted_hooks.h"
 
 #include <ATen/SavedTensorHooks.h>
+#include <ATen/SequenceNumber.h>
 
 #include "transforms/value/host.h"
 
@@ -32,15 +33,13 @@ AdaptedHooks::AdaptedHooks(Frame& frame) {
   if (outer_ && outer_->pack_ == top_pack_hook() && outer_->frame_->find(*frame.level)) {
     return;
   }
-  for (const Frame* at = &frame; at; at = at->parent.get()) {
-    at->level->has_hooked_saves = true;
-  }
   FramePtr owner = share(&frame);
   while (owner && owner->outer_hooks >= hook_stack().size()) {
     owner = FramePtr(owner->parent);
   }
   host().push_adapted_hooks(share(&frame), owner);
   frame_ = &frame;
+  first_node_ = at::sequence_number::peek();
   pack_ = top_pack_hook();
   innermost_adapter = this;
 }
@@ -49,6 +48,9 @@ AdaptedHooks::~AdaptedHooks() {
   if (frame_) {
     innermost_adapter = outer_;
     at::SavedTensorDefaultHooks::pop_hooks();
+    for (const Frame* at = frame_; at; at = at->parent.get()) {
+      at->level->note_hooked_saves(first_node_, at::sequence_number::peek());
+    }
   }
 }
 

@@ -21,6 +21,7 @@ class AdaptedHooks {
   Frame* frame_ = nullptr;
   const void* pack_ = nullptr;
   const AdaptedHooks* outer_ = nullptr;
+  uint64_t first_node_ = 0;
 };
 
 }  // namespace torchext

@@ -6,19 +6,11 @@
 #include <torch/csrc/autograd/functions/basic_ops.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
-#include <cstring>
-
 namespace torchext {
 namespace {
 
 namespace autograd = torch::autograd;
 using autograd::Node;
-
-// `CppNode` is a template with no base class of its own, so only the type's name tells.
-bool is_native_function(const Node& node) {
-  constexpr std::string_view kMangled = "N5torch8autograd7CppNode";
-  return std::strncmp(typeid(node).name(), kMangled.data(), kMangled.size()) == 0;
-}
 
 // What the Function's inputs may have come from: the leaves behind it, and the level's outsiders.
 std::vector<Tensor> possible_sources(Node& start, const Level& level) {
@@ -74,6 +66,16 @@ void make_backward_raise(const Wrapper& wrapper, Node& function) {
 }
 
 }  // namespace
+
+// `CppNode` is a template with no base class of its own, so only the type's name tells.
+bool is_native_function(const Node& node) {
+  return std::string_view(typeid(node).name()).starts_with("N5torch8autograd7CppNode");
+}
+
+// `PyNode` is not exported.
+bool is_python_function(const Node& node) {
+  return std::string_view(typeid(node).name()) == "N5torch8autograd6PyNodeE";
+}
 
 void NativeFunctions::record(const Step& step, c10::function_ref<void()> body) {
   if (step.schema.aten) {

@@ -10,6 +10,10 @@
 
 namespace torchext {
 
+// Whether it is the node of a custom Function, in C++ or in Python.
+bool is_native_function(const torch::autograd::Node& node);
+bool is_python_function(const torch::autograd::Node& node);
+
 class NativeFunctions {
  public:
   // Around the recording of an operator. Its kernel runs at every level, and so loses nothing.

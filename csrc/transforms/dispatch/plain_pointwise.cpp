@@ -20,6 +20,7 @@ VmapLevel* level_with_nothing_to_add(const OperatorHandle& op, DispatchKeySet ks
   const Rules& rules = Operator::of(op).rules;
   const bool straight = rules.pointwise && !rules.intercept && rules.faulty == Faulty::kNever &&
                         !is_accumulating() && !level->is_empty() &&
+                        !level->view_copies.has_borrowed() &&
                         !(rules.deferring_rule && deferral_at(*frame) == Deferral::kAll);
   return straight ? level : nullptr;
 }

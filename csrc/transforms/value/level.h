@@ -103,6 +103,8 @@ class Level : public std::enable_shared_from_this<Level> {
   virtual void cut_history(Wrapper& copy) const;
   // A level above writes to `target`, and will hand down only an out-of-place operator.
   virtual void written_above(const Tensor& /*target*/) {}
+  // The autograd nodes with these sequence numbers have saved their tensors through hooks.
+  virtual void note_hooked_saves(uint64_t /*first*/, uint64_t /*end*/) {}
   // Called under `mutex`, for a wrapper that has autograd metadata.
   virtual void wrapper_died(const Wrapper&) {}
 
@@ -111,8 +113,6 @@ class Level : public std::enable_shared_from_this<Level> {
   std::atomic<int> runs{0};
   // Whether any of its wrappers holds only some of the examples.
   std::atomic<bool> narrowed{false};
-  // Whether any operator has saved its tensors through hooks.
-  std::atomic<bool> has_hooked_saves{false};
   // How many subsets it has opened.
   int64_t epoch = 0;
   // How often a wrapper of this level was asked for memory that it could not show.

@@ -321,6 +321,9 @@ void VmapLevel::back(const Step& step) {
   if (step.schema.reshapes_in_place) {
     prepare_resize(step);
   }
+  if (view_copies.has_borrowed() && !step.schema.is_view()) {
+    for_each_tensor(step.arguments(), [&](const Tensor& tensor) { will_read(tensor); });
+  }
   const Dependence dependence(step, *this);
   step.for_each_written([&](const Tensor& target, int position) {
     prepare_write(step, *this, dependence, target, position);

@@ -31,6 +31,7 @@ Examples::Examples(const std::vector<Tensor>& tensors) {
     Tensor plain = innermost(value.toTensor());
     Descend below_all;
     for (size_t i = 0; i < axes.size(); ++i) {
+      axes[i].level->will_read(value.toTensor());
       if (!batched_at(value, *axes[i].level)) {
         at::DimVector shape(plain.dim() + 1, -1);
         shape[i] = sizes[i];

@@ -27,6 +27,7 @@ void VmapLevel::run(Frame& frame, c10::function_ref<void()> body) {
     const auto close = c10::make_scope_exit([&] { splitter.close(); });
     body();
     splitter.check_nothing_was_caught();
+    will_read({});
     // The other examples have yet to run, and must find everything as it was.
     is_first_spoiled |= has_drawn || !undo_log.empty() || holds_gradients();
     if (follows_first() && is_first_spoiled) {
@@ -149,18 +150,24 @@ void VmapLevel::check_view_copies(const Tensor& target) {
   }
 }
 
-void VmapLevel::check_skipped_nodes(const std::vector<Tensor>& outputs) {
+void VmapLevel::check_borrowed_rows(const Tensor& used) {
+  if (splitter.can_split() && view_copies.has_missed_write(used)) {
+    splitter.split("an array is written while a per-example alias of it is in use",
+                   "Index it after the write");
+  }
+}
+
+void VmapLevel::check_skipped_nodes(const std::vector<Tensor>& outputs, bool are_all) {
   std::vector<Tensor> values;
   for (const Tensor& output : outputs) {
     if (const Wrapper* layer = layer_at(output, *this); layer && layer->value().requires_grad()) {
       values.push_back(layer->value());
     }
   }
-  // A checkpoint would recompute its function for each node that is tried.
-  if (values.empty() || has_hooked_saves || !splitter.can_split()) {
+  if (values.empty() || !splitter.can_split()) {
     return;
   }
-  std::optional<Keys> keys;
+  std::optional<Split> split;
   {
     Frame& frame = *frame_of(*this);
     // As in a backward pass, operators are to go by their arguments' subsets.
@@ -172,11 +179,10 @@ void VmapLevel::check_skipped_nodes(const std::vector<Tensor>& outputs) {
       }
     }
     Descend below(frame);
-    keys = skipped_nodes.find_nan(values);
+    split = skipped_nodes.check(values, are_all);
   }
-  if (keys) {
-    splitter.split("a value that only one side of a branch uses has a gradient of NaN",
-                   "Compute that value inside the branch", std::move(*keys));
+  if (split) {
+    splitter.split(std::move(*split));
   }
 }
 

@@ -33,6 +33,10 @@ class VmapLevel final : public TransparentLevel {
   bool hides_memory(const Wrapper& wrapper) override;
   void will_lend_memory(Wrapper& wrapper) override;
   void written_above(const Tensor& target) override { check_view_copies(target); }
+  void note_hooked_saves(uint64_t first, uint64_t end) override {
+    std::lock_guard lock(mutex);
+    skipped_nodes.note_hooked(first, end);
+  }
 
   // ---- Subsets. See Note [Subsets].
 
@@ -121,10 +125,16 @@ class VmapLevel final : public TransparentLevel {
 
   // See Note [Copies for views].
   void check_view_copies(const Tensor& target);
+  // Before its values are used. An undefined tensor stands for all.
+  void will_read(const Tensor& tensor) {
+    if (C10_UNLIKELY(view_copies.has_borrowed())) {
+      check_borrowed_rows(tensor);
+    }
+  }
 
   // Abandons the run if a later backward pass from `outputs` would be spoiled. See Note [Skipped
   // nodes].
-  void check_skipped_nodes(const std::vector<Tensor>& outputs);
+  void check_skipped_nodes(const std::vector<Tensor>& outputs, bool are_all);
 
   // Calls `body`, which computes an operator for the whole batch. See Note [Caught errors].
   template <class Body>
@@ -180,6 +190,7 @@ class VmapLevel final : public TransparentLevel {
 
  private:
   void note_thrown();
+  void check_borrowed_rows(const Tensor& used);
   bool is_open_for_first() const { return first_ && is_open(first_); }
 
   OpenSubset open_;

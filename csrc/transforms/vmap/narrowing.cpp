@@ -262,6 +262,7 @@ void narrow_all(Values values, VmapLevel& level, const SubsetPtr& subset, Frame&
     }
     edit_tensors(value, [&](Tensor& tensor) {
       check_has_examples(tensor, level, subset);
+      level.will_read(tensor);
       const Wrapper* layer = layer_at(tensor, level);
       if (differs(tensor) && ((layer && layer->batched()) || may_need_gradient(tensor))) {
         tensor = narrow_once(tensor, level, subset, frame);

@@ -2,14 +2,16 @@
 
 #include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
+#include <torch/csrc/autograd/functions/tensor.h>
 
-#include <ranges>
+#include "transforms/autograd/native_functions.h"
 
 namespace torchext {
 namespace {
 
-// A pass may start from only some of the outputs, so each has a walk of its own, up to this many.
-constexpr size_t kMaxWalks = 8;
+// A pass may start from only some of the outputs, so each has a walk of its own. With more than
+// this many, it is cheaper to assume that any node may be skipped.
+constexpr size_t kMaxWalks = 32;
 
 // The examples that skip a node are `Keys` whose rows are bools, or are undefined if none does.
 Keys unless_empty(Keys skipping) {
@@ -43,6 +45,16 @@ Keys skipping_edge(const SkippedNodes::Gate& gate, const Keys& skipping, size_t 
   return unless_empty({at::ones_symint({from_size}, bools).index_copy_(0, index, taken), from});
 }
 
+bool are_same(const Keys& a, const Keys& b) {
+  return a.rows.defined() && b.rows.defined() && a.subset == b.subset && a.rows.equal(b.rows);
+}
+
+// For a write to a view, the node of the operator that wrote.
+const torch::autograd::Node& formula_of(const torch::autograd::Node& node) {
+  const auto* write = dynamic_cast<const torch::autograd::CopySlices*>(&node);
+  return write && write->fn ? *write->fn : node;
+}
+
 // The sum of what `node` makes of zeros. Undefined if a real pass would not get through it either.
 Tensor sum_from_zeros(torch::autograd::Node& node) {
   torch::autograd::variable_list zeros;
@@ -71,8 +83,24 @@ void SkippedNodes::add(const Tensor& result, std::optional<Gate> gate) {
   }
 }
 
-void SkippedNodes::collect(c10::ArrayRef<Tensor> outputs,
-                           std::unordered_map<Node*, Keys>& found) const {
+Keys SkippedNodes::skipping(uint64_t node) const {
+  const auto found = skipping_.find(node);
+  return found == skipping_.end() ? Keys() : found->second;
+}
+
+void SkippedNodes::note_hooked(uint64_t first, uint64_t end) {
+  // This range may cover the latest ones, or carry on from them.
+  hooked_.erase(hooked_.lower_bound(first), hooked_.end());
+  hooked_[!hooked_.empty() && hooked_.rbegin()->second >= first ? hooked_.rbegin()->first : first] =
+      end;
+}
+
+bool SkippedNodes::is_hooked(uint64_t node) const {
+  const auto after = hooked_.upper_bound(node);
+  return after != hooked_.begin() && node < std::prev(after)->second;
+}
+
+void SkippedNodes::collect(c10::ArrayRef<Tensor> outputs, Found& found) const {
   // The latest first, so that a node comes after all that use it.
   std::map<uint64_t, std::pair<Node*, Keys>, std::greater<>> waiting;
   int64_t skipped = 0;
@@ -88,17 +116,19 @@ void SkippedNodes::collect(c10::ArrayRef<Tensor> outputs,
   for (const Tensor& output : outputs) {
     reach(output.grad_fn().get(), {}, std::numeric_limits<uint64_t>::max());
   }
-  while (!waiting.empty() &&
-         (may_skip_any_ || skipped || waiting.begin()->first >= gates_.begin()->first)) {
+  while (!waiting.empty() && (may_skip_any_ || skipped || !watched_.empty() ||
+                              waiting.begin()->first >= gates_.begin()->first)) {
     const auto [node, skipping] = waiting.extract(waiting.begin()).mapped();
     const uint64_t number = node->sequence_nr();
     skipped -= skipping.rows.defined();
+    const auto gate = may_skip_any_ ? gates_.end() : gates_.find(number);
     if (tried_.contains(number)) {
       continue;
     }
-    const auto gate = may_skip_any_ ? gates_.end() : gates_.find(number);
-    if (gate == gates_.end() && (may_skip_any_ || skipping.rows.defined())) {
-      found.emplace(node, skipping);
+    if (watched_.contains(number) ||
+        (gate == gates_.end() && (may_skip_any_ || skipping.rows.defined()))) {
+      found[number].first = node;
+      found[number].second.push_back(skipping);
     }
     for (size_t i = 0; i < node->num_outputs(); ++i) {
       if (Node* next = node->next_edge(i).function.get()) {
@@ -109,29 +139,55 @@ void SkippedNodes::collect(c10::ArrayRef<Tensor> outputs,
   }
 }
 
-std::optional<Keys> SkippedNodes::find_nan(const std::vector<Tensor>& outputs) {
-  std::unordered_map<Node*, Keys> found;
-  const size_t width = (outputs.size() + kMaxWalks - 1) / kMaxWalks;
-  for (size_t i = 0; i < outputs.size() && !gates_.empty(); i += width) {
+std::optional<Split> SkippedNodes::check(const std::vector<Tensor>& outputs, bool are_all) {
+  if (gates_.empty()) {
+    return std::nullopt;
+  }
+  Found found;
+  may_skip_any_ |= outputs.size() > kMaxWalks;
+  for (size_t i = 0, width = may_skip_any_ ? outputs.size() : 1; i < outputs.size(); i += width) {
     Descend below_all;
-    collect(c10::ArrayRef(outputs).slice(i, std::min(width, outputs.size() - i)), found);
+    collect(c10::ArrayRef(outputs).slice(i, width), found);
   }
   gates_.clear();
-  // By sequence number, so that the groups are the same at each call.
-  std::map<uint64_t, std::pair<Tensor, Keys>> sums;
+  const auto split = [](const char* what, Keys keys) {
+    return Split{std::move(keys), c10::str("a value that only one side of a branch uses ", what),
+                 "Compute that value inside the branch"};
+  };
+  std::vector<std::pair<Tensor, Keys>> sums;
   const c10::AutoGradMode not_recording(false);
-  for (const auto& [node, skipping] : found) {
-    tried_.insert(node->sequence_nr());
-    // Only torch's own formulas are sure to have no effects.
-    const bool is_formula = dynamic_cast<torch::autograd::TraceableFunction*>(node);
+  for (const auto& [number, entry] : found) {
+    const auto& [node, each] = entry;
+    const auto some = std::ranges::find_if(each, [](const Keys& x) { return x.rows.defined(); });
+    if (some == each.end() && !may_skip_any_) {
+      continue;
+    }
+    const Keys keys = some == each.end() ? Keys() : *some;
+    const Node& formula = formula_of(*node);
+    // Only torch's own formulas are sure to have no effects. A checkpoint's would recompute.
+    const bool is_formula = dynamic_cast<const torch::autograd::TraceableFunction*>(&formula);
+    const bool is_custom = is_native_function(formula) || is_python_function(formula);
+    const auto watch = watched_.find(number);
+    bool is_opaque =
+        is_formula ? is_hooked(number) : is_custom && (watch == watched_.end() || !watch->second);
+    if (watch != watched_.end()) {
+      Descend below_all;
+      const auto agrees = [&](const Keys& other) { return are_same(keys, other); };
+      is_opaque |= !are_all || !std::ranges::all_of(each, agrees);
+      skipping_[number] = keys;
+    }
+    if (is_opaque) {
+      return split("comes from a checkpoint, a hook or a custom backward", keys);
+    }
+    tried_.insert(number);
     if (const Tensor sum = is_formula ? sum_from_zeros(*node) : Tensor(); sum.defined()) {
-      sums.try_emplace(node->sequence_nr(), innermost(sum), skipping);
+      sums.emplace_back(innermost(sum), keys);
     }
   }
   Descend below_all;
-  for (const auto& [sum, skipping] : sums | std::views::values) {
+  for (const auto& [sum, keys] : sums) {
     if (has_values(sum) && sum.isnan().any().item<bool>()) {
-      return skipping;
+      return split("has a gradient of NaN", keys);
     }
   }
   return std::nullopt;

@@ -1,8 +1,12 @@
 // Note [Skipped nodes]
 // A value that is computed before a fork, and used on only one side, gets zeros as its gradient for
-// the other examples. A loop would not run its node for those at all, and the node's formula may
-// make NaN of the zeros, as that of `sqrt` does at 0. A backward pass after the vmap is too late to
-// regroup. So before the run ends, each such node of the physical graph is tried on zeros.
+// the other examples. A loop would not run its node for those at all, and the node may make
+// something of the zeros, as `sqrt`'s makes NaN at 0. A backward pass after the vmap is too late to
+// regroup. So before the run ends, each such node of the physical graph is dealt with:
+//
+// - One of torch's formulas is tried on zeros, and a NaN splits the batch.
+// - A Function's backward or a hook is *watched*: it is told which examples to leave out.
+// - Any other node that would run the user's code splits the batch.
 #pragma once
 
 #include <map>
@@ -25,18 +29,31 @@ class SkippedNodes {
   // any node may be skipped.
   void add(const Tensor& result, std::optional<Gate> gate);
 
-  // If a node behind the physical `outputs` makes NaN of its zeros: how to group the examples.
-  // The caller is below the level.
-  std::optional<Keys> find_nan(const std::vector<Tensor>& outputs);
+  // Nodes go by their sequence numbers. `is_own` is false if only a hook on it is watched.
+  void watch(uint64_t node, bool is_own) { watched_[node] |= is_own; }
+  // The rows are bools, or undefined if no example skips it.
+  Keys skipping(uint64_t node) const;
+  // The nodes from `first` up to `end` save their tensors through hooks.
+  void note_hooked(uint64_t first, uint64_t end);
+
+  // How to split, if a pass from the physical `outputs` would be spoiled. `are_all` says that the
+  // function has no others. The caller is below the level.
+  std::optional<Split> check(const std::vector<Tensor>& outputs, bool are_all);
 
  private:
   using Node = torch::autograd::Node;
+  // By sequence number: a node, and the examples that skip it from each output that reaches it.
+  using Found = std::map<uint64_t, std::pair<Node*, std::vector<Keys>>>;
 
-  void collect(c10::ArrayRef<Tensor> outputs, std::unordered_map<Node*, Keys>& found) const;
+  void collect(c10::ArrayRef<Tensor> outputs, Found& found) const;
+  bool is_hooked(uint64_t node) const;
 
-  // By the node's sequence number.
   std::map<uint64_t, Gate> gates_;
   std::unordered_set<uint64_t> tried_;
+  std::unordered_map<uint64_t, bool> watched_;
+  std::unordered_map<uint64_t, Keys> skipping_;
+  // From each key up to its value.
+  std::map<uint64_t, uint64_t> hooked_;
   bool may_skip_any_ = false;
   const uint64_t first_ = at::sequence_number::peek();
 };

@@ -2,18 +2,30 @@
 
 #include "core/compat.h"
 #include "transforms/vmap/examples.h"
+#include "transforms/vmap/fresh.h"
 
 namespace torchext {
 namespace {
 
-Tensor standing_for_view(Tensor copy, const Tensor& source, const Tensor& index) {
-  for_each_layer(index, [&](const Tensor& layer) {
-    if (const Wrapper* wrapper = Wrapper::of(layer); is_batched(layer)) {
-      VmapLevel& level = *VmapLevel::of(*wrapper->level());
-      level.view_copies.add(copy, source, {wrapper->value(), wrapper->subset});
-    }
-  });
-  return copy;
+// Null unless the examples share `source`, and its memory is borrowed.
+ViewCopies::BorrowedPtr borrowed_rows(const Tensor& source, Picks picks) {
+  if (any_layer(source, is_batched) || !source.is_cpu() || !is_borrowed(source) ||
+      !has_values(source)) {
+    return nullptr;
+  }
+  std::vector<Tensor> indices;
+  for (const std::optional<Tensor>& pick : picks) {
+    pick ? indices.push_back(*pick) : void();
+  }
+  const Examples examples(indices);
+  Descend below_all;
+  for (size_t i = 0; std::optional<Tensor>& pick : picks) {
+    pick = pick ? std::optional(examples.values(i++).clone()) : pick;
+  }
+  const c10::List<std::optional<Tensor>> plain(picks);
+  const Tensor memory = innermost(source).detach();
+  return std::make_shared<ViewCopies::Borrowed>(
+      ViewCopies::Borrowed{memory, plain, memory.index(plain).contiguous()});
 }
 
 }  // namespace
@@ -41,9 +53,16 @@ std::optional<int64_t> agreed_integer(const Tensor& index) {
 }
 
 Tensor gather_for_view(const Tensor& source, const Picks& picks) {
+  const Tensor copy = source.index(c10::List<std::optional<Tensor>>(picks));
+  const ViewCopies::BorrowedPtr borrowed = borrowed_rows(source, picks);
   // The last pick's keys are enough: a group that agrees on it splits again on another.
-  return standing_for_view(source.index(c10::List<std::optional<Tensor>>(picks)), source,
-                           picks.back().value());
+  for_each_layer(picks.back().value(), [&](const Tensor& layer) {
+    if (const Wrapper* wrapper = Wrapper::of(layer); is_batched(layer)) {
+      VmapLevel& level = *VmapLevel::of(*wrapper->level());
+      level.view_copies.add(copy, source, {wrapper->value(), wrapper->subset}, borrowed);
+    }
+  });
+  return copy;
 }
 
 }  // namespace torchext

@@ -16,6 +16,12 @@ c10::weak_intrusive_ptr<c10::StorageImpl> memory_of(const Tensor& tensor) {
   return owner_of(tensor).storage().getWeakStorageImpl();
 }
 
+bool has_changed(const ViewCopies::BorrowedPtr& borrowed) {
+  Descend below_all;
+  const Tensor now = borrowed->source.index(borrowed->picks).contiguous();
+  return std::memcmp(now.const_data_ptr(), borrowed->rows.const_data_ptr(), now.nbytes()) != 0;
+}
+
 }  // namespace
 
 ViewCopies::Node& ViewCopies::node_of(Memory memory) {
@@ -23,7 +29,7 @@ ViewCopies::Node& ViewCopies::node_of(Memory memory) {
   return nodes_.try_emplace(key, Node{std::move(memory)}).first->second;
 }
 
-void ViewCopies::add(const Tensor& copy, const Tensor& source, Keys keys) {
+void ViewCopies::add(const Tensor& copy, const Tensor& source, Keys keys, BorrowedPtr borrowed) {
   if (!owner_of(copy).has_storage() || !owner_of(source).has_storage()) {
     return;
   }
@@ -37,6 +43,11 @@ void ViewCopies::add(const Tensor& copy, const Tensor& source, Keys keys) {
   to.keys = std::move(keys);
   to.sources.insert(&from);
   from.copies.insert(&to);
+  to.borrowed.insert(to.borrowed.end(), from.borrowed.begin(), from.borrowed.end());
+  if (borrowed) {
+    to.borrowed.push_back(std::move(borrowed));
+    has_borrowed_ = true;
+  }
 }
 
 // Dead memory matters only where it joins several copies. Otherwise its sources become its copy's.
@@ -90,6 +101,36 @@ std::optional<Keys> ViewCopies::disturbed_by(const Tensor& target) {
     }
   }
   return std::nullopt;
+}
+
+bool ViewCopies::has_missed_write(const Tensor& used) {
+  // A loop over the pieces of long rows must not compare them whole for each piece.
+  constexpr int64_t kFreeElements = 4096;
+  const Tensor owner = used.defined() ? owner_of(used) : used;
+  const auto* memory = owner.has_storage() ? owner.storage().unsafeGetStorageImpl() : nullptr;
+  std::unordered_set<BorrowedPtr> due;
+  {
+    std::lock_guard lock(mutex_);
+    const auto note = [&](const Node& node) {
+      for (const BorrowedPtr& each : node.borrowed) {
+        excess_ += due_.insert(each).second ? each->rows.numel() : 0;
+      }
+    };
+    if (!used.defined()) {
+      for (const auto& [_, node] : nodes_) {
+        node.memory.expired() ? void() : note(node);
+      }
+    } else if (const auto found = nodes_.find(memory);
+               found != nodes_.end() && !found->second.borrowed.empty()) {
+      note(found->second);
+      excess_ -= owner.numel() + kFreeElements;
+    }
+    if (excess_ <= 0 || !used.defined()) {
+      due = std::exchange(due_, {});
+      excess_ = 0;
+    }
+  }
+  return std::ranges::any_of(due, has_changed);
 }
 
 }  // namespace torchext

@@ -23,6 +23,7 @@ would have to, the run is abandoned and the batch is regrouped. `tests/watching.
     calls, trust, foreign           calls to Python and to C
     overloads, py_builtins          what converted code calls in place of a builtin
     numbers, layers, autograd, rng  calls to torch
+    skipped                         gradients for the examples that a branch has left out
     access, operators               attributes, subscripts and operators
     outside, cost                   what a run leaves in older objects, and whether it has paid
     runtime, entry                  the names that converted code uses, and how `vmap` starts a run

@@ -7,10 +7,9 @@ reach gets zeros in the rest, where a loop leaves None.
 A leaf's `.grad` is a place that a branch may change, like any attribute.
 """
 
-import cmath
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from torchext import _torch
-from torchext.control.eager import numbers
+from torchext.control.eager import numbers, skipped
 from torchext.control.eager.branches import specialize, specialize_deep
 from torchext.control.eager.changes import Change
 from torchext.control.eager.per_example import TENSORS, PerExampleChoice
@@ -36,10 +35,6 @@ from torchext.core.native import C
 
 # The nodes that a join may put between a merged tensor and a source.
 _MOVES = ("WidenBackward", "NarrowBackward", "CloneBackward0")
-_NAN = (
-    "a gradient is NaN, perhaps from a value that only the other side of a branch uses",
-    "Compute that value inside the branch",
-)
 
 
 def _listed(given: Any) -> list[Any]:
@@ -137,36 +132,6 @@ def _check(run: Run, outputs: Any, inputs: Any, gives: str) -> None:
             run.objects.partly_reached[id(leaf)] = leaf
 
 
-def check_gradients(roots: Iterable[Any], gradients: Iterable[Tensor | None]) -> None:
-    """Regroups if a NaN in them may be one that a loop would not make.
-
-    What is computed before a fork, and used only on one side, gets zeros for the other examples. A
-    loop would not run that node at all, and its formula may divide those by zero, as `sqrt`'s does.
-    """
-    run = thread.run
-    while run and not run.last_fork:
-        run = run.outer
-    if not run or not _has_nan(given := [x for x in gradients if x is not None]):
-        return
-    with torch.no_grad():
-        suspects = [x.sum() for x in given]
-        # An example that has diverged has NaN in a loop too.
-        for root in (x for x in roots if isinstance(x, Tensor)):
-            suspects = [torch.where(root.isfinite().all().to(x.device), x, 0) for x in suspects]
-    if _has_nan(suspects):
-        run.regroup(*_NAN)
-
-
-def _has_nan(tensors: list[Tensor]) -> bool:
-    """In any example, open or not. Infinities of both signs count too."""
-
-    def test() -> bool:
-        total, *rest = [C.innermost(x).detach().sum() for x in tensors]
-        return cmath.isnan(sum((x.to(total.device) for x in rest), total).item())
-
-    return bool(tensors) and C.run_in_frame(None, test, ())
-
-
 def differentiate(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The overload of `autograd.grad`, `autograd.backward` and `Tensor.backward`."""
 
@@ -178,7 +143,7 @@ def differentiate(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             _check(active(), given.get(_PARAMETERS[function][0]), given.get("inputs"), gives)
         result = numbers.call(function, args, kwargs, False)
         if function is torch.autograd.grad and type(result) is tuple:
-            check_gradients(_listed(args[0] if args else kwargs["outputs"]), result)
+            skipped.check_gradients(_listed(args[0] if args else kwargs["outputs"]), result)
         return result
 
     return specialize_deep(call, args, kwargs)
@@ -232,7 +197,10 @@ def grad_of(tensor: Tensor) -> Any:
     run = active()
     run.check_attribute(tensor, "grad")
     grad = _grad_in(run, tensor)
-    if id(tensor) in run.objects.partly_reached and grad is not None:
+    is_partly_reached = id(tensor) in run.objects.partly_reached
+    if isinstance(grad, Tensor) and run.has_forked and tensor.retains_grad:
+        is_partly_reached = skipped.holds_for_any(skipped.are_zeros([grad]))
+    if is_partly_reached and grad is not None:
         run.regroup("a `.grad` is None for only some examples", "Use torchext.grad")
     return grad
 
@@ -261,9 +229,11 @@ def accumulate(backward: Callable[[tuple[Any, ...]], Any], args: tuple[Any, ...]
     is_in_branch = bool(run and run.innermost_branch())
     # The other side may need the graph too.
     args = roots, seeds, keeps_graph or is_in_branch, creates_graph, inputs, *rest
-    if not run:
-        return backward(args)
     leaves = leaves_of(nodes_of(inputs)) if inputs else leaves_behind(nodes_of(roots))
+    if not run:
+        result = backward(args)
+        skipped.check_gradients(roots, (_grad_in(active(), x) for x in leaves))
+        return result
     is_recorded = is_narrowed and (is_in_branch or run.objects.shadows)
     changes = [x for x in map(Grad, leaves if is_recorded else ()) if x.is_per_example()]
     # It would be given the other examples' zeros too, and what it made of them would be added.
@@ -285,7 +255,7 @@ def accumulate(backward: Callable[[tuple[Any, ...]], Any], args: tuple[Any, ...]
         change.set(change.old if own is None else own)
     held = [(x, grad) for x in leaves if isinstance(grad := _grad_in(run, x), Tensor)]
     # No join drops the other examples' rows of what is added to a leaf from outside.
-    if is_in_branch and _has_nan([grad for x, grad in held if not C.level_of(x)]):
-        run.regroup(*_NAN)
-    check_gradients(roots, (grad for x, grad in held if C.level_of(x) or not is_in_branch))
+    if is_in_branch and skipped.has_nan([grad for x, grad in held if not C.level_of(x)]):
+        run.regroup(*skipped.NAN)
+    skipped.check_gradients(roots, (grad for x, grad in held if C.level_of(x) or not is_in_branch))
     return result

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
 
-from torchext.core.containers import UNBOUND, contents, refill
+from torchext.core.containers import UNBOUND, contents, is_same, refill
 
 
 class Change:
@@ -37,7 +37,7 @@ class Change:
 
 
 class Contents(Change):
-    """A cell, or all the members of a set or a deque."""
+    """A cell, or all the members of a deque."""
 
     __slots__ = ()
 
@@ -46,6 +46,19 @@ class Contents(Change):
 
     def set(self, value: Any) -> None:
         refill(self.owner, value)
+
+
+class Members(Change):
+    """A set's, in its order. A set that is filled again may have another."""
+
+    __slots__ = ()
+
+    def get(self) -> list[Any]:
+        return list(set.__iter__(self.owner))
+
+    def set(self, value: list[Any]) -> None:
+        if not is_same(self.get(), value):
+            set.__init__(self.owner, value)
 
 
 class Tail(Change):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchext.control.eager import per_example, trust
 from torchext.control.eager.branches import Thunk, by_cases, specialize, specialize_deep
-from torchext.control.eager.changes import Contents, Entry, Order, Tail, base_of
+from torchext.control.eager.changes import Contents, Entry, Members, Order, Tail, base_of
 from torchext.control.eager.merging import partial_dicts
 from torchext.control.eager.per_example import (
     KINDS,
@@ -62,7 +62,7 @@ def will_change(container: Any, start: int = 0) -> None:
         ):
             run.record(change)
     else:
-        run.record(Contents(container))
+        run.record((Members if isinstance(container, set) else Contents)(container))
 
 
 @contextlib.contextmanager
@@ -84,8 +84,8 @@ def changing(held: list[Any]) -> Iterator[None]:
 def will_set(run: Run, table: dict[Any, Any], key: Any, owner: Any, reorders: bool = False) -> None:
     if run.records(owner):
         run.record(Entry(table, key, owner))
-        is_ordered = owner is table and id(table) not in run.sides[-1].changes
-        if is_ordered and (reorders or not dict.__contains__(table, key)):
+        is_recorded = id(table) in run.sides[-1].changes
+        if not is_recorded and (reorders or not dict.__contains__(table, key)):
             run.record(Order(table))
 
 

@@ -88,8 +88,9 @@ class Attempt:
                 self._final_values = list(outside.final_values(run, keeps_logs, may_log))
             outside.settle_shadows(run)
             if run.has_forked and (is_mapped or not run.outer):
+                outputs = [*trees.tensors_in(result), *run.left_outside]
                 for each in [level] if run.outer else frames.levels(C.VmapLevel):
-                    each.check_skipped_nodes(trees.tensors_in(result))
+                    each.check_skipped_nodes(outputs, is_mapped and each is level)
             return result
         except RecursionError:
             run.hit_unconvertible = True

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from torchext.control.eager import per_example
-from torchext.control.eager.changes import Change, Contents, Entry, Order, Tail
+from torchext.control.eager.changes import Change, Contents, Entry, Members, Order, Tail
 from torchext.control.eager.per_example import TENSORS, PerExampleChoice, PerExampleScalar
 from torchext.control.eager.run import DEAD, MERGE, MergeInfo, Run, Side, new
-from torchext.core.containers import contents, refill
+from torchext.core.containers import contents, is_same, refill
 from torchext.core.native import C
 
 _CONTAINERS = (list, dict, deque, OrderedDict, defaultdict)
@@ -22,6 +22,8 @@ _CONTAINERS = (list, dict, deque, OrderedDict, defaultdict)
 _MANY_OPTIONS = 4
 # The attributes that depend on a tensor's node in autograd's graph.
 GRAPH_ATTRIBUTES = {"grad", "grad_fn", "is_leaf", "retain_grad", "retains_grad", "register_hook"}
+# The methods that tell how a tensor lies in memory.
+LAYOUT_ATTRIBUTES = {"stride", "is_contiguous", "dim_order"}
 # The ids of the dicts that may have a key which only some examples have. It outlives the run, as
 # those may for a backward pass. A stale id costs only a look at that dict.
 partial_dicts: set[int] = set()
@@ -55,6 +57,8 @@ def note_sources(run: Run, merged: Tensor, sources: Sequence[Tensor]) -> None:
         if type(source) is not Tensor:
             invalid.add("__class__")
     noncontiguous = [x for x in sources if not x.is_contiguous()]
+    if any(x.stride() != merged.stride() for x in noncontiguous):
+        invalid |= LAYOUT_ATTRIBUTES
     run.objects.merges[id(merged)] = MergeInfo(weakref.ref(merged), invalid, noncontiguous)
     known = run.objects.tensor_aliases
     others = (ref() for x in sources for ref in known.get(id(x), ()))
@@ -93,9 +97,8 @@ class Join:
         elif type(change) is Tail or (type(change) is Contents and issubclass(kind, deque)):
             if per_example.is_ragged(merged := self._merge_items(a, b)):
                 self._run.will_be_uneven(change.owner)
-        elif type(change) is Contents and issubclass(kind, set):
-            is_same = set(map(_key_of, a)) == set(map(_key_of, b))
-            merged = a if is_same else self._refuse("a set with other members")
+        elif type(change) is Members:
+            merged = self._merge_members(a, b, change.old)
         else:
             merged = self.merge(a, b)
             if type(change) is Entry and type(merged) is PerExampleChoice:
@@ -107,9 +110,14 @@ class Join:
             self._run.will_change(change)
             change.set(merged)
 
-    def _refuse(self, what: str) -> Any:
-        reason = f"the branches leave {what}, which cannot be merged"
-        self._fork.split(reason, "Make a new one in each branch")
+    def _merge_members(self, a: list[Any], b: list[Any], old: list[Any]) -> list[Any]:
+        ours, theirs, before = (list(map(_key_of, x)) for x in (a, b, old))
+        # The second side began with a set that was filled again, and so will the join's be.
+        if ours != theirs or (ours != before and not all(is_same(set(x), x) for x in (a, old))):
+            what = "other members" if set(ours) != set(theirs) else "its members in another order"
+            reason = f"the branches leave a set with {what}, which cannot be merged"
+            self._fork.split(reason, "Make a new one in each branch")
+        return a
 
     def _merge_orders(self, a: list[Any], b: list[Any], table: Any) -> list[Any]:
         shorter, longer = sorted((a, b), key=len)
@@ -196,7 +204,7 @@ class Join:
             return a
         if (kind := per_example.held_kind(a)) and kind is per_example.held_kind(b):
             held = (x.tensor if type(x) is PerExampleScalar else x for x in (a, b))
-            return PerExampleScalar(self._fork.merge_numbers(*held))
+            return PerExampleScalar(self._fork.select(*held))
         a, b = (widened(x) if type(x) is PerExampleScalar else x for x in (a, b))
         mask = PerExampleScalar(self._fork.mask)
         return per_example.apply(lambda taken, x, y: x if taken else y, mask, a, b)

@@ -159,7 +159,8 @@ class _Columns:
             options = list(map(self.of, value.options))
             return [options[which][i] for i, which in enumerate(self.of(value.which))]
         if issubclass(kind, Tensor):
-            rows, is_batched = run.level.peel(C.Fork.widen(value))
+            run.left_outside.append(widened_tensor := C.Fork.widen(value))
+            rows, is_batched = run.level.peel(widened_tensor)
             below = C.current_frame().parent  # type: ignore[union-attr]
             if is_batched:
                 return list(C.run_in_frame(below, rows.unbind, ()))

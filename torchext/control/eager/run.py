@@ -93,6 +93,8 @@ class Run:
         self.writes: dict[Hashable, Any] = {}
         # By their ids: the lists that it has put there while they were empty.
         self.stored_empty: dict[int, list[Any]] = {}
+        # At its end: the tensors that it leaves there.
+        self.left_outside: list[Tensor] = []
         self.has_per_example: bool = bool(outer and outer.has_per_example)
         self.has_forked = False
         # Whether it was abandoned at code that cannot be converted, as every rerun would be.
@@ -110,7 +112,7 @@ class Run:
     def release(self) -> None:
         """At its end. A hook or a backward may keep the run, which must keep nothing else alive."""
         self.sides[0].changes, self.writes, self.stored_empty, self.last_fork = {}, {}, {}, None
-        self.objects = Objects()
+        self.objects, self.left_outside = Objects(), []
         self.reads, self.created_at = self.objects.reads, self.objects.created_at
 
     def is_newer(self, value: Any, than: Side) -> bool:

@@ -21,7 +21,7 @@ from torchext.control.eager import (
     run,
 )
 from torchext.control.eager.foreign import Converted
-from torchext.control.eager.merging import GRAPH_ATTRIBUTES
+from torchext.control.eager.merging import GRAPH_ATTRIBUTES, LAYOUT_ATTRIBUTES
 from torchext.control.eager.overloads import iterables
 from torchext.core import errors
 from torchext.core.native import C
@@ -55,7 +55,7 @@ C.connect_back_end(
     converted_codes=calls.CONVERTED_CODES,
     known_callees=calls.KNOWN,
     # Of a tensor: the reads and the calls that it must hand over.
-    special_attributes={*GRAPH_ATTRIBUTES, "requires_grad", "__class__"},
+    special_attributes={*GRAPH_ATTRIBUTES, *LAYOUT_ATTRIBUTES, "requires_grad", "__class__"},
     special_methods={
         *(*calls.TENSOR_OVERLOADS, *calls.TENSOR_MUTATORS, *numbers.TAKE_NUMBERS, "__setattr__")
     },

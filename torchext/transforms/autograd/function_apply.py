@@ -33,6 +33,7 @@ from torchext.transforms.autograd.function_nodes import (
     as_tuple,
     named_like,
 )
+from torchext.transforms.batching.afterwards import Deferred
 from torchext.transforms.batching.user_rules import VmapInfo, move_to_front
 
 
@@ -300,12 +301,13 @@ class _Application:
         context.dirty_tensors = context.non_differentiable = ()
         columns = (each.batched for each in (self.inputs, results, saved, for_forward))
         mappings = list(map(InnerVmap, self.levels, *columns))
+        deferred = Deferred()
         # Outermost first: an inner level's jvp may use an output, with its outer tangents.
         for depth in reversed(depths):
             if not self._records_at(depth):
                 continue
             between = [m for m in reversed(mappings[:depth]) if any(m.inputs + m.outputs + m.saved)]
-            node = Node(self.cls, context, between, self.inputs.values[depth])
+            node = Node(self.cls, context, between, self.inputs.values[depth], deferred)
             node.outputs, node.constant, node.dirty = results.values[depth], constant, dirty
             node.saved, node.saved_for_forward = saved.values[depth], for_forward.values[depth]
             node.forward_state, node.subsets = self.forward_state, self.subsets
@@ -316,6 +318,8 @@ class _Application:
             node.summed = any(isinstance(x, C.VmapLevel) and x.batch_size > 1 for x in above)
             self._at_depth(depth, partial(self._attach_node, depth, node))
             node.forget_tensors()
+        if len(depths) == len(self.frames):
+            deferred.watch(outputs, is_own=True)
         for depth, view in views:
             self._at_depth(depth, partial(_write_to_base, view))
 

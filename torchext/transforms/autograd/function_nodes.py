@@ -13,7 +13,7 @@ from torch.autograd.function import Function
 
 from torchext import _torch
 from torchext._torch.versions import takes_boxed_grads
-from torchext.control.eager import entry
+from torchext.control.eager import entry, skipped
 from torchext.control.eager.run import new
 from torchext.core import frames, swap_record, swaps
 from torchext.core.compiler import eagerly
@@ -22,7 +22,7 @@ from torchext.core.transformed import is_differentiable
 from torchext.transforms.autograd.context import Context
 from torchext.transforms.autograd.linearity import run_if_linear
 from torchext.transforms.autograd.tangents import transpose
-from torchext.transforms.batching.afterwards import Deferred
+from torchext.transforms.batching.afterwards import Deferred, open_examples
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
@@ -99,13 +99,18 @@ class Node:
     crossed_no_grad: list[int]
 
     def __init__(
-        self, cls: Any, context: Context, between: list[InnerVmap], inputs: list[Any]
+        self,
+        cls: Any,
+        context: Context,
+        between: list[InnerVmap],
+        inputs: list[Any],
+        deferred: Deferred,
     ) -> None:
         self.cls = cls
         self.context = context
         self.between = between
         self.inputs = inputs
-        self._deferred = Deferred()
+        self._deferred = deferred
 
     def forget_tensors(self) -> None:
         del self.inputs, self.outputs, self.saved, self.saved_for_forward
@@ -142,11 +147,13 @@ class Node:
 
     def backward(self, ctx: Any, grads: Any) -> list[Any]:
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad[1 : 1 + len(self.has_edge)]
+        is_open = open_examples()
 
         def body(saved: Any, grads: Any) -> list[Any]:
             context = self._context_with(saved, needs)
             context._running, context._has_edge = ctx, self.has_edge
-            results = self._user_backward(context, grads)
+            call = functools.partial(self._user_backward, context, grads)
+            results = self._deferred.unless_skipped(is_open, grads, call) or [None] * len(needs)
             results = [result if need else None for result, need in zip(results, needs)]
             return _not_kept(results, [*saved, *vars(self.context).values()])
 
@@ -154,7 +161,9 @@ class Node:
             args = self.between, {"saved": saved, "outputs": grads}, "inputs", body
             return self.subsets.run(_inside, args) if self.subsets else _inside(*args)
 
-        return run_if_linear(self.cls.__name__, run, grads) if self.summed else run(grads)
+        if self.summed:
+            return run_if_linear(self.cls.__name__, run, grads)
+        return skipped.checked(functools.partial(run, grads), grads)
 
     def jvp(self, tangents: Sequence[Any]) -> list[Any]:
         def primals(values: Sequence[Any]) -> list[Any]:

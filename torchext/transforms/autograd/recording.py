@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchext import _torch
-from torchext.control.eager.autograd import check_gradients
+from torchext.control.eager.skipped import check_gradients
 from torchext.core import trees
 from torchext.core.native import C
 from torchext.core.transformed import is_differentiable

@@ -4,8 +4,10 @@ The batch cannot be regrouped by then. So if the examples disagree, that one cal
 converted, and failing that for each example in turn.
 """
 
+import functools
 import itertools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -14,7 +16,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from torchext import _shortcuts
-from torchext.control.eager import entry, overloads, per_example
+from torchext.control.eager import entry, overloads, per_example, skipped
 from torchext.control.eager.branches import specialize_choice
 from torchext.control.eager.per_example import PerExampleChoice
 from torchext.core import errors, frames
@@ -27,14 +29,33 @@ class Deferred:
     def __init__(self) -> None:
         self._is_converted = entry.is_running()
         self._later = entry.later()
+        self._nodes: list[tuple[C.VmapLevel, int]] = []
+
+    def watch(self, outputs: Iterable[Any], is_own: bool) -> None:
+        """The code is the backward of their node, or else a hook. See Note [Skipped nodes]."""
+        tensors = [x for x in outputs if isinstance(x, Tensor)]
+        for level in frames.levels(C.VmapLevel):
+            nodes = {level.watch_node(x, is_own) for x in tensors}
+            self._nodes += [(level, node) for node in nodes if node is not None]
+
+    def unless_skipped(self, is_open: list[Tensor], gradients: Any, body: Callable[[], Any]) -> Any:
+        """Calls `body` for the examples for which a loop would. The rest get zeros, or None."""
+        masks = list(is_open)
+        for level, node in self._nodes:
+            if level.running and (skips := level.skipping(node)) is not None:
+                # A gradient may come by a way that the forward pass did not know of.
+                masks.append(~(skips & skipped.are_zeros(gradients)))
+        fork = C.fork_on(functools.reduce(operator.and_, masks)) if masks else True
+        if isinstance(fork, bool):
+            return body() if fork else None
+        return _merged(fork, _on_side(fork, True, body), None)
 
     def call_hook(self, hook: Any, gradient: Tensor | None) -> Any:
         """On the examples that its gradient is for."""
-        subsets, args = (
-            C.subsets_for([] if gradient is None else [gradient]),
-            ("a hook", hook, gradient),
-        )
-        return subsets.run(self.call, args) if subsets else self.call(*args)
+        call = partial(self.call, "a hook", hook, gradient)
+        call = partial(self.unless_skipped, open_examples(), [gradient], call)
+        subsets = C.subsets_for([] if gradient is None else [gradient])
+        return skipped.checked(partial(subsets.run, call, ()) if subsets else call, [gradient])
 
     def call(self, name: str, function: Any, *args: Any) -> Any:
         ended = _ended_levels()
@@ -45,6 +66,21 @@ class Deferred:
             return ways[0]()
         ways += [converted] if _shortcuts.rejoins and not must_convert else []
         return _by_first_way(name, ended, [*ways, partial(_for_each, ended, converted)])
+
+
+def open_examples() -> list[Tensor]:
+    """For each level at which this backward pass was started in a branch: who takes that."""
+    levels = frames.levels(C.VmapLevel) if C.subsets_for([]) else ()
+    masks = (x.open_examples() for x in levels if not x.follows_first)
+    return [mask for mask in masks if mask is not None]
+
+
+def _on_side(fork: C.Fork, side: bool, body: Callable[[], Any]) -> Any:
+    fork.open(side)
+    try:
+        return body()
+    finally:
+        fork.close()
 
 
 def _by_first_way(name: str, levels: list[C.VmapLevel], ways: list[partial[Any]]) -> Any:
@@ -82,17 +118,12 @@ def _for_each(levels: list[C.VmapLevel], body: Callable[[], Any]) -> Any:
     def among(start: int, stop: int) -> Any:
         if stop - start == 1:
             return body()
-        middle, results = (start + stop) // 2, []
+        middle = (start + stop) // 2
         if isinstance(fork := C.fork_on(index < middle), bool):
             # The others were padding.
             return among(start, middle) if fork else among(middle, stop)
-        for side, bounds in ((True, (start, middle)), (False, (middle, stop))):
-            fork.open(side)
-            try:
-                results.append(among(*bounds))
-            finally:
-                fork.close()
-        return _merged(fork, *results)
+        lower = _on_side(fork, True, partial(among, start, middle))
+        return _merged(fork, lower, _on_side(fork, False, partial(among, middle, stop)))
 
     for level in levels:
         level.runs_singly = True
@@ -105,12 +136,12 @@ def _for_each(levels: list[C.VmapLevel], body: Callable[[], Any]) -> Any:
 
 def _merged(fork: C.Fork, a: Any, b: Any) -> Any:
     """Gradients, of which None stands for zeros."""
-    if isinstance(a, tuple) and isinstance(b, tuple):
-        return tuple(map(partial(_merged, fork), a, b))
+    if isinstance(a, tuple | list) and isinstance(b, tuple | list | None):
+        return tuple(map(partial(_merged, fork), a, b or itertools.repeat(None)))
     if not isinstance(given := b if a is None else a, Tensor):
         return given
     zeros = torch.zeros(given.shape, dtype=given.dtype, device=given.device)
-    return fork.merge(zeros if a is None else a, zeros if b is None else b)
+    return fork.select(zeros if a is None else a, zeros if b is None else b)
 
 
 def _checkpoint(checkpoint: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,85 @@
+"""A backward pass inside `vmap`, through nodes that a loop would run for only some examples.
+
+Those get zeros for the other examples, and may make something of them, as `sqrt`'s makes NaN. Such
+a pass can still regroup. Note [Skipped nodes] is about a pass after the `vmap`, which cannot.
+"""
+
+import cmath
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from torchext.control.eager.run import thread
+from torchext.core import frames
+from torchext.core.native import C
+
+_ADVICE = "Compute that value inside the branch"
+NAN = "a gradient is NaN, perhaps from a value that only the other side of a branch uses", _ADVICE
+
+
+def _regrouper() -> Callable[[str, str], NoReturn] | None:
+    """None unless the examples have parted, and can still be regrouped."""
+    if C.subsets_for([]) is None:
+        return None
+    run = thread.run
+    while run and not run.last_fork:
+        run = run.outer
+    if run:
+        return run.regroup
+    # `cond` parts them in unconverted code too.
+    forked = (x for x in frames.levels(C.VmapLevel) if x.narrowed and x.can_split)
+    return next((x.split for x in forked if not (x.follows_first or x.runs_singly)), None)
+
+
+def check_gradients(roots: Iterable[Any], gradients: Iterable[Tensor | None]) -> None:
+    """Regroups if a NaN in them may be one that a loop would not make."""
+    regroup = _regrouper()
+    if not regroup or not has_nan(given := [x for x in gradients if x is not None]):
+        return
+    with torch.no_grad():
+        suspects = [x.sum() for x in given]
+        # An example that has diverged has NaN in a loop too.
+        for root in (x for x in roots if isinstance(x, Tensor)):
+            suspects = [torch.where(root.isfinite().all().to(x.device), x, 0) for x in suspects]
+    if has_nan(suspects):
+        regroup(*NAN)
+
+
+def has_nan(tensors: list[Tensor]) -> bool:
+    """In any example, open or not. Infinities of both signs count too."""
+
+    def test() -> bool:
+        total, *rest = [C.innermost(x).detach().sum() for x in tensors]
+        return cmath.isnan(sum((x.to(total.device) for x in rest), total).item())
+
+    return bool(tensors) and C.run_in_frame(None, test, ())
+
+
+def are_zeros(gradients: Iterable[Any]) -> Tensor:
+    """For each example, on the CPU. None counts as zeros."""
+    with torch.no_grad():
+        found = torch.ones((), dtype=torch.bool, device="cpu")
+        for gradient in (x for x in gradients if isinstance(x, Tensor)):
+            found = found & (gradient.abs().sum() == 0).cpu()
+    return found
+
+
+def holds_for_any(mask: Tensor) -> bool:
+    return C.run_in_frame(None, lambda: bool(C.innermost(mask).any()), ())
+
+
+def checked(backward: Callable[[], Any], gradients: Iterable[Any]) -> Any:
+    """Calls the user's backward or hook. Regroups if it makes something of an example's zeros."""
+    if not (regroup := _regrouper()) or not holds_for_any(is_idle := are_zeros(gradients)):
+        return backward()
+    made = backward()
+    # A hook may write to its gradient instead.
+    results = gradients if made is None else made if isinstance(made, list) else [made]
+    if holds_for_any(is_idle & ~are_zeros(results)):
+        reason = (
+            "a hook or a custom backward makes a gradient of zeros, which a loop may not give it"
+        )
+        regroup(reason, _ADVICE)
+    return made

@@ -21,9 +21,9 @@ namespace {
 struct BackEnd {
   py::handle attribute, item, callee, if_stmt, to_bool, not_, is_, is_not, retry, call_torch,
       mark_new;
-  py::handle append, call_method;
+  py::handle append, call_method, in_, not_in, is_instance;
   py::handle look_up, chosen_attribute, missing_attribute, module_getattr, module_tables;
-  py::handle always, never, abandon_run, choice, converted_codes, known_callees;
+  py::handle always, never, abandon_run, choice, optional_items, converted_codes, known_callees;
   py::handle special_attributes, special_methods;
   std::vector<PyTypeObject*> plain_types;
   PyTypeObject* guarded;
@@ -56,6 +56,11 @@ bool is_plain(PyObject* value, int depth = 0) {
   }
   PyObject** items = PySequence_Fast_ITEMS(value);
   return std::all_of(items, items + PySequence_Fast_GET_SIZE(value), item_is_plain);
+}
+
+template <class Function>
+PyCFunction untyped(Function function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
 }
 
 // A call in Python's vectorcall convention.
@@ -280,6 +285,46 @@ PyObject* attribute(PyObject*, PyObject* const* values, Py_ssize_t count) {
   return arguments.pass_to(back_end.missing_attribute.ptr());
 }
 
+// Its `__hash__` and `__eq__` are C's.
+bool is_plain_key(PyObject* key) {
+  return PyUnicode_CheckExact(key) || PyLong_CheckExact(key);
+}
+
+// What a dict has for `key`: null if nothing, and empty unless that is so for all examples.
+std::optional<PyObject*> entry_of(PyObject* table, PyObject* key) {
+  if (!PyDict_CheckExact(table) || !is_plain_key(key) || !note_read(table)) {
+    return std::nullopt;
+  }
+  PyObject* found = PyDict_GetItem(table, key);
+  return is_choice(found) ? std::nullopt : std::optional(found);
+}
+
+// `method` is a dict's `get`.
+PyObject* dict_get(PyObject* method, PyObject* const* values, Py_ssize_t count, PyObject* names) {
+  const bool is_usual = (count == 1 || count == 2) && !names;
+  if (const auto found =
+          is_usual ? entry_of(PyCFunction_GET_SELF(method), values[0]) : std::nullopt) {
+    return Py_NewRef(*found ? *found : count == 2 ? values[1] : Py_None);
+  }
+  return Arguments{values, static_cast<size_t>(count), names}.pass_to(back_end.call_method, method);
+}
+
+template <bool negated>
+PyObject* in(PyObject*, PyObject* const* values, Py_ssize_t count) {
+  if (count == 2 && takes(Shortcut::kPlainValues)) {
+    PyObject *key = values[0], *container = values[1];
+    if (const auto found = entry_of(container, key)) {
+      return PyBool_FromLong((*found != nullptr) != negated);
+    }
+    if (PyAnySet_CheckExact(container) && is_plain_key(key) && note_read(container)) {
+      const int is_there = PySet_Contains(container, key);
+      return is_there < 0 ? nullptr : PyBool_FromLong(is_there != negated);
+    }
+  }
+  return PyObject_Vectorcall((negated ? back_end.not_in : back_end.in_).ptr(), values, count,
+                             nullptr);
+}
+
 PyObject* item(PyObject*, PyObject* const* values, Py_ssize_t count) {
   static const py::handle getitem = keep(py::module_::import("operator").attr("getitem"));
   const Arguments arguments{values, static_cast<size_t>(count)};
@@ -298,9 +343,7 @@ PyObject* item(PyObject*, PyObject* const* values, Py_ssize_t count) {
     if (is_plain_type(Py_TYPE(owner)) && is_plain(key)) {
       return call_or_retry(getitem.ptr(), arguments);
     }
-    const bool is_lookup = PyDict_CheckExact(owner) && PyUnicode_CheckExact(key);
-    PyObject* found = is_lookup && note_read(owner) ? PyDict_GetItem(owner, key) : nullptr;
-    if (found && !is_choice(found)) {
+    if (PyObject* found = entry_of(owner, key).value_or(nullptr)) {
       return Py_NewRef(found);
     }
   }
@@ -311,11 +354,19 @@ PyObject* item(PyObject*, PyObject* const* values, Py_ssize_t count) {
 PyObject* converted_function(PyObject* function) {
   const auto key =
       py::reinterpret_steal<py::object>(PyLong_FromVoidPtr(PyFunction_GET_CODE(function)));
-  PyObject* code = key ? PyDict_GetItem(back_end.converted_codes.ptr(), key.ptr()) : nullptr;
-  PyObject* made = code ? PyFunction_New(code, PyFunction_GET_GLOBALS(function)) : nullptr;
-  if (made) {
-    auto *to = reinterpret_cast<PyFunctionObject*>(made),
-         *from = reinterpret_cast<PyFunctionObject*>(function);
+  PyObject* known = key ? PyDict_GetItem(back_end.converted_codes.ptr(), key.ptr()) : nullptr;
+  const auto* from = reinterpret_cast<PyFunctionObject*>(function);
+  if (known && PyFunction_Check(known)) {
+    const auto parts = [](const PyFunctionObject* f) {
+      return std::tie(f->func_globals, f->func_defaults, f->func_kwdefaults, f->func_closure);
+    };
+    if (parts(reinterpret_cast<PyFunctionObject*>(known)) == parts(from)) {
+      return Py_NewRef(known);
+    }
+    known = PyFunction_GET_CODE(known);
+  }
+  PyObject* made = known ? PyFunction_New(known, from->func_globals) : nullptr;
+  if (auto* to = reinterpret_cast<PyFunctionObject*>(made)) {
     to->func_defaults = Py_XNewRef(from->func_defaults);
     to->func_kwdefaults = Py_XNewRef(from->func_kwdefaults);
     to->func_closure = Py_XNewRef(from->func_closure);
@@ -342,6 +393,10 @@ PyObject* callee(PyObject*, PyObject* function) {
   }
   if (self && (PyList_CheckExact(self) || PyDict_CheckExact(self))) {
     const std::string_view name = reinterpret_cast<PyCFunctionObject*>(function)->m_ml->ml_name;
+    static PyMethodDef get{"get", untyped(dict_get), METH_FASTCALL | METH_KEYWORDS};
+    if (name == "get") {
+      return PyCFunction_New(&get, function);
+    }
     if (!name.starts_with("__")) {
       return name == "append" ? PyMethod_New(back_end.append.ptr(), self)
                               : PyMethod_New(back_end.call_method.ptr(), function);
@@ -363,28 +418,51 @@ PyObject* callee(PyObject*, PyObject* function) {
                            : PyMethod_New(converted.ptr(), PyMethod_GET_SELF(function));
 }
 
+// Empty unless all examples agree, and no Python need run.
+std::optional<bool> truth_of(PyObject* value) {
+  const bool is_simple =
+      PyBool_Check(value) || value == Py_None || is_plain_key(value) || PyTuple_CheckExact(value);
+  return is_simple ? std::optional(PyObject_IsTrue(value) == 1) : std::nullopt;
+}
+
 PyObject* if_stmt(PyObject*, PyObject* const* values, Py_ssize_t count) {
-  if (count > 0 && (PyBool_Check(values[0]) || values[0] == Py_None)) {
-    return Py_NewRef((values[0] == Py_True ? back_end.always : back_end.never).ptr());
+  if (const auto truth = count > 0 ? truth_of(values[0]) : std::nullopt) {
+    return Py_NewRef((*truth ? back_end.always : back_end.never).ptr());
   }
   return PyObject_Vectorcall(back_end.if_stmt.ptr(), values, count, nullptr);
 }
 
 template <bool negated>
 PyObject* to_bool(PyObject*, PyObject* value) {
-  if (PyBool_Check(value) || value == Py_None) {
-    return PyBool_FromLong((value == Py_True) != negated);
+  if (const auto truth = truth_of(value)) {
+    return PyBool_FromLong(*truth != negated);
   }
   return PyObject_CallOneArg((negated ? back_end.not_ : back_end.to_bool).ptr(), value);
 }
 
 template <bool negated>
 PyObject* is(PyObject*, PyObject* const* values, Py_ssize_t count) {
-  if (count == 2 && values[1] == Py_None && !is_per_example(values[0])) {
-    return PyBool_FromLong((values[0] == Py_None) != negated);
+  // Only objects of one type can be one that a join has copied.
+  if (count == 2 && !is_per_example(values[0]) && !is_per_example(values[1]) &&
+      (values[0] == values[1] || Py_TYPE(values[0]) != Py_TYPE(values[1]))) {
+    return PyBool_FromLong((values[0] == values[1]) != negated);
   }
   return PyObject_Vectorcall((negated ? back_end.is_not : back_end.is_).ptr(), values, count,
                              nullptr);
+}
+
+PyObject* is_instance(PyObject*, PyObject* const* values, Py_ssize_t count) {
+  const auto is_class = [](py::handle x) { return PyType_CheckExact(x.ptr()); };
+  // A merged tensor may stand for a parameter, whose class has a metaclass.
+  if (count == 2 && takes(Shortcut::kPlainValues) && !is_per_example(values[0]) &&
+      (values[1] == THPVariableClass || is_class(values[1]) ||
+       (PyTuple_CheckExact(values[1]) &&
+        std::all_of(PySequence_Fast_ITEMS(values[1]),
+                    PySequence_Fast_ITEMS(values[1]) + PyTuple_GET_SIZE(values[1]), is_class)))) {
+    const int is_one = PyObject_IsInstance(values[0], values[1]);
+    return is_one < 0 ? nullptr : PyBool_FromLong(is_one);
+  }
+  return PyObject_Vectorcall(back_end.is_instance.ptr(), values, count, nullptr);
 }
 
 template <int position>
@@ -415,9 +493,13 @@ PyObject* attributes_of(PyObject*, PyObject* value) {
   return has_dict ? PyObject_GenericGetDict(value, nullptr) : Py_NewRef(Py_None);
 }
 
+PyTypeObject* deque_type() {
+  static const py::handle deque = keep(py::module_::import("collections").attr("deque"));
+  return reinterpret_cast<PyTypeObject*>(deque.ptr());
+}
+
 // What a tuple, a list, a deque, a dict or a slice holds. Null for any other value.
 py::object members_of(py::handle value) {
-  static const py::handle deque = keep(py::module_::import("collections").attr("deque"));
   PyObject* object = value.ptr();
   if (PyTuple_Check(object) || PyList_Check(object)) {
     return py::reinterpret_borrow<py::object>(value);
@@ -428,8 +510,21 @@ py::object members_of(py::handle value) {
   if (PySlice_Check(object)) {
     return py::make_tuple(value.attr("start"), value.attr("stop"), value.attr("step"));
   }
-  const bool is_deque = PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(deque.ptr()));
-  return is_deque ? py::list(deque.attr("__iter__")(value)) : py::object();
+  const bool is_deque = PyObject_TypeCheck(object, deque_type());
+  return is_deque ? py::list(steal_or_throw(deque_type()->tp_iter(object))) : py::object();
+}
+
+PyObject* is_ragged(PyObject*, PyObject* value) {
+  HANDLE_TH_ERRORS
+  py::object last;
+  if (PyList_Check(value) && PyList_GET_SIZE(value) > 0) {
+    last = py::reinterpret_borrow<py::object>(PyList_GET_ITEM(value, PyList_GET_SIZE(value) - 1));
+  } else if (const PySequenceMethods* base = deque_type()->tp_as_sequence;
+             PyObject_TypeCheck(value, deque_type()) && base->sq_length(value) > 0) {
+    last = steal_or_throw(base->sq_item(value, base->sq_length(value) - 1));
+  }
+  return PyBool_FromLong(last && py::type::handle_of(last).is(back_end.optional_items));
+  END_HANDLE_TH_ERRORS
 }
 
 PyObject* leaves_of(PyObject*, PyObject* value) {
@@ -461,11 +556,6 @@ PyObject* note_read_of(PyObject*, PyObject* container) {
   return note_read(container) ? Py_NewRef(container) : nullptr;
 }
 
-template <class Function>
-PyCFunction untyped(Function function) {
-  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
-}
-
 void connect_back_end(const py::kwargs& given) {
   const auto kept = [&](const char* name) { return keep(given[name]); };
   back_end.attribute = kept("attribute");
@@ -485,6 +575,10 @@ void connect_back_end(const py::kwargs& given) {
   back_end.call_torch = kept("call_torch");
   back_end.append = kept("append");
   back_end.call_method = kept("call_method");
+  back_end.in_ = kept("in_");
+  back_end.not_in = kept("not_in");
+  back_end.is_instance = kept("is_instance");
+  back_end.optional_items = kept("optional_items");
   back_end.mark_new = kept("mark_new");
   back_end.always = kept("always");
   back_end.never = kept("never");
@@ -516,6 +610,10 @@ void bind_converted(py::module_& m) {
                                     {"not_", to_bool<true>, METH_O},
                                     {"is_", untyped(is<false>), METH_FASTCALL},
                                     {"is_not", untyped(is<true>), METH_FASTCALL},
+                                    {"in_", untyped(in<false>), METH_FASTCALL},
+                                    {"not_in", untyped(in<true>), METH_FASTCALL},
+                                    {"is_instance", untyped(is_instance), METH_FASTCALL},
+                                    {"is_ragged", is_ragged, METH_O},
                                     {"first", untyped(pick<0>), METH_FASTCALL},
                                     {"second", untyped(pick<1>), METH_FASTCALL},
                                     {"retried", untyped(retried), METH_FASTCALL | METH_KEYWORDS},

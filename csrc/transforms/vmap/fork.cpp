@@ -8,6 +8,7 @@
 
 #include "transforms/value/shortcuts.h"
 #include "transforms/vmap/narrowing.h"
+#include "transforms/vmap/rows.h"
 
 namespace torchext {
 
@@ -140,7 +141,7 @@ Tensor Fork::merge_rows(const Tensor& if_true, const Tensor& if_false) {
       if (!is_within(subsets_of(side)[0].get(), own.get())) {
         return {};
       }
-      value = value.index_select(0, subsets_of(side)[0]->rows_in(own.get()).index.cpu());
+      value = gather_rows(value, subsets_of(side)[0]->rows_in(own.get()).index.cpu());
     }
     sources[side] = {value, batched, own == parent};
     drawn |= batched && Wrapper::of(tensor)->drawn;

@@ -1,6 +1,7 @@
 #include "transforms/vmap/narrowing.h"
 
 #include <ATen/SavedTensorHooks.h>
+#include <ATen/TensorIterator.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/where.h>
 #include <c10/util/ScopeExit.h>
@@ -12,6 +13,7 @@
 
 #include "transforms/value/shortcuts.h"
 #include "transforms/vmap/fresh.h"
+#include "transforms/vmap/rows.h"
 
 namespace torchext {
 namespace {
@@ -37,6 +39,12 @@ at::DimVector memory_order(const Operand& operand) {
     }
   }
   return order;
+}
+
+// For large tensors, torch's kernels have threads.
+bool copies_rows(const Tensor& value, const Tensor& index) {
+  return !current_frame() && is_plain_memory(value) && is_plain_memory(index) &&
+         takes(Shortcut::kCopiedRows, value.numel() <= at::internal::GRAIN_SIZE);
 }
 
 // From one subset to another, of which one is within the other.
@@ -68,6 +76,9 @@ struct Move {
     }
     if (narrows()) {
       const Tensor index = on_its_device(to->rows_in(from.get()).index);
+      if (copies_rows(operand.value, index)) {
+        return {gather_rows(operand.value, index), true};
+      }
       // With rows for each outer example, `index_select` would save the value, and forbid writes.
       return noted(Wrapper::of(index)
                        ? operand.value.index(c10::List<std::optional<Tensor>>({index}))
@@ -83,6 +94,10 @@ struct Move {
     shape[0] = size + spare;
     const Tensor index = spare ? at::where(rows.real, rows.index, size.expect_int()) : rows.index;
     const Tensor zeros = value.new_zeros_symint(shape);
+    if (!spare && copies_rows(value, index)) {
+      scatter_rows(zeros, index, value);
+      return {zeros, true};
+    }
     // `index_copy` saves the value for its backward, which would forbid later writes to it.
     // In place only below every level, where that cannot lose a batch dimension or a derivative.
     const Tensor wide =
@@ -296,8 +311,8 @@ class SubsetsOf {
 };
 
 // With no derivative to record and no other level, the rows can simply be copied.
-bool scatter_rows(const Tensor& target, const Tensor& part, VmapLevel& level,
-                  const SubsetPtr& subset, Frame& frame) {
+bool copy_back(const Tensor& target, const Tensor& part, VmapLevel& level, const SubsetPtr& subset,
+               Frame& frame) {
   const Wrapper *to = Wrapper::of(target, level), *from = Wrapper::of(part, level);
   if (!takes(Shortcut::kCopiedRows) || frame.parent || !to || !from || !to->batched() ||
       !to->fresh || from->drawn || !is_within(subset.get(), to->subset.get()) ||
@@ -307,13 +322,13 @@ bool scatter_rows(const Tensor& target, const Tensor& part, VmapLevel& level,
   level.check_view_copies(target);
   torch::autograd::impl::bump_version(target);
   Descend below(frame);
-  to->value().index_copy_(0, subset->rows_in(to->subset.get()).index.cpu(), from->value());
+  scatter_rows(to->value(), subset->rows_in(to->subset.get()).index.cpu(), from->value());
   return true;
 }
 
 void scatter_back(const Tensor& target, const Tensor& part, VmapLevel& level,
                   const SubsetPtr& subset, Frame& frame) {
-  if (!scatter_rows(target, part, level, subset, frame)) {
+  if (!copy_back(target, part, level, subset, frame)) {
     const SubsetsOf subsets(target, frame);
     const SubsetPtr whole = subset_of(target, level);
     const Tensor chosen =
@@ -412,15 +427,6 @@ Tensor extend(Tensor tensor, bool constants_too) {
     }
   }
   return tensor;
-}
-
-bool is_plain_rows(const Tensor& tensor, const Level& level) {
-  const Tensor value = operand_of(tensor, level).value;
-  const auto is_tracked = [](const Tensor& t) { return may_need_gradient(t) || has_tangent(t); };
-  return !is_tracked(tensor) && !is_tracked(value) && has_values(value) && !Wrapper::of(value) &&
-         value.is_cpu() && value.is_contiguous() && !value.is_conj() && !value.is_neg() &&
-         !value._is_zerotensor() && !at::isBarebonesUnsignedType(value.scalar_type()) &&
-         !at::isFloat8Type(value.scalar_type());
 }
 
 Tensor places_widened_by(const torch::autograd::Node& node, const Level& level) {

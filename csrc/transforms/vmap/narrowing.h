@@ -16,9 +16,6 @@ Tensor widen(const Tensor& tensor, VmapLevel& level, SubsetPtr from, const Subse
 // constant has no rows to fill.
 Tensor extend(Tensor tensor, bool constants_too);
 
-// Whether its rows can be copied below `level`, with nothing for any level to record.
-bool is_plain_rows(const Tensor& tensor, const Level& level);
-
 // If `node` records a widening at `level`: the places in the batch of the examples that it widens.
 Tensor places_widened_by(const torch::autograd::Node& node, const Level& level);
 

@@ -1,6 +1,12 @@
 #include "transforms/vmap/subset.h"
 
+#include <ATen/EmptyTensor.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+
+#include <ranges>
+
+#include "transforms/value/shortcuts.h"
+#include "transforms/vmap/rows.h"
 
 namespace torchext {
 
@@ -34,7 +40,13 @@ Rows Subset::rows_in(const Subset* ancestor) {
     }
   }
   Rows rows;
-  if (ancestor == parent.get()) {
+  if (ancestor == parent.get() && takes(Shortcut::kCopiedRows) && is_plain_memory(mask_)) {
+    rows.index = at::detail::empty_cpu({size.expect_int()}, at::kLong);
+    const bool* sides = mask_.const_data_ptr<bool>();
+    std::ranges::copy_if(std::views::iota(int64_t{0}, mask_.numel()),
+                         rows.index.mutable_data_ptr<int64_t>(),
+                         [&](int64_t i) { return sides[i] == side_; });
+  } else if (ancestor == parent.get()) {
     Descend below_all;
     const Tensor chosen = side_ ? mask_ : mask_.logical_not();
     // Given the count, a GPU need not be waited for. Other devices may lack that kernel.

@@ -67,6 +67,12 @@ def chosen_attribute(found: Any, owner: Any, name: str, default: Any = UNBOUND) 
     return found
 
 
+def own_attribute(owner: Any, name: str) -> Any:
+    """`object.__getattribute__`."""
+    found = C.look_up(owner, name)
+    return chosen_attribute(found, owner, name) if type(found) is PerExampleChoice else found
+
+
 def missing_attribute(owner: Any, name: str) -> Any:
     found = on_class(type(owner), "__getattr__")
     if found is nn.Module.__getattr__ or found is None:

@@ -27,6 +27,8 @@ from torchext.core.containers import UNBOUND, contents
 from torchext.core.native import C
 
 CONTAINERS = (list, dict, set, deque)
+# Those, and the subclasses that have no Python.
+KINDS_IN_C = frozenset((*CONTAINERS, OrderedDict, defaultdict))
 # In `Run.writes`: every example has overwritten the place before it read it.
 RESET = "reset"
 
@@ -189,8 +191,12 @@ def as_key(value: Any) -> Any:
     if type(value) in per_example.TENSORS:
         active().check_identity(value)
         return value
+    if type(value) is type:
+        return value
     value, run = per_example.concretize(value), active()
     for each in per_example.leaves_of(value):
+        if type(each) in per_example.SCALARS:
+            continue
         if type(each).__eq__ in (object.__eq__, Tensor.__eq__):
             run.check_identity(each)
         trust.check_methods(each, "__hash__", "__eq__")
@@ -231,6 +237,11 @@ def call_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     if name not in _READERS:
         active().check_is_uncopied(owner)
     if isinstance(owner, dict):
+        is_even = id(owner) not in partial_dicts and id(owner) not in active().objects.unordered
+        if is_even and name in _LOOKING and (not args or type(args[0]) in per_example.SCALARS):
+            C.note_read(owner)
+            found = method(*args, **kwargs)
+            return viewing(owner, found) if name in _VIEWS else found
         return _call_dict_method(method, owner, name, args, kwargs)
     if isinstance(owner, list) and not kwargs:
         if name == "append" and len(args) == 1:
@@ -317,11 +328,6 @@ def _call_settled(method: Any, owner: Any, name: str, args: Any, kwargs: Any) ->
 
 
 def _call_dict_method(method: Any, table: Any, name: str, args: Any, kwargs: Any) -> Any:
-    is_even = id(table) not in partial_dicts and id(table) not in active().objects.unordered
-    if is_even and name in _LOOKING and (not args or type(args[0]) in per_example.SCALARS):
-        C.note_read(table)
-        found = method(*args, **kwargs)
-        return viewing(table, found) if name in _VIEWS else found
     run = active()
     if name in _KEYED and args:
         if type(args[0]) not in per_example.SCALARS and per_example.occurs_in(args[0]):

@@ -29,19 +29,40 @@ def is_iterator(value: Any) -> bool:
     return hasattr(type(value), "__next__") and type(value) not in weakref.ProxyTypes
 
 
-def advanced(iterator: Any, *default: Any, resumes_branch: bool = False) -> Any:
-    """`next`. A converted generator may come back with a branch of its own still open."""
+def unwrapped(iterator: Any) -> tuple[Any, Any]:
+    """The iterator itself, and its `__next__` if that is the user's Python."""
     iterator = iterator.iterator if type(iterator) is Tracked else iterator
-    if type(iterator) is GeneratorType or not (own := trust.special_method(iterator, "__next__")):
-        if not resumes_branch:
-            active().will_advance(iterator)
-        return next(iterator, *default)
+    return iterator, trust.special_method(iterator, "__next__")
+
+
+def by_method(own_next: Any, *default: Any) -> Any:
     try:
-        return own()
+        return own_next()
     except StopIteration:
         if not default:
             raise
         return default[0]
+
+
+def advanced(iterator: Any, *default: Any) -> Any:
+    """`next`. A converted generator may come back with a branch of its own still open."""
+    iterator, own_next = unwrapped(iterator)
+    if own_next:
+        return by_method(own_next, *default)
+    active().will_advance(iterator)
+    return next(iterator, *default)
+
+
+def drained(generator: Any) -> list[Any]:
+    """`list(generator)`. An item that comes from inside a branch is for its examples alone."""
+    items: list[Any] = new([])
+    side = (run := active()).sides[-1]
+    run.will_advance(generator)
+    for item in generator:
+        is_for_all = run.sides[-1] is side and not per_example.is_ragged(items)
+        (list.append if is_for_all else containers.append)(items, item)
+    run.check_is_innermost(side)
+    return items
 
 
 class Tracked:

@@ -155,11 +155,14 @@ class Loop:
             return
 
     def _over_iterator(self, iterator: Any) -> Iterator[Any]:
+        iterator, own_next = iteration.unwrapped(iterator)
         while not (self._flag or self._iteration) or self.resumes():
             run = active()
             if not self._is_inside_generator:
                 own = run.sides[-1]
-            item = iteration.advanced(iterator, UNBOUND, resumes_branch=self._is_inside_generator)
+                if own_next is None:
+                    run.will_advance(iterator)
+            item = iteration.by_method(own_next, UNBOUND) if own_next else next(iterator, UNBOUND)
             self._is_inside_generator = run.sides[-1] is not own
             if item is UNBOUND:
                 return run.check_is_innermost(own)

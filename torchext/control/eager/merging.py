@@ -18,6 +18,7 @@ from torchext.core.containers import contents, is_same, refill
 from torchext.core.native import C
 
 _CONTAINERS = (list, dict, deque, OrderedDict, defaultdict)
+_NUMBERS = (PerExampleScalar, bool, int, float)
 # A choice with more options than this loses those that no example has.
 _MANY_OPTIONS = 4
 # The attributes that depend on a tensor's node in autograd's graph.
@@ -85,7 +86,10 @@ class Join:
             return b
         if known := self._merged.get((id(a), id(b))):
             return known[0]
-        merged = self._merge_alike(a, b) if self._can_merge(a, b) else self._make_choice(a, b)
+        if type(a) in _NUMBERS and type(b) in _NUMBERS:
+            merged = self._merge_scalars(a, b)
+        else:
+            merged = self._merge_alike(a, b) if self._can_merge(a, b) else self._make_choice(a, b)
         self._merged[id(a), id(b)] = merged, a, b
         return merged
 

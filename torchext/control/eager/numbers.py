@@ -132,7 +132,7 @@ def _call_batched(function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
         rest = {key: x for key, x in kwargs.items() if x is not scale}
         if not (args[0].is_floating_point() and isinstance(args[1], Tensor)):
             return NotImplemented
-        scaled = args[1].to(torch.result_type(args[0], args[1])) * scale  # type: ignore[operator]
+        scaled = operate(operator.mul, args[1].to(torch.result_type(args[0], args[1])), scale)
         return call(function, (args[0], scaled, *args[2:]), rest)
     if name in PROMOTING:
         return _promoting(function, args, kwargs, name in _WIDENING and not kwargs)

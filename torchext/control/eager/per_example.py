@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -112,6 +111,8 @@ KINDS = frozenset((PerExampleScalar, PerExampleChoice, OptionalItems))
 # What a tuple, a list, a deque, a dict or a slice holds, or None; and all that it holds at any
 # depth other than those, which then count as read.
 members_of, leaves_of = C.members_of, C.leaves_of
+# Whether it is a list or a deque whose length differs between the examples.
+is_ragged = C.is_ragged
 
 
 def bound(value: Any) -> Any:
@@ -119,15 +120,6 @@ def bound(value: Any) -> Any:
         reason = "a variable is read that only some examples have assigned"
         active().regroup(reason, "Assign it before the branch")
     return value
-
-
-def is_ragged(value: Any) -> bool:
-    """Whether it is a list or a deque whose length differs between the examples."""
-    kind = type(value)
-    if kind is list:
-        return bool(value) and type(value[-1]) is OptionalItems
-    base: Any = list if issubclass(kind, list) else deque if issubclass(kind, deque) else None
-    return bool(base and base.__len__(value)) and type(base.__getitem__(value, -1)) is OptionalItems
 
 
 def entries_of(items: list[Any]) -> list[tuple[Any, Any]]:

@@ -129,8 +129,9 @@ class Run:
 
     def check_identity(self, *values: Any) -> None:
         """Regroups if any of `values` was merged, and so has lost its identity."""
-        for value in values:
-            if self.merge_info(value) or self.objects.aliases.has_others(value):
+        objects = self.objects
+        for value in values if objects.merges or objects.aliases.groups else ():
+            if self.merge_info(value) or objects.aliases.has_others(value):
                 reason = "the identity of a value that was merged is used"
                 self.regroup(reason, "Keep a flag that says which it is")
 

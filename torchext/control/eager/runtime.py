@@ -22,7 +22,7 @@ from torchext.control.eager import (
 )
 from torchext.control.eager.foreign import Converted
 from torchext.control.eager.merging import GRAPH_ATTRIBUTES, LAYOUT_ATTRIBUTES
-from torchext.control.eager.overloads import iterables
+from torchext.control.eager.overloads import iterables, values
 from torchext.core import errors
 from torchext.core.native import C
 
@@ -40,6 +40,9 @@ C.connect_back_end(
     not_=branches.not_,
     is_=operators.is_,
     is_not=operators.is_not,
+    in_=operators.in_,
+    not_in=operators.not_in,
+    is_instance=values.is_instance,
     call_torch=calls.call_torch,
     retry=branches.retry,
     mark_new=run.new,
@@ -50,6 +53,7 @@ C.connect_back_end(
     never=branches.NEVER,
     abandon_run=errors.AbandonRun,
     choice=per_example.PerExampleChoice,
+    optional_items=per_example.OptionalItems,
     module_getattr=torch.nn.Module.__getattr__,
     module_tables=modules.TABLES,
     converted_codes=calls.CONVERTED_CODES,
@@ -68,11 +72,11 @@ C.connect_back_end(
 
 def _names() -> dict[str, Any]:
     homes = {
-        C: "attribute item callee if_stmt to_bool not_ is_ is_not",
+        C: "attribute item callee if_stmt to_bool not_ is_ is_not in_ not_in",
         access: "Attributes Items if_bound new_cells will_assign",
         containers: "append as_key",
         iteration: "iterable mapping started",
-        operators: "in_ not_in format_field join_strings context_manager as_exception "
+        operators: "format_field join_strings context_manager as_exception "
         "open_side note_caught resumed",
         iterables: "loop_range",
         per_example: "of_first",

@@ -97,11 +97,11 @@ calls.KNOWN |= {
     bool: lambda value=False, /: to_bool(value),
     len: values.length,
     type: values.type_of,
-    isinstance: values.is_instance,
+    isinstance: C.is_instance,
     issubclass: lambda kind, kinds, /: specialize(
         lambda x: values.is_among(issubclass, x, kinds), kind
     ),
-    id: partial(specialize, values.id_of),
+    id: values.id_of,
     format: operators.formatted,
     list: iterables.list_of,
     tuple: iterables.tuple_of,

@@ -39,6 +39,8 @@ _AS_THEY_ARE = iteration.PLAIN | {int}
 
 
 def list_of(items: Any = (), /) -> Any:
+    if type(items) is types.GeneratorType:
+        return iteration.drained(items)
     if type(items) is list or iteration.is_plain_iterable(items):
         C.note_read(items)
         return new(list(items))
@@ -46,7 +48,9 @@ def list_of(items: Any = (), /) -> Any:
 
 
 def tuple_of(items: Any = (), /) -> Any:
-    return items if type(items) is tuple else containers.reading(list_of(items), tuple)
+    if type(items) is tuple:
+        return items
+    return containers.reading(items, tuple) if is_ragged(items := list_of(items)) else tuple(items)
 
 
 def set_of(function: Any, items: Any = (), /) -> Any:

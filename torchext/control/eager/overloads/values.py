@@ -167,7 +167,9 @@ def type_of(*args: Any, **kwargs: Any) -> Any:
     return type(*args, **kwargs)
 
 
-def id_of(value: Any, /) -> int:
+def id_of(value: Any, /) -> Any:
+    if type(value) in KINDS:
+        return specialize(id_of, value)
     active().check_identity(value)
     return id(value)
 

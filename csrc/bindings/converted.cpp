@@ -110,8 +110,11 @@ PyObject* call_guarded(PyObject* self, PyObject* const* values, size_t count, Py
   const auto& guarded = *reinterpret_cast<Guarded*>(self);
   const Arguments arguments{values, static_cast<size_t>(PyVectorcall_NARGS(count)), names};
   const auto value_is_plain = [](PyObject* value) { return is_plain(value); };
+  // A tensor with a keyword may stand for a number, as with `alpha`.
+  const auto is_tensor = [](PyObject* value) { return THPVariable_CheckExact(value); };
   if (takes(Shortcut::kPlainValues) &&
-      std::all_of(values, values + arguments.total(), value_is_plain)) {
+      std::all_of(values, values + arguments.total(), value_is_plain) &&
+      std::none_of(values + arguments.count, values + arguments.total(), is_tensor)) {
     return call_or_retry(guarded.function, arguments);
   }
   return arguments.pass_to(guarded.otherwise, guarded.function);
@@ -452,8 +455,12 @@ PyObject* is(PyObject*, PyObject* const* values, Py_ssize_t count) {
 }
 
 PyObject* is_instance(PyObject*, PyObject* const* values, Py_ssize_t count) {
-  const auto is_class = [](py::handle x) { return PyType_CheckExact(x.ptr()); };
-  // A merged tensor may stand for a parameter, whose class has a metaclass.
+  static const py::handle abc = keep(py::module_::import("abc").attr("ABCMeta"));
+  // A merged tensor may stand for a parameter, which only a metaclass can tell.
+  const auto is_class = [&](py::handle x) {
+    return PyType_CheckExact(x.ptr()) ||
+           (py::type::handle_of(x).is(abc) && !THPVariable_CheckExact(values[0]));
+  };
   if (count == 2 && takes(Shortcut::kPlainValues) && !is_per_example(values[0]) &&
       (values[1] == THPVariableClass || is_class(values[1]) ||
        (PyTuple_CheckExact(values[1]) &&

@@ -472,6 +472,9 @@ def test_ctrl_c_stops_an_endless_loop(threads, request):
     torch.set_num_threads(threads)
     mapped = vmap(func, fuse=True)
     mapped(-torch.ones(2))
+    # A shell's background job starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         mapped(torch.arange(-98.0, 2))

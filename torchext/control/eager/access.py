@@ -447,6 +447,8 @@ def _change_item(change: Any, owner: Any, key: Any, *value: Any) -> None:
         return specialize(lambda x: again(x, key, *value), owner)
     if (found := on_class(kind, f"__{change.__name__}__")) is None:
         return change(owner, key, *value)  # Raises Python's own error.
+    if value and containers.store(owner, key, *value):
+        return None
     key = foreign.as_integer(key) if issubclass(kind, list) else key
     C.callee(trust.bound(found, owner, kind))(key, *value)
 

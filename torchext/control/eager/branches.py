@@ -140,7 +140,7 @@ def to_bool(value: Any) -> Any:
         return specialize(to_bool, value)
     if kind in per_example.SCALARS or kind is tuple:
         return bool(value)
-    if (method := special_method(value, "__bool__")) is not None:
+    if kind not in per_example.TENSORS and (method := special_method(value, "__bool__")):
         return _checked_truth(method())
     if issubclass(kind, Tensor):
         fork = C.fork_on(value) if active().level else bool(value)
@@ -208,9 +208,16 @@ def by_cases(which: Any, cases: Sequence[Any], use: Callable[[Any], Any], start:
     return scope.pick(lower(), scope.orelse() and upper())
 
 
+def _first_of(kinds: Any, values: Sequence[Any]) -> Any:
+    for value in values:
+        if type(value) in kinds:
+            return value
+    return None
+
+
 def specialize(function: Callable[..., Any], *args: Any, kinds: Any = KINDS) -> Any:
     """Calls `function` on the concrete values of the per-example ones of those `kinds`."""
-    if (chosen := next((x for x in args if type(x) in kinds), None)) is None:
+    if (chosen := _first_of(kinds, args)) is None:
         return function(*args)
 
     def given(value: Any) -> Any:
@@ -227,7 +234,7 @@ def specialize_choice(function: Callable[..., Any], *args: Any) -> Any:
 
 def specialize_deep(function: Callable[..., Any], *args: Any, kinds: Any = KINDS) -> Any:
     """Like `specialize`, but also on those inside an argument, of which it then gets a copy."""
-    if (chosen := next((x for x in per_example.leaves_of(args) if type(x) in kinds), None)) is None:
+    if (chosen := _first_of(kinds, per_example.leaves_of(args))) is None:
         return function(*args)
 
     def given(value: Any) -> Any:

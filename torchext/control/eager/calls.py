@@ -1,5 +1,6 @@
 """What converted code calls in place of a function. See Note [Rejoining]."""
 
+import abc
 import contextvars
 import copy
 import copyreg
@@ -71,7 +72,7 @@ def callee(function: Any) -> Any:
         return known
     if kind in _C_METHODS:
         return _builtin(function)
-    if kind is type:
+    if kind is type or kind is abc.ABCMeta:
         return MethodType(_instantiate, function)
     if kind is FunctionType:
         return _python(function)
@@ -209,7 +210,7 @@ def _method(function: Any, owner: Any) -> Any:
 
 
 def _is_special(name: str) -> bool:
-    return name in TENSOR_MUTATORS or name in numbers.TAKE_NUMBERS or name == "backward"
+    return name in TENSOR_MUTATORS or name in numbers.FROM_DATA or name == "backward"
 
 
 def call_trusted(function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -56,7 +56,10 @@ def will_change(container: Any, start: int = 0) -> None:
     if not (run := active()).records(container):
         return
     if isinstance(container, list):
-        run.record(Tail(container, start))
+        # A loop over a long list must not copy its tail for each item.
+        earlier = run.sides[-1].changes.get(id(container))
+        if not (type(earlier) is Tail and earlier.start <= start):
+            run.record(Tail(container, start))
     elif isinstance(container, dict):
         for change in (
             Order(container),
@@ -222,6 +225,21 @@ def append(items: list[Any], item: Any, /) -> None:
         return list.append(items, item)
     last = list.__getitem__(items, -1)
     _replace_last(items, [OptionalItems([*last.entries, (True, item)])])
+
+
+def store(container: Any, key: Any, value: Any) -> bool:
+    """`container[key] = value`, if it is a plain list or dict in which no member differs."""
+    run, kind = active(), type(container)
+    if kind is list and type(key) is int and 0 <= key < len(container) and not is_ragged(container):
+        run.check_is_uncopied(C.note_read(container))
+        will_change(container, key)
+    elif kind is dict and type(key) in per_example.SCALARS and id(container) not in partial_dicts:
+        run.check_is_uncopied(container)
+        will_set(run, container, key, container)
+    else:
+        return False
+    container[key] = value
+    return True
 
 
 def last_items(items: list[Any], count: int) -> list[Any] | None:

@@ -82,10 +82,12 @@ def pure(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     owner = getattr(function, "__self__", None)
     if isinstance(owner, tuple) and not per_example.is_data(owner, torch.dtype):
         function, args = getattr(tuple, function.__name__), (owner, *args)
+    if not kwargs and PerExampleScalar in map(type, args) and all(map(per_example.is_scalar, args)):
+        return per_example.apply(function, *args)
 
     def call(args: Any, kwargs: dict[str, Any]) -> Any:
         leaves = per_example.leaves_of((args, kwargs))
-        for leaf in leaves:
+        for leaf in (x for x in leaves if type(x) is not PerExampleScalar):
             trust.check_methods(leaf, *_CONVERSIONS, "__eq__", "__iter__")
             if iteration.is_iterator(leaf):
                 active().will_advance(leaf)

@@ -50,6 +50,8 @@ def blank_like(value: Any) -> Any:
 def note_sources(run: Run, merged: Tensor, sources: Sequence[Tensor]) -> None:
     """In a loop, `merged` might be any of those tensors itself."""
     invalid = set(GRAPH_ATTRIBUTES) if merged.requires_grad else set()
+    known, noncontiguous = run.objects.tensor_aliases, []
+    aliases = {id(merged): weakref.ref(merged)}
     for source in sources:
         earlier = run.merge_info(source)
         invalid.update(vars(source), earlier.invalid if earlier else ())
@@ -57,13 +59,13 @@ def note_sources(run: Run, merged: Tensor, sources: Sequence[Tensor]) -> None:
             invalid.add("requires_grad")
         if type(source) is not Tensor:
             invalid.add("__class__")
-    noncontiguous = [x for x in sources if not x.is_contiguous()]
-    if any(x.stride() != merged.stride() for x in noncontiguous):
-        invalid |= LAYOUT_ATTRIBUTES
-    run.objects.merges[id(merged)] = MergeInfo(weakref.ref(merged), invalid, noncontiguous)
-    known = run.objects.tensor_aliases
-    others = (ref() for x in sources for ref in known.get(id(x), ()))
-    aliases = {id(x): weakref.ref(x) for x in (merged, *sources, *others) if x is not None}
+        if not source.is_contiguous():
+            noncontiguous.append(source)
+            invalid.update(() if source.stride() == merged.stride() else LAYOUT_ATTRIBUTES)
+        for reference in (weakref.ref(source), *known.get(id(source), ())):
+            if (alias := reference()) is not None:
+                aliases[id(alias)] = reference
+    run.objects.merges[id(merged)] = MergeInfo(aliases[id(merged)], invalid, noncontiguous)
     group = list(aliases.values())
     known.update(dict.fromkeys(aliases, group))
 
@@ -88,8 +90,10 @@ class Join:
             return known[0]
         if type(a) in _NUMBERS and type(b) in _NUMBERS:
             merged = self._merge_scalars(a, b)
+        elif self._kind_of(a) == self._kind_of(b) and self._may_copy(a, b):
+            merged = self._merge_alike(a, b)
         else:
-            merged = self._merge_alike(a, b) if self._can_merge(a, b) else self._make_choice(a, b)
+            merged = self._make_choice(a, b)
         self._merged[id(a), id(b)] = merged, a, b
         return merged
 
@@ -148,6 +152,8 @@ class Join:
             is_dense = value.layout is torch.strided and not value.is_nested
             may_copy = is_dense and not per_example.is_borrowed(value)
             return (value.shape, value.dtype, value.device) if may_copy else id(value)
+        if kind is PerExampleChoice:
+            return id(value)
         if per_example.is_scalar(value):
             return PerExampleScalar
         if kind in (torch.Size, bytes, range, torch.device):
@@ -159,9 +165,8 @@ class Join:
         keys = tuple(map(_key_of, state)) if isinstance(state, dict) else len(state)
         return kind, keys, getattr(state, "maxlen", None), id(getattr(state, "default_factory", 0))
 
-    def _can_merge(self, a: Any, b: Any) -> bool:
-        if self._kind_of(a) != self._kind_of(b):
-            return False
+    def _may_copy(self, a: Any, b: Any) -> bool:
+        """For two values of one kind."""
         if type(a) in TENSORS or per_example.is_scalar(a) or state_of(a) is None:
             return True
         # Two objects from before the fork each keep their identity.
@@ -207,8 +212,9 @@ class Join:
         if are_constants and per_example.identity(a) == per_example.identity(b):
             return a
         if (kind := per_example.held_kind(a)) and kind is per_example.held_kind(b):
-            held = (x.tensor if type(x) is PerExampleScalar else x for x in (a, b))
-            return PerExampleScalar(self._fork.select(*held))
+            a = a.tensor if type(a) is PerExampleScalar else a
+            b = b.tensor if type(b) is PerExampleScalar else b
+            return PerExampleScalar(self._fork.select(a, b))
         a, b = (widened(x) if type(x) is PerExampleScalar else x for x in (a, b))
         mask = PerExampleScalar(self._fork.mask)
         return per_example.apply(lambda taken, x, y: x if taken else y, mask, a, b)
@@ -222,7 +228,7 @@ class Join:
             free[self._kind_of(option)].append(i)
         for option in theirs:
             alike = free[self._kind_of(option)]
-            found = [i for i in alike if ours[i] is option or self._can_merge(ours[i], option)]
+            found = [i for i in alike if ours[i] is option or self._may_copy(ours[i], option)]
             if found:
                 alike.remove(place := next((i for i in found if ours[i] is option), found[0]))
                 pairs[place][1] = option

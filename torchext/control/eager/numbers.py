@@ -43,10 +43,8 @@ _WIDENING = frozenset("add iadd sub isub mul imul div truediv itruediv".split())
 _SCALES = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value", "addr": "alpha"}
 _FILLED = ("full", "full_like", "new_full")
 FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor", "scalar_tensor")
-# torch would read a tensor with `item()` where these take a number, and so split the batch.
-TAKE_NUMBERS = frozenset([*FROM_DATA, *_SCALES, *(f"{name}_" for name in _SCALES)])
 _SCALARS = frozenset(SCALARS)
-_PLAIN = _SCALARS | {*TENSORS, torch.dtype, torch.device, torch.Size}
+_PLAIN = _SCALARS | {*TENSORS, torch.dtype, torch.device, torch.Size, range}
 
 
 def scale_of(function_name: str) -> str:
@@ -132,7 +130,9 @@ def _call_batched(function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
         rest = {key: x for key, x in kwargs.items() if x is not scale}
         if not (args[0].is_floating_point() and isinstance(args[1], Tensor)):
             return NotImplemented
-        scaled = operate(operator.mul, args[1].to(torch.result_type(args[0], args[1])), scale)
+        is_alike = args[0].dtype is args[1].dtype
+        other = args[1] if is_alike else args[1].to(torch.result_type(args[0], args[1]))
+        scaled = operate(operator.mul, other, scale)
         return call(function, (args[0], scaled, *args[2:]), rest)
     if name in PROMOTING:
         return _promoting(function, args, kwargs, name in _WIDENING and not kwargs)
@@ -155,8 +155,10 @@ def call(function: Any, args: Args, kwargs: dict[str, Any], is_repeatable: bool 
     if _PLAIN.issuperset(map(type, args)) and _SCALARS.issuperset(map(type, kwargs.values())):
         return C.retried(function, *args, **kwargs) if is_repeatable else function(*args, **kwargs)
     name = getattr(function, "__name__", "")
-    if type(scale := kwargs.get(key := scale_of(name))) in TENSORS and not scale.dim():  # type: ignore[union-attr]
-        kwargs = kwargs | {key: scale if scale.requires_grad else per_example.read(scale)}  # type: ignore[union-attr, arg-type]
+    scale: Any = kwargs.get(key := scale_of(name))
+    # torch would read it with `item()`, and so split the batch.
+    if type(scale) in TENSORS and not (scale.dim() or scale.requires_grad):
+        kwargs = kwargs | {key: per_example.read(scale)}
     given = [*args, *kwargs.values()]
     leaves = given if _PLAIN.issuperset(map(type, given)) else per_example.leaves_of(given)
     kinds = set(map(type, leaves))
@@ -205,16 +207,18 @@ def _with_floats(function: Any, a: Any, b: Any) -> Any:
     is_usual = type(tensor) in TENSORS and type(number) is PerExampleScalar and number.table is None
     if not (is_usual and tensor.dtype in _FULL_WIDTH[1:3] and function.__name__ in PROMOTING):
         return NotImplemented
-    converted = number.tensor.to(tensor.device, tensor.dtype)
+    converted = number.tensor
+    if converted.dtype is not tensor.dtype or converted.device != tensor.device:
+        converted = converted.to(tensor.device, tensor.dtype)
     return function(a, converted) if tensor is a else function(converted, b)
 
 
 def operate(function: Callable[..., Any], *operands: Any) -> Any:
     """Applies one of Python's operators."""
-    if all(map(per_example.is_scalar, operands)):
-        return per_example.apply(function, *operands)
     if len(operands) == 2 and (result := _with_floats(function, *operands)) is not NotImplemented:
         return result
+    if all(map(per_example.is_scalar, operands)):
+        return per_example.apply(function, *operands)
     if any(isinstance(x, Tensor) for x in operands):
         return call(function, operands, {})
     if PerExampleChoice in map(type, operands):

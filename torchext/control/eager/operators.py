@@ -111,13 +111,11 @@ def binary(function: Any, a: Any, b: Any, /) -> Any:
     name = _NAMES[function]
     names = f"__{name}__", f"__{COMPARISONS.get(name) or 'r' + name}__"
     # `object.__ne__` calls `__eq__`.
-    asked = [
-        (a, names[0]),
-        (b, names[1]),
-        *([(a, "__eq__"), (b, "__eq__")] if name == "ne" else ()),
-    ]
-    if any(type(x) not in KINDS and is_users_method(on_class(type(x), y)) for x, y in asked):
-        return _by_methods(function, a, b, *names)
+    for operand, method in zip(
+        (a, b, a, b), (*names, "__eq__", "__eq__") if name == "ne" else names
+    ):
+        if type(operand) not in KINDS and is_users_method(on_class(type(operand), method)):
+            return _by_methods(function, a, b, *names)
     return _in_c(function, a, b)
 
 
@@ -149,12 +147,14 @@ def _by_methods(function: Any, a: Any, b: Any, own: str, reflected: str) -> Any:
         owner, method, other = turns[i]
         if type(owner) is PerExampleScalar and isinstance(other, SCALARS):
             return specialize(binary, function, a, b)
-        is_there = any(method in x.__dict__ for x in type(owner).__mro__)
-        if not is_there or type(owner) in KINDS or (is_last and owner is a and method == own):
+        if type(owner) in KINDS or (is_last and owner is a and method == own):
             return again(again, i + 1)
-        found = trust.bound(on_class(type(owner), method), owner, type(owner))
-        is_python = special_method(owner, method) or method == "__ne__"
-        result = (C.callee(found) if is_python else found)(other)
+        if (found := special_method(owner, method)) is None:
+            if not any(method in x.__dict__ for x in type(owner).__mro__):
+                return again(again, i + 1)
+            found = trust.bound(on_class(type(owner), method), owner, type(owner))
+            found = C.callee(found) if method == "__ne__" else found
+        result = found(other)
         if not _may_decline(result):
             return result
         return specialize_choice(
@@ -166,7 +166,7 @@ def _by_methods(function: Any, a: Any, b: Any, own: str, reflected: str) -> Any:
 
 def _may_decline(result: Any) -> bool:
     options = result.options if type(result) is PerExampleChoice else [result]
-    return any(x is NotImplemented for x in options)
+    return id(NotImplemented) in map(id, options)
 
 
 def _in_c(function: Any, a: Any, b: Any) -> Any:

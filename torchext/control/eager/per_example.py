@@ -78,7 +78,7 @@ class PerExampleChoice(PerExampleValue):
 
     def __init__(self, which: PerExampleScalar, options: Sequence[Any]) -> None:
         self.which, self.options = which, options
-        self.is_partial = any(x is UNBOUND for x in options)
+        self.is_partial = id(UNBOUND) in map(id, options)
 
     def concretize(self) -> Any:
         return resolved(bound(self.options[self.which.concretize()]))
@@ -252,7 +252,7 @@ def substituted(value: Any, replace: Callable[[Any], Any]) -> Any:
     """
     if type(value) in KINDS:
         return bound(replace(value))
-    if not occurs_in(value):
+    if type(value) in TENSORS or not occurs_in(value):
         return value
     if isinstance(value, dict):
         copied = copy.copy(value)
@@ -291,10 +291,11 @@ def unbatch(value: Any, *also: Tensor) -> tuple[C.Examples, list[Any]]:
 
 def apply(function: Callable[..., Any], *args: Any) -> Any:
     """Calls `function` for each example. The arguments are `PerExampleScalar`s and constants."""
-    found = [x for x in args if type(x) is PerExampleScalar]
-    examples = C.examples_of([x.tensor for x in found])
-    columns = (x.column(examples, i) for i, x in enumerate(found))
-    given = [next(columns) if type(x) is PerExampleScalar else itertools.repeat(x) for x in args]
+    places = [i for i, x in enumerate(args) if type(x) is PerExampleScalar]
+    examples = C.examples_of([args[i].tensor for i in places])
+    given: list[Any] = list(map(itertools.repeat, args))
+    for position, i in enumerate(places):
+        given[i] = args[i].column(examples, position)
     try:
         results = list(map(function, *given))
     except Exception:

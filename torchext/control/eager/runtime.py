@@ -61,10 +61,10 @@ C.connect_back_end(
     # Of a tensor: the reads and the calls that it must hand over.
     special_attributes={*GRAPH_ATTRIBUTES, *LAYOUT_ATTRIBUTES, "requires_grad", "__class__"},
     special_methods={
-        *(*calls.TENSOR_OVERLOADS, *calls.TENSOR_MUTATORS, *numbers.TAKE_NUMBERS, "__setattr__")
+        *(*calls.TENSOR_OVERLOADS, *calls.TENSOR_MUTATORS, *numbers.FROM_DATA, "__setattr__")
     },
     plain_types=[
-        *(*per_example.TENSORS, *per_example.SCALARS, type(...), torch.Size, torch.dtype),
+        *(*per_example.TENSORS, *per_example.SCALARS, type(...), range, torch.Size, torch.dtype),
         *(torch.device, torch.layout, torch.memory_format, torch.Generator),
     ],
 )

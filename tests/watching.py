@@ -5,9 +5,11 @@ That is inside a branch, or once there is a per-example value. See Note [Rejoini
 """
 
 import contextlib
+import gc
 import os
 import sys
 import sysconfig
+import weakref
 
 import torch
 
@@ -27,6 +29,7 @@ OPAQUE = {
     "_call_once",
     "_call_for_each",
     "for_each",
+    "is_tensor_collection",
     "find_recipes",
     "einsum",
     "__del__",
@@ -65,6 +68,12 @@ def is_converted(code):
 def is_excused(frame):
     code = frame.f_code
     if frame.f_globals.get("__name__", "").startswith(("namedtuple_", "importlib")):
+        return True
+    # The collector calls these at any time.
+    first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount == 1 else None
+    if type(first) is weakref.ref and first() is None:
+        return True
+    if any(getattr(callback, "__code__", None) is code for callback in gc.callbacks):
         return True
     # `isinstance` and the like ask for these.
     is_lookup = code.co_name in ("__getattribute__", "__getattr__") and code.co_argcount > 1

@@ -46,6 +46,7 @@ void bind_converted(py::module_& m);
 void bind_hooks(py::module_& m);
 void bind_kernels(py::module_& m);
 void bind_levels(py::module_& m);
+void bind_objects(py::module_& m);
 void bind_subsets(py::module_& m);
 void bind_subclasses(py::module_& m);
 void bind_thread(py::module_& m);

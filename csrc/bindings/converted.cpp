@@ -1,13 +1,7 @@
-// Note [Plain values]
-// Converted code calls its back end for every attribute, operator and call, and nearly all of those
-// are on *plain* values: tensors, numbers and the like, which run no Python of the user's and are
-// one object for all examples. The functions here deal with those, and hand the rest to the back
-// end's Python, which is complete without them.
+#include "bindings/converted.h"
+
 #include <torch/csrc/autograd/python_variable.h>
 
-#include <unordered_set>
-
-#include "bindings/bindings.h"
 #include "transforms/value/shortcuts.h"
 #include "transforms/vmap/level.h"
 
@@ -16,31 +10,6 @@
 
 namespace torchext {
 namespace {
-
-// From `control/eager/runtime.py`, which describes each.
-struct BackEnd {
-  py::handle attribute, item, callee, if_stmt, to_bool, not_, is_, is_not, retry, call_torch,
-      mark_new;
-  py::handle append, call_method, in_, not_in, is_instance;
-  py::handle look_up, chosen_attribute, missing_attribute, module_getattr, module_tables;
-  py::handle always, never, abandon_run, choice, optional_items, converted_codes, known_callees;
-  py::handle special_attributes, special_methods;
-  std::vector<PyTypeObject*> plain_types;
-  PyTypeObject* guarded;
-} back_end;
-
-// The names of the attributes, and the ids of the containers, that this thread's run has read.
-thread_local PyObject* reads = nullptr;
-
-bool note_read(PyObject* container) {
-  const auto id =
-      py::reinterpret_steal<py::object>(reads ? PyLong_FromVoidPtr(container) : nullptr);
-  return !reads || (id && PySet_Add(reads, id.ptr()) == 0);
-}
-
-bool is_plain_type(PyTypeObject* type) {
-  return std::ranges::find(back_end.plain_types, type) != back_end.plain_types.end();
-}
 
 bool is_plain(PyObject* value, int depth = 0) {
   if (is_plain_type(Py_TYPE(value))) {
@@ -56,11 +25,6 @@ bool is_plain(PyObject* value, int depth = 0) {
   }
   PyObject** items = PySequence_Fast_ITEMS(value);
   return std::all_of(items, items + PySequence_Fast_GET_SIZE(value), item_is_plain);
-}
-
-template <class Function>
-PyCFunction untyped(Function function) {
-  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
 }
 
 // A call in Python's vectorcall convention.
@@ -485,84 +449,6 @@ PyObject* retried(PyObject*, PyObject* const* values, Py_ssize_t count, PyObject
   return call_or_retry(values[0], {values + 1, static_cast<size_t>(count - 1), names});
 }
 
-// ---- Looking into objects, with no method of the user's run
-
-PyObject* on_class(PyObject*, PyObject* const* values, Py_ssize_t count) {
-  if (count != 2 || !PyType_Check(values[0]) || !PyUnicode_Check(values[1])) {
-    return PyErr_Format(PyExc_TypeError, "attribute name must be string");
-  }
-  PyObject* found = _PyType_Lookup(reinterpret_cast<PyTypeObject*>(values[0]), values[1]);
-  return Py_NewRef(found ? found : Py_None);
-}
-
-PyObject* attributes_of(PyObject*, PyObject* value) {
-  const bool has_dict = Py_TYPE(value)->tp_dictoffset && !PyType_Check(value);
-  return has_dict ? PyObject_GenericGetDict(value, nullptr) : Py_NewRef(Py_None);
-}
-
-PyTypeObject* deque_type() {
-  static const py::handle deque = keep(py::module_::import("collections").attr("deque"));
-  return reinterpret_cast<PyTypeObject*>(deque.ptr());
-}
-
-// What a tuple, a list, a deque, a dict or a slice holds. Null for any other value.
-py::object members_of(py::handle value) {
-  PyObject* object = value.ptr();
-  if (PyTuple_Check(object) || PyList_Check(object)) {
-    return py::reinterpret_borrow<py::object>(value);
-  }
-  if (PyDict_Check(object)) {
-    return steal_or_throw(PyDict_Values(object));
-  }
-  if (PySlice_Check(object)) {
-    return py::make_tuple(value.attr("start"), value.attr("stop"), value.attr("step"));
-  }
-  const bool is_deque = PyObject_TypeCheck(object, deque_type());
-  return is_deque ? py::list(steal_or_throw(deque_type()->tp_iter(object))) : py::object();
-}
-
-PyObject* is_ragged(PyObject*, PyObject* value) {
-  HANDLE_TH_ERRORS
-  py::object last;
-  if (PyList_Check(value) && PyList_GET_SIZE(value) > 0) {
-    last = py::reinterpret_borrow<py::object>(PyList_GET_ITEM(value, PyList_GET_SIZE(value) - 1));
-  } else if (const PySequenceMethods* base = deque_type()->tp_as_sequence;
-             PyObject_TypeCheck(value, deque_type()) && base->sq_length(value) > 0) {
-    last = steal_or_throw(base->sq_item(value, base->sq_length(value) - 1));
-  }
-  return PyBool_FromLong(last && py::type::handle_of(last).is(back_end.optional_items));
-  END_HANDLE_TH_ERRORS
-}
-
-PyObject* leaves_of(PyObject*, PyObject* value) {
-  HANDLE_TH_ERRORS
-  py::list leaves;
-  c10::SmallVector<py::object, 16> waiting{py::reinterpret_borrow<py::object>(value)};
-  std::unordered_set<PyObject*> seen;
-  // No tuple holds itself, so the first few need not be remembered.
-  int64_t tuples = 0;
-  while (!waiting.empty()) {
-    const py::object next = waiting.pop_back_val();
-    const py::object members = is_plain_type(Py_TYPE(next.ptr())) ? py::object() : members_of(next);
-    if (!members) {
-      leaves.append(next);
-    } else if (PyTuple_Check(next.ptr())
-                   ? ++tuples < 16 || seen.insert(next.ptr()).second
-                   : seen.insert(next.ptr()).second && note_read(next.ptr())) {
-      for (Py_ssize_t i = Py_SIZE(members.ptr()); i-- > 0;) {
-        waiting.push_back(
-            py::reinterpret_borrow<py::object>(PySequence_Fast_ITEMS(members.ptr())[i]));
-      }
-    }
-  }
-  return leaves.release().ptr();
-  END_HANDLE_TH_ERRORS
-}
-
-PyObject* note_read_of(PyObject*, PyObject* container) {
-  return note_read(container) ? Py_NewRef(container) : nullptr;
-}
-
 void connect_back_end(const py::kwargs& given) {
   const auto kept = [&](const char* name) { return keep(given[name]); };
   back_end.attribute = kept("attribute");
@@ -606,10 +492,6 @@ void bind_converted(py::module_& m) {
   // Not through pybind11, whose dispatch would cost more than these do.
   static PyMethodDef functions[] = {{"attribute", untyped(attribute), METH_FASTCALL},
                                     {"look_up", untyped(look_up), METH_FASTCALL},
-                                    {"on_class", untyped(on_class), METH_FASTCALL},
-                                    {"attributes_of", attributes_of, METH_O},
-                                    {"leaves_of", leaves_of, METH_O},
-                                    {"note_read", note_read_of, METH_O},
                                     {"item", untyped(item), METH_FASTCALL},
                                     {"callee", callee, METH_O},
                                     {"if_stmt", untyped(if_stmt), METH_FASTCALL},
@@ -620,7 +502,6 @@ void bind_converted(py::module_& m) {
                                     {"in_", untyped(in<false>), METH_FASTCALL},
                                     {"not_in", untyped(in<true>), METH_FASTCALL},
                                     {"is_instance", untyped(is_instance), METH_FASTCALL},
-                                    {"is_ragged", is_ragged, METH_O},
                                     {"first", untyped(pick<0>), METH_FASTCALL},
                                     {"second", untyped(pick<1>), METH_FASTCALL},
                                     {"retried", untyped(retried), METH_FASTCALL | METH_KEYWORDS},
@@ -632,20 +513,7 @@ void bind_converted(py::module_& m) {
   m.def("guarded", [](py::handle function, py::handle otherwise) {
     return steal_or_throw(make_guarded(function.ptr(), otherwise.ptr()));
   });
-  m.def("members_of", [](py::handle value) -> py::object {
-    const py::object members = members_of(value);
-    PyObject** items = members ? PySequence_Fast_ITEMS(members.ptr()) : nullptr;
-    py::list copy;
-    std::for_each_n(items, members ? Py_SIZE(members.ptr()) : 0,
-                    [&](py::handle x) { copy.append(x); });
-    return members ? py::object(copy) : py::none();
-  });
   m.def("connect_back_end", connect_back_end);
-  // The caller keeps the set alive. Returns the one that it replaces.
-  m.def("record_reads", [](std::optional<py::set> into) {
-    PyObject* outer = std::exchange(reads, into ? into->ptr() : nullptr);
-    return py::reinterpret_borrow<py::object>(outer ? outer : Py_None);
-  });
 }
 
 }  // namespace torchext

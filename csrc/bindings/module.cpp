@@ -106,6 +106,7 @@ PYBIND11_MODULE(_C, m) {
   });
   bind_callbacks(m);
   bind_converted(m);
+  bind_objects(m);
   bind_hooks(m);
   bind_kernels(m);
   bind_levels(m);

@@ -3,6 +3,7 @@
 
 #include "bindings/bindings.h"
 #include "transforms/autograd/graph_inputs.h"
+#include "transforms/autograd/outside_graph.h"
 #include "transforms/call.h"
 #include "transforms/functionalize/level.h"
 #include "transforms/value/layers.h"
@@ -30,6 +31,20 @@ void unshare(py::list results, const py::iterable& others) {
       }
     }
   }
+}
+
+// In any example, open or not. Infinities of both signs count too.
+bool has_nan(const std::vector<Tensor>& tensors) {
+  const c10::AutoGradMode not_recording(false);
+  Tensor total;
+  for (const Tensor& tensor : tensors) {
+    const Tensor plain = innermost(tensor);
+    Descend below_all;
+    total = total.defined() ? total.add(plain.sum().to(total.device())) : plain.sum();
+  }
+  Descend below_all;
+  const c10::complex<double> sum = total.defined() ? total.item().toComplexDouble() : 0;
+  return std::isnan(sum.real()) || std::isnan(sum.imag());
 }
 
 }  // namespace
@@ -69,6 +84,8 @@ void bind_wrappers(py::module_& m) {
   m.def("memory_identity", raising([](const Tensor& tensor) {
           return reinterpret_cast<uintptr_t>(memory_identity(tensor));
         }));
+  m.def("has_nan", raising(has_nan));
+  m.def("leaves_behind", raising(leaves_behind));
   m.def("graph_inputs", raising(graph_inputs));
   m.def("cut_at_inputs", raising(cut_at_inputs));
   m.def("check_history", raising([](FunctionalizeLevel& level, const Tensor& tensor) {

@@ -47,14 +47,3 @@ def leaf_of(node: Any) -> Tensor | None:
 
 def leaves_of(nodes: Iterable[Node]) -> list[Tensor]:
     return [leaf for leaf in map(leaf_of, nodes) if leaf is not None]
-
-
-def leaves_behind(roots: Iterable[Node]) -> list[Tensor]:
-    """The leaves among the `reachable_nodes`, which it finds in a third of the time."""
-    seen = set(found := list(dict.fromkeys(roots)))
-    for node in found:
-        for child, _ in node.next_functions:
-            if child is not None and child not in seen:
-                seen.add(child)
-                found.append(child)
-    return [x.variable for x in found if isinstance(x, _torch.AccumulateGrad)]

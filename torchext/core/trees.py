@@ -36,6 +36,8 @@ class Adapter(NamedTuple):
 
 # An extension point, by the name of the library. It is asked only once that has been imported.
 adapters: dict[str, Adapter] = {}
+# Another: how to call a node's registered functions, which are the user's code.
+call_registered: Callable[..., Any] = lambda function, *args: function(*args)  # noqa: E731
 
 
 class Mismatch(ValueError):
@@ -55,7 +57,7 @@ def open_node(tree: Any) -> tuple[Any, Any, Collection[Any]] | None:
         return None
     registered = node_type_of(tree)
     if registered in pytree.SUPPORTED_NODES:
-        children, context = pytree.SUPPORTED_NODES[registered].flatten_fn(tree)
+        children, context = call_registered(pytree.SUPPORTED_NODES[registered].flatten_fn, tree)
         return registered, context, list(children)
     for library, adapter in adapters.items():
         if library in sys.modules and (plain := adapter.as_registered(tree)) is not None:
@@ -84,7 +86,7 @@ def close_node(kind: Any, context: Any, children: list[Any]) -> Any:
         return instance
     if kind is Mapping:
         return _mapping(context[0], dict(zip(context[1], children)))
-    return pytree.SUPPORTED_NODES[kind].unflatten_fn(children, context)
+    return call_registered(pytree.SUPPORTED_NODES[kind].unflatten_fn, children, context)
 
 
 def _mapping(cls: Any, items: dict[Any, Any]) -> Any:

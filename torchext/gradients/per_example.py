@@ -14,7 +14,6 @@ from torchext._torch.modules import Slot
 from torchext.core import errors, swaps, trees
 from torchext.core.compiler import eagerly, inline_only
 from torchext.core.forwards import ForwardWrapper, check_module
-from torchext.core.graphs import leaves_behind, nodes_of
 from torchext.core.native import C
 from torchext.core.scopes import check_choice
 from torchext.core.transformed import describe
@@ -192,7 +191,7 @@ class _Call:
 
     def _check_captured(self, captured: list[Tensor]) -> None:
         is_watched = self._settings.clips or self._settings.observe
-        reached = set(map(id, leaves_behind(nodes_of(captured)) if is_watched else ()))
+        reached = set(map(id, C.leaves_behind(captured) if is_watched else ()))
         for name in (name for name, x in self._params.items() if id(x) in reached):
             raise RuntimeError(
                 f"per_example: forward uses {name} through another reference, or a tensor that was "

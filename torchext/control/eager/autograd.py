@@ -26,7 +26,6 @@ from torchext.core import frames
 from torchext.core.graphs import (
     children,
     leaf_of,
-    leaves_behind,
     leaves_of,
     nodes_of,
     reachable_nodes,
@@ -218,6 +217,12 @@ def set_grad(tensor: Tensor, value: Any) -> None:
     change.set(value)
 
 
+def _leaves_behind(roots: tuple[Any, ...]) -> list[Tensor]:
+    if GradientEdge in map(type, roots):
+        return leaves_of(reachable_nodes(nodes_of(roots)))
+    return C.leaves_behind(list(roots))
+
+
 def accumulate(backward: Callable[[tuple[Any, ...]], Any], args: tuple[Any, ...]) -> Any:
     """Runs a pass that adds to `.grad`, for the open examples. `args` are the engine's."""
     run, is_narrowed = thread.run, C.subsets_for([]) is not None
@@ -229,7 +234,7 @@ def accumulate(backward: Callable[[tuple[Any, ...]], Any], args: tuple[Any, ...]
     is_in_branch = bool(run and run.innermost_branch())
     # The other side may need the graph too.
     args = roots, seeds, keeps_graph or is_in_branch, creates_graph, inputs, *rest
-    leaves = leaves_of(nodes_of(inputs)) if inputs else leaves_behind(nodes_of(roots))
+    leaves = leaves_of(nodes_of(inputs)) if inputs else _leaves_behind(roots)
     if not run:
         result = backward(args)
         skipped.check_gradients(roots, (_grad_in(active(), x) for x in leaves))
@@ -255,7 +260,7 @@ def accumulate(backward: Callable[[tuple[Any, ...]], Any], args: tuple[Any, ...]
         change.set(change.old if own is None else own)
     held = [(x, grad) for x in leaves if isinstance(grad := _grad_in(run, x), Tensor)]
     # No join drops the other examples' rows of what is added to a leaf from outside.
-    if is_in_branch and skipped.has_nan([grad for x, grad in held if not C.level_of(x)]):
+    if is_in_branch and C.has_nan([grad for x, grad in held if not C.level_of(x)]):
         run.regroup(*skipped.NAN)
     skipped.check_gradients(roots, (grad for x, grad in held if C.level_of(x) or not is_in_branch))
     return result

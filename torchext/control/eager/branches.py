@@ -13,10 +13,10 @@ from torchext.control.eager import per_example
 from torchext.control.eager.changes import in_order
 from torchext.control.eager.merging import Join
 from torchext.control.eager.per_example import KINDS, PerExampleChoice, PerExampleScalar
-from torchext.control.eager.run import DEAD, Run, Side, active, thread
+from torchext.control.eager.run import Run, Side, active, thread
 from torchext.control.eager.trust import special_method
 from torchext.core import call_site, errors, frames
-from torchext.core.containers import UNBOUND, contents, refill
+from torchext.core.containers import UNBOUND
 from torchext.core.native import C
 
 Thunk = Callable[[], Any]
@@ -36,7 +36,7 @@ class BranchScope:
     def __init__(
         self,
         fork: C.Fork,
-        cells: Sequence[CellType] = (),
+        cells: tuple[CellType, ...] = (),
         live: Sequence[bool] = (),
         explicit: bool = False,
     ) -> None:
@@ -44,7 +44,7 @@ class BranchScope:
         self.fork, self._cells, self._live = fork, cells, live
         outer = run.innermost_branch()
         self._explicit = explicit and (outer is None or outer.explicit)
-        self._before = list(map(contents, cells))
+        self._before = C.cell_contents(cells, UNBOUND)
         self._modes = _modes()
         # For each side that has run: the side, and the final contents of the cells.
         self._ran: list[tuple[Side, list[Any]]] = []
@@ -65,11 +65,10 @@ class BranchScope:
         self._run.check_is_innermost(side := self.side)
         self._run.sides.pop().is_open = False
         self.fork.close()
-        self._ran.append((side, list(map(contents, self._cells))))
+        self._ran.append((side, C.cell_contents(self._cells, UNBOUND)))
         if side.changes:
             side.undo()
-        for cell, old in zip(self._cells, self._before):
-            refill(cell, old)
+        C.fill_cells(self._cells, self._before, UNBOUND)
         if _modes() != self._modes:
             reason = "a branch leaves one of torch's modes or a context variable changed"
             self.fork.split(reason, "Use a `with` block")
@@ -98,11 +97,12 @@ class BranchScope:
                 change.cover(theirs[key])
             pair = (x[key].left if key in x else change.old for x in (first.changes, theirs))
             join.merge_into(change, *pair)
-        for i, cell in enumerate(self._cells):
-            if self._live[i] or (carried and carried[i]):
-                refill(cell, join.merge(values[i], their_values[i] if self._live[i] else DEAD))
-            else:
-                refill(cell, UNBOUND)
+        for i, (is_live, their_value) in enumerate(zip(self._live, their_values)):
+            if not (is_live or (carried and carried[i])):
+                values[i] = UNBOUND
+            elif is_live and values[i] is not their_value:
+                values[i] = join.merge(values[i], their_value)
+        C.fill_cells(self._cells, values, UNBOUND)
         # A variable of converted code holds this scope, which must keep no value alive.
         self._ran, self._before, self._cells, first.changes = [], [], (), {}
         self.side.changes = {}
@@ -165,14 +165,16 @@ def not_(value: Any) -> Any:
 def truth(value: Any) -> bool | C.Fork:
     """`bool(value)` if the examples agree, and otherwise the fork between them."""
     if type(value) not in per_example.TENSORS:
-        value = to_bool(value)
+        value = C.to_bool(value)
         if type(value) is bool:
             return value
         value = value.tensor
     return C.fork_on(value) if active().level else bool(value)
 
 
-def cells_of(variables: FunctionType, live: Sequence[str]) -> tuple[Sequence[CellType], list[bool]]:
+def cells_of(
+    variables: FunctionType, live: Sequence[str]
+) -> tuple[tuple[CellType, ...], list[bool]]:
     return variables.__closure__ or (), [name in live for name in variables.__code__.co_freevars]
 
 

@@ -194,7 +194,7 @@ def as_key(value: Any) -> Any:
     if type(value) in per_example.TENSORS:
         active().check_identity(value)
         return value
-    if type(value) is type:
+    if type(value) is type or type(value) is type(Tensor):
         return value
     value, run = per_example.concretize(value), active()
     for each in per_example.leaves_of(value):

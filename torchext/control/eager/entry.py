@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torchext.control.eager import (  # noqa: F401 (some register their overloads)
     autograd,
@@ -158,4 +159,11 @@ def later() -> Callable[..., Any]:
     return call
 
 
+def _call_registered(function: Any, /, *args: Any) -> Any:
+    run = None if is_dynamo_compiling() else thread.run
+    matters = run and (run.has_per_example or run.innermost_branch())
+    return per_example.resolved(C.callee(function)(*args)) if matters else function(*args)
+
+
+trees.call_registered = _call_registered
 overloads.overload(autograd.differentiate, *autograd.DIFFERENTIATING)

@@ -74,7 +74,9 @@ class Loop:
 
     def keeps(self, test: Any) -> bool:
         """Narrows to the examples for which `test` holds, and returns whether there are any."""
-        if test is True or self._iteration or self._is_inside_generator:
+        if type(test) is bool:
+            return test
+        if self._iteration or self._is_inside_generator:
             return self.goes_on(test)
         if type(fork := test if type(test) is C.Fork else truth(test)) is bool:
             return fork

@@ -94,7 +94,7 @@ def _is_compared_in_c(value: Any) -> bool:
     return (
         kind in SCALARS
         or (kind.__module__ == "torch" and not issubclass(kind, Tensor))
-        or kind is type
+        or (issubclass(kind, type) and on_class(kind, "__eq__") is object.__eq__)
     )
 
 

@@ -185,7 +185,7 @@ class Run:
         if (last := self.objects.advanced.get(id(iterator))) and not last.is_open:
             reason = "an iterator is used that only some examples have advanced"
             self.regroup(reason, "Index a list of its items")
-        if self.is_newer(iterator, self.sides[-1]):
+        if self.created_at.get(id(iterator), -1) > self.sides[-1].started:
             return
         if (side := self.innermost_branch()) and not self.is_newer(iterator, side):
             if not self.is_newer(iterator, self.outermost().sides[0]):

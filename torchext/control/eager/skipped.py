@@ -4,7 +4,6 @@ Those get zeros for the other examples, and may make something of them, as `sqrt
 a pass can still regroup. Note [Skipped nodes] is about a pass after the `vmap`, which cannot.
 """
 
-import cmath
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -36,25 +35,15 @@ def _regrouper() -> Callable[[str, str], NoReturn] | None:
 def check_gradients(roots: Iterable[Any], gradients: Iterable[Tensor | None]) -> None:
     """Regroups if a NaN in them may be one that a loop would not make."""
     regroup = _regrouper()
-    if not regroup or not has_nan(given := [x for x in gradients if x is not None]):
+    if not regroup or not C.has_nan(given := [x for x in gradients if x is not None]):
         return
     with torch.no_grad():
         suspects = [x.sum() for x in given]
         # An example that has diverged has NaN in a loop too.
         for root in (x for x in roots if isinstance(x, Tensor)):
             suspects = [torch.where(root.isfinite().all().to(x.device), x, 0) for x in suspects]
-    if has_nan(suspects):
+    if C.has_nan(suspects):
         regroup(*NAN)
-
-
-def has_nan(tensors: list[Tensor]) -> bool:
-    """In any example, open or not. Infinities of both signs count too."""
-
-    def test() -> bool:
-        total, *rest = [C.innermost(x).detach().sum() for x in tensors]
-        return cmath.isnan(sum((x.to(total.device) for x in rest), total).item())
-
-    return bool(tensors) and C.run_in_frame(None, test, ())
 
 
 def are_zeros(gradients: Iterable[Any]) -> Tensor:

@@ -35,10 +35,10 @@ _IMMUTABLE_TYPE = 1 << 8
 on_class = C.on_class
 # By the id of a code object of the user's that has been converted: the result.
 USERS_CODES: dict[int, types.CodeType | FunctionType] = {}
-_IN_C = (
+_IN_C = {
     *(types.WrapperDescriptorType, types.MethodDescriptorType, types.BuiltinFunctionType),
     *(types.ClassMethodDescriptorType, types.NoneType),
-)
+}
 
 
 @functools.cache
@@ -94,9 +94,9 @@ def _is_operator(kind: type) -> bool:
 
 
 def is_users_method(found: Any) -> bool:
-    if found is None or (type(found) is FunctionType and id(found.__code__) in USERS_CODES):
-        return found is not None
-    if type(found) in (FunctionType, staticmethod, classmethod):
+    if type(found) is FunctionType:
+        return id(found.__code__) in USERS_CODES or not is_trusted(found)
+    if type(found) in (staticmethod, classmethod):
         return is_users_callable(found)
     return type(found) not in _IN_C and type(found).__name__ != "instancemethod"
 
@@ -116,7 +116,9 @@ def bound(found: Any, value: Any, kind: type) -> Any:
 def special_method(value: Any, name: str) -> Any:
     """`value`'s method of that name, converted, if it is the user's Python; otherwise None."""
     kind = type(value)
-    if kind.__flags__ & _IMMUTABLE_TYPE or not is_users_method(found := on_class(kind, name)):
+    if type(found := on_class(kind, name)) in _IN_C or kind.__flags__ & _IMMUTABLE_TYPE:
+        return None
+    if not is_users_method(found):
         return None
     return C.callee(bound(found, value, kind))
 

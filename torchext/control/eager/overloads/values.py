@@ -34,6 +34,7 @@ from torchext.control.eager.run import active, new
 from torchext.core.native import C
 
 _PLAIN_METACLASSES = (type, abc.ABCMeta, type(Tensor))
+_MAY_DIFFER = KINDS | {Tensor}
 _PARAMETER = torch.nn.Parameter()
 # The special methods that a builtin tries in turn, where they are not just the one of its name.
 _METHODS = {
@@ -159,7 +160,8 @@ def is_among(function: Any, value: Any, kinds: Any) -> Any:
 
 def type_of(*args: Any, **kwargs: Any) -> Any:
     if len(args) == 1 and not kwargs:
-        return type(*args) if _has_one_type(*args) else type_query(type, *args)
+        is_sure = (kind := type(*args)) not in _MAY_DIFFER or _has_one_type(*args)
+        return kind if is_sure else type_query(type, *args)
     active().unconverted("a class is made")
     if len(args) == 3 and type(args[2]) is dict:
         # Python would take it from this frame.

@@ -14,8 +14,10 @@ import numpy as np
 import pytest
 import torch
 from devices import DEVICE
-from oracles import check_map
+from oracles import check_map, loop
 from torch import nn
+from torch.testing import assert_close
+from torch.utils import _pytree as pytree
 from watching import watched
 
 import torchext
@@ -273,3 +275,29 @@ class TestForeignCalls:
             return x * scale
 
         check_map(func, torch.randn(8))
+
+
+class Masked:
+    def __init__(self, values, mask=None):
+        self.values, self.mask = values, mask
+
+
+pytree.register_pytree_node(
+    Masked,
+    lambda x: ([x.values] if x.mask is None else [x.values, x.mask], None),
+    lambda children, _: Masked(*children),
+)
+
+
+def test_the_functions_of_a_registered_container(may_loop):
+    def total(item):
+        return item.values if item.mask is None else item.values * item.mask
+
+    def func(x, mapping=vmap):
+        return mapping(total)(Masked(x, x - 1 if x[0] > 0 else None))
+
+    x = torch.randn(12, 3)
+    with watched() as unconverted:
+        got = vmap(func)(x)
+    assert_close(got, loop(functools.partial(func, mapping=loop))(x))
+    assert unconverted == []

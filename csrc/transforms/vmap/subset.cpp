@@ -6,7 +6,6 @@
 #include <ranges>
 
 #include "transforms/value/shortcuts.h"
-#include "transforms/vmap/rows.h"
 
 namespace torchext {
 
@@ -40,7 +39,8 @@ Rows Subset::rows_in(const Subset* ancestor) {
     }
   }
   Rows rows;
-  if (ancestor == parent.get() && takes(Shortcut::kCopiedRows) && is_plain_memory(mask_)) {
+  if (ancestor == parent.get() && takes(Shortcut::kCopiedRows) && mask_.is_cpu() &&
+      mask_.is_contiguous()) {
     rows.index = at::detail::empty_cpu({size.expect_int()}, at::kLong);
     const bool* sides = mask_.const_data_ptr<bool>();
     std::ranges::copy_if(std::views::iota(int64_t{0}, mask_.numel()),

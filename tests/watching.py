@@ -69,7 +69,7 @@ def is_excused(frame):
     code = frame.f_code
     if frame.f_globals.get("__name__", "").startswith(("namedtuple_", "importlib")):
         return True
-    # The collector calls these at any time.
+    # A weak reference's callback and the collector's may come at any time.
     first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount == 1 else None
     if type(first) is weakref.ref and first() is None:
         return True

@@ -319,26 +319,29 @@ PyObject* item(PyObject*, PyObject* const* values, Py_ssize_t count) {
 
 // Null, with no error set, unless the back end has converted this function's code before.
 PyObject* converted_function(PyObject* function) {
-  const auto key =
-      py::reinterpret_steal<py::object>(PyLong_FromVoidPtr(PyFunction_GET_CODE(function)));
-  PyObject* known = key ? PyDict_GetItem(back_end.converted_codes.ptr(), key.ptr()) : nullptr;
   const auto* from = reinterpret_cast<PyFunctionObject*>(function);
-  if (known && PyFunction_Check(known)) {
-    const auto parts = [](const PyFunctionObject* f) {
-      return std::tie(f->func_globals, f->func_defaults, f->func_kwdefaults, f->func_closure);
-    };
-    if (parts(reinterpret_cast<PyFunctionObject*>(known)) == parts(from)) {
-      return Py_NewRef(known);
-    }
-    known = PyFunction_GET_CODE(known);
+  auto* to =
+      reinterpret_cast<PyFunctionObject*>(PyDict_GetItem(back_end.recent_callees.ptr(), function));
+  if (to && to->func_defaults == from->func_defaults &&
+      to->func_kwdefaults == from->func_kwdefaults) {
+    return Py_NewRef(to);
   }
-  PyObject* made = known ? PyFunction_New(known, from->func_globals) : nullptr;
-  if (auto* to = reinterpret_cast<PyFunctionObject*>(made)) {
-    to->func_defaults = Py_XNewRef(from->func_defaults);
-    to->func_kwdefaults = Py_XNewRef(from->func_kwdefaults);
-    to->func_closure = Py_XNewRef(from->func_closure);
+  const auto key = py::reinterpret_steal<py::object>(PyLong_FromVoidPtr(from->func_code));
+  PyObject* code = key ? PyDict_GetItem(back_end.converted_codes.ptr(), key.ptr()) : nullptr;
+  auto made =
+      py::reinterpret_steal<py::object>(code ? PyFunction_New(code, from->func_globals) : nullptr);
+  if (!(to = reinterpret_cast<PyFunctionObject*>(made.ptr()))) {
+    return nullptr;
   }
-  return made;
+  to->func_defaults = Py_XNewRef(from->func_defaults);
+  to->func_kwdefaults = Py_XNewRef(from->func_kwdefaults);
+  to->func_closure = Py_XNewRef(from->func_closure);
+  // A lambda or a local function is left to die with what it holds.
+  const bool lasts = PyUnicode_FindChar(to->func_qualname, '<', 0, PY_SSIZE_T_MAX, 1) == -1;
+  if (lasts && PyDict_SetItem(back_end.recent_callees.ptr(), function, made.ptr()) < 0) {
+    return nullptr;
+  }
+  return made.release().ptr();
 }
 
 PyObject* callee(PyObject*, PyObject* function) {
@@ -409,9 +412,12 @@ PyObject* to_bool(PyObject*, PyObject* value) {
 
 template <bool negated>
 PyObject* is(PyObject*, PyObject* const* values, Py_ssize_t count) {
-  // Only objects of one type can be one that a join has copied.
+  // What a join has copied keeps its type, unless it was a parameter.
+  const auto may_be_one = [](PyObject* a, PyObject* b) {
+    return Py_TYPE(a) == Py_TYPE(b) || (THPVariable_CheckExact(a) && THPVariable_CheckExact(b));
+  };
   if (count == 2 && !is_per_example(values[0]) && !is_per_example(values[1]) &&
-      (values[0] == values[1] || Py_TYPE(values[0]) != Py_TYPE(values[1]))) {
+      (values[0] == values[1] || !may_be_one(values[0], values[1]))) {
     return PyBool_FromLong((values[0] == values[1]) != negated);
   }
   return PyObject_Vectorcall((negated ? back_end.is_not : back_end.is_).ptr(), values, count,
@@ -478,6 +484,7 @@ void connect_back_end(const py::kwargs& given) {
   back_end.abandon_run = kept("abandon_run");
   back_end.choice = kept("choice");
   back_end.converted_codes = kept("converted_codes");
+  back_end.recent_callees = kept("recent_callees");
   back_end.known_callees = kept("known_callees");
   back_end.special_attributes = kept("special_attributes");
   back_end.special_methods = kept("special_methods");

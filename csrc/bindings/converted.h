@@ -15,7 +15,8 @@ inline struct BackEnd {
       mark_new;
   py::handle append, call_method, in_, not_in, is_instance;
   py::handle look_up, chosen_attribute, missing_attribute, module_getattr, module_tables;
-  py::handle always, never, abandon_run, choice, optional_items, converted_codes, known_callees;
+  py::handle always, never, abandon_run, choice, optional_items, converted_codes, known_callees,
+      recent_callees;
   py::handle special_attributes, special_methods;
   std::vector<PyTypeObject*> plain_types;
   PyTypeObject* guarded;

@@ -39,8 +39,9 @@ py::object wrap_input(Level& level, py::handle source, std::optional<int64_t> di
   const Tensor& tensor = THPVariable_Unpack(source.ptr());
   refuse_inside_torch_func();
   Tensor value = as_argument(dim.value_or(0) ? tensor.movedim(*dim, 0) : tensor);
-  if (dim && value.requires_grad() && value.is_leaf() && c10::GradMode::is_enabled()) {
-    value = value.alias();  // A node for hooks to go on.
+  if (dim == 0 && value.requires_grad() && c10::GradMode::is_enabled() &&
+      (value.is_leaf() || VmapLevel::rules_accept(value))) {
+    value = value.alias();  // A node for hooks to go on, which no other use of the tensor has.
   }
   return with_class_of(source, dim,
                        in_open_subset(level, level.wrap_input(value, dim.has_value())));

@@ -571,6 +571,52 @@ def a_set_with_a_past(x):
     return x + next(iter(members))
 
 
+def an_attribute_is_deleted_and_set(x):
+    state = types.SimpleNamespace(a=1, b=2)
+    if x[0] > 0:
+        del state.a
+        state.a = 1
+    return x + next(iter(vars(state).values()))
+
+
+def an_attribute_is_set_early(x):
+    state = Plain()
+    if x[0] > 0:
+        state.a = 1
+    state.b = 2
+    state.a = 3
+    return x + next(iter(vars(state).values()))
+
+
+class Plain:
+    pass
+
+
+def as_text(x):
+    state, table = types.SimpleNamespace(), {}
+    if x[0] > 0:
+        state.a, state.b = table["a"], table["b"] = 1, 2
+    else:
+        state.b, state.a = table["b"], table["a"] = 2, 1
+    return x + repr(state).index("a=") + 100 * f"{[table]}".index("a")
+
+
+def popped_and_put_back(x):
+    members = {1, 2, 3}
+    if x[0] > 0:
+        members.add(members.pop())
+    return x + members.pop()
+
+
+def equal_keys(x):
+    table = {}
+    if x[0] > 0:
+        table[1] = 0
+    else:
+        table[1.0] = 0
+    return x + isinstance(next(iter(table)), int)
+
+
 def two_layouts(x):
     grid = x.outer(x + 1)
     chosen = grid.t() if x[0] > 0 else grid
@@ -581,8 +627,52 @@ def two_layouts(x):
     "func",
     [
         *(attributes_in_two_orders, children_in_two_orders),
-        *(members_in_two_orders, a_set_with_a_past, two_layouts),
+        *(an_attribute_is_deleted_and_set, an_attribute_is_set_early, as_text, equal_keys),
+        *(popped_and_put_back, members_in_two_orders, a_set_with_a_past, two_layouts),
     ],
 )
 def test_an_order_is_each_examples_own(func):
     check_map(func, rows())
+
+
+# ---- Identities
+
+
+@pytest.mark.parametrize("take", [lambda items: len(list(items)), lambda items: next(items, 1)])
+def test_a_loops_body_advances_its_own_generator(take):
+    def items_of(x):
+        if x < 0:
+            yield x
+        yield x * 10
+
+    def func(x):
+        items, total = items_of(x[0]), 0
+        for item in items:
+            total = total + item * (take(items) + 2)
+        return total
+
+    check_map(func, rows())
+
+
+def test_a_chosen_parameter_is_itself():
+    first, second = nn.Parameter(torch.ones(3)), nn.Parameter(torch.zeros(3))
+
+    def func(x):
+        chosen = first if x[0] > 0 else second
+        return x + (chosen is first)
+
+    check_map(func, rows())
+
+
+@only_on_the_cpu("NumPy shares no other device's memory")
+def test_rows_from_numpy_are_swapped_many_times():
+    table = torch.from_numpy(np.arange(12.0).reshape(4, 3))
+
+    def func(i, swaps):
+        a, b = table[i], table[i + 1]
+        for swap in swaps:
+            if swap:
+                a, b = b, a
+        return a - b
+
+    check_map(func, torch.arange(12) % 3, torch.rand(12, 60) < 0.5)

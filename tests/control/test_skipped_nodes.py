@@ -6,7 +6,7 @@ from oracles import gradient, loop
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from torchext import cond, grad, loop_fallback, vmap
+from torchext import cond, grad, jacrev, loop_fallback, vmap
 from torchext.transforms.batching import history
 
 pytestmark = pytest.mark.usefixtures("may_loop")
@@ -105,6 +105,12 @@ def by_autograd(mapping, func):
     return mapping(lambda x: torch.autograd.grad(func(weight := ones(), x), weight))(rows())
 
 
+def by_jacobian(mapping, func):
+    return mapping(lambda x: torch.autograd.functional.jacobian(lambda w: func(w, x), ones()))(
+        rows()
+    )
+
+
 def by_backward(mapping, func):
     def step(x):
         func(weight, x).backward()
@@ -121,7 +127,7 @@ def by_backward(mapping, func):
 )
 @pytest.mark.parametrize("branch", [by_if, by_cond])
 @pytest.mark.parametrize(
-    "way", [afterwards, after_two_maps, around, by_grad, by_autograd, by_backward]
+    "way", [afterwards, after_two_maps, around, by_grad, by_autograd, by_jacobian, by_backward]
 )
 def test_the_gradient_is_the_loops(way, branch, make):
     assert_close(way(vmap, branch(make)), way(loop, branch(make)))
@@ -209,3 +215,67 @@ def test_a_retained_gradient_is_none_where_it_is_not_used(is_in_branch):
         return x - 1 if value.grad is None else value.grad
 
     assert_close(vmap(func)(rows()), loop(func)(rows()))
+
+
+def test_one_result_of_a_node_that_all_examples_use():
+    def func(weight, x):
+        values, vectors = torch.linalg.eigh(weight.diag() + x[0])
+        return values.sum() + vectors[0, 0] ** 2 if x[0] > 0 else values.sum()
+
+    def with_a_hook(weight, x):
+        first, second = (weight * x + weight).unbind()
+        second.register_hook(lambda gradient: gradient if gradient is None else gradient + 1)
+        return first + second if x[0] > 0 else first
+
+    for each in (func, with_a_hook):
+        assert_close(afterwards(vmap, each), afterwards(loop, each))
+
+
+def test_a_hook_on_an_argument():
+    def func(x):
+        x.register_hook(lambda gradient: 10 * gradient + 1)
+        return x.sum() if x[0] > 0 else x.detach().sum()
+
+    def gradient_by(mapping):
+        given = (x := rows().requires_grad_()) * 2
+        return torch.autograd.grad(mapping(func)(given).sum() + given.sum(), x)
+
+    assert_close(gradient_by(vmap), gradient_by(loop))
+
+
+def test_many_outputs_that_all_examples_use_do_not_regroup():
+    def func(weight, x):
+        value = Penalized.apply(x * weight)
+        value = value.sin() if x[0] > 0 else value
+        return [value * i for i in range(100)]
+
+    def gradient_by(mapping):
+        return torch.autograd.grad(
+            mapping(func, (None, 0))(weight := ones(), rows())[7].sum(), weight
+        )
+
+    with loop_fallback("error"):
+        assert_close(gradient_by(vmap), gradient_by(loop))
+
+
+@pytest.mark.parametrize("make", [Root.apply, Penalized.apply, hooked])
+def test_torchs_own_batched_gradients(make):
+    def jacobian(mapping):
+        mapped = lambda weight: mapping(by_if(make), (None, 0))(weight, rows())  # noqa: E731
+        return torch.autograd.functional.jacobian(mapped, ones(), vectorize=mapping is vmap)
+
+    assert_close(jacobian(vmap), jacobian(loop))
+
+
+class Clipped(Penalized):
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / gradient.norm() if gradient.norm() > 1 else gradient
+
+
+def test_a_jacobian_through_a_backward_that_branches():
+    def mapped(mapping):
+        return lambda w: mapping(lambda x: (Clipped.apply(x * w) * x).sum())(rows())
+
+    wanted = torch.autograd.functional.jacobian(mapped(loop), ones())
+    assert_close(jacrev(mapped(vmap))(ones()), wanted)

@@ -6,9 +6,12 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import gc
 import linecache
 import operator
+import runpy
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -301,3 +304,35 @@ def test_the_functions_of_a_registered_container(may_loop):
         got = vmap(func)(x)
     assert_close(got, loop(functools.partial(func, mapping=loop))(x))
     assert unconverted == []
+
+
+class Logged(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def test_a_subclass_behind_one_of_torchs_local_functions(may_loop):
+    def func(x):
+        x = x.sin() if x[0] > 0 else x * float(x[1])
+        jacobian = torch.autograd.functional.jacobian
+        return jacobian(torch.square, x.as_subclass(Logged), vectorize=True).as_subclass(
+            torch.Tensor
+        )
+
+    with watched() as unconverted:
+        check_map(func, torch.randn(12, 3))
+    assert unconverted == []
+
+
+def test_a_run_keeps_no_function_alive(tmp_path):
+    (path := tmp_path / "script.py").write_text("def sign(x):\n    return x if x > 0 else -x\n")
+    namespace = runpy.run_path(str(path))
+    reference, x = weakref.ref(namespace["sign"]), torch.arange(-3.0, 3)
+    for _ in range(2):
+        assert_close(
+            vmap(lambda x, namespace=namespace: namespace["sign"](namespace["sign"](x)))(x), x.abs()
+        )
+    del namespace
+    gc.collect()
+    assert reference() is None

@@ -38,6 +38,7 @@ version_of = attrgetter("_version")
 is_view = methodcaller("_is_view")
 is_lazy_zero = methodcaller("_is_zerotensor")
 raw_indices, raw_values = methodcaller("_indices"), methodcaller("_values")
+has_storage = _C._has_storage
 is_alias_of = _C._is_alias_of
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 no_torch_function = _C._disabled_torch_function_impl

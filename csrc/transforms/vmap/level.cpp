@@ -41,6 +41,7 @@ void VmapLevel::run(Frame& frame, c10::function_ref<void()> body) {
 
 void VmapLevel::run_repeatable(c10::function_ref<void()> body) {
   splitter.reopen();
+  skipped_nodes.restart();
   may_follow_first = false;
   const auto close = c10::make_scope_exit([&] { splitter.close(); });
   body();

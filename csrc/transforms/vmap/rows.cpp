@@ -27,9 +27,9 @@ void copy_rows(const Tensor& to, const Tensor& index, const Tensor& from) {
 }  // namespace
 
 bool is_plain_memory(const Tensor& value) {
-  return !Wrapper::of(value) && !is_tracked(value) && has_values(value) && value.is_cpu() &&
-         value.is_contiguous() && !value.is_conj() && !value.is_neg() && !value._is_zerotensor() &&
-         !value.key_set().has(DispatchKey::Functionalize);
+  return !Wrapper::of(value) && !is_tracked(value) && has_values(value) && value.has_storage() &&
+         value.is_cpu() && value.is_contiguous() && !value.is_conj() && !value.is_neg() &&
+         !value._is_zerotensor() && !value.key_set().has(DispatchKey::Functionalize);
 }
 
 bool is_plain_rows(const Tensor& tensor, const Level& level) {

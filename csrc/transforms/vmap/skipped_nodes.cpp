@@ -9,9 +9,9 @@
 namespace torchext {
 namespace {
 
-// A pass may start from only some of the outputs, so each has a walk of its own. With more than
-// this many, it is cheaper to assume that any node may be skipped.
-constexpr size_t kMaxWalks = 32;
+// A pass may start from only some of the outputs, so each has a walk of its own. Beyond both of
+// these, it is cheaper to assume that any node may be skipped.
+constexpr size_t kMaxWalks = 32, kMaxSteps = 1 << 20;
 
 // The examples that skip a node are `Keys` whose rows are bools, or are undefined if none does.
 Keys unless_empty(Keys skipping) {
@@ -101,39 +101,43 @@ bool SkippedNodes::is_hooked(uint64_t node) const {
 }
 
 void SkippedNodes::collect(c10::ArrayRef<Tensor> outputs, Found& found) const {
-  // The latest first, so that a node comes after all that use it.
-  std::map<uint64_t, std::pair<Node*, Keys>, std::greater<>> waiting;
+  // The latest first, so that a node comes after all that use it. Each of its results has its own
+  // examples, since a formula may treat a gradient of zeros otherwise than none.
+  std::map<uint64_t, std::pair<Node*, std::map<uint32_t, Keys>>, std::greater<>> waiting;
   int64_t skipped = 0;
-  const auto reach = [&](Node* node, const Keys& skipping, uint64_t from) {
-    if (node && node->sequence_nr() >= first_ && node->sequence_nr() < from) {
-      const auto [entry, is_new] = waiting.try_emplace(node->sequence_nr(), node, skipping);
-      Keys& keys = entry->second.second;
+  const auto reach = [&](const torch::autograd::Edge& edge, const Keys& skipping, uint64_t from) {
+    const uint64_t number = edge.function ? edge.function->sequence_nr() : from;
+    if (number >= first_ && number < from) {
+      waiting[number].first = edge.function.get();
+      const auto [entry, is_new] = waiting[number].second.try_emplace(edge.input_nr, skipping);
+      Keys& keys = entry->second;
       skipped -= !is_new && keys.rows.defined();
       keys = is_new ? keys : skipping_both(keys, skipping);
       skipped += keys.rows.defined();
     }
   };
   for (const Tensor& output : outputs) {
-    reach(output.grad_fn().get(), {}, std::numeric_limits<uint64_t>::max());
+    reach(torch::autograd::impl::gradient_edge(output), {}, std::numeric_limits<uint64_t>::max());
   }
   while (!waiting.empty() && (may_skip_any_ || skipped || !watched_.empty() ||
                               waiting.begin()->first >= gates_.begin()->first)) {
-    const auto [node, skipping] = waiting.extract(waiting.begin()).mapped();
+    const auto [node, results] = waiting.extract(waiting.begin()).mapped();
     const uint64_t number = node->sequence_nr();
-    skipped -= skipping.rows.defined();
     const auto gate = may_skip_any_ ? gates_.end() : gates_.find(number);
-    if (tried_.contains(number)) {
-      continue;
+    Keys skipping = results.begin()->second;
+    for (const auto& [_, keys] : results) {
+      skipped -= keys.rows.defined();
+      skipping = skipping_both(skipping, keys);
+      const bool is_suspect = gate == gates_.end() && (may_skip_any_ || keys.rows.defined());
+      if ((is_suspect || watched_.contains(number)) && !tried_.contains(number)) {
+        found[number].first = node;
+        found[number].second.push_back(keys);
+      }
     }
-    if (watched_.contains(number) ||
-        (gate == gates_.end() && (may_skip_any_ || skipping.rows.defined()))) {
-      found[number].first = node;
-      found[number].second.push_back(skipping);
-    }
-    for (size_t i = 0; i < node->num_outputs(); ++i) {
-      if (Node* next = node->next_edge(i).function.get()) {
-        reach(next, gate == gates_.end() ? skipping : skipping_edge(gate->second, skipping, i),
-              number);
+    for (size_t i = 0; i < node->num_outputs() && !tried_.contains(number); ++i) {
+      if (node->next_edge(i).is_valid()) {
+        reach(node->next_edge(i),
+              gate == gates_.end() ? skipping : skipping_edge(gate->second, skipping, i), number);
       }
     }
   }
@@ -144,14 +148,15 @@ std::optional<Split> SkippedNodes::check(const std::vector<Tensor>& outputs, boo
     return std::nullopt;
   }
   Found found;
-  may_skip_any_ |= outputs.size() > kMaxWalks;
+  may_skip_any_ |= outputs.size() > kMaxWalks &&
+                   outputs.size() * (at::sequence_number::peek() - first_) > kMaxSteps;
   for (size_t i = 0, width = may_skip_any_ ? outputs.size() : 1; i < outputs.size(); i += width) {
     Descend below_all;
     collect(c10::ArrayRef(outputs).slice(i, width), found);
   }
   gates_.clear();
   const auto split = [](const char* what, Keys keys) {
-    return Split{std::move(keys), c10::str("a value that only one side of a branch uses ", what),
+    return Split{std::move(keys), c10::str("a value that a branch may leave unused ", what),
                  "Compute that value inside the branch"};
   };
   std::vector<std::pair<Tensor, Keys>> sums;

@@ -36,6 +36,13 @@ class SkippedNodes {
   // The nodes from `first` up to `end` save their tensors through hooks.
   void note_hooked(uint64_t first, uint64_t end);
 
+  // For a later run of the level, which has no say in the nodes so far.
+  void restart() {
+    first_ = at::sequence_number::peek();
+    watched_.clear();
+    may_skip_any_ = false;
+  }
+
   // How to split, if a pass from the physical `outputs` would be spoiled. `are_all` says that the
   // function has no others. The caller is below the level.
   std::optional<Split> check(const std::vector<Tensor>& outputs, bool are_all);
@@ -55,7 +62,7 @@ class SkippedNodes {
   // From each key up to its value.
   std::map<uint64_t, uint64_t> hooked_;
   bool may_skip_any_ = false;
-  const uint64_t first_ = at::sequence_number::peek();
+  uint64_t first_ = at::sequence_number::peek();
 };
 
 }  // namespace torchext

@@ -43,9 +43,9 @@ void ViewCopies::add(const Tensor& copy, const Tensor& source, Keys keys, Borrow
   to.keys = std::move(keys);
   to.sources.insert(&from);
   from.copies.insert(&to);
-  to.borrowed.insert(to.borrowed.end(), from.borrowed.begin(), from.borrowed.end());
+  to.borrowed.insert(from.borrowed.begin(), from.borrowed.end());
   if (borrowed) {
-    to.borrowed.push_back(std::move(borrowed));
+    to.borrowed.insert(std::move(borrowed));
     has_borrowed_ = true;
   }
 }

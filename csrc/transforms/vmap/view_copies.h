@@ -42,7 +42,7 @@ class ViewCopies {
     Memory memory;
     std::unordered_set<Node*> sources, copies;
     Keys keys;
-    std::vector<BorrowedPtr> borrowed;
+    std::unordered_set<BorrowedPtr> borrowed;
   };
 
   Node& node_of(Memory memory);

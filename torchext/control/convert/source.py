@@ -88,6 +88,11 @@ class Converter:
         return result
 
 
+def is_inner(code: CodeType) -> bool:
+    """Whether converted code has defined the function."""
+    return id(code) in _checked
+
+
 def when_freed(code: CodeType, *call: Any) -> None:
     weakref.finalize(code, *call).atexit = False
 

@@ -231,7 +231,7 @@ def delete_plainly(owner: Any, name: str, delete: Any) -> None:
         return
 
     def remove() -> None:
-        _will_change(owner, name, found)
+        _will_change(owner, name, found, reorders=True)
         delete(name)
 
     containers.with_key(attributes_of(owner) or {}, name, owner, remove)
@@ -245,7 +245,7 @@ def _setter(found: Any, method: str, part: str) -> Any:
     return own
 
 
-def _will_change(owner: Any, name: str, found: Any) -> bool:
+def _will_change(owner: Any, name: str, found: Any, reorders: bool = False) -> bool:
     """Records the change, and returns whether the attribute can hold a per-example value."""
     run, kind = active(), type(owner)
     is_described = hasattr(type(found), "__set__")
@@ -253,7 +253,7 @@ def _will_change(owner: Any, name: str, found: Any) -> bool:
         if issubclass(kind, Tensor):
             run.check_is_unaliased(owner)
         for table in tables:
-            will_set(run, table, name, owner)
+            will_set(run, table, name, owner, reorders and name in table)
         return True
     is_slot = type(found) is MemberDescriptorType and per_example.has_slots(kind)
     if is_slot or (issubclass(kind, type) and not is_described):
@@ -329,7 +329,8 @@ class Attributes(_Place):
         owner, run, kind = self._owner, active(), type(self._owner)
         if kind in TENSORS and name == "grad":
             return autograd.set_grad(owner, value)
-        if _only_stores(kind, name) and not run.records(owner):
+        is_even = not partial_dicts or id(attributes_of(owner)) not in partial_dicts
+        if is_even and _only_stores(kind, name) and not run.records(owner):
             return setattr(owner, name, value)
         if kind not in KINDS and type(name) is str and not run.is_newer(owner, run.sides[0]):
             table = attributes_of(owner)

@@ -140,10 +140,7 @@ def differentiate(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             unused = "zeros" if given.get("materialize_grads") else "None"
             gives = unused if function is torch.autograd.grad else "grad"
             _check(active(), given.get(_PARAMETERS[function][0]), given.get("inputs"), gives)
-        result = numbers.call(function, args, kwargs, False)
-        if function is torch.autograd.grad and type(result) is tuple:
-            skipped.check_gradients(_listed(args[0] if args else kwargs["outputs"]), result)
-        return result
+        return numbers.call(function, args, kwargs, False)
 
     return specialize_deep(call, args, kwargs)
 
@@ -200,7 +197,7 @@ def grad_of(tensor: Tensor) -> Any:
     if isinstance(grad, Tensor) and run.has_forked and tensor.retains_grad:
         is_partly_reached = skipped.holds_for_any(skipped.are_zeros([grad]))
     if is_partly_reached and grad is not None:
-        run.regroup("a `.grad` is None for only some examples", "Use torchext.grad")
+        run.regroup("a `.grad` may be None for only some examples", "Use torchext.grad")
     return grad
 
 

@@ -6,7 +6,6 @@ import copy
 import copyreg
 import inspect
 import logging
-import sys
 import types
 from collections.abc import Callable
 from functools import partial
@@ -45,8 +44,10 @@ converter = source.Converter(BACK_END)
 
 # For `C.callee`, which asks here only about the rest: what to call for these functions and classes,
 KNOWN: dict[Any, Callable[..., Any]] = {}
-# and the converted code or function for these ids of code objects.
+# and the converted code for these ids of code objects.
 CONVERTED_CODES = trust.USERS_CODES
+# The functions that it has made from those, until the outermost run ends.
+RECENT: dict[FunctionType, FunctionType] = {}
 # Replacements for methods of tensors. `overloads/` fills it, and adds to `KNOWN`.
 TENSOR_OVERLOADS: dict[str, Callable[..., Any]] = {}
 
@@ -109,17 +110,12 @@ def callee(function: Any) -> Any:
 def _python(function: FunctionType) -> Any:
     if converter.has_made(function.__code__):
         return function
-    if not trust.is_trusted(function):
+    if not trust.is_trusted(function) or source.is_inner(function.__code__):
         converted, code = _converted(function), function.__code__
         # A trusted module's code is converted only for what some of its closures hold.
         is_always = not trust.is_in_trusted_module(function) and id(code) not in CONVERTED_CODES
         if is_always and type(converted) is FunctionType and converted.__code__ is not code:
-            # The function would keep its closure and its globals alive.
-            module = sys.modules.get(trust.module_of(function))
-            is_lasting = (
-                "<" not in code.co_qualname and attributes_of(module) is function.__globals__
-            )
-            CONVERTED_CODES[id(code)] = converted if is_lasting else converted.__code__
+            CONVERTED_CODES[id(code)] = converted.__code__
             source.when_freed(code, CONVERTED_CODES.pop, id(code), None)
         return converted
     if _is_special(function.__name__):
@@ -305,12 +301,12 @@ def _initialized(cls: type, made: Any, args: Any, kwargs: dict[str, Any]) -> Any
 def _builtin(function: Any) -> Any:
     owner, name = function.__self__, function.__name__
     kind = type(owner)
+    if name == "__getattribute__":
+        return partial(access.own_attribute, owner)
     if kind in containers.KINDS_IN_C and name not in _OF_OBJECTS:
         return MethodType(containers.call_method, function)
     if kind is str or kind is torch.Size:
         return C.guarded(function, foreign.pure)
-    if name == "__getattribute__":
-        return partial(access.own_attribute, owner)
     if issubclass(kind, Tensor) and hasattr(_torch.TensorBase, name) and name != "__setattr__":
         if name in TENSOR_OVERLOADS and (kind in TENSORS or not numbers.is_overridden(owner)):
             return partial(TENSOR_OVERLOADS[name], owner)
@@ -416,7 +412,6 @@ def _reduce(method: Any, owner: Any, protocol: int) -> Any:
 _CHOICES = (per_example.PerExampleChoice,)
 # The C methods that every object has, and that may call the user's Python.
 _OF_OBJECTS: dict[str, Callable[..., Any]] = {
-    "__getattribute__": lambda _, owner, name: access.own_attribute(owner, name),
     "__setattr__": lambda method, owner, name, x: access.set_plainly(owner, name, x, method),
     "__delattr__": lambda method, owner, name: access.delete_plainly(owner, name, method),
     "__eq__": _equal,

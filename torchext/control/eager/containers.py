@@ -8,6 +8,7 @@ import contextlib
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -32,6 +33,10 @@ KINDS_IN_C = frozenset((*CONTAINERS, OrderedDict, defaultdict))
 # In `Run.writes`: every example has overwritten the place before it read it.
 RESET = "reset"
 
+_UNORDERED = (
+    "a dict is used whose keys are in another order in some examples",
+    "Give it all its keys before the branch",
+)
 _READERS = frozenset(
     """get keys values items index count copy union intersection difference symmetric_difference
     issubset issuperset isdisjoint __getitem__ __len__ __contains__ __iter__ __reversed__ __eq__
@@ -87,6 +92,9 @@ def changing(held: list[Any]) -> Iterator[None]:
 
 
 def will_set(run: Run, table: dict[Any, Any], key: Any, owner: Any, reorders: bool = False) -> None:
+    # The examples that lack it will have it last.
+    if id(table) in partial_dicts and owner is not table and is_partial(dict.get(table, key)):
+        run.objects.unordered.update([id(table)] if next(reversed(table)) != key else ())
     if run.records(owner):
         run.record(Entry(table, key, owner))
         is_recorded = id(table) in run.sides[-1].changes
@@ -114,6 +122,18 @@ def is_uneven(value: Any) -> bool:
     return is_partial or id(value) in active().objects.unordered
 
 
+def check_order(value: Any) -> None:
+    """Before C is given `value`, and may go through any dict or attributes in it."""
+    unordered, waiting, seen = active().objects.unordered, [value], {}
+    while unordered and waiting:
+        if id(each := waiting.pop()) in unordered:
+            active().regroup(*_UNORDERED)
+        if id(each) not in seen:
+            seen[id(each)] = each
+            is_namespace = isinstance(each, SimpleNamespace)
+            waiting += [vars(each)] if is_namespace else per_example.members_of(each) or ()
+
+
 def with_key(table: dict[Any, Any], key: Any, owner: Any, use: Thunk) -> Any:
     """Calls `use` in subsets where all the examples have `key`, or none has."""
     if id(table) not in partial_dicts or not is_partial(choice := dict.get(table, key)):
@@ -131,8 +151,7 @@ def settled(container: Any, use: Thunk) -> Any:
     """Calls `use` in subsets where `container` has the same members in all the examples."""
     if isinstance(container, dict):
         if id(container) in active().objects.unordered:
-            reason = "a dict is used whose keys are in another order in some examples"
-            active().regroup(reason, "Give it all its keys before the branch")
+            active().regroup(*_UNORDERED)
         keys = partial_keys(container)
         again = partial(settled, container, use)
         return with_key(container, keys[0], container, again) if keys else use()
@@ -277,6 +296,9 @@ def call_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         if name == "insert" and len(args) == 2 and type(args[0]) is int and args[0] == 0:
             will_change(owner)
             return method(*args)
+    if name == "pop" and isinstance(owner, set) and active().records(owner):
+        # Where it has got to is a state of the set that nothing shows.
+        active().abandon_if_in_branch("pops from a set from before it")
     if name == "sort" and not args:
         ordered = C.callee(sorted)(owner, **kwargs)
         return specialize(partial(_replace_all, owner), ordered)

@@ -8,6 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchext.control.eager import (  # noqa: F401 (some register their overloads)
     autograd,
+    calls,
     layers,
     outside,
     overloads,
@@ -106,6 +107,8 @@ class Attempt:
                 side.fork.note_error()
             thread.run, level.may_follow_first = run.outer, may_follow
             C.record_reads(reads)
+            if not run.outer:
+                calls.RECENT.clear()
 
     def keep(self) -> None:
         run = self._run

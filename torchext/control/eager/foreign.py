@@ -70,6 +70,7 @@ def for_each(function: Any, args: Any, kwargs: dict[str, Any], *also: Tensor) ->
 
 
 def _with_structure(use: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    containers.check_order((args, kwargs))
     return specialize_deep(use, args, kwargs, kinds=_STRUCTURES)
 
 

@@ -168,9 +168,13 @@ class Loop:
             self._is_inside_generator = run.sides[-1] is not own
             if item is UNBOUND:
                 return run.check_is_innermost(own)
-            if self._is_inside_generator:
-                self._lend_variables(run, own)
+            if not self._is_inside_generator:
+                yield item
+                continue
+            self._lend_variables(run, own)
+            run.objects.suspended.add(id(iterator))
             yield item
+            run.objects.suspended.discard(id(iterator))
 
     def _lend_variables(self, run: Run, own: Side) -> None:
         """The body is about to run in a generator's branch, whose join must merge its variables."""

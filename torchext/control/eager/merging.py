@@ -130,8 +130,13 @@ class Join:
     def _merge_orders(self, a: list[Any], b: list[Any], table: Any) -> list[Any]:
         shorter, longer = sorted((a, b), key=len)
         merged = list(dict.fromkeys([*longer, *shorter]))
-        places = list(map(dict(zip(merged, range(len(merged)))).get, shorter))
-        if places != sorted(places):  # type: ignore[type-var]
+        places = list(map(dict(zip(merged, range(len(merged)))).__getitem__, shorter))
+        # Keys such as 1 and 1.0 are one to a dict, but not to what lists them.
+        are_twins = any(
+            key is not merged[i] and per_example.is_data(key) and repr(key) != repr(merged[i])
+            for key, i in zip(shorter, places)
+        )
+        if are_twins or places != sorted(places):
             self._run.objects.unordered.add(id(table))
         return merged
 

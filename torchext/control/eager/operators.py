@@ -56,7 +56,8 @@ def is_(a: Any, b: Any, /) -> Any:
         if type(a) is PerExampleScalar and type(b) not in KINDS:
             return False if a.kind and a.kind is not type(b) else per_example.apply(is_, a, b)
         return specialize(is_, a, b)
-    if a is not b and type(a) is type(b) and type(a) not in SCALARS:
+    are_alike = type(a) is type(b) or (type(a) in TENSORS and type(b) in TENSORS)
+    if a is not b and are_alike and type(a) not in SCALARS:
         active().check_identity(a, b)
     return a is b
 

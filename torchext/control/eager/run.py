@@ -72,6 +72,8 @@ class Objects:
     advanced: dict[int, Side] = field(default_factory=dict)
     # The same iterators, so that none which the run does not see made can take the id of one.
     held: dict[int, Any] = field(default_factory=dict)
+    # The generators that a loop has left inside a branch of theirs, while its body runs.
+    suspended: set[int] = field(default_factory=set)
     viewers: Viewers = field(default_factory=Viewers)
     # Those that go through a copy instead, since the container was uneven.
     copy_viewers: Viewers = field(default_factory=Viewers)
@@ -182,7 +184,8 @@ class Run:
         """Advancing cannot be undone, so an iterator that a side advances serves no other side."""
         if not (self.has_forked or self.outer):
             return
-        if (last := self.objects.advanced.get(id(iterator))) and not last.is_open:
+        last = self.objects.advanced.get(id(iterator))
+        if (last and not last.is_open) or id(iterator) in self.objects.suspended:
             reason = "an iterator is used that only some examples have advanced"
             self.regroup(reason, "Index a list of its items")
         if self.created_at.get(id(iterator), -1) > self.sides[-1].started:

@@ -58,6 +58,7 @@ C.connect_back_end(
     module_tables=modules.TABLES,
     converted_codes=calls.CONVERTED_CODES,
     known_callees=calls.KNOWN,
+    recent_callees=calls.RECENT,
     # Of a tensor: the reads and the calls that it must hand over.
     special_attributes={*GRAPH_ATTRIBUTES, *LAYOUT_ATTRIBUTES, "requires_grad", "__class__"},
     special_methods={

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from torchext import _torch
 from torchext.control.eager.run import thread
 from torchext.core import frames
 from torchext.core.native import C
@@ -46,11 +47,17 @@ def check_gradients(roots: Iterable[Any], gradients: Iterable[Tensor | None]) ->
         regroup(*NAN)
 
 
+def _is_readable(value: Any) -> bool:
+    """Not so under torch's own `is_grads_batched`."""
+    is_dense = isinstance(value, Tensor) and value.layout is torch.strided
+    return _torch.has_storage(C.innermost(value)) if is_dense else isinstance(value, Tensor)
+
+
 def are_zeros(gradients: Iterable[Any]) -> Tensor:
-    """For each example, on the CPU. None counts as zeros."""
+    """For each example, on the CPU. None counts as zeros, and so does what cannot be read."""
     with torch.no_grad():
         found = torch.ones((), dtype=torch.bool, device="cpu")
-        for gradient in (x for x in gradients if isinstance(x, Tensor)):
+        for gradient in filter(_is_readable, gradients):
             found = found & (gradient.abs().sum() == 0).cpu()
     return found
 
@@ -67,8 +74,5 @@ def checked(backward: Callable[[], Any], gradients: Iterable[Any]) -> Any:
     # A hook may write to its gradient instead.
     results = gradients if made is None else made if isinstance(made, list) else [made]
     if holds_for_any(is_idle & ~are_zeros(results)):
-        reason = (
-            "a hook or a custom backward makes a gradient of zeros, which a loop may not give it"
-        )
-        regroup(reason, _ADVICE)
+        regroup("a hook or a custom backward makes a nonzero gradient from zeros", _ADVICE)
     return made

@@ -34,7 +34,7 @@ _IMMUTABLE_TYPE = 1 << 8
 # What Python's own lookup of a special method finds in a class, or None.
 on_class = C.on_class
 # By the id of a code object of the user's that has been converted: the result.
-USERS_CODES: dict[int, types.CodeType | FunctionType] = {}
+USERS_CODES: dict[int, types.CodeType] = {}
 _IN_C = {
     *(types.WrapperDescriptorType, types.MethodDescriptorType, types.BuiltinFunctionType),
     *(types.ClassMethodDescriptorType, types.NoneType),

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from torchext.control.eager.autograd import accumulate
-from torchext.control.eager.run import thread
 from torchext.control.eager.skipped import check_gradients
 from torchext.core.graphs import grad_fns, leaves_of, nodes_of, reachable_nodes
 from torchext.core.native import C
@@ -33,10 +32,9 @@ def run_backward(engine: Any, args: tuple[Any, ...], options: dict[str, Any] | N
     if options.get("accumulate_grad"):
         return accumulate(lambda given: backward(given, options), args)
     gradients = backward(args, options)
-    if not thread.run:
-        # Converted code checks its own. A gradient that is kept as factors is its caller's.
-        dense = (x for x in gradients if x is not None and type(C.innermost(x)) is Tensor)
-        check_gradients(args[0], dense)
+    # A gradient that is kept as factors is for the caller to check.
+    dense = (x for x in gradients if x is not None and type(C.innermost(x)) is Tensor)
+    check_gradients(args[0], dense)
     return gradients
 
 

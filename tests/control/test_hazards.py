@@ -506,16 +506,17 @@ def as_a_list(row, _):
 @only_on_the_cpu("NumPy shares no other device's memory")
 @pytest.mark.parametrize("use", [scaled, piece_by_piece, in_a_branch, as_a_list, lambda x, _: x])
 @pytest.mark.parametrize("is_merged", [False, True])
-@pytest.mark.parametrize(("width", "is_undone"), [(3, True), (3, False), (10_000, False)])
-def test_a_write_through_numpy_reaches_an_indexed_row(use, is_merged, width, is_undone):
+@pytest.mark.parametrize("is_undone", [False, True])
+@pytest.mark.parametrize("order", "CF")
+def test_a_write_through_numpy_reaches_an_indexed_row(use, is_merged, is_undone, order):
     def func(i):
-        array = np.ones((4, width))
-        row = torch.from_numpy(array)[i]
+        array = np.ones((4, 1000), order=order)
+        row = torch.from_numpy(array)[i - 4]
         if is_merged and i == 2:
             row = row * 5
-        array[1] += 7
+        array[1, 1] += 7
         result = use(row, i)
-        array[1] -= 7 * is_undone
+        array[1, 1] -= 7 * is_undone
         return result
 
     check_map(func, torch.arange(12) % 4)

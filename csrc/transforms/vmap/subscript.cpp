@@ -8,7 +8,7 @@ namespace torchext {
 namespace {
 
 // Null unless the examples share `source`, and its memory is borrowed.
-ViewCopies::BorrowedPtr borrowed_rows(const Tensor& source, Picks picks) {
+ViewCopies::BorrowedPtr borrowed_rows(const Tensor& copy, const Tensor& source, Picks picks) {
   if (any_layer(source, is_batched) || !source.is_cpu() || !is_borrowed(source) ||
       !has_values(source)) {
     return nullptr;
@@ -22,10 +22,8 @@ ViewCopies::BorrowedPtr borrowed_rows(const Tensor& source, Picks picks) {
   for (size_t i = 0; std::optional<Tensor>& pick : picks) {
     pick = pick ? std::optional(examples.values(i++).clone()) : pick;
   }
-  const c10::List<std::optional<Tensor>> plain(picks);
-  const Tensor memory = innermost(source).detach();
-  return std::make_shared<ViewCopies::Borrowed>(
-      ViewCopies::Borrowed{memory, plain, memory.index(plain).contiguous()});
+  return std::make_shared<BorrowedRows>(innermost(source).detach(),
+                                        c10::List<std::optional<Tensor>>(picks), innermost(copy));
 }
 
 }  // namespace
@@ -54,7 +52,7 @@ std::optional<int64_t> agreed_integer(const Tensor& index) {
 
 Tensor gather_for_view(const Tensor& source, const Picks& picks) {
   const Tensor copy = source.index(c10::List<std::optional<Tensor>>(picks));
-  const ViewCopies::BorrowedPtr borrowed = borrowed_rows(source, picks);
+  const ViewCopies::BorrowedPtr borrowed = borrowed_rows(copy, source, picks);
   // The last pick's keys are enough: a group that agrees on it splits again on another.
   for_each_layer(picks.back().value(), [&](const Tensor& layer) {
     if (const Wrapper* wrapper = Wrapper::of(layer); is_batched(layer)) {

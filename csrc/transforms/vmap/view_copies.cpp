@@ -16,12 +16,6 @@ c10::weak_intrusive_ptr<c10::StorageImpl> memory_of(const Tensor& tensor) {
   return owner_of(tensor).storage().getWeakStorageImpl();
 }
 
-bool has_changed(const ViewCopies::BorrowedPtr& borrowed) {
-  Descend below_all;
-  const Tensor now = borrowed->source.index(borrowed->picks).contiguous();
-  return std::memcmp(now.const_data_ptr(), borrowed->rows.const_data_ptr(), now.nbytes()) != 0;
-}
-
 }  // namespace
 
 ViewCopies::Node& ViewCopies::node_of(Memory memory) {
@@ -104,33 +98,19 @@ std::optional<Keys> ViewCopies::disturbed_by(const Tensor& target) {
 }
 
 bool ViewCopies::has_missed_write(const Tensor& used) {
-  // A loop over the pieces of long rows must not compare them whole for each piece.
-  constexpr int64_t kFreeElements = 4096;
   const Tensor owner = used.defined() ? owner_of(used) : used;
   const auto* memory = owner.has_storage() ? owner.storage().unsafeGetStorageImpl() : nullptr;
   std::unordered_set<BorrowedPtr> due;
-  {
-    std::lock_guard lock(mutex_);
-    const auto note = [&](const Node& node) {
-      for (const BorrowedPtr& each : node.borrowed) {
-        excess_ += due_.insert(each).second ? each->rows.numel() : 0;
-      }
-    };
-    if (!used.defined()) {
-      for (const auto& [_, node] : nodes_) {
-        node.memory.expired() ? void() : note(node);
-      }
-    } else if (const auto found = nodes_.find(memory);
-               found != nodes_.end() && !found->second.borrowed.empty()) {
-      note(found->second);
-      excess_ -= owner.numel() + kFreeElements;
-    }
-    if (excess_ <= 0 || !used.defined()) {
-      due = std::exchange(due_, {});
-      excess_ = 0;
+  if (std::lock_guard lock(mutex_); used.defined()) {
+    const auto found = nodes_.find(memory);
+    due = found == nodes_.end() ? due : found->second.borrowed;
+  } else {
+    for (const auto& [_, node] : nodes_) {
+      due.insert(node.memory.expired() ? node.borrowed.end() : node.borrowed.begin(),
+                 node.borrowed.end());
     }
   }
-  return std::ranges::any_of(due, has_changed);
+  return std::ranges::any_of(due, [&](const BorrowedPtr& x) { return x->have_changed(owner); });
 }
 
 }  // namespace torchext

@@ -3,26 +3,18 @@
 // a merged variable is another tensor in each. They are handed out as copies. That is exact until
 // one of two live tensors is written to that a loop might have in the same memory: a copy and its
 // source, or two copies of one source, at any remove. Such a write splits the batch.
-//
-// A write through a NumPy array is no operator. So rows that were copied from borrowed memory are
-// compared with it when they are used, and when the run ends.
 #pragma once
 
 #include <unordered_set>
 
+#include "transforms/vmap/borrowed_rows.h"
 #include "transforms/vmap/split.h"
 
 namespace torchext {
 
 class ViewCopies {
  public:
-  // Plain. `rows` are what `source[picks]` was.
-  struct Borrowed {
-    Tensor source;
-    c10::List<std::optional<Tensor>> picks;
-    Tensor rows;
-  };
-  using BorrowedPtr = std::shared_ptr<const Borrowed>;
+  using BorrowedPtr = std::shared_ptr<const BorrowedRows>;
 
   // `keys` groups the examples for which a real alias would do. A copy may have several sources.
   void add(const Tensor& copy, const Tensor& source, Keys keys, BorrowedPtr borrowed = nullptr);
@@ -52,9 +44,6 @@ class ViewCopies {
   std::unordered_map<const c10::StorageImpl*, Node> nodes_;
   size_t count_after_sweep_ = 0;
   bool has_borrowed_ = false;
-  // Rows that have been used and not yet compared, and by how many elements they exceed those uses.
-  std::unordered_set<BorrowedPtr> due_;
-  int64_t excess_ = 0;
 };
 
 }  // namespace torchext

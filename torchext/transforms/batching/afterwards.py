@@ -4,11 +4,10 @@ The batch cannot be regrouped by then. So if the examples disagree, that one cal
 converted, and failing that for each example in turn.
 """
 
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -45,7 +44,7 @@ class Deferred:
             if level.running and (skips := level.skipping(node)) is not None:
                 # A gradient may come by a way that the forward pass did not know of.
                 masks.append(~(skips & skipped.are_zeros(gradients)))
-        fork = C.fork_on(functools.reduce(operator.and_, masks)) if masks else True
+        fork = C.fork_on(reduce(operator.and_, masks)) if masks else True
         if isinstance(fork, bool):
             return body() if fork else None
         return _merged(fork, _on_side(fork, True, body), None)

@@ -320,14 +320,14 @@ PyObject* item(PyObject*, PyObject* const* values, Py_ssize_t count) {
 // Null, with no error set, unless the back end has converted this function's code before.
 PyObject* converted_function(PyObject* function) {
   const auto* from = reinterpret_cast<PyFunctionObject*>(function);
+  const auto key = py::reinterpret_steal<py::object>(PyLong_FromVoidPtr(from->func_code));
+  PyObject* code = key ? PyDict_GetItem(back_end.converted_codes.ptr(), key.ptr()) : nullptr;
   auto* to =
       reinterpret_cast<PyFunctionObject*>(PyDict_GetItem(back_end.recent_callees.ptr(), function));
-  if (to && to->func_defaults == from->func_defaults &&
+  if (to && to->func_code == code && to->func_defaults == from->func_defaults &&
       to->func_kwdefaults == from->func_kwdefaults) {
     return Py_NewRef(to);
   }
-  const auto key = py::reinterpret_steal<py::object>(PyLong_FromVoidPtr(from->func_code));
-  PyObject* code = key ? PyDict_GetItem(back_end.converted_codes.ptr(), key.ptr()) : nullptr;
   auto made =
       py::reinterpret_steal<py::object>(code ? PyFunction_New(code, from->func_globals) : nullptr);
   if (!(to = reinterpret_cast<PyFunctionObject*>(made.ptr()))) {

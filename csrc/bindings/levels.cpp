@@ -170,12 +170,16 @@ Tensor open_examples(VmapLevel& level) {
 // The sequence number of its value's node, if it has one. See Note [Skipped nodes].
 std::optional<uint64_t> watch_node(VmapLevel& level, const Tensor& tensor, bool is_own) {
   const Wrapper* layer = layer_at(tensor, level);
-  if (!layer || !layer->batched() || !layer->value().grad_fn()) {
-    return std::nullopt;
+  std::optional<uint64_t> first;
+  for (const Tensor& value : layer && layer->batched()
+                                 ? SkippedNodes::tracked_layers(layer->value())
+                                 : std::vector<Tensor>()) {
+    if (value.grad_fn()) {
+      level.skipped_nodes.watch(value.grad_fn()->sequence_nr(), is_own);
+      first = first.value_or(value.grad_fn()->sequence_nr());
+    }
   }
-  const uint64_t number = layer->value().grad_fn()->sequence_nr();
-  level.skipped_nodes.watch(number, is_own);
-  return number;
+  return first;
 }
 
 // Whether each example skips that node. Undefined if none does.

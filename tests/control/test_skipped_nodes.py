@@ -6,7 +6,7 @@ from oracles import gradient, loop
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from torchext import cond, grad, jacrev, loop_fallback, vmap
+from torchext import cond, grad, jacrev, jvp, loop_fallback, vmap
 from torchext.transforms.batching import history
 
 pytestmark = pytest.mark.usefixtures("may_loop")
@@ -279,3 +279,81 @@ def test_a_jacobian_through_a_backward_that_branches():
 
     wanted = torch.autograd.functional.jacobian(mapped(loop), ones())
     assert_close(jacrev(mapped(vmap))(ones()), wanted)
+
+
+def by_double_backward(total):
+    (first,) = torch.autograd.grad(total(weight := ones()), weight, create_graph=True)
+    return torch.autograd.grad(first.sum(), weight)[0]
+
+
+SECOND_DERIVATIVES = {
+    "plain": by_double_backward,
+    "reverse": lambda total: grad(lambda w: grad(total)(w).sum())(ones().detach()),
+    "over forward": lambda total: grad(lambda w: jvp(total, (w,), (ones().detach(),))[1])(ones()),
+    "over reverse": lambda total: jvp(grad(total), (ones().detach(),), (ones().detach(),))[1],
+}
+
+
+@pytest.mark.parametrize("make", [torch.sqrt, Root.apply, lambda x: x**1.5, torch.linalg.norm])
+@pytest.mark.parametrize("way", SECOND_DERIVATIVES)
+def test_a_second_derivative_that_is_singular(way, make):
+    def total(mapping):
+        return lambda weight: mapping(by_if(make), (None, 0))(weight, rows()).square().sum()
+
+    assert_close(SECOND_DERIVATIVES[way](total(vmap)), by_double_backward(total(loop)))
+
+
+def test_a_value_that_only_an_outer_derivative_sees():
+    def gradient_by(mapping, derivative):
+        def func(weight, x):
+            root = x.sqrt()
+            return (root * weight).sum() if x[0] > 0 else (x * weight).sum()
+
+        x = rows().requires_grad_()
+        first = derivative(lambda weight: mapping(func, (None, 0))(weight, x).sum())(
+            ones().detach()
+        )
+        return torch.autograd.grad(first.sum(), x)
+
+    assert_close(gradient_by(vmap, grad), gradient_by(loop, gradient))
+
+
+def test_a_hook_runs_in_both_passes_around_vmap():
+    def func(weight, x):
+        (value := weight * x).register_hook(lambda gradient: gradient * 2)
+        return ((value + 1) ** 3).sum()
+
+    def total(mapping):
+        return lambda weight: mapping(func, (None, 0))(weight, rows()).sum()
+
+    assert_close(SECOND_DERIVATIVES["reverse"](total(vmap)), by_double_backward(total(loop)))
+
+
+def test_a_hook_changes_nothing_for_the_others():
+    def func(x):
+        seen, (first, second) = [], (x * ones(), x + ones())
+        first.register_hook(seen.append)
+        second.register_hook(seen.append)
+        (first.sum() * 5 + (second.sum() if x[0] > 0 else 0)).backward()
+        return seen[0] * len(seen)
+
+    assert_close(vmap(func)(rows()), loop(func)(rows()))
+
+
+def test_an_argument_is_written_in_a_branch_and_returned():
+    def func(x):
+        if x[0] > 0:
+            x += 1
+        return x
+
+    found = grad(lambda x: vmap(func)(x * 2).square().sum())(rows())
+    assert_close(found, 4 * (2 * rows() + (rows() > 0)))
+
+
+def test_a_pass_inside_two_maps_reaches_their_argument():
+    def func(x):
+        x.square().sum().backward()
+        return x.detach()
+
+    vmap(vmap(func))(x := rows().view(5, 2, 2).requires_grad_())
+    assert_close(x.grad, 2 * x.detach())

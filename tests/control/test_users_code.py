@@ -336,3 +336,18 @@ def test_a_run_keeps_no_function_alive(tmp_path):
     del namespace
     gc.collect()
     assert reference() is None
+
+
+def patched(x):
+    return x
+
+
+def test_a_functions_code_is_replaced_during_a_run():
+    def func(x):
+        total, before = patched(patched(x if x > 0 else -x)), patched.__code__
+        patched.__code__ = (lambda x: x * 100).__code__
+        total = patched(total)
+        patched.__code__ = before
+        return total
+
+    check_map(func, torch.arange(-3.0, 3))

@@ -97,6 +97,27 @@ bool has_node_hooks(torch::autograd::Node& node) {
   return !node.pre_hooks().empty() || !node.post_hooks().empty();
 }
 
+void share_hooks(const char* transform, const Edge& inner, const Edge& outer) {
+  torch::autograd::Node& node = *inner.function;
+  Hooks& own = node.tensor_pre_hooks();
+  if (own.empty() || !dynamic_cast<SharedHooks*>(own.front().get())) {
+    own.insert(own.begin(), std::make_unique<SharedHooks>());
+  }
+  auto& shared = static_cast<SharedHooks&>(*own.front());
+  std::move(own.begin() + 1, own.end(), std::back_inserter(*shared.hooks));
+  own.resize(1);
+  if (shared.shared.insert(inner.input_nr).second) {
+    auto borrowed = std::make_unique<BorrowedHooks>();
+    borrowed->hooks.hooks = shared.hooks;
+    borrowed->transform = transform;
+    borrowed->inner_index = inner.input_nr;
+    borrowed->inner_count = node.num_inputs();
+    borrowed->outer_index = outer.input_nr;
+    borrowed->unsupported = has_node_hooks(node);
+    outer.function->add_tensor_pre_hook(std::move(borrowed));
+  }
+}
+
 }  // namespace
 
 std::optional<Hooked> find_hooks(const Wrapper& wrapper) {
@@ -109,14 +130,20 @@ std::optional<Hooked> find_hooks(const Wrapper& wrapper) {
   if (!value.requires_grad() || !value.grad_fn()) {
     return std::nullopt;
   }
-  return Hooked{Edge(meta->grad_fn_, meta->output_nr_), torch::autograd::impl::gradient_edge(value),
+  Hooked hooked{Edge(meta->grad_fn_, meta->output_nr_), torch::autograd::impl::gradient_edge(value),
                 wrapper.batched(), wrapper.subset};
+  for (const Wrapper* at = Wrapper::of(value);
+       at && !at->level()->is_transparent() && at->inner().grad_fn();
+       at = Wrapper::of(at->inner())) {
+    hooked.below.emplace_back(at->level()->name, torch::autograd::impl::gradient_edge(at->inner()));
+  }
+  return hooked;
 }
 
 void move_hooks_to_values(const LevelPtr& level, const std::vector<Hooked>& hooked) {
   std::unordered_map<torch::autograd::Node*, std::shared_ptr<Hooks>> moved;
   std::unordered_set<Edge> done;
-  for (const auto& [inner, outer, batched, subset] : hooked) {
+  for (const auto& [inner, outer, batched, subset, below] : hooked) {
     if (!done.insert(inner).second) {
       continue;
     }
@@ -135,31 +162,16 @@ void move_hooks_to_values(const LevelPtr& level, const std::vector<Hooked>& hook
     replay->subset = subset;
     replay->unsupported = has_node_hooks(*inner.function);
     outer.function->add_tensor_pre_hook(std::move(replay));
+    // The value may have died already, with no hooks to share.
+    for (Edge above = outer; const auto& [transform, edge] : below) {
+      share_hooks(transform, std::exchange(above, edge), edge);
+    }
   }
 }
 
 void share_hooks_with_value(const Wrapper& wrapper) {
-  const std::optional<Hooked> hooked = find_hooks(wrapper);
-  if (!hooked) {
-    return;
-  }
-  torch::autograd::Node& node = *hooked->inner.function;
-  Hooks& own = node.tensor_pre_hooks();
-  if (own.empty() || !dynamic_cast<SharedHooks*>(own.front().get())) {
-    own.insert(own.begin(), std::make_unique<SharedHooks>());
-  }
-  auto& shared = static_cast<SharedHooks&>(*own.front());
-  std::move(own.begin() + 1, own.end(), std::back_inserter(*shared.hooks));
-  own.resize(1);
-  if (shared.shared.insert(hooked->inner.input_nr).second) {
-    auto borrowed = std::make_unique<BorrowedHooks>();
-    borrowed->hooks.hooks = shared.hooks;
-    borrowed->transform = wrapper.level()->name;
-    borrowed->inner_index = hooked->inner.input_nr;
-    borrowed->inner_count = node.num_inputs();
-    borrowed->outer_index = hooked->outer.input_nr;
-    borrowed->unsupported = has_node_hooks(node);
-    hooked->outer.function->add_tensor_pre_hook(std::move(borrowed));
+  if (const std::optional<Hooked> hooked = find_hooks(wrapper)) {
+    share_hooks(wrapper.level()->name, hooked->inner, hooked->outer);
   }
 }
 

@@ -12,6 +12,8 @@ struct Hooked {
   torch::autograd::Edge outer;
   bool batched;
   SubsetPtr subset;
+  // If the value is a derivative's wrapper: its name, and the edge of what that holds, and so on.
+  std::vector<std::pair<const char*, torch::autograd::Edge>> below;
 };
 
 // Empty if `wrapper` has no hooks, or its value no history.

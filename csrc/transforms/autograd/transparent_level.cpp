@@ -38,6 +38,13 @@ struct InputBackward : torch::autograd::Node {
         source(std::move(source)),
         batched(batched) {}
 
+  // Whether it is a leaf or a view of one, which an outer transform may have wrapped.
+  static bool stands_for_leaf(const Tensor& tensor) {
+    const Tensor base = base_of(tensor);
+    const auto* input = dynamic_cast<const InputBackward*>(base.grad_fn().get());
+    return base.is_leaf() || (input && stands_for_leaf(input->source));
+  }
+
   std::string name() const override { return "TransformInputBackward"; }
 
   variable_list apply(variable_list&& grads) override {
@@ -50,7 +57,7 @@ struct InputBackward : torch::autograd::Node {
     const Tensor grad = for_every_example(grads[0], *level);
     const auto* only_these = torch::autograd::get_current_graph_task_exec_info();
     const bool accumulating = !only_these || only_these->empty();
-    if (accumulating && base_of(source).is_leaf()) {
+    if (accumulating && stands_for_leaf(source)) {
       level->send_at_end(source, grad);
       return {Tensor()};
     }
@@ -229,7 +236,7 @@ Tensor TransparentLevel::wrap_input(const Tensor& value, bool batched) {
   Tensor wrapped = wrap_outsider(shared_from_this(), value, batched);
   if (value.requires_grad()) {
     torch::autograd::set_history(wrapped, make_node<InputBackward>(*this, value, batched));
-    if (value.is_leaf() || base_of(value).is_leaf()) {
+    if (value.is_leaf() || InputBackward::stands_for_leaf(value)) {
       wrapped.retain_grad();
     }
   }

@@ -22,6 +22,7 @@ class TransparentLevel : public Level {
   using Level::Level;
 
   void run(Frame& frame, c10::function_ref<void()> body) override;
+  bool is_transparent() const override { return true; }
   void stopped() override;
   void front(const Step& step, DispatchKeySet ks) override;
   bool prepare_to_record(const Tensor& input) const override;

@@ -101,6 +101,8 @@ class Level : public std::enable_shared_from_this<Level> {
   virtual void will_replace_data(const Wrapper&) {}
   // `copy` is becoming some wrapper's `.data`, and must lose its history at the levels below.
   virtual void cut_history(Wrapper& copy) const;
+  // See Note [Two graphs].
+  virtual bool is_transparent() const { return false; }
   // A level above writes to `target`, and will hand down only an out-of-place operator.
   virtual void written_above(const Tensor& /*target*/) {}
   // The autograd nodes with these sequence numbers have saved their tensors through hooks.

@@ -190,7 +190,7 @@ Tensor Fork::merge_by_mask(const Tensor& if_true, const Tensor& if_false) const 
                 extend(if_false, /*constants_too=*/false));
   for (const auto& [level, parent] : examples_.axes) {
     const Tensor& value = layer_at(merged, *level)->value();
-    if (value.requires_grad() && level->splitter.can_split()) {
+    if (level->splitter.can_split()) {
       const SkippedNodes::Gate gate{parent, parent, values_.size(0), values_};
       level->skipped_nodes.add(value, values_.dim() == 1 ? std::optional(gate) : std::nullopt);
     }

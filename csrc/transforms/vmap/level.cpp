@@ -161,7 +161,7 @@ void VmapLevel::check_borrowed_rows(const Tensor& used) {
 void VmapLevel::check_skipped_nodes(const std::vector<Tensor>& outputs, bool are_all) {
   std::vector<Tensor> values;
   for (const Tensor& output : outputs) {
-    if (const Wrapper* layer = layer_at(output, *this); layer && layer->value().requires_grad()) {
+    if (const Wrapper* layer = layer_at(output, *this); layer) {
       values.push_back(layer->value());
     }
   }

@@ -109,7 +109,7 @@ struct Move {
   }
 
   Operand noted(const Tensor& moved) const {
-    if (moved.requires_grad() && level->splitter.can_split()) {
+    if (level->splitter.can_split()) {
       const SkippedNodes::Gate gate{from, to, level->size_of(from), {}};
       const bool is_padded = (narrows() ? to : from)->padded;
       level->skipped_nodes.add(moved, is_padded ? std::nullopt : std::optional(gate));

@@ -1,7 +1,9 @@
 #include "transforms/vmap/skipped_nodes.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/functions/tensor.h>
 
 #include "transforms/autograd/native_functions.h"
@@ -55,31 +57,90 @@ const torch::autograd::Node& formula_of(const torch::autograd::Node& node) {
   return write && write->fn ? *write->fn : node;
 }
 
-// The sum of what `node` makes of zeros. Undefined if a real pass would not get through it either.
-Tensor sum_from_zeros(torch::autograd::Node& node) {
-  torch::autograd::variable_list zeros;
+// Only torch's own formulas are sure to have no effects.
+bool is_formula(const torch::autograd::Node& node) {
+  return dynamic_cast<const torch::autograd::TraceableFunction*>(&formula_of(node));
+}
+
+// Visits `value`, and what each derivative's wrapper holds. A vmap's graph mirrors those below it.
+template <class Visitor>
+void for_each_derivative(Tensor value, Visitor&& visit) {
+  for (visit(value); const Wrapper* wrapper = Wrapper::of(value); visit(value)) {
+    if (wrapper->level()->is_transparent()) {
+      return;
+    }
+    value = wrapper->inner();
+  }
+}
+
+// The `tracked_layers` of its tangents.
+std::vector<Tensor> tracked_tangents(const Tensor& value) {
+  std::vector<Tensor> found;
+  for_each_derivative(value, [&](const Tensor& layer) {
+    if (has_tangent(layer)) {
+      std::ranges::move(SkippedNodes::tracked_layers(layer._fw_grad(/*level=*/0)),
+                        std::back_inserter(found));
+    }
+  });
+  return found;
+}
+
+// Adds the plain sums of what `node` makes of zeros, and with `twice`, of what its derivative does.
+void try_on_zeros(torch::autograd::Node& node, bool twice, std::vector<Tensor>& sums) {
+  const uint64_t first = at::sequence_number::peek();
+  const c10::AutoGradMode recording(twice);
+  torch::autograd::variable_list zeros, gradients;
   for (size_t i = 0; i < node.num_inputs(); ++i) {
     zeros.push_back(node.input_metadata(i).zeros_like());
   }
-  Tensor total;
   try {
-    for (const Tensor& gradient : node(std::move(zeros))) {
-      if (gradient.defined()) {
-        total = total.defined() ? total + gradient.sum() : gradient.sum();
-      }
-    }
+    gradients = node(std::move(zeros));
   } catch (const c10::Error&) {
-    return {};
+    return;  // A real pass would not get through it either.
   }
-  return total;
+  std::erase_if(gradients, [](const Tensor& gradient) { return !gradient.defined(); });
+  std::vector<torch::autograd::Node*> made;
+  for (const Tensor& gradient : gradients) {
+    for (const Tensor& layer : SkippedNodes::tracked_layers(gradient)) {
+      made.push_back(layer.grad_fn().get());
+    }
+    const c10::AutoGradMode not_recording(false);
+    for_each_derivative(gradient.sum(), [&](const Tensor& layer) {
+      sums.push_back(innermost(has_tangent(layer) ? layer._fw_grad(/*level=*/0) : layer));
+    });
+  }
+  for (std::unordered_set<torch::autograd::Node*> seen; twice && !made.empty();) {
+    torch::autograd::Node* next = made.back();
+    made.pop_back();
+    if (next && next->sequence_nr() >= first && seen.insert(next).second) {
+      for (const torch::autograd::Edge& edge : next->next_edges()) {
+        made.push_back(edge.function.get());
+      }
+      is_formula(*next) ? try_on_zeros(*next, /*twice=*/false, sums) : void();
+    }
+  }
 }
 
 }  // namespace
 
+std::vector<Tensor> SkippedNodes::tracked_layers(const Tensor& value) {
+  std::vector<Tensor> found;
+  for_each_derivative(
+      value, [&](const Tensor& layer) { layer.requires_grad() ? found.push_back(layer) : void(); });
+  return found;
+}
+
 void SkippedNodes::add(const Tensor& result, std::optional<Gate> gate) {
-  if (result.grad_fn()) {
-    may_skip_any_ |= !gate;
-    gates_.emplace(result.grad_fn()->sequence_nr(), std::move(gate).value_or(Gate()));
+  // A tangent's nodes come from a formula, which may have any shape.
+  const std::vector<Tensor> tangents = tracked_tangents(result);
+  may_skip_any_ |= !tangents.empty();
+  for (const std::vector<Tensor>& layers : {tracked_layers(result), tangents}) {
+    for (const Tensor& layer : layers) {
+      if (layer.grad_fn()) {
+        may_skip_any_ |= !gate;
+        gates_.emplace(layer.grad_fn()->sequence_nr(), gate.value_or(Gate()));
+      }
+    }
   }
 }
 
@@ -100,7 +161,7 @@ bool SkippedNodes::is_hooked(uint64_t node) const {
   return after != hooked_.begin() && node < std::prev(after)->second;
 }
 
-void SkippedNodes::collect(c10::ArrayRef<Tensor> outputs, Found& found) const {
+void SkippedNodes::collect(c10::ArrayRef<torch::autograd::Edge> outputs, Found& found) const {
   // The latest first, so that a node comes after all that use it. Each of its results has its own
   // examples, since a formula may treat a gradient of zeros otherwise than none.
   std::map<uint64_t, std::pair<Node*, std::map<uint32_t, Keys>>, std::greater<>> waiting;
@@ -116,8 +177,8 @@ void SkippedNodes::collect(c10::ArrayRef<Tensor> outputs, Found& found) const {
       skipped += keys.rows.defined();
     }
   };
-  for (const Tensor& output : outputs) {
-    reach(torch::autograd::impl::gradient_edge(output), {}, std::numeric_limits<uint64_t>::max());
+  for (const torch::autograd::Edge& output : outputs) {
+    reach(output, {}, std::numeric_limits<uint64_t>::max());
   }
   while (!waiting.empty() && (may_skip_any_ || skipped || !watched_.empty() ||
                               waiting.begin()->first >= gates_.begin()->first)) {
@@ -143,9 +204,17 @@ void SkippedNodes::collect(c10::ArrayRef<Tensor> outputs, Found& found) const {
   }
 }
 
-std::optional<Split> SkippedNodes::check(const std::vector<Tensor>& outputs, bool are_all) {
+std::optional<Split> SkippedNodes::check(const std::vector<Tensor>& values, bool are_all) {
   if (gates_.empty()) {
     return std::nullopt;
+  }
+  // Here, since finding a view's node may run operators.
+  std::vector<torch::autograd::Edge> outputs;
+  for (const Tensor& value : values) {
+    for (const std::vector<Tensor>& layers : {tracked_layers(value), tracked_tangents(value)}) {
+      std::ranges::transform(layers, std::back_inserter(outputs),
+                             torch::autograd::impl::gradient_edge);
+    }
   }
   Found found;
   may_skip_any_ |= outputs.size() > kMaxWalks &&
@@ -159,8 +228,12 @@ std::optional<Split> SkippedNodes::check(const std::vector<Tensor>& outputs, boo
     return Split{std::move(keys), c10::str("a value that a branch may leave unused ", what),
                  "Compute that value inside the branch"};
   };
-  std::vector<std::pair<Tensor, Keys>> sums;
-  const c10::AutoGradMode not_recording(false);
+  std::vector<std::pair<std::vector<Tensor>, Keys>> tries;
+  // A checkpoint counts what is saved.
+  const auto restore_hooks =
+      c10::make_scope_exit([hidden = at::SavedTensorDefaultHooks::set_tracing(true)] {
+        at::SavedTensorDefaultHooks::set_tracing(hidden);
+      });
   for (const auto& [number, entry] : found) {
     const auto& [node, each] = entry;
     const auto some = std::ranges::find_if(each, [](const Keys& x) { return x.rows.defined(); });
@@ -169,12 +242,11 @@ std::optional<Split> SkippedNodes::check(const std::vector<Tensor>& outputs, boo
     }
     const Keys keys = some == each.end() ? Keys() : *some;
     const Node& formula = formula_of(*node);
-    // Only torch's own formulas are sure to have no effects. A checkpoint's would recompute.
-    const bool is_formula = dynamic_cast<const torch::autograd::TraceableFunction*>(&formula);
     const bool is_custom = is_native_function(formula) || is_python_function(formula);
     const auto watch = watched_.find(number);
-    bool is_opaque =
-        is_formula ? is_hooked(number) : is_custom && (watch == watched_.end() || !watch->second);
+    // A checkpoint would recompute its function for a node that is tried.
+    bool is_opaque = is_formula(*node) ? is_hooked(number)
+                                       : is_custom && (watch == watched_.end() || !watch->second);
     if (watch != watched_.end()) {
       Descend below_all;
       const auto agrees = [&](const Keys& other) { return are_same(keys, other); };
@@ -185,13 +257,16 @@ std::optional<Split> SkippedNodes::check(const std::vector<Tensor>& outputs, boo
       return split("comes from a checkpoint, a hook or a custom backward", keys);
     }
     tried_.insert(number);
-    if (const Tensor sum = is_formula ? sum_from_zeros(*node) : Tensor(); sum.defined()) {
-      sums.emplace_back(innermost(sum), keys);
+    if (is_formula(*node)) {
+      try_on_zeros(*node, /*twice=*/true, tries.emplace_back(std::vector<Tensor>(), keys).first);
     }
   }
   Descend below_all;
-  for (const auto& [sum, keys] : sums) {
-    if (has_values(sum) && sum.isnan().any().item<bool>()) {
+  const auto is_nan = [](const Tensor& sum) {
+    return has_values(sum) && sum.isnan().any().item<bool>();
+  };
+  for (const auto& [sums, keys] : tries) {
+    if (std::ranges::any_of(sums, is_nan)) {
       return split("has a gradient of NaN", keys);
     }
   }

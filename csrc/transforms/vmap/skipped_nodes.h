@@ -4,7 +4,8 @@
 // something of the zeros, as `sqrt`'s makes NaN at 0. A backward pass after the vmap is too late to
 // regroup. So before the run ends, each such node of the physical graph is dealt with:
 //
-// - One of torch's formulas is tried on zeros, and a NaN splits the batch.
+// - One of torch's formulas is tried on zeros, and so is its own derivative. A NaN splits the
+// batch.
 // - A Function's backward or a hook is *watched*: it is told which examples to leave out.
 // - Any other node that would run the user's code splits the batch.
 #pragma once
@@ -25,6 +26,9 @@ class SkippedNodes {
     Tensor mask;
   };
 
+  // The layers of a physical value that have a graph, one for each derivative around the vmap.
+  static std::vector<Tensor> tracked_layers(const Tensor& value);
+
   // `result` is physical. There is no gate if an outer vmap's examples differ in the rows, and then
   // any node may be skipped.
   void add(const Tensor& result, std::optional<Gate> gate);
@@ -43,16 +47,16 @@ class SkippedNodes {
     may_skip_any_ = false;
   }
 
-  // How to split, if a pass from the physical `outputs` would be spoiled. `are_all` says that the
+  // How to split, if a pass from the outputs' `values` would be spoiled. `are_all` says that the
   // function has no others. The caller is below the level.
-  std::optional<Split> check(const std::vector<Tensor>& outputs, bool are_all);
+  std::optional<Split> check(const std::vector<Tensor>& values, bool are_all);
 
  private:
   using Node = torch::autograd::Node;
   // By sequence number: a node, and the examples that skip it from each output that reaches it.
   using Found = std::map<uint64_t, std::pair<Node*, std::vector<Keys>>>;
 
-  void collect(c10::ArrayRef<Tensor> outputs, Found& found) const;
+  void collect(c10::ArrayRef<torch::autograd::Edge> outputs, Found& found) const;
   bool is_hooked(uint64_t node) const;
 
   std::map<uint64_t, Gate> gates_;

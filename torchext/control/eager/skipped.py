@@ -4,14 +4,16 @@ Those get zeros for the other examples, and may make something of them, as `sqrt
 a pass can still regroup. Note [Skipped nodes] is about a pass after the `vmap`, which cannot.
 """
 
+import operator
 from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from torchext import _torch
-from torchext.control.eager.run import thread
+from torchext.control.eager.run import Run, Side, active, thread
 from torchext.core import frames
 from torchext.core.native import C
 
@@ -66,13 +68,22 @@ def holds_for_any(mask: Tensor) -> bool:
     return C.run_in_frame(None, lambda: bool(C.innermost(mask).any()), ())
 
 
-def checked(backward: Callable[[], Any], gradients: Iterable[Any]) -> Any:
-    """Calls the user's backward or hook. Regroups if it makes something of an example's zeros."""
-    if not (regroup := _regrouper()) or not holds_for_any(is_idle := are_zeros(gradients)):
+def checked(backward: Callable[[], Any], gradients: Any, is_open: list[Tensor]) -> Any:
+    """Calls the user's backward or hook. Regroups if it makes anything of an example's zeros."""
+    if not (regroup := _regrouper()):
         return backward()
-    made = backward()
+    if not holds_for_any(is_idle := reduce(operator.and_, is_open, are_zeros(gradients))):
+        return backward()
+    # A side of its own shows what it changes.
+    sides = active().sides
+    sides.append(side := Side(sides[-1].fork, next(Run.clock), sides[-1].explicit))
+    try:
+        made = backward()
+    finally:
+        sides.remove(side)
+        side.undo()
     # A hook may write to its gradient instead.
     results = gradients if made is None else made if isinstance(made, list) else [made]
-    if holds_for_any(is_idle & ~are_zeros(results)):
-        regroup("a hook or a custom backward makes a nonzero gradient from zeros", _ADVICE)
+    if side.changes or holds_for_any(is_idle & ~are_zeros(results)):
+        regroup("a hook or a custom backward has an effect for examples with no gradient", _ADVICE)
     return made

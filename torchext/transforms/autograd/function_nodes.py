@@ -163,7 +163,7 @@ class Node:
 
         if self.summed:
             return run_if_linear(self.cls.__name__, run, grads)
-        return skipped.checked(functools.partial(run, grads), grads)
+        return skipped.checked(functools.partial(run, grads), grads, is_open)
 
     def jvp(self, tangents: Sequence[Any]) -> list[Any]:
         def primals(values: Sequence[Any]) -> list[Any]:

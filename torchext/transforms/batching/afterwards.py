@@ -52,9 +52,11 @@ class Deferred:
     def call_hook(self, hook: Any, gradient: Tensor | None) -> Any:
         """On the examples that its gradient is for."""
         call = partial(self.call, "a hook", hook, gradient)
-        call = partial(self.unless_skipped, open_examples(), [gradient], call)
+        call = partial(self.unless_skipped, is_open := open_examples(), [gradient], call)
         subsets = C.subsets_for([] if gradient is None else [gradient])
-        return skipped.checked(partial(subsets.run, call, ()) if subsets else call, [gradient])
+        return skipped.checked(
+            partial(subsets.run, call, ()) if subsets else call, [gradient], is_open
+        )
 
     def call(self, name: str, function: Any, *args: Any) -> Any:
         ended = _ended_levels()

@@ -296,9 +296,10 @@ SECOND_DERIVATIVES = {
 
 @pytest.mark.parametrize("make", [torch.sqrt, Root.apply, lambda x: x**1.5, torch.linalg.norm])
 @pytest.mark.parametrize("way", SECOND_DERIVATIVES)
-def test_a_second_derivative_that_is_singular(way, make):
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_second_derivative_that_is_singular(first, way, make):
     def total(mapping):
-        return lambda weight: mapping(by_if(make), (None, 0))(weight, rows()).square().sum()
+        return lambda w: mapping(by_if(make), (None, 0))(w, rows()[first:]).square().sum()
 
     assert_close(SECOND_DERIVATIVES[way](total(vmap)), by_double_backward(total(loop)))
 
@@ -329,11 +330,15 @@ def test_a_hook_runs_in_both_passes_around_vmap():
     assert_close(SECOND_DERIVATIVES["reverse"](total(vmap)), by_double_backward(total(loop)))
 
 
-def test_a_hook_changes_nothing_for_the_others():
+@pytest.mark.parametrize("is_one_hook", [False, True])
+def test_a_hook_changes_nothing_for_the_others(is_one_hook):
     def func(x):
         seen, (first, second) = [], (x * ones(), x + ones())
-        first.register_hook(seen.append)
-        second.register_hook(seen.append)
+        if is_one_hook:
+            torch.autograd.graph.register_multi_grad_hook([first, second], seen.append, mode="any")
+        else:
+            first.register_hook(seen.append)
+            second.register_hook(seen.append)
         (first.sum() * 5 + (second.sum() if x[0] > 0 else 0)).backward()
         return seen[0] * len(seen)
 

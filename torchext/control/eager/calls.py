@@ -248,9 +248,15 @@ def call_torch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _call(function: Any, args: Any, kwargs: dict[str, Any], is_repeatable: bool) -> Any:
     if type(function) is FunctionType and function.__name__ != "apply":
         given = (x for x in (*args, *kwargs.values()) if type(x) not in TENSORS)
-        if any(map(trust.is_users_callable, given)):
+        if any(map(_is_callback, given)):
             return _converted(function)(*args, **kwargs)
     return numbers.call(function, args, kwargs, is_repeatable)
+
+
+def _is_callback(value: Any) -> bool:
+    """Whether calling it runs the user's Python, or may change a container."""
+    is_method = type(value) in _C_METHODS and isinstance(value.__self__, containers.CONTAINERS)
+    return is_method or trust.is_users_callable(value)
 
 
 def _changes_nothing(tensor: Tensor, requires_grad: Any = True) -> bool:

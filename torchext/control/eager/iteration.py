@@ -35,22 +35,18 @@ def unwrapped(iterator: Any) -> tuple[Any, Any]:
     return iterator, trust.special_method(iterator, "__next__")
 
 
-def by_method(own_next: Any, *default: Any) -> Any:
+def advanced(iterator: Any, *default: Any) -> Any:
+    """`next`. A converted generator may come back with a branch of its own still open."""
+    iterator, own_next = unwrapped(iterator)
+    if own_next is None:
+        active().will_advance(iterator)
+        return next(iterator, *default)
     try:
         return own_next()
     except StopIteration:
         if not default:
             raise
         return default[0]
-
-
-def advanced(iterator: Any, *default: Any) -> Any:
-    """`next`. A converted generator may come back with a branch of its own still open."""
-    iterator, own_next = unwrapped(iterator)
-    if own_next:
-        return by_method(own_next, *default)
-    active().will_advance(iterator)
-    return next(iterator, *default)
 
 
 def drained(generator: Any) -> list[Any]:

@@ -164,7 +164,7 @@ class Loop:
                 own = run.sides[-1]
                 if own_next is None:
                     run.will_advance(iterator)
-            item = iteration.by_method(own_next, UNBOUND) if own_next else next(iterator, UNBOUND)
+            item = (iteration.advanced if own_next else next)(iterator, UNBOUND)
             self._is_inside_generator = run.sides[-1] is not own
             if item is UNBOUND:
                 return run.check_is_innermost(own)

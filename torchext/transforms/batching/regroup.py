@@ -197,7 +197,7 @@ class _Parts:
         outputs = plain.first
         # Its graph has rows for the others, and a hook need not make zeros of their zeros.
         is_tracked = outputs and any(
-            isinstance(x, OpaqueResult) or (isinstance(x, Tensor) and x.requires_grad)
+            isinstance(x, OpaqueResult) or (isinstance(x, Tensor) and any(C.derivatives_of([x])))
             for x in outputs.leaves
         )
         if outputs is None or is_tracked:

@@ -172,13 +172,12 @@ def _is_uneven_module(owner: Any) -> bool:
 
 
 def has_attribute(owner: Any, name: Any, /) -> Any:
-    def is_there(owner: Any) -> Any:
-        found = get_attribute(owner, name, missing := object())
-        if type(found) is not PerExampleChoice:
-            return found is not missing
-        return per_example.selected(found.which, [x is not missing for x in found.options])
-
-    return specialize_choice(is_there, owner)
+    if type(owner) is PerExampleChoice:
+        return specialize_choice(lambda x: has_attribute(x, name), owner)
+    found = get_attribute(owner, name, missing := object())
+    if type(found) is not PerExampleChoice:
+        return found is not missing
+    return per_example.selected(found.which, [x is not missing for x in found.options])
 
 
 # ---- Changing attributes

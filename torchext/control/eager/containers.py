@@ -192,6 +192,12 @@ def reading(container: Any, use: Callable[[Any], Any]) -> Any:
 
 def length(container: Any) -> Any:
     C.note_read(container)
+    if (
+        type(container) in CONTAINERS
+        and not is_ragged(container)
+        and id(container) not in partial_dicts
+    ):
+        return len(container)
     if type(container) is not list or not is_ragged(container):
         base = next(x for x in CONTAINERS if isinstance(container, x))
         is_even = not (partial_keys(container) if base is dict else is_ragged(container))

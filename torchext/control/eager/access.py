@@ -252,6 +252,10 @@ def _will_change(owner: Any, name: str, found: Any, reorders: bool = False) -> b
         if issubclass(kind, Tensor):
             run.check_is_unaliased(owner)
         for table in tables:
+            # The examples that lack it will have it last.
+            is_lacking = id(table) in partial_dicts and is_partial(table.get(name))
+            if is_lacking and next(reversed(table)) != name:
+                run.objects.unordered.add(id(table))
             will_set(run, table, name, owner, reorders and name in table)
         return True
     is_slot = type(found) is MemberDescriptorType and per_example.has_slots(kind)

@@ -92,9 +92,6 @@ def changing(held: list[Any]) -> Iterator[None]:
 
 
 def will_set(run: Run, table: dict[Any, Any], key: Any, owner: Any, reorders: bool = False) -> None:
-    # The examples that lack it will have it last.
-    if id(table) in partial_dicts and owner is not table and is_partial(dict.get(table, key)):
-        run.objects.unordered.update([id(table)] if next(reversed(table)) != key else ())
     if run.records(owner):
         run.record(Entry(table, key, owner))
         is_recorded = id(table) in run.sides[-1].changes

@@ -189,7 +189,7 @@ def set_attribute(owner: Any, name: Any, value: Any, /) -> None:
     found = on_class(type(owner), "__setattr__")
     if found is object.__setattr__ and on_class(type(owner), name) is None:
         if (table := attributes_of(owner)) is not None:
-            will_set(active(), table, name, owner)
+            _will_store(table, name, owner)
         return found(owner, name, value)
     is_plain = not is_users_method(found) and found.__name__ == "__setattr__"
     if is_plain or found is nn.Module.__setattr__:
@@ -244,6 +244,14 @@ def _setter(found: Any, method: str, part: str) -> Any:
     return own
 
 
+def _will_store(table: dict[str, Any], name: str, owner: Any, reorders: bool = False) -> None:
+    run = active()
+    # The examples that lack it will have it last.
+    if id(table) in partial_dicts and is_partial(table.get(name)) and next(reversed(table)) != name:
+        run.objects.unordered.add(id(table))
+    will_set(run, table, name, owner, reorders)
+
+
 def _will_change(owner: Any, name: str, found: Any, reorders: bool = False) -> bool:
     """Records the change, and returns whether the attribute can hold a per-example value."""
     run, kind = active(), type(owner)
@@ -252,11 +260,7 @@ def _will_change(owner: Any, name: str, found: Any, reorders: bool = False) -> b
         if issubclass(kind, Tensor):
             run.check_is_unaliased(owner)
         for table in tables:
-            # The examples that lack it will have it last.
-            is_lacking = id(table) in partial_dicts and is_partial(table.get(name))
-            if is_lacking and next(reversed(table)) != name:
-                run.objects.unordered.add(id(table))
-            will_set(run, table, name, owner, reorders and name in table)
+            _will_store(table, name, owner, reorders and name in table)
         return True
     is_slot = type(found) is MemberDescriptorType and per_example.has_slots(kind)
     if is_slot or (issubclass(kind, type) and not is_described):

@@ -565,7 +565,7 @@ def members_in_two_orders(x):
 
 
 def a_set_with_a_past(x):
-    members = {0, 8, 1}
+    members = set(range(0, 24, 8))
     members.remove(0)
     if x[0] > 0:
         members.add(1)

@@ -14,7 +14,7 @@ import torch
 def test_on_the_simulated_device():
     paths = "gpu", "control/test_rejoining.py", "control/test_members.py"
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *paths],
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--slice", *paths],
         cwd=Path(__file__).parent,
         env={k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
         | {"TORCHEXT_TEST_DEVICE": "simulated"},

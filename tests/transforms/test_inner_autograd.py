@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from devices import from_numpy
+from devices import from_numpy, peak_bytes
 from oracles import check_map, gradient, jacobian, loop, message_of
 from torch import nn
 from torch.testing import assert_close
@@ -372,3 +372,15 @@ def test_a_split_does_not_accumulate_twice():
     with loop_fallback("allow"):
         assert_close(vmap(func)(x), x.abs())
     assert_close(w.grad, x.sum()[None])
+
+
+@pytest.mark.parametrize("prepare", [lambda x: x + 1, lambda x: (x + 1).view(800, 8, 8)])
+def test_a_pass_through_an_argument_with_history_takes_linear_memory(prepare):
+    def step(row):
+        row.square().sum().backward()
+        return row.detach()
+
+    x = torch.ones(800, 64, requires_grad=True)
+    peak = peak_bytes(lambda: vmap(step)(prepare(x)))
+    assert_close(x.grad, torch.full_like(x, 4))
+    assert peak < 50 * x.nbytes

@@ -8,6 +8,11 @@ namespace {
 
 namespace autograd = torch::autograd;
 
+// The node of a view has no base class to tell it by.
+bool is_generated(const autograd::Node& node) {
+  return std::string_view(typeid(node).name()).starts_with("N5torch8autograd9generated");
+}
+
 // Calls `visit` once with each node behind the tensors, and returns the leaves.
 std::vector<Tensor> walk(c10::ArrayRef<Tensor> roots,
                          c10::function_ref<void(autograd::Node&)> visit) {
@@ -47,7 +52,7 @@ std::optional<std::vector<Tensor>> leaves_if_linear(const Tensor& tensor) {
     is_linear &= node.pre_hooks().empty() && node.post_hooks().empty() &&
                  node.tensor_pre_hooks().empty() && node.retains_grad_hooks().empty() &&
                  (dynamic_cast<autograd::AccumulateGrad*>(&node) ||
-                  dynamic_cast<autograd::TraceableFunction*>(&node) ||
+                  dynamic_cast<autograd::TraceableFunction*>(&node) || is_generated(node) ||
                   dynamic_cast<autograd::CopyBackwards*>(&node));
   });
   return is_linear ? std::optional(std::move(leaves)) : std::nullopt;
